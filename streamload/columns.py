@@ -1,0 +1,231 @@
+"""The three kinds of column that hold a field's values for many rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import chain
+from typing import Any, Self, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.int64]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# From this many bytes a row, one copy per row is cheaper than joining arrays to gather from them.
+LONG_ROW = 4096
+_PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
+
+
+class _Missing(Enum):
+    MISSING = "missing"
+
+
+MISSING = _Missing.MISSING
+"""Stands in an `Objects` column for a key that the row does not have, as opposed to a null."""
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or dtype == BFLOAT16
+
+
+def is_floating(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def ranges(starts: Indices, lengths: Indices, step: int = 1) -> Indices:
+    """The concatenation of `starts[i] + step * arange(lengths[i])`."""
+    ends = np.cumsum(lengths)
+    index = np.repeat(starts - (ends - lengths) * step, lengths)
+    index += np.arange(0, len(index) * step, step)
+    return index
+
+
+@dataclass(slots=True)
+class Fixed:
+    """Numbers, or arrays whose shape the schema fixes: `values[row]`."""
+
+    values: Array
+    plain: bool = False
+    """The values were JSON or Python ones, and users' functions get them as such."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def take(self, rows: Indices) -> Self:
+        return replace(self, values=self.values[rows])
+
+    def tolist(self) -> list[Any]:
+        if self.plain or (self.values.ndim == 1 and self.dtype in _PYTHON_DTYPES):
+            return self.values.tolist()  # type: ignore[no-any-return]
+        return list(self.values.copy())
+
+    def ragged(self) -> "Ragged":
+        rows, length, *rest = self.values.shape
+        flat = self.values.reshape(rows * length, *rest)
+        return replace(Ragged.from_offsets(flat, np.arange(rows + 1) * length), plain=self.plain, fixed=True)
+
+
+@dataclass(slots=True)
+class Ragged:
+    """Arrays that differ in their first axis alone, as spans of a few shared arrays.
+
+    Row `i` is `lengths[i]` steps of `chunks[chunk[i]]`, `step` apart, from `starts[i]`. Spans may overlap.
+    """
+
+    chunks: list[Array]
+    chunk: Indices
+    starts: Indices
+    lengths: Indices
+    step: int = 1
+    plain: bool = False
+    fixed: bool = False
+    """Every row has the same length by construction."""
+
+    @classmethod
+    def from_offsets(cls, values: Array, offsets: Array, *, plain: bool = False) -> Self:
+        """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+        bounds = offsets.astype(np.int64)
+        values = np.ascontiguousarray(values[bounds[0] : bounds[-1]])
+        return cls([values], np.zeros(len(bounds) - 1, np.int64), bounds[:-1] - bounds[0], np.diff(bounds), plain=plain)
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Array], *, plain: bool = False) -> Self:
+        """From at least one array, all of one dtype and with the same shape after the first axis."""
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        if sum(array.nbytes for array in arrays) < LONG_ROW * len(arrays):
+            return cls.from_offsets(np.concatenate(arrays), np.append(0, np.cumsum(lengths)), plain=plain)
+        chunks = [np.ascontiguousarray(array) for array in arrays]
+        return cls(chunks, np.arange(len(chunks)), np.zeros_like(lengths), lengths, plain=plain)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.chunks[0].dtype
+
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return self.chunks[0].shape[1:]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self.chunks) + self.lengths.nbytes
+
+    def take(self, rows: Indices) -> Self:
+        return replace(self, chunk=self.chunk[rows], starts=self.starts[rows], lengths=self.lengths[rows])
+
+    def views(self) -> list[Array]:
+        chunks, step = self.chunks, self.step
+        spans = zip(self.chunk.tolist(), self.starts.tolist(), self.lengths.tolist(), strict=True)
+        return [chunks[chunk][start : start + length * step : step] for chunk, start, length in spans]
+
+    def tolist(self) -> list[Any]:
+        # Copies, since users' functions may write to a row or keep it.
+        return [view.tolist() if self.plain else view.copy() for view in self.views()]
+
+
+@dataclass(slots=True)
+class Objects:
+    """Any Python values, with `MISSING` where a row lacks the field."""
+
+    values: list[Any]
+    nested: bool = False
+    """Dicts and tuples among the values are parts of the sample, to be collated member by member."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate from a few rows, the same on every machine."""
+        probes = self.values[:: max(1, len(self.values) // 4)] if len(self.values) < 128 else self.values[::16]
+        return sum(map(_size, probes)) * len(self.values) // max(1, len(probes))
+
+    def take(self, rows: Indices) -> Self:
+        values = self.values
+        return replace(self, values=[values[row] for row in rows.tolist()])
+
+    def tolist(self) -> list[Any]:
+        return self.values
+
+
+Column: TypeAlias = Fixed | Ragged | Objects
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return 48 + len(value)
+    if isinstance(value, list | tuple):
+        if len(value) > 8:
+            return 56 + len(value) * (_size(value[0]) + _size(value[-1])) // 2
+        return 56 + sum(map(_size, value))
+    if isinstance(value, dict):
+        return 128 + sum(map(_size, value.values()))
+    if isinstance(value, int | float):
+        return 16
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+        return 96 + nbytes
+    if hasattr(value, "getbands"):  # a Pillow image
+        return 512 + 4 * int(value.width * value.height)
+    members = getattr(value, "__dict__", {}).values()
+    return 64 + sum(_size(each) for each in members if isinstance(each, str | bytes) or hasattr(each, "nbytes"))
+
+
+def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+
+
+def compact(column: Column) -> Column:
+    """The same rows, holding no memory but their own."""
+    if not isinstance(column, Ragged) or not len(column):
+        return column
+    return replace(Ragged.from_arrays([view.copy() for view in column.views()]), plain=column.plain, fixed=column.fixed)
+
+
+def concatenate(columns: Sequence[Column]) -> Column:
+    """One column with the rows of all. Columns of different types give `Objects`, so no value changes."""
+    first = columns[0]
+    if len(columns) == 1:
+        return first
+    typed = [column for column in columns if not isinstance(column, Objects)]
+    if len(typed) == len(columns) and len({(column.dtype, column.plain) for column in typed}) == 1:
+        fixed = [column.values for column in typed if isinstance(column, Fixed)]
+        if len(fixed) == len(typed) and len({values.shape[1:] for values in fixed}) == 1:
+            if fixed[0].ndim == 1 or fixed[0][:1].nbytes < LONG_ROW:
+                return Fixed(np.concatenate(fixed), typed[0].plain)
+        if all(values.ndim > 1 for values in fixed):
+            ragged = [column.ragged() if isinstance(column, Fixed) else column for column in typed]
+            if len({column.step_shape for column in ragged}) == 1:
+                return _concatenate_ragged(ragged)
+    nested = any(isinstance(column, Objects) and column.nested for column in columns)
+    return Objects(list(chain.from_iterable(column.tolist() for column in columns)), nested)
+
+
+def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
+    if len({column.step for column in columns}) > 1:
+        columns = [column if column.step == 1 else Ragged.from_arrays(column.views()) for column in columns]
+    chunks = [chunk for column in columns for chunk in column.chunks]
+    bases = np.cumsum([0] + [len(column.chunks) for column in columns])
+    chunk = np.concatenate([column.chunk for column in columns]) + np.repeat(bases[:-1], list(map(len, columns)))
+    starts = np.concatenate([column.starts for column in columns])
+    lengths = np.concatenate([column.lengths for column in columns])
+    step_bytes = chunks[0].itemsize * int(np.prod(chunks[0].shape[1:]))
+    if int(lengths.sum()) * step_bytes < LONG_ROW * len(lengths):
+        starts += np.cumsum([0, *map(len, chunks)])[chunk]
+        chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
+    fixed = all(column.fixed for column in columns) and bool((lengths == lengths[:1]).all())
+    return Ragged(chunks, chunk, starts, lengths, columns[0].step, columns[0].plain, fixed)

@@ -1,0 +1,122 @@
+"""What every format gives the pipeline. Formats are blocking code, run in worker threads."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from streamload.arguments import byte_size, integer
+from streamload.columns import Column, Indices
+from streamload.storage.file import Entry, File, Range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a shard may ask of this machine. Past a limit, reading stops with an error that names it.
+
+    Args:
+        sample: The size of one sample.
+        nesting: The depth of lists and dicts in one sample.
+        window: The window of a decompressor, which each open stream holds in memory.
+    """
+
+    sample: int | str = "1GiB"
+    nesting: int = 128
+    window: int | str = "2GiB"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sample", byte_size("sample", self.sample))
+        object.__setattr__(self, "window", byte_size("window", self.window))
+        integer("nesting", self.nesting)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    columns: tuple[str, ...] | None = None
+    block_bytes: int = 4_000_000
+    """About how many decoded bytes a chunk should have. It can be as low as 256."""
+    skip: bool = False
+    """Leave out a damaged sample and report it in `Rows.skipped`, where the format can go on after it."""
+    allow_pickle: bool = False
+    limits: Limits = field(default_factory=Limits)
+    slices: tuple[int, int] | None = None
+    """`(multiple, overlap)`: a shard that is one long sequence may come as several rows, a unit each.
+
+    With B a multiple of `multiple`, there are `max(1, (length - overlap) // B)` rows. Row k is steps `k * B` up to
+    `(k + 1) * B + overlap`, and the last one runs to the end.
+    """
+
+
+@dataclass(slots=True)
+class Rows:
+    """Decoded rows. A column asked for that none of them has is left out."""
+
+    columns: dict[str, Column]
+    numbers: Indices
+    """Each row's number in its shard, from 0."""
+    skipped: list[str] = field(default_factory=list)
+    """A message for each damaged sample that was left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Some consecutive rows of a unit, cut off but not yet decoded."""
+
+    end: float
+    """The share of the unit that lies before the next chunk: of its rows if they are counted, else of its bytes.
+
+    It rises from chunk to chunk in about even steps, and is 1.0 for the last alone. Ranks and saved states refer
+    to rows by it, so it depends on the shard's bytes and the options, and never on how the bytes arrived.
+    """
+    decode: Callable[[], Rows]
+    """Does the costly work. It may be called on any thread, after later chunks were cut, or never."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """A part of a shard that can be read without the rest: a row group, a record batch or a whole stream."""
+
+    rows: int | None
+    size: int
+    """Its stored bytes, whichever columns are read."""
+    ranges: Sequence[Range] = ()
+    """The bytes to fetch before reading it. Empty where it is too large for that, and streams."""
+    single: bool = False
+    """It comes as exactly one chunk."""
+    held: int = 0
+    """About how many bytes stay in memory while its chunks are read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    entry: Entry
+    reader: "type[Reader]"
+    rows: int | None = None
+    """Known without opening the shard, from a manifest or an index."""
+    sidecars: tuple[Entry, ...] = ()
+    """Other objects that the reader needs."""
+    info: Any = None
+    """What discovery has to tell the reader."""
+
+
+class Reader(ABC):
+    """An opened shard. It keeps no file, so it serves many passes and several threads at once.
+
+    Damage is a `ShardError` that names the shard. A column that the shard's schema lacks is a `FieldError`
+    that lists those it has. Errors of the store pass through as they are.
+    """
+
+    indexed: ClassVar[bool] = False
+    """Opening counts the rows of every unit. Otherwise opening reads nothing, or only a few bytes."""
+
+    units: Sequence[Unit]
+
+    @abstractmethod
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None: ...
+
+    @abstractmethod
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        """Cuts a unit into chunks as cheaply as the format allows: a resume passes over them undecoded.
+
+        A cut or damaged end raises before the chunk that ends at 1.0 is given.
+        """

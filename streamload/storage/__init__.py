@@ -1,0 +1,1 @@
+"""Names to bytes: local files, HTTP, cloud stores and the cache."""

@@ -1,0 +1,57 @@
+"""What formats see of a stored object, wherever it lies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Range: TypeAlias = tuple[int, int]
+"""The bytes from a start up to, but without, a stop."""
+
+Bytes: TypeAlias = bytes | memoryview
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """An object's name, and what a listing told about it."""
+
+    url: str = field(repr=False)
+    """A local path or a URL. It may hold secrets, so it is never shown."""
+    name: str
+    """The path or URL without credentials or query, for messages and for telling the format."""
+    size: int | None = None
+    version: str | None = None
+    remote: bool = False
+
+
+class File(ABC):
+    """One version of an object. It holds nothing that needs closing, and any thread may read it.
+
+    The plain methods block, so they are for worker threads. The async ones are for the loader's loop.
+    """
+
+    name: str
+    size: int
+    version: str | None
+    """Differs between two contents of the object, where the store can tell."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Bytes:
+        """Exactly these bytes, or fewer only where `stop` is past the end."""
+
+    def read_many(self, ranges: Sequence[Range]) -> list[Bytes]:
+        """Several ranges, fetched at once where the store is remote."""
+        return [self.read(start, stop) for start, stop in ranges]
+
+    def stream(self, start: int = 0, stop: int | None = None) -> Generator[Bytes, None, None]:
+        """The bytes in order, in pieces of any size. A remote store reads ahead until this is closed."""
+        stop = self.size if stop is None else min(stop, self.size)
+        for offset in range(start, stop, 1 << 18):
+            yield self.read(offset, min(offset + (1 << 18), stop))
+
+    async def fetch(self, ranges: Sequence[Range]) -> "File":
+        """This file with the ranges at hand, so that reading inside them does not wait for a network."""
+        return self
+
+    async def keep(self, ranges: Sequence[Range]) -> None:  # noqa: B027
+        """Fetches the ranges for the next pass, which gets them once from memory."""
