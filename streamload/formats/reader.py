@@ -107,7 +107,10 @@ class Reader(ABC):
     """
 
     indexed: ClassVar[bool] = False
-    """Opening counts the rows of every unit. Otherwise opening reads nothing, or only a few bytes."""
+    """Opening counts the rows of every unit. Otherwise opening reads nothing, or only a few bytes.
+
+    One exception: an `.arrow` shard that turns out to be a stream has a single unit whose rows are None.
+    """
 
     units: Sequence[Unit]
 

@@ -1,0 +1,119 @@
+"""Arrow IPC streams, as Hugging Face datasets saves them, and any Arrow file inside a compressed one."""
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from streamload.formats.content import Content, whole_stream
+from streamload.formats.damage import as_damage, check_size
+from streamload.formats.ipc_batches import BatchDecoder
+from streamload.formats.ipc_messages import BATCH, MAGIC, SCHEMA, Batch, Message, metadata_size, parse_message
+from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.spans import is_single
+from streamload.storage.file import Bytes, File
+
+_LARGEST_METADATA = 1 << 28
+
+
+class ArrowStreamReader(Reader):
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self._name, self._options = file.name, options
+        self.units = [whole_stream(file, options)]
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        with Content(file, self._options) as content, as_damage(self._name, pa.ArrowException):
+            content.fill(8)
+            has_footer = content.peek(len(MAGIC)) == MAGIC
+            if has_footer:
+                content.take(8)
+            if (first := _peek(content)) is None or first[0].kind != SCHEMA:
+                raise ValueError("it does not start with an Arrow schema")
+            decoder = BatchDecoder(self._name, _take(content, first[1]), self._options)
+            yield from self._batches(content, decoder, has_footer)
+
+    def _batches(self, content: Content, decoder: BatchDecoder, has_footer: bool) -> Iterator[Chunk]:
+        dictionaries: list[tuple[int, bytes]] = []
+        parts: list[Bytes] = []
+        batches: list[tuple[Batch, Bytes]] = []
+        first = rows = decoded = 0
+        share = 0.0
+        while (ahead := _peek(content)) is not None:
+            message, size = ahead
+            if (batch := message.batch) is None:
+                raise ValueError("a second schema follows the first")
+            needed = decoder.needs(batch, message.body)[1] if message.kind == BATCH else 0
+            large = not is_single(needed, batch.rows, self._options)
+            if rows and (large or decoded >= self._options.block_bytes):
+                share = content.share()
+                yield Chunk(share, partial(self._decode, decoder, parts, batches, first))
+                parts, batches, first, rows, decoded = [], [], first + rows, 0, 0
+            if not parts:
+                parts = [data for _, data in dictionaries]
+            check_size(self._name, "a row", message.body // max(1, batch.rows), self._options.limits)
+            data = _take(content, size + message.body)
+            if message.kind != BATCH:
+                kept = [each for each in dictionaries if message.delta or each[0] != message.dictionary]
+                dictionaries = [*kept, (message.dictionary, bytes(data))]
+                parts.append(dictionaries[-1][1])
+            elif large:
+                decoder.check_claims(batch, data[size:])
+                table = decoder.read([*parts, data])
+                if _peek(content) is None:
+                    _finish(content, has_footer)
+                start, share = share, content.share()
+                for chunk in decoder.slices(table, first, needed):
+                    yield Chunk(share if chunk.end == 1 else start + (share - start) * chunk.end, chunk.decode)
+                parts, batches, first = [], [], first + batch.rows
+                del table
+            else:
+                parts.append(data)
+                batches.append((batch, data[size:]))
+                rows, decoded = rows + batch.rows, decoded + max(needed, len(data))
+        if share < 1:
+            _finish(content, has_footer)
+            yield Chunk(1.0, partial(self._decode, decoder, parts, batches, first))
+
+    def _decode(
+        self, decoder: BatchDecoder, parts: list[Bytes], batches: list[tuple[Batch, Bytes]], first: int
+    ) -> Rows:
+        if not batches:
+            return Rows({}, np.arange(0))
+        with as_damage(self._name, pa.ArrowException):
+            for batch, body in batches:
+                decoder.check_claims(batch, body)
+            table = decoder.read(parts)
+        viewed = len(batches) == 1 and not batches[0][0].codec
+        return decoder.rows(table, first, len(batches[0][1]) if viewed else 0)
+
+
+def _peek(content: Content) -> tuple[Message, int] | None:
+    """The next message and the size of its metadata, or None at the end."""
+    content.fill(8)
+    if not len(content):
+        return None
+    start, size = metadata_size(content.peek(8))
+    if not size:
+        return None
+    if size > _LARGEST_METADATA:
+        raise ValueError("it holds something that is not an Arrow message")
+    if not content.fill(start + size):
+        raise EOFError("it ends inside a message")
+    return parse_message(content.peek(start + size)), start + size
+
+
+def _take(content: Content, size: int) -> memoryview:
+    if not content.fill(size):
+        raise EOFError("it ends inside a message")
+    return content.take(size)
+
+
+def _finish(content: Content, has_footer: bool) -> None:
+    if len(content):
+        content.take(metadata_size(content.peek(8))[0])
+    if not has_footer:
+        if content.fill(1):
+            raise ValueError("more bytes follow the stream's end")
+    elif content.fill(_LARGEST_METADATA) or bytes(content.take(len(content))[-len(MAGIC) :]) != MAGIC:
+        raise EOFError("it does not end with Arrow's footer")

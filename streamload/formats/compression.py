@@ -1,0 +1,186 @@
+"""Decompresses a file in bounded bursts, and knows where in the file each burst came from."""
+
+import bz2
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import Any, TypeAlias
+
+import lz4.frame
+import zstandard
+
+from streamload.errors import ShardError
+from streamload.formats.damage import as_damage, damaged
+from streamload.formats.reader import ReadOptions
+from streamload.storage.file import Bytes, File
+
+Burst: TypeAlias = tuple[Bytes, float]
+"""Decompressed bytes, and the position in the stored file at which they end."""
+
+SUFFIXES = {
+    "zst": "zstd", "zstd": "zstd", "tzst": "zstd",
+    "gz": "gzip", "gzip": "gzip", "tgz": "gzip",
+    "xz": "xz", "txz": "xz",
+    "bz2": "bz2", "tbz2": "bz2", "tbz": "bz2",
+    "lz4": "lz4",
+}  # fmt: skip
+_SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+_MAGIC = {
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
+}
+_ZSTD_BLOCK = 1 << 17
+_HELD_OUTPUTS = 4
+
+
+def named_codec(name: str) -> str | None:
+    return SUFFIXES.get(name.rpartition(".")[2].lower())
+
+
+class _Cursor:
+    """Stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
+
+    def __init__(self, pieces: Iterator[Bytes]) -> None:
+        self._pieces, self._held, self.position = pieces, memoryview(b""), 0
+
+    def peek(self, size: int) -> memoryview:
+        if (have := len(self._held)) < size:
+            parts: list[Bytes] = [self._held] if have else []
+            while have < size and (piece := next(self._pieces, None)) is not None:
+                parts.append(piece)
+                have += len(piece)
+            self._held = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+        return self._held[:size]
+
+    def take(self, size: int) -> memoryview:
+        data = self.peek(size)
+        self._held = self._held[len(data) :]
+        self.position += len(data)
+        return data
+
+    def exactly(self, size: int) -> memoryview:
+        if len(data := self.take(size)) < size:
+            raise EOFError("it ends inside a compressed frame")
+        return data
+
+    def pass_skippable_frames(self) -> None:
+        while _SKIPPABLE.match(self.peek(4)):
+            size = int.from_bytes(self.exactly(8)[4:], "little")
+            while size:
+                size -= len(self.exactly(min(size, 1 << 18)))
+
+    def pass_padding(self) -> None:
+        while zeros := len(ahead := bytes(self.peek(512))) - len(ahead.lstrip(b"\0")):
+            self.take(zeros)
+
+
+def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
+    """The file's content, decompressed if it starts as a compressed file does. A cut or damaged frame raises."""
+    step = min(max(options.block_bytes // 16, 1 << 14), 1 << 18)
+    with closing(file.stream()) as pieces, as_damage(file.name, zstandard.ZstdError, zlib.error, lzma.LZMAError):
+        cursor = _Cursor(pieces)
+        cursor.pass_skippable_frames()
+        head = cursor.peek(10)
+        codec = next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
+        if codec == "zstd":
+            yield from _zstd(cursor, file.name, options)
+        elif codec:
+            yield from _frames(cursor, codec, step, file.name, options)
+        elif expected := named_codec(file.name):
+            raise damaged(file.name, f"it does not start as {expected} does. If it is not compressed, rename it")
+        else:
+            while data := cursor.take(step):
+                yield data, cursor.position
+
+
+def _window_error(name: str, options: ReadOptions) -> ShardError:
+    return ShardError(
+        f"{name} needs a decompression window of more than {options.limits.window:,} bytes; "
+        "allow more with limits=Limits(window=...)"
+    )
+
+
+def _zstd(cursor: _Cursor, name: str, options: ReadOptions) -> Iterator[Burst]:
+    # zstandard cannot cap a call's output, but a block gives at most 128 KiB, so it is fed a few blocks at a time.
+    blocks = min(max(options.block_bytes // (4 * _ZSTD_BLOCK), 1), 8)
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    while cursor.peek(1):
+        header = bytes(cursor.peek(18))
+        frame = zstandard.get_frame_parameters(header)
+        if frame.window_size > int(options.limits.window):
+            raise _window_error(name, options)
+        stream = decompressor.decompressobj(write_size=min(blocks * _ZSTD_BLOCK, frame.content_size) + 1)
+        parts, last = [cursor.exactly(zstandard.frame_header_size(header))], False
+        while not last:
+            for _ in range(blocks):
+                fields = int.from_bytes(cursor.peek(3), "little")
+                last, repeated = bool(fields & 1), fields & 6 == 2
+                parts.append(cursor.exactly(3 + (1 if repeated else fields >> 3) + 4 * (last and frame.has_checksum)))
+                if last:
+                    break
+            data = stream.decompress(b"".join(parts))
+            parts.clear()
+            yield data, cursor.position
+        if not stream.eof:
+            raise EOFError("it ends inside a compressed frame")
+        cursor.pass_skippable_frames()
+
+
+class _Gzip:
+    """zlib's decompressor, with the interface of the others."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(wbits=31)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._stream.decompress(data or self._stream.unconsumed_tail, max_length)
+        self.needs_input = len(output) < max_length
+        self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
+        return output
+
+
+def _frames(cursor: _Cursor, codec: str, step: int, name: str, options: ReadOptions) -> Iterator[Burst]:
+    decompressors: dict[str, Callable[[], Any]] = {
+        "gzip": _Gzip,
+        "bz2": bz2.BZ2Decompressor,
+        "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=int(options.limits.window) + (1 << 20)),
+        "lz4": lz4.frame.LZ4FrameDecompressor,
+    }
+    cap, reached = max(8 * step, 1 << 20), 0.0
+    while cursor.peek(1):
+        stream = decompressors[codec]()
+        while not stream.eof:
+            if not (piece := bytes(cursor.peek(step))):
+                raise EOFError("it ends inside a compressed frame")
+            outputs = [_decompress(stream, piece, cap, name, options)]
+            while not (stream.eof or stream.needs_input):
+                outputs.append(_decompress(stream, b"", cap, name, options))
+                if len(outputs) > _HELD_OUTPUTS:
+                    # How much more this piece holds is unknown, so the position creeps on without passing it.
+                    reached += (cursor.position + 1 - reached) / 4096
+                    yield outputs.pop(0), reached
+            cursor.take(len(piece) - len(stream.unused_data or b""))
+            start, total, done = reached, sum(map(len, outputs)), 0
+            while total and outputs:
+                done += len(outputs[0])
+                reached = start + (cursor.position - start) * done / total
+                yield outputs.pop(0), reached
+        cursor.pass_padding()
+        cursor.pass_skippable_frames()
+
+
+def _decompress(stream: Any, data: bytes, cap: int, name: str, options: ReadOptions) -> bytes:
+    try:
+        return stream.decompress(data, cap)  # type: ignore[no-any-return]
+    except RuntimeError as error:  # lz4 has no error of its own
+        raise damaged(name, error) from None
+    except lzma.LZMAError as error:
+        if "Memory usage limit" in str(error):
+            raise _window_error(name, options) from None
+        raise

@@ -1,0 +1,140 @@
+"""Decodes single record batches of Arrow IPC, and tells from their metadata what that takes."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
+from streamload.formats.damage import as_damage, check_size, select
+from streamload.formats.ipc_messages import Batch
+from streamload.formats.reader import Chunk, ReadOptions, Rows
+from streamload.formats.spans import merged, rows_per_chunk
+from streamload.storage.file import Bytes, Range
+
+_TEXT_RATIO = 3
+_OBJECT = 48
+
+
+def storage_type(kind: Any) -> Any:
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def is_text(kind: Any) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+@dataclass(frozen=True, slots=True)
+class _Node:
+    """One array among those that a column is stored as."""
+
+    column: int
+    buffers: int
+    bits: int
+    text: bool = False
+
+
+def _nodes(kind: Any, column: int) -> Iterator[_Node]:
+    kind = storage_type(kind)
+    if types.is_null(kind):
+        yield _Node(column, 0, 64)
+    elif is_text(kind):
+        yield _Node(column, 3, 8 * _OBJECT, text=True)
+    elif types.is_struct(kind) or types.is_fixed_size_list(kind):
+        yield _Node(column, 1, 0)
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
+        yield _Node(column, 2, 64)
+    elif types.is_nested(kind) or types.is_run_end_encoded(kind) or kind in (pa.string_view(), pa.binary_view()):
+        raise NotImplementedError
+    else:
+        yield _Node(column, 2, max(8, kind.bit_width))
+    for child in range(kind.num_fields):
+        yield from _nodes(kind.field(child).type, column)
+
+
+class _Parts:
+    """Consecutive pieces of a stream as pyarrow reads them, uncopied. No read spans two pieces."""
+
+    closed = False
+
+    def __init__(self, parts: Sequence[Bytes]) -> None:
+        self._parts = deque(memoryview(part) for part in parts if len(part))
+
+    def read(self, size: int) -> Bytes:
+        if not self._parts or not size:
+            return b""
+        if len(part := self._parts.popleft()) > size:
+            self._parts.appendleft(part[size:])
+        return part[:size]
+
+    def close(self) -> None:
+        self._parts.clear()
+
+
+class BatchDecoder:
+    """For the batches that follow one schema message."""
+
+    def __init__(self, name: str, schema_message: Bytes, options: ReadOptions) -> None:
+        self._name, self._message, self._options = name, bytes(schema_message), options
+        self.schema = pa.ipc.open_stream(self._message).schema
+        self.names = select(name, self.schema.names, options)
+        self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
+        self.everything = len(self.chosen) == len(self.schema)
+        check_schema([self.schema.field(index) for index in self.chosen], options.limits)
+        try:
+            self._nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
+        except NotImplementedError:  # unions and views: their batches are read whole
+            self._nodes = []
+
+    def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[list[int]]]]:
+        """Each stored array with its length and its buffers. Nothing where the layout is not known."""
+        buffers, used = batch.buffers.tolist(), 0
+        if len(batch.nodes) == len(self._nodes) and len(buffers) == sum(node.buffers for node in self._nodes):
+            for node, length in zip(self._nodes, batch.nodes[:, 0].tolist(), strict=True):
+                yield node, length, buffers[used : used + node.buffers]
+                used += node.buffers
+
+    def needs(self, batch: Batch, body: int) -> tuple[list[Range], int]:
+        """The ranges of the body that the chosen columns lie in, and about how large they are once decoded."""
+        ratio = _TEXT_RATIO if batch.codec else 1
+        if not (arrays := list(self.buffers(batch))):
+            return [(0, body)], body * ratio
+        arrays = [array for array in arrays if array[0].column in self.chosen]
+        size = sum(length * node.bits // 8 + (own[2][1] * ratio if node.text else 0) for node, length, own in arrays)
+        check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
+        ranges = merged(((start, start + length) for *_, own in arrays for start, length in own), gap=64)
+        return [(0, body)] if self.everything else ranges, size
+
+    def check_claims(self, batch: Batch, body: Bytes) -> None:
+        """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
+        if batch.codec:
+            chosen = [own for node, _, own in self.buffers(batch) if node.column in self.chosen]
+            for start, length in (each for own in chosen for each in own) if chosen else batch.buffers.tolist():
+                claim = int.from_bytes(body[start : start + min(8, length)], "little", signed=True)
+                check_size(self._name, "a row", claim // max(1, batch.rows), self._options.limits)
+                if claim > length << 15:  # the best that zstd can do
+                    raise ValueError("a compressed buffer claims more bytes than it can hold")
+
+    def read(self, parts: Sequence[Bytes]) -> Any:
+        """The chosen columns of these messages, dictionaries and record batches, as one table."""
+        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self.everything else self.chosen)
+        source = pa.PythonFile(_Parts([self._message, *parts]), mode="r")
+        table = pa.ipc.open_stream(source, options=options, memory_pool=MEMORY).read_all()
+        table.validate(full=True)
+        return table if self._options.columns is None else table.select(self.names)
+
+    def rows(self, table: Any, first: int, backing: int) -> Rows:
+        with as_damage(self._name, pa.ArrowException):
+            return to_rows(self._name, table, first, self._options.limits, backing)
+
+    def slices(self, table: Any, first: int, decoded: int) -> Iterator[Chunk]:
+        """A large batch that had to be decoded whole, as chunks that end at shares of its rows."""
+        count = table.num_rows
+        step = rows_per_chunk(decoded, count, self._options)
+        for start in range(0, count, step):
+            decode = partial(self.rows, table.slice(start, step), first + start, 4 * decoded)
+            yield Chunk(min(start + step, count) / count, decode)

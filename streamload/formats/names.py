@@ -1,0 +1,48 @@
+"""The formats by name, and which one a file's name stands for."""
+
+from functools import lru_cache
+
+from streamload.formats import compression
+from streamload.formats.arrow_file import ArrowReader
+from streamload.formats.flat_arrays import FlatArrayReader
+from streamload.formats.jsonl import JsonlReader
+from streamload.formats.megatron import MegatronReader
+from streamload.formats.parquet import ParquetReader
+from streamload.formats.reader import Reader
+from streamload.formats.tar import TarReader
+
+TOKEN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+READERS: dict[str, type[Reader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "jsonl": JsonlReader,
+    "tar": TarReader,
+    "megatron": MegatronReader,
+    "npy": FlatArrayReader,
+    "llm.c": FlatArrayReader,
+    **dict.fromkeys(TOKEN_DTYPES, FlatArrayReader),
+}
+_SUFFIXES = {
+    **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "arrows", "feather", "ipc", "arrow_file", "stream"], "arrow"),
+    **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "ldjson"], "jsonl"),
+    **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz", "tbz2"], "tar"),
+    **{each: each for each in ("npy", "bin", "idx", "json")},
+}
+
+
+def kind_of(name: str) -> str | None:
+    """A format, or the suffix where that does not tell enough: "bin", "idx" or "json"."""
+    rest, _, last = name.rpartition(".")
+    return _kind(rest.rpartition(".")[2], last) if last in _WRAPPERS or not last.islower() else _SUFFIXES.get(last)
+
+
+_WRAPPERS = frozenset([*compression.SUFFIXES, "br", "snappy"])
+
+
+@lru_cache(maxsize=256)
+def _kind(inner: str, last: str) -> str | None:
+    inner, last = inner.lower(), last.lower()
+    if last in _SUFFIXES or last not in _WRAPPERS:
+        return _SUFFIXES.get(last)
+    return "jsonl" if inner == "json" else _SUFFIXES.get(inner)

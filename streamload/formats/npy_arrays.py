@@ -1,0 +1,115 @@
+"""The `.npy` encoding of one array, and of many small ones at once."""
+
+import ast
+import math
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from streamload.columns import BFLOAT16, LONG_ROW, Array, Fixed, Indices, Ragged, is_numeric, ranges
+from streamload.storage.file import Bytes
+
+MAGIC = b"\x93NUMPY"
+_USUAL_HEADER = 128
+_LONGEST_HEADER = 10_000
+_SIMPLE = re.compile(rb"\{'descr': '([<>|=]\w+)', 'fortran_order': (False|True), 'shape': \(([\d, ]*)\), \} *\n")
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran: bool
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def header_size(data: Bytes) -> int:
+    """From the first twelve bytes."""
+    if data[:6] != MAGIC or len(data) < 12 or data[6] not in (1, 2, 3):
+        raise ValueError("it does not start as a .npy array does")
+    start = 10 if data[6] == 1 else 12
+    if (size := start + int.from_bytes(data[8:start], "little")) > _LONGEST_HEADER:
+        raise ValueError("its .npy header is too long")
+    return size
+
+
+def parse_header(data: Bytes) -> Header:
+    if len(data) < (size := header_size(data)):
+        raise ValueError("it ends inside its .npy header")
+    return _parse_header(bytes(data[:size]))
+
+
+@lru_cache(maxsize=4096)
+def _parse_header(header: bytes) -> Header:
+    text = header[10 if header[6] == 1 else 12 :]
+    try:
+        if simple := _SIMPLE.fullmatch(text):
+            descr, fortran = simple[1].decode(), simple[2] == b"True"
+            shape = tuple(map(int, simple[3].replace(b",", b" ").split()))
+        elif b"\\" not in text and not re.search(rb"\d[a-z]\w*\s*[,)]", text):  # these would make Python warn
+            fields = ast.literal_eval(text.decode())
+            descr, fortran, shape = fields["descr"], bool(fields["fortran_order"]), tuple(fields["shape"])
+        else:
+            raise ValueError
+        # numpy saves bfloat16 as two opaque bytes that have a byte order, which no other type does.
+        dtype = BFLOAT16 if descr == "<V2" else np.lib.format.descr_to_dtype(descr)
+        if not all(type(length) is int and length >= 0 for length in shape):
+            raise ValueError
+    except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError, Warning):
+        raise ValueError("its .npy header cannot be read") from None
+    return Header(dtype, shape, fortran, len(header))
+
+
+def native(array: Array) -> Array:
+    """In C order, in this machine's byte order and aligned; the array itself where it is all that."""
+    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+
+
+def parse_array(data: Bytes) -> Array:
+    """A view of `data` where possible."""
+    header = parse_header(data)
+    if header.dtype.hasobject:
+        raise ValueError("it is an array of pickled objects; read with allow_pickle=True if you trust it")
+    if len(data) != header.size + header.nbytes:
+        raise ValueError(f"it has {len(data) - header.size} bytes of values, and its header says {header.nbytes}")
+    return native(np.ndarray(header.shape, header.dtype, data, header.size, order="F" if header.fortran else "C"))
+
+
+def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged | None:
+    """Arrays that start at multiples of 16 in `data`. None unless they are numbers alike in all but their length."""
+    if sizes.min() < _USUAL_HEADER:
+        return None
+    window = np.lib.stride_tricks.sliding_window_view(data, _USUAL_HEADER)
+    keys = window[starts].view(f"V{_USUAL_HEADER}").ravel().tolist()
+    try:
+        headers = {key: parse_header(key) for key in set(keys)}
+    except ValueError:
+        return None
+    first = headers[keys[0]]
+    layouts = {(each.dtype, len(each.shape), each.shape[1:], each.fortran, each.size) for each in headers.values()}
+    if len(layouts) > 1 or first.fortran or first.size % 16 or not (is_numeric(first.dtype) and first.dtype.isnative):
+        return None
+    width, item = math.prod(first.shape[1:]), first.dtype.itemsize
+    counts = {key: each.shape[0] if each.shape else 1 for key, each in headers.items()}
+    if not 0 < width <= len(data) or max(counts.values()) > len(data):
+        return None
+    lengths = np.fromiter(map(counts.__getitem__, keys), np.int64, len(keys))
+    if (lengths * width * item != sizes - first.size).any():
+        return None
+    numbers, places = data[: len(data) // item * item].view(first.dtype), (starts + first.size) // item
+    if not first.shape:
+        return Fixed(numbers[places])
+    if (total := int(sizes.sum())) < LONG_ROW * len(sizes):
+        values = numbers[ranges(places, lengths * width)].reshape(-1, *first.shape[1:])
+        return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
+    spans = zip(places.tolist(), lengths.tolist(), strict=True)
+    arrays = [numbers[place : place + length * width].reshape(length, *first.shape[1:]) for place, length in spans]
+    # A view keeps all of `data` alive, which is only fair where the arrays are most of it.
+    return Ragged.from_arrays(arrays if 4 * total > 3 * len(data) else [array.copy() for array in arrays])

@@ -1,0 +1,174 @@
+"""Parquet. A row group is a unit; a large one is decoded page by page."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamload.errors import ShardError, StreamloadError
+from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
+from streamload.formats.damage import as_damage, check_size, damaged, select
+from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
+from streamload.storage.file import Bytes, File, Range
+
+_MAGIC = b"PAR1"
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_OBJECT = 48
+_PAGE = 1 << 20
+
+
+def column_range(column: Any) -> Range:
+    # Some writers give 0 for a page that does not exist.
+    start = min(filter(None, (column.data_page_offset, column.dictionary_page_offset)), default=0)
+    return start, start + column.total_compressed_size
+
+
+class _Source:
+    """A `File` as pyarrow reads it, with some ranges read ahead."""
+
+    closed = False
+
+    def __init__(self, file: File, ranges: Sequence[Range]) -> None:
+        self._file, self._position = file, 0
+        self._ready = list(zip(ranges, file.read_many(ranges), strict=True))
+        self.error: StreamloadError | None = None
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> Bytes:
+        start, self._position = self._position, self._position + size
+        for (first, last), data in self._ready:
+            if first <= start and start + size <= last:
+                return memoryview(data)[start - first : start - first + size]
+        try:
+            return self._file.read(start, start + size)
+        except StreamloadError as error:  # pyarrow may wrap it in an error of its own
+            self.error = error
+            raise
+
+    def close(self) -> None:
+        self._ready = []
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    index: int
+    first: int
+    rows: int
+    decoded: int
+
+
+class ParquetReader(Reader):
+    indexed = True
+
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self._name, self._options = file.name, options
+        tail = file.read(max(0, file.size - TAIL), file.size)
+        if tail[-4:] == b"PARE":
+            raise ShardError(f"{file.name} is encrypted Parquet, which cannot be read")
+        if file.size < 12 or tail[-4:] != _MAGIC:
+            raise damaged(file.name, "it does not end with Parquet's footer")
+        with as_damage(file.name, pa.ArrowException):
+            footer = pq.ParquetReader(MEMORY)
+            footer.open(pa.BufferReader(b"".join([_MAGIC, read_footer(file, tail, 8), tail[-8:]])))
+            self._metadata, schema = footer.metadata, footer.schema_arrow
+            self._names = select(file.name, schema.names, options)
+            check_schema([field for field in schema if field.name in self._names], options.limits)
+            paths = footer.column_paths
+            self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
+            self._index(file, len(paths))
+
+    def _index(self, file: File, leaves: int) -> None:
+        units, first = [], 0
+        self._groups: list[_Group] = []
+        for index in range(self._metadata.num_row_groups):
+            group = self._metadata.row_group(index)
+            if (rows := group.num_rows) < 0 or group.num_columns != leaves:
+                raise ValueError(f"row group {index} does not fit the schema")
+            if not rows:
+                continue
+            columns = [group.column(leaf) for leaf in range(leaves)]
+            ranges = merged(column_range(columns[leaf]) for leaf in self._leaves)
+            if any(start < 0 or stop > file.size for start, stop in ranges):
+                raise ValueError(f"row group {index} lies outside the file")
+            decoded = sum(self._decoded(columns[leaf], leaf) for leaf in self._leaves)
+            check_size(file.name, f"a row of row group {index}", decoded // rows, self._options.limits)
+            stored, size = sum(stop - start for start, stop in ranges), sum(c.total_compressed_size for c in columns)
+            if is_single(decoded, rows, self._options):
+                units.append(Unit(rows, size, ranges, single=True))
+            else:
+                pages = sum(min(2 * _PAGE, columns[leaf].total_uncompressed_size) for leaf in self._leaves)
+                # The levels of a chunk's values take as much room as the values.
+                held = pages + min(stored, self._options.block_bytes) + 2 * self._options.block_bytes
+                units.append(Unit(rows, size, held=held))
+            self._groups.append(_Group(index, first, rows, decoded))
+            first += rows
+        if first != self._metadata.num_rows:
+            raise ValueError(f"its row groups have {first} rows, and its footer says {self._metadata.num_rows}")
+        self.units = units
+
+    def _decoded(self, column: Any, leaf: int) -> int:
+        width = _WIDTHS.get(column.physical_type) or self._metadata.schema.column(leaf).length
+        if width > 0:
+            return int(column.num_values * width)
+        return int(column.total_uncompressed_size + column.num_values * _OBJECT)
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        group = self._groups[unit]
+        if self.units[unit].single or not self._leaves:
+            yield Chunk(1.0, partial(self._decode_whole, group, file, self.units[unit].ranges))
+            return
+        buffer_size = max(1 << 16, min(_PAGE, self._options.block_bytes // len(self._leaves)))
+        step, done = rows_per_chunk(group.decoded, group.rows, self._options), 0
+        with self._open(file, (), buffer_size) as reader:
+            for batch in reader.iter_batches(step, [group.index], column_indices=self._leaves, use_threads=False):
+                first, done = group.first + done, done + batch.num_rows
+                if done > group.rows:
+                    break
+                if batch.num_rows:
+                    yield Chunk(done / group.rows, partial(self._convert, batch, first))
+            _check_rows(group, done)
+
+    def _decode_whole(self, group: _Group, file: File, ranges: Sequence[Range]) -> Rows:
+        with self._open(file, ranges, 0) as reader:
+            table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
+            _check_rows(group, table.num_rows)
+        return self._convert(table, group.first)
+
+    def _convert(self, batch: Any, first: int) -> Rows:
+        with as_damage(self._name, pa.ArrowException):
+            batch.validate(full=True)
+            return to_rows(self._name, batch, first, self._options.limits)
+
+    @contextmanager
+    def _open(self, file: File, ranges: Sequence[Range], buffer_size: int) -> Iterator[Any]:
+        source, reader = _Source(file, ranges), pq.ParquetReader(MEMORY)
+        try:
+            with as_damage(self._name, pa.ArrowException):
+                reader.open(
+                    pa.PythonFile(source, mode="r"),
+                    metadata=self._metadata,
+                    buffer_size=buffer_size,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+                yield reader
+        except ShardError as error:
+            raise source.error or error from error.__cause__
+        finally:
+            source.close()
+
+
+def _check_rows(group: _Group, found: int) -> None:
+    if found != group.rows:
+        raise ValueError(f"row group {group.index} has {found} rows, and the footer says {group.rows}")
