@@ -1,16 +1,29 @@
 """Turns names into files."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
 from streamload.errors import NotFoundError
-from streamload.storage import local
+from streamload.storage import local, patterns
+from streamload.storage.cache import Cache, CacheFolder, object_key
 from streamload.storage.file import Entry, File
+from streamload.storage.kept import Kept
+from streamload.storage.options import Options
+from streamload.storage.retry import DeniedError
+from streamload.storage.services import Services
+from streamload.storage.tasks import run_blocking
+from streamload.storage.urls import Url, is_url
+
+if TYPE_CHECKING:
+    from streamload.storage.connection import Connection
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +40,45 @@ class Listing:
 class Session:
     """The connections of one pass, on one event loop."""
 
+    def __init__(self, services: Services, connect: Callable[[], "Connection"]) -> None:
+        self._services, self._connect = services, connect
+        self.connection: Connection | None = None
+
     async def open(self, entry: Entry) -> File:
-        return local.LocalFile(entry)
+        if not entry.remote:
+            return local.LocalFile(entry)
+        self.connection = self.connection or self._connect()
+        return await self.connection.open(entry, self._services.of(Url.parse(entry.url)))
 
 
 class Store:
     """Where a data set's shards lie, with the options to reach them. It holds no thread or connection."""
 
-    def __init__(self, options: Mapping[str, Any] | None = None, cache: Any = None) -> None:
-        self.options, self.cache = options, cache
+    def __init__(
+        self, options: Mapping[str, Any] | None = None, cache: Cache | str | os.PathLike[str] | None = None
+    ) -> None:
+        self.options = Options.parse(options)
+        self.cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        self._services = Services(self.options)
+        self._kept: Kept | None = None
+        self._created = time.time()
+        self._listed: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"Store({self.options}, {self.cache})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_kept": None}
 
     def list(self, path: str) -> list[Listing]:
         """What a file, folder, glob, brace pattern or URL stands for. Blocks. Raises if nothing matches."""
+        if path.startswith("file://"):
+            path = unquote(path.removeprefix("file://").removeprefix("localhost"))
+        if is_url(path):
+            return [*self._list_remote([Url.parse(url) for url in _expand(path, escape=False)])]
         path = os.path.expanduser(path)
         listings = []
-        for name in [path] if os.path.exists(path) else braceexpand(path):
+        for name in [path] if os.path.exists(path) else _expand(path, escape=os.sep == "/"):
             if os.path.isdir(name):
                 listings.append(Listing(local.walk(name), "folder", os.path.join(name, "")))
             elif os.path.exists(name):
@@ -54,14 +91,94 @@ class Store:
 
     def sibling(self, entry: Entry, name: str) -> Entry:
         """The object of this name in the entry's folder, which may not exist. Reads nothing."""
-        return Entry(*(os.path.join(os.path.dirname(path), name) for path in (entry.url, entry.name)))
+        if not entry.remote:
+            return Entry(
+                os.path.join(os.path.dirname(entry.url), name), os.path.join(os.path.dirname(entry.name), name)
+            )
+        url = Url.parse(entry.url)
+        # The name may come from a manifest, as it is, or from another entry's name, escaped already.
+        sibling = _named(url.at(url.path[: url.path.rfind("/") + 1] + (quote(name, "/%=,+@") if url.is_web else name)))
+        self._remember([sibling])
+        return sibling
 
     def read(self, entry: Entry) -> bytes:
         """A whole small object, such as a manifest. Blocks. Raises `NotFoundError` if there is none."""
-        file = local.LocalFile(entry)
-        return bytes(file.read(0, file.size))
+        if not entry.remote:
+            file = local.LocalFile(entry)
+            return bytes(file.read(0, file.size))
+        url = Url.parse(entry.url)
+        service = self._services.of(url)
+
+        async def read() -> bytes:
+            async with self._connection() as connection:
+                return (await connection.client.get(entry.name, service, partial(service.locate, url))).body
+
+        return run_blocking(read)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         """Leaving ends every request, and makes reads that threads are blocked in raise."""
-        yield Session()
+
+        def connect() -> "Connection":
+            inherited, self._kept = self._kept, None
+            cache = CacheFolder(self.cache, self._listed, self._created) if self.cache else None
+            return self._connection(cache, inherited)
+
+        session = Session(self._services, connect)
+        try:
+            yield session
+        finally:
+            if session.connection:
+                self._kept = session.connection.kept
+                await session.connection.close()
+
+    def _connection(self, cache: CacheFolder | None = None, inherited: Kept | None = None) -> "Connection":
+        from streamload.storage.connection import Connection
+
+        return Connection(self.options, cache, inherited)
+
+    def _list_remote(self, urls: Sequence[Url]) -> Sequence[Listing]:
+        async def list_all() -> Sequence[Listing]:
+            async with self._connection() as connection:
+                return await connection.tasks.gather(
+                    urls[0].name, [partial(self._find, connection, url) for url in urls]
+                )
+
+        # Making the services here raises what is wrong with a URL or an extra before anything is sent.
+        kinds = {patterns.kind_of(url, self._services.of(url)) for url in urls}
+        listings = [Listing([_named(url)], "named") for url in urls] if kinds == {"named"} else run_blocking(list_all)
+        self._remember([entry for listing in listings for entry in listing.entries])
+        return listings
+
+    async def _find(self, connection: "Connection", url: Url) -> Listing:
+        service = self._services.of(url)
+        get, kind = partial(connection.client.get, url.name, service), patterns.kind_of(url, service)
+        if kind == "glob":
+            if entries := await patterns.match(url, service, get):
+                return Listing(entries, "glob")
+        elif kind != "named":
+            folder = patterns.folder_of(url)
+            # The right to read an object does not bring the right to list.
+            with suppress(*((NotFoundError, DeniedError) if kind == "either" else ())):
+                if entries := await patterns.walk(folder, service, get):
+                    return Listing(entries, "folder", folder.name)
+        if kind in ("named", "either"):
+            return Listing([_named(url)], "named")
+        raise NotFoundError(f"no file matches {url.name}")
+
+    def _remember(self, entries: Sequence[Entry]) -> None:
+        """Notes the data set's own objects, which a full cache does not evict for one another."""
+        if self.cache:
+            urls = (Url.parse(entry.url) for entry in entries)
+            self._listed.update(object_key(self._services.of(url).identity(url)) for url in urls)
+
+
+def _named(url: Url) -> Entry:
+    return Entry(str(url), url.name, remote=True)
+
+
+def _expand(pattern: str, *, escape: bool) -> list[str]:
+    try:
+        return list(braceexpand(pattern, escape=escape))
+    except ValueError:
+        return [pattern]

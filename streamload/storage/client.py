@@ -1,0 +1,279 @@
+"""The one HTTP client behind every remote store: redirects, statuses and retries.
+
+No error of aiohttp's leaves this file, not even as a cause, because their messages hold whole URLs.
+"""
+
+import asyncio
+import os
+import re
+import socket
+import ssl
+import urllib.request
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from string import punctuation
+from typing import Any, TypeVar
+from urllib.parse import quote, urljoin
+
+import aiohttp
+from yarl import URL
+
+from streamload.errors import NotFoundError, StorageError
+from streamload.storage.options import Options
+from streamload.storage.retry import Attempts, DeniedError, TransientError, asked_wait
+from streamload.storage.services.service import Page, Service
+from streamload.storage.tasks import Tasks
+
+T = TypeVar("T")
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REDIRECTS = 10
+_MOST_RECOVERIES = 2
+_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+@dataclass(repr=False)
+class Target:
+    """What requests are sent for, and what they have learnt about it."""
+
+    name: str
+    service: Service
+    locate: Callable[[], str]
+    shortcut: URL | None = None
+    """Where the last redirects led. It is asked directly until it refuses."""
+    version: str | None = None
+    """Told on the way there, by a store whose last hop has an ETag of its own."""
+
+
+class _AskAgainError(Exception):
+    """The next attempt will differ, so it neither waits nor counts."""
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Ends its connections at once: a polite TLS shutdown would wait for the server, and outlive the loop."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0)
+        self._transports: dict[asyncio.Transport, Any] = {}
+
+    async def connect(self, *arguments: Any, **keywords: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **keywords)
+        if connection.transport and connection.transport not in self._transports:
+            self._transports = {old: plug for old, plug in self._transports.items() if plug and plug.fileno() >= 0}
+            self._transports[connection.transport] = connection.transport.get_extra_info("socket")
+        return connection
+
+    def abort(self) -> None:
+        for transport in self._transports:
+            transport.abort()
+
+
+class Client:
+    def __init__(self, options: Options, tasks: Tasks) -> None:
+        self._options, self._tasks = options, tasks
+        self._slots = asyncio.Semaphore(options.connections)
+        self._connector = _Connector()
+        self._http = aiohttp.ClientSession(
+            connector=self._connector,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=1 << 20,
+            max_field_size=1 << 16,
+            max_line_size=1 << 16,
+            headers={"user-agent": "streamload", "accept-encoding": "identity"},
+        )
+        self._tls: ssl.SSLContext | None = None
+        self._proxies: dict[tuple[object, ...], str | None] = {}
+
+    async def close(self) -> None:
+        self._connector.abort()
+        await self._http.close()
+        await asyncio.sleep(0)
+
+    async def get(self, name: str, service: Service, locate: Callable[[], str]) -> Page:
+        """A whole small reply."""
+
+        async def read(response: aiohttp.ClientResponse) -> Page:
+            following = response.links.get("next")
+            return Page(await response.read(), response.content_type, str(following["url"]) if following else None)
+
+        return await self.exchange(Target(name, service, locate), read)
+
+    async def exchange(
+        self,
+        target: Target,
+        receive: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+        headers: Callable[[], Mapping[str, str]] = dict,
+        progress: Callable[[], int] = int,
+    ) -> T:
+        """Sends a GET until `receive` has taken a reply to its end. Any progress resets the count of failures."""
+        attempts, recoveries = Attempts(target.name, self._options), 0
+        while True:
+            before = progress()
+            try:
+                async with self._slots:
+                    response = await self._send(target, headers(), attempts.patience, recoveries < _MOST_RECOVERIES)
+                    try:
+                        return await receive(response)
+                    finally:
+                        _finish(response)
+            except StorageError:
+                raise
+            except _AskAgainError:
+                recoveries += 1
+                continue
+            except TransientError as error:
+                fault: Exception = error
+            except _FAULTS as error:
+                fault = _classify(target.name, error, attempts.patience)
+            if not isinstance(fault, TransientError):
+                raise fault
+            target.shortcut, recoveries = None, 0
+            await asyncio.sleep(
+                attempts.pause_after(fault, progressed=progress() > before, has_replied=target.service.has_replied)
+            )
+
+    async def _send(
+        self, target: Target, headers: Mapping[str, str], patience: float, may_recover: bool
+    ) -> aiohttp.ClientResponse:
+        service, shortcut = target.service, target.shortcut
+        if service.credentials.due:
+            await self._tasks.in_thread(service.credentials.renew, target.name)
+        home = _parse(target.name, target.locate())
+        url = shortcut or home
+        for hop in range(_MOST_REDIRECTS):
+            at_home = _origin(url) == _origin(home)
+            sent = dict(headers)
+            if at_home:
+                sent |= self._options.headers
+                service.authorize(url, sent)
+            response = await self._http.get(
+                url,
+                headers=sent,
+                allow_redirects=False,
+                proxy=self._proxy(url),
+                ssl=self._tls_context(url),
+                timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=patience),
+            )
+            if at_home:
+                target.version = service.observe(response.headers) or target.version
+            if response.status in (200, 206) or (response.status == 416 and headers):
+                service.has_replied = True
+                target.shortcut = url if hop else shortcut
+                return response
+            code = await _error_code(response)
+            if at_home and may_recover and service.recover(response.status, response.headers, code):
+                raise _AskAgainError
+            if response.status in _REDIRECTS and "Location" in response.headers:
+                url = _parse(target.name, response.headers["Location"], base=url)
+            elif shortcut and not _is_transient(response.status, code):
+                target.shortcut = None
+                raise _AskAgainError
+            else:
+                raise _refusal(target, response, code)
+        raise StorageError(f"cannot read {target.name}: more than {_MOST_REDIRECTS} redirects")
+
+    def _proxy(self, url: URL) -> str | None:
+        # aiohttp's own `trust_env` would look at the environment and .netrc in a thread for every request.
+        if _origin(url) not in self._proxies:
+            proxy = None if urllib.request.proxy_bypass(url.authority) else urllib.request.getproxies().get(url.scheme)
+            self._proxies[_origin(url)] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
+        return self._proxies[_origin(url)]
+
+    def _tls_context(self, url: URL) -> ssl.SSLContext | bool:
+        if url.scheme != "https":
+            return True
+        if self._tls is None:
+            context = ssl.create_default_context()
+            for path in (self._options.ca_file, *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"))):
+                try:
+                    if path:
+                        context.load_verify_locations(path)
+                except OSError as error:
+                    raise StorageError(f"cannot load certificates from {path}: {error}") from None
+            self._tls = context
+        return self._tls
+
+
+async def body(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+    """The body as it arrives, up to the very byte at which it breaks."""
+    content = response.content
+    try:
+        async for data, _ in content.iter_chunks():
+            yield data
+    except _FAULTS:
+        # aiohttp raises ahead of what it has buffered. If every reply is cut early, that is all there is.
+        if getattr(content, "_buffer_offset", None) == 0:
+            yield b"".join(content._buffer)
+        raise
+
+
+def _finish(response: aiohttp.ClientResponse) -> None:
+    # A reply that arrived whole has given its connection back already.
+    if response.connection and response.connection.transport:
+        response.connection.transport.abort()
+    response.close()
+
+
+def _origin(url: URL) -> tuple[object, ...]:
+    return url.scheme, url.raw_host, url.port
+
+
+def _parse(name: str, text: str, base: URL | None = None) -> URL:
+    """Escapes only what a request line cannot hold, since a signature covers the spelling."""
+    with suppress(ValueError):
+        text = quote(text, safe=punctuation, errors="surrogateescape")
+        url = URL(text if base is None or "://" in text[:8] else urljoin(str(base), text), encoded=True)
+        if url.scheme in ("http", "https") and url.raw_host and url.port:
+            return url.with_user(None)
+    raise StorageError(f"cannot read {name}: {'it redirects to' if base else 'it has'} no valid HTTP address")
+
+
+async def _error_code(response: aiohttp.ClientResponse) -> str:
+    """The store's own word for a refusal. The rest of its explanation may repeat secrets."""
+    try:
+        text = await response.content.read(4096)
+    except _FAULTS:
+        text = b""
+    finally:
+        _finish(response)
+    match = re.search(rb"<Code>([A-Za-z.]{1,60})</Code>", text)
+    code = match[1].decode() if match else response.headers.get("X-Error-Code", "")
+    return code if re.fullmatch(r"[A-Za-z.]{1,60}", code) else ""
+
+
+def _is_transient(status: int, code: str) -> bool:
+    return status in (408, 425, 429) or (status >= 500 and status not in (501, 505)) or code == "RequestTimeout"
+
+
+def _refusal(target: Target, response: aiohttp.ClientResponse, code: str) -> Exception:
+    status = response.status
+    reason = f"HTTP {status}"
+    with suppress(ValueError):
+        reason += f" {HTTPStatus(status).phrase}"
+    reason += f" ({code})" if code else ""
+    if _is_transient(status, code):
+        return TransientError(reason, wait=asked_wait(response.headers))
+    if status in (401, 403):
+        return DeniedError("; ".join(filter(None, [f"cannot read {target.name}: {reason}", target.service.advice()])))
+    return (NotFoundError if status in (404, 410) else StorageError)(f"cannot read {target.name}: {reason}")
+
+
+def _classify(name: str, error: Exception, patience: float) -> Exception:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "it cannot be verified")
+        return StorageError(f"cannot read {name}: the server's certificate is refused: {reason}; see ca_file")
+    if isinstance(error, aiohttp.InvalidURL):
+        return StorageError(f"cannot read {name}: its address, or the proxy's, is not valid")
+    if isinstance(error, TimeoutError):
+        return TransientError(f"timed out, as nothing came for {patience:g} s", stalled=True)
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, socket.gaierror):
+        return TransientError("the host's name is not known")
+    if isinstance(cause, ssl.SSLError):
+        return TransientError(f"TLS failed ({getattr(cause, 'reason', None) or type(cause).__name__})")
+    if isinstance(cause, OSError) and cause.errno:
+        return TransientError(os.strerror(cause.errno).lower())
+    return TransientError(f"the reply broke off ({type(error).__name__})")

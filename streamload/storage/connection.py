@@ -1,0 +1,97 @@
+"""Everything remote that one pass holds. Importing this imports aiohttp, so local data never does."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import Self
+
+import anyio
+
+from streamload.storage.cache import CacheFolder, Key
+from streamload.storage.client import Client, Target
+from streamload.storage.download import Download
+from streamload.storage.file import Entry, File
+from streamload.storage.kept import Kept
+from streamload.storage.options import Options
+from streamload.storage.ranges import Pieces
+from streamload.storage.remote import ReadAhead, RemoteFile, Source
+from streamload.storage.services.service import Service
+from streamload.storage.spool import Spools
+from streamload.storage.tasks import Tasks
+from streamload.storage.urls import Url
+
+logger = logging.getLogger("streamload")
+
+
+class Connection:
+    def __init__(self, options: Options, cache: CacheFolder | None = None, inherited: Kept | None = None) -> None:
+        self.tasks = Tasks()
+        self.client = Client(options, self.tasks)
+        self.kept = Kept(options.read_ahead)
+        self._options, self._cache, self._inherited = options, cache, inherited
+        self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead)
+        self._warned = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def open(self, entry: Entry, service: Service) -> File:
+        [file] = await self.tasks.gather(entry.name, [partial(self._open, entry, service)])
+        return file
+
+    async def _open(self, entry: Entry, service: Service) -> File:
+        url, cache = Url.parse(entry.url), self._cache
+        target = Target(entry.name, service, partial(service.locate, url))
+        download = Download(target, self.client, self.tasks, self._spools)
+
+        def identify() -> Key | None:
+            if download.version is None or download.size is None:
+                return None
+            return Key.of(service.identity(url), download.version, download.size)
+
+        async def is_cached() -> bool:
+            key = identify()
+            return cache is not None and key is not None and await self.tasks.in_thread(cache.visit, key)
+
+        if entry.size is not None and entry.version is not None and cache is None:
+            size, download.size, download.version = entry.size, entry.size, entry.version
+        else:
+            size = await download.probe(is_cached)
+            await is_cached()
+        key = identify()
+        if cache and not key and size and not self._warned:
+            self._warned = True
+            logger.warning("%s is not cached: without ETag or Last-Modified, a change would not show", entry.name)
+        source = Source(
+            entry.name,
+            size,
+            download,
+            kept=self._inherited.take(key) if self._inherited and key else Pieces(),
+            cache=(cache, key) if cache and key else None,
+            tasks=self.tasks,
+            part_size=self._options.part_size,
+        )
+        return RemoteFile(source, self.tasks, self._read_ahead, self._options.part_size, self.kept, key)
+
+    async def close(self) -> None:
+        """Runs to its end however the caller is cancelled."""
+        closing = asyncio.ensure_future(self._close())
+        cancelled = None
+        with anyio.CancelScope(shield=True):
+            while not closing.done():
+                try:
+                    await asyncio.shield(closing)
+                except asyncio.CancelledError as error:
+                    cancelled = error
+        if cancelled:
+            raise cancelled
+
+    async def _close(self) -> None:
+        try:
+            await self.tasks.close()
+        finally:
+            self._spools.close()
+            await self.client.close()

@@ -1,0 +1,150 @@
+"""Gets the bytes of one version of one remote object, on the loop."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import ClientResponse
+
+from streamload.errors import StorageError
+from streamload.storage.client import Client, Target, body
+from streamload.storage.retry import TransientError
+from streamload.storage.services.service import plain_etag
+from streamload.storage.spool import Spool, Spools
+from streamload.storage.tasks import Tasks
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+|\*)")
+_DATED = "modified "
+# Enough for a format's magic number.
+_HEAD_BYTES = 64
+
+
+@dataclass
+class _Cursor:
+    """The part of a transfer that is still to come. It outlives the attempts."""
+
+    position: int
+    stop: int | None
+    write: Callable[[int, memoryview], Awaitable[None]]
+
+    def headers(self) -> dict[str, str]:
+        if self.stop is None:
+            return {"range": f"bytes={self.position}-"} if self.position else {}
+        return {"range": f"bytes={self.position}-{self.stop - 1}"}
+
+
+class Download:
+    """Every reply is checked against the first one's size and version, since servers may ignore `If-Match`."""
+
+    def __init__(self, target: Target, client: Client, tasks: Tasks, spools: Spools) -> None:
+        self.size: int | None = None
+        self.version: str | None = None
+        self.head = b""
+        self.has_ranges = True
+        self._target, self._client, self._tasks, self._spools = target, client, tasks, spools
+
+    async def probe(self, is_cached: Callable[[], Awaitable[bool]]) -> int:
+        """Learns the size and the version, by a GET: a URL that is signed for one refuses HEAD."""
+
+        async def receive(response: ClientResponse) -> bool:
+            offset = self._check(response)
+            if response.status == 206 and self.size is not None:
+                self.head = b"" if offset else await response.read()
+                return True
+            if self.size == 0:
+                return True
+            self.has_ranges = False
+            if await is_cached():
+                return True
+            if response.status == 200:
+                with self._spools.use(self, self._target.name) as spool:
+                    spool.complete = await self._receive(self._cursor_of(spool), response)
+            return False
+
+        if not await self._client.exchange(self._target, receive, lambda: {"range": f"bytes=0-{_HEAD_BYTES - 1}"}):
+            with self._spools.use(self, self._target.name) as spool:
+                await self._complete(spool)
+        assert self.size is not None
+        return self.size
+
+    async def read_into(self, start: int, out: memoryview) -> None:
+        async def write(position: int, data: memoryview) -> None:
+            out[position - start : position - start + len(data)] = data
+
+        if self.has_ranges:
+            await self._transfer(_Cursor(start, start + len(out), write))
+            return
+        with self._spools.use(self, self._target.name) as spool:
+            await self._complete(spool)
+            await self._tasks.in_thread(spool.read_into, start, out)
+
+    def _cursor_of(self, spool: Spool) -> _Cursor:
+        return _Cursor(spool.size, self.size, partial(self._tasks.in_thread, spool.write))
+
+    async def _complete(self, spool: Spool) -> None:
+        async with spool.filling:
+            if not spool.complete:
+                await self._transfer(self._cursor_of(spool))
+                spool.complete = True
+
+    async def _transfer(self, cursor: _Cursor) -> None:
+        receive, done = partial(self._receive, cursor), False
+        while not done and cursor.position != cursor.stop:
+            done = await self._client.exchange(self._target, receive, cursor.headers, lambda: cursor.position)
+
+    async def _receive(self, cursor: _Cursor, response: ClientResponse) -> bool:
+        """False where the server chose to send less than was asked for."""
+        offset, before = self._check(response), cursor.position
+        if response.status == 416:
+            if cursor.stop is None and self.size in (None, cursor.position):
+                self.size = cursor.position
+                return True
+            raise self._changed()
+        if offset > cursor.position:
+            raise TransientError("the server sent another range than was asked for")
+        if response.status == 200 and cursor.stop not in (None, self.size):
+            self.has_ranges = False
+        async with aclosing(body(response)) as pieces:
+            async for data in pieces:
+                stop = None if cursor.stop is None else cursor.stop - offset
+                if wanted := memoryview(data)[cursor.position - offset : stop]:
+                    await cursor.write(cursor.position, wanted)
+                    cursor.position += len(wanted)
+                offset += len(data)
+                if cursor.position == cursor.stop:
+                    return True
+        if cursor.stop is None and response.status == 200 and offset == cursor.position:
+            self.size = offset
+            return True
+        if response.status == 206 and cursor.position > before:
+            return False
+        raise TransientError("the reply ended early")
+
+    def _check(self, response: ClientResponse) -> int:
+        """The offset at which the reply's body starts."""
+        headers, offset, size = response.headers, 0, response.content_length
+        if response.status != 200:
+            match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
+            if response.status == 206 and not (match and match[1]):
+                raise TransientError("the server sent a range without saying which")
+            offset = int(match[1]) if match and match[1] else 0
+            size = int(match[2]) if match and match[2] != "*" else None
+        if response.status == 416:
+            # Only an empty object has no first byte.
+            if self.size is None and response.request_info.headers["range"].startswith("bytes=0-"):
+                size = 0
+            version = None
+        else:
+            etag = self._target.version or plain_etag(headers.get("ETag"))
+            date = _DATED + headers["Last-Modified"] if "Last-Modified" in headers else None
+            version = (etag or date) if self.version is None else date if self.version.startswith(_DATED) else etag
+        if len({size, self.size} - {None}) > 1 or len({version, self.version} - {None}) > 1:
+            raise self._changed()
+        self.size = self.size if size is None else size
+        self.version = self.version or version
+        return offset
+
+    def _changed(self) -> StorageError:
+        return StorageError(f"{self._target.name} changed while it was being read")

@@ -1,0 +1,70 @@
+"""Globs and folders in remote stores, by the rules of local ones."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+from urllib.parse import unquote
+
+from streamload.storage.file import Entry
+from streamload.storage.services.service import Get, Service, Stored
+from streamload.storage.urls import Url
+
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9_]*$")
+
+
+def kind_of(url: Url, service: Service) -> Literal["named", "glob", "folder", "either"]:
+    """Told without a request. A key without an extension may be an object or a folder."""
+    if url.is_web:
+        if url.query:
+            return "named"
+        return "glob" if "*" in url.path else "folder" if url.path[-1:] in ("", "/") else "named"
+    if _WILDCARD.search(url.path):
+        return "glob"
+    if url.path[-1:] in ("", "/") or folder_of(url) == service.root_of(url):
+        return "folder"
+    return "named" if _EXTENSION.search(url.path) else "either"
+
+
+def folder_of(url: Url) -> Url:
+    return url.at(url.path.rstrip("/") + "/" if url.path else "")
+
+
+async def walk(folder: Url, service: Service, get: Get) -> list[Entry]:
+    return _entries(folder, await service.list(get, folder, recursive=True))
+
+
+async def match(pattern: Url, service: Service, get: Get) -> list[Entry]:
+    wildcard = _WILDCARD.search(pattern.path)
+    assert wildcard
+    prefix, rest = pattern.path[: wildcard.start()], pattern.path[wildcard.start() :]
+    found = await service.list(get, pattern.at(prefix), recursive="/" in rest or "**" in rest)
+    spell = unquote if pattern.is_web else str
+    parts = spell(pattern.path).split("/")
+    if exact := [item for item in found if item.path == pattern.path]:
+        return _entries(pattern, exact)
+    return _entries(pattern, [item for item in found if _matches(spell(item.path).split("/"), parts)])
+
+
+def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    if not names or not parts:
+        return not names and not parts
+    hidden = names[0].startswith(".")
+    if parts[0] == "**":
+        if len(parts) > 1 and _matches(names, parts[1:]):
+            return True
+        return not hidden and ((len(names) == len(parts) == 1) or _matches(names[1:], parts))
+    if hidden and not parts[0].startswith("."):
+        return False
+    return fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
+
+
+def _entries(url: Url, found: Sequence[Stored]) -> list[Entry]:
+    """Keys that end in a slash only mark folders."""
+    ordered = sorted(found, key=lambda item: unquote(item.path) if url.is_web else item.path)
+    return [
+        Entry(str(url.at(item.path)), url.at(item.path).name, item.size, item.version, remote=True)
+        for item in ordered
+        if not item.path.endswith("/")
+    ]

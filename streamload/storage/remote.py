@@ -1,0 +1,158 @@
+"""Remote objects as files: many ranges at once, from memory, the cache or the network."""
+
+import copy
+import logging
+from collections import deque
+from collections.abc import Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+from streamload.errors import StorageError
+from streamload.storage.cache import CacheFolder, Key
+from streamload.storage.download import Download
+from streamload.storage.file import Bytes, File, Range
+from streamload.storage.kept import Kept
+from streamload.storage.ranges import Pieces, coalesce, split
+from streamload.storage.tasks import Request, Tasks
+
+logger = logging.getLogger("streamload")
+
+_FIRST_WINDOW = 1 << 19
+_SMALLEST_PART = 1 << 17
+
+
+class ReadAhead:
+    """The bytes that a pass's streams may ask for ahead of their readers."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held: dict[object, int] = {}
+
+    def allowance(self, stream: object) -> int:
+        """A fair share of the limit. Never over half, so that a paused stream leaves room for those opened later."""
+        held = self._held.copy()
+        others = sum(held.values()) - held.get(stream, 0)
+        return min(self._limit // max(2, len(held)), self._limit - others)
+
+    def hold(self, stream: object, size: int) -> None:
+        self._held[stream] = size
+
+    def release(self, stream: object) -> None:
+        self._held.pop(stream, None)
+
+
+class Source:
+    """Where the bytes of one opened object come from. All of it runs on the loop."""
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        download: Download,
+        *,
+        kept: Pieces,
+        cache: tuple[CacheFolder, Key] | None,
+        tasks: Tasks,
+        part_size: int,
+    ) -> None:
+        self.name, self.size, self.version = name, size, download.version
+        self.head = Pieces([(0, memoryview(download.head))])
+        self._download, self._kept, self._cache = download, kept, cache
+        self._tasks, self._part_size = tasks, part_size
+
+    async def load(self, ranges: Sequence[Range]) -> Pieces:
+        pieces, parts = [], []
+        for start, stop in coalesce(ranges, self.size):
+            data = self._kept.find(start, stop)
+            if data is None:
+                # Unlike a bytearray, this is not cleared first, and takes no memory until it is written.
+                data = np.empty(stop - start, np.uint8).data
+                parts += [
+                    partial(self._fill, low, data[low - start : high - start])
+                    for gap in self._kept.copy_into(start, data)
+                    for low, high in split(*gap, self._part_size)
+                ]
+            self._kept = self._kept.without_finished(start, stop)
+            pieces.append((start, data.toreadonly()))
+        await self._tasks.gather(self.name, parts)
+        return Pieces(pieces)
+
+    async def _fill(self, start: int, out: memoryview) -> None:
+        if self._cache is None:
+            await self._download.read_into(start, out)
+            return
+        folder, key = self._cache
+        for low, high in await self._tasks.in_thread(folder.read_into, key, start, out):
+            missing = out[low - start : high - start]
+            await self._download.read_into(low, missing)
+            await self._tasks.in_thread(folder.write, key, low, missing)
+
+
+class RemoteFile(File):
+    def __init__(
+        self, source: Source, tasks: Tasks, read_ahead: ReadAhead, part_size: int, kept: Kept, key: Key | None
+    ) -> None:
+        self.name, self.size, self.version = source.name, source.size, source.version
+        self._source, self._tasks, self._read_ahead = source, tasks, read_ahead
+        self._part_size, self._kept, self._key = part_size, kept, key
+        self._at_hand = source.head
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self.read_many([(start, stop)])[0]
+
+    def read_many(self, ranges: Sequence[Range]) -> list[Bytes]:
+        pieces = self._at_hand
+        if missing := self._missing(ranges):
+            pieces |= self._request(missing).result()
+        return [pieces.find(start, min(stop, self.size)) or b"" for start, stop in ranges]
+
+    def stream(self, start: int = 0, stop: int | None = None) -> Generator[Bytes, None, None]:
+        stop = self.size if stop is None else min(stop, self.size)
+        if start >= stop:
+            return
+        if whole := self._at_hand.find(start, stop):
+            yield from (whole[offset : offset + self._part_size] for offset in range(0, len(whole), self._part_size))
+            return
+        ahead: deque[Request[Pieces]] = deque()
+        position = asked = start
+        window, stream = _FIRST_WINDOW, object()
+        try:
+            while position < stop:
+                allowed = min(window, self._read_ahead.allowance(stream))
+                step = min(max(allowed // 8, _SMALLEST_PART), self._part_size)
+                while asked < stop and (not ahead or asked + step - position <= allowed):
+                    ahead.append(self._request([(asked, min(asked + step, stop))]))
+                    asked = min(asked + step, stop)
+                self._read_ahead.hold(stream, asked - position)
+                if not ahead[0].done():
+                    # Only a reader that has to wait gets more, and only in proportion to what it has taken.
+                    window = min(2 * window, _FIRST_WINDOW + 2 * (position - start))
+                [(_, data)] = ahead[0].result().pieces
+                ahead.popleft()
+                position += len(data)
+                yield data
+        finally:
+            self._read_ahead.release(stream)
+            for request in ahead:
+                request.cancel()
+
+    async def fetch(self, ranges: Sequence[Range]) -> File:
+        fetched = copy.copy(self)
+        fetched._at_hand = self._at_hand | await self._source.load(self._missing(ranges))
+        return fetched
+
+    async def keep(self, ranges: Sequence[Range]) -> None:
+        if self._key is None:
+            return
+        try:
+            self._kept.put(self._key, await self._source.load(self._kept.reserve(coalesce(ranges, self.size))))
+        except StorageError as error:
+            logger.debug("left for the next pass to read: %s", error)
+
+    def _missing(self, ranges: Sequence[Range]) -> list[Range]:
+        within = ((start, min(stop, self.size)) for start, stop in ranges)
+        return [(start, stop) for start, stop in within if start < stop and self._at_hand.find(start, stop) is None]
+
+    def _request(self, ranges: Sequence[Range]) -> Request[Pieces]:
+        return self._tasks.submit(self.name, partial(self._source.load, ranges))

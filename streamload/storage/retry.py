@@ -1,0 +1,81 @@
+"""When a failed request is tried again, and for how long a silent server is waited for."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+
+from streamload.errors import StorageError
+from streamload.storage.options import Options
+
+logger = logging.getLogger("streamload")
+
+RETRIES = 30
+RETRIES_BEFORE_FIRST_REPLY = 7
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.05, 15.0, 600.0
+_FIRST_PATIENCE = 4.0
+_QUIET_FAILURES = 5
+
+# Its own generator, so that faults do not move the user's.
+_jitter = random.SystemRandom()
+
+
+class TransientError(Exception):
+    """A failure that another attempt may not meet. Its message holds no secret."""
+
+    def __init__(self, reason: str, *, wait: float = 0.0, stalled: bool = False) -> None:
+        super().__init__(reason)
+        self.wait, self.stalled = wait, stalled
+
+
+class DeniedError(StorageError):
+    """The store answered 401 or 403."""
+
+
+def asked_wait(headers: Mapping[str, str]) -> float:
+    """The seconds in `Retry-After`, or in the `RateLimit` header of the Hugging Face Hub."""
+    value = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return mktime_tz(date) - time.time()
+    match = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return float(match[1]) if match else 0.0
+
+
+class Attempts:
+    """The failures in a row of one request."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._name, self._options = name, options
+        self._failures = self._stalls = 0
+
+    def _allowed(self, has_replied: bool) -> int:
+        if self._options.retries is not None:
+            return self._options.retries
+        # A store that never served anything is more likely misspelt than down.
+        return RETRIES if has_replied else RETRIES_BEFORE_FIRST_REPLY
+
+    @property
+    def patience(self) -> float:
+        """A silent connection is most often a dead one, so the first attempts give up on it early."""
+        if self._failures >= self._allowed(has_replied=False):
+            return self._options.timeout
+        return min(self._options.timeout, _FIRST_PATIENCE * 2.0 ** min(self._stalls, 20))
+
+    def pause_after(self, fault: TransientError, *, progressed: bool, has_replied: bool) -> float:
+        """The seconds to wait before the next attempt. Raises if there is to be none."""
+        self._failures = 1 if progressed else self._failures + 1
+        self._stalls += fault.stalled
+        if self._failures > self._allowed(has_replied or fault.wait > 0):
+            attempts = "1 attempt" if self._failures == 1 else f"{self._failures} attempts"
+            raise StorageError(f"cannot read {self._name}: {fault}, after {attempts}")
+        backoff = min(_FIRST_PAUSE * 2.0 ** min(self._failures - 1, 20), _LONGEST_PAUSE)
+        pause = min(max(fault.wait, 0), _LONGEST_ASKED_PAUSE) + backoff * _jitter.uniform(0.5, 1)
+        level = logging.DEBUG if self._failures <= _QUIET_FAILURES and pause < _LONGEST_PAUSE else logging.WARNING
+        logger.log(level, "reading %s: %s; trying again in %.2f s", self._name, fault, pause)
+        return pause

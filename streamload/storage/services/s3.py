@@ -1,0 +1,159 @@
+"""Amazon S3, and stores that speak its protocol."""
+
+import hashlib
+import hmac
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote, unquote_plus, urlencode
+
+from streamload.errors import StorageError
+from streamload.storage.options import Options
+from streamload.storage.services.credentials import Credentials, require
+from streamload.storage.services.service import Get, Service, Stored, parse_listing, plain_etag
+from streamload.storage.urls import Url
+
+if TYPE_CHECKING:
+    from yarl import URL
+
+_NO_PAYLOAD = hashlib.sha256().hexdigest()
+
+
+class Keys(NamedTuple):
+    access_key: str
+    secret_key: str
+    token: str | None
+
+    def __repr__(self) -> str:
+        return "Keys(...)"
+
+
+class S3(Service):
+    """botocore finds credentials and profiles. It does not sign, because its debug log would show the token."""
+
+    def __init__(self, root: Url, options: Options) -> None:
+        self._bucket, self._options = root.authority, options
+        profile: Mapping[str, Any] = {}
+        if options.profile or not (options.anonymous or options.access_key_id):
+            require("botocore.session", "s3")
+            profile = _read_profile(options.profile)
+        if options.anonymous:
+            self.credentials = Credentials()
+        elif options.access_key_id and options.secret_access_key:
+            token = options.session_token or (options.token if isinstance(options.token, str) else None)
+            self.credentials = Credentials(Keys(options.access_key_id, options.secret_access_key, token))
+        else:
+            self.credentials = Credentials(source=partial(_find_keys, options.profile))
+        environment = os.environ.get
+        self._region: str = (
+            options.region
+            or environment("AWS_REGION")
+            or environment("AWS_DEFAULT_REGION")
+            or profile.get("region", "us-east-1")
+        )
+        self._endpoint: str | None = (
+            options.endpoint
+            or environment("AWS_ENDPOINT_URL_S3")
+            or environment("AWS_ENDPOINT_URL")
+            or environment("AWS_ENDPOINT")
+            or profile.get("endpoint_url")
+        )
+
+    def _bucket_address(self) -> str:
+        domain = "amazonaws.com.cn" if self._region.startswith("cn-") else "amazonaws.com"
+        endpoint = (self._endpoint or f"https://s3.{self._region}.{domain}").rstrip("/")
+        virtual = self._options.virtual_hosted
+        if virtual is None:
+            # Amazon's certificate does not cover a bucket's name with dots.
+            virtual = not self._endpoint and re.fullmatch(r"[a-z0-9-]+", self._bucket) is not None
+        return endpoint.replace("://", f"://{self._bucket}.", 1) if virtual else f"{endpoint}/{self._bucket}"
+
+    def locate(self, url: Url) -> str:
+        return f"{self._bucket_address()}/{quote(url.path)}"
+
+    def identity(self, url: Url) -> str:
+        return f"{self._endpoint} {url.name}"
+
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+        return await list_bucket(get, self._bucket_address, prefix, recursive)
+
+    def authorize(self, url: "URL", headers: dict[str, str]) -> None:
+        if keys := self.credentials.value:
+            if self._options.requester_pays:
+                headers["x-amz-request-payer"] = "requester"
+            _sign(url, headers, keys, self._region)
+
+    def recover(self, status: int, headers: Mapping[str, str], code: str) -> bool:
+        region = headers.get("x-amz-bucket-region", "")
+        if status in (301, 307, 400) and re.fullmatch(r"[a-z0-9-]+", region):
+            self._region = region
+            return True
+        return super().recover(status, headers, code)
+
+
+async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursive: bool) -> list[Stored]:
+    """Pages through ListObjectsV2, which Google Cloud Storage speaks too."""
+    query = {"list-type": "2", "encoding-type": "url", "prefix": prefix.path}
+    if not recursive:
+        query["delimiter"] = "/"
+    found = []
+    while True:
+        page = await get(lambda: f"{address()}?{urlencode(sorted(query.items()), quote_via=quote)}")
+        root = parse_listing(page, prefix, "ListBucketResult")
+        decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
+        for item in root.iterfind("{*}Contents"):
+            path, size = decode(item.findtext("{*}Key", "")), item.findtext("{*}Size")
+            found.append(Stored(path, int(size) if size else None, plain_etag(item.findtext("{*}ETag"))))
+        if root.findtext("{*}IsTruncated") != "true":
+            return found
+        token = root.findtext("{*}NextContinuationToken")
+        if not token or token == query.get("continuation-token"):
+            raise StorageError(f"cannot list {prefix.name}: the store cut the listing short, and gave no next page")
+        query["continuation-token"] = token
+
+
+def _read_profile(name: str | None) -> Mapping[str, Any]:
+    from botocore.exceptions import BotoCoreError, ProfileNotFound
+    from botocore.session import Session
+
+    session = Session(profile=name)
+    try:
+        profile = dict(session.get_scoped_config())
+    except ProfileNotFound as error:
+        raise ValueError(str(error)) from None
+    except BotoCoreError as error:
+        reason = type(error).__name__
+    else:
+        own = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
+        return {**profile, **own}
+    raise StorageError(f"cannot read the AWS configuration files: {reason}")
+
+
+def _find_keys(profile: str | None) -> Callable[[], Keys] | None:
+    from botocore.session import Session
+
+    found = Session(profile=profile).get_credentials()
+    return found and (lambda: Keys(*found.get_frozen_credentials()[:3]))
+
+
+def _sign(url: "URL", headers: dict[str, str], keys: Keys, region: str) -> None:
+    """Signature Version 4, for a GET whose path and query are already in canonical form."""
+    now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    headers |= {"host": url.host_port_subcomponent or "", "x-amz-content-sha256": _NO_PAYLOAD, "x-amz-date": now}
+    if keys.token:
+        headers["x-amz-security-token"] = keys.token
+    names = sorted(name for name in headers if name == "host" or name.startswith("x-amz-"))
+    lines = "".join(f"{name}:{' '.join(headers[name].split())}\n" for name in names)
+    request = "\n".join(["GET", url.raw_path, url.raw_query_string, lines, ";".join(names), _NO_PAYLOAD])
+    scope = [now[:8], region, "s3", "aws4_request"]
+    statement = "\n".join(["AWS4-HMAC-SHA256", now, "/".join(scope), hashlib.sha256(request.encode()).hexdigest()])
+    signature = f"AWS4{keys.secret_key}".encode()
+    for step in [*scope, statement]:
+        signature = hmac.digest(signature, step.encode(), "sha256")
+    headers["authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{'/'.join(scope)}, "
+        f"SignedHeaders={';'.join(names)}, Signature={signature.hex()}"
+    )

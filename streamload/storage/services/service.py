@@ -1,0 +1,90 @@
+"""What the HTTP client needs to know about a store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from xml.etree import ElementTree
+
+from streamload.errors import StorageError
+from streamload.storage.options import Options
+from streamload.storage.services.credentials import Credentials
+from streamload.storage.urls import Url
+
+if TYPE_CHECKING:
+    from yarl import URL
+
+
+class Page(NamedTuple):
+    body: bytes
+    content_type: str
+    following: str | None
+    """The next page, from the `Link` header."""
+
+
+class Stored(NamedTuple):
+    path: str
+    size: int | None = None
+    version: str | None = None
+
+
+Get: TypeAlias = Callable[[Callable[[], str]], Awaitable[Page]]
+"""Reads a page, given a function for its address: that may move between attempts."""
+
+
+class Service(ABC):
+    """One host, bucket or repository. It lasts as long as its data set, and holds no connection."""
+
+    credentials: Credentials[Any]
+    has_replied = False
+
+    @abstractmethod
+    def __init__(self, root: Url, options: Options) -> None: ...
+
+    @classmethod
+    def root_of(cls, url: Url) -> Url:
+        """The part of the URL that one service stands for."""
+        return Url(url.scheme, url.authority, "")
+
+    @abstractmethod
+    def locate(self, url: Url) -> str:
+        """The object's HTTP address."""
+
+    def identity(self, url: Url) -> str:
+        """Names the object in a cache."""
+        return Url.parse(self.locate(url)).unsigned
+
+    @abstractmethod
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+        """At least the objects whose path starts so. Unless recursive, those in deeper folders are not needed."""
+
+    def authorize(self, url: "URL", headers: dict[str, str]) -> None:
+        """Adds credentials to a request for the store's own host. Headers have lower-case names."""
+        if token := self.credentials.value:
+            headers.setdefault("authorization", f"Bearer {token}")
+
+    def observe(self, headers: Mapping[str, str]) -> str | None:
+        """Sees each reply of the store's own host, and may tell the object's version from it."""
+        return None
+
+    def recover(self, status: int, headers: Mapping[str, str], code: str) -> bool:
+        """Whether a refused request may pass when it is made anew."""
+        return (status in (401, 403) or code in ("ExpiredToken", "TokenRefreshRequired")) and self.credentials.expire()
+
+    def advice(self) -> str:
+        """What to add to a 401 or 403."""
+        return "no credentials were sent, as none were given or found" if self.credentials.value is None else ""
+
+
+def plain_etag(etag: str | None) -> str | None:
+    """The same whether it came in a listing or in a header."""
+    return (etag or "").removeprefix("W/").strip('"') or None
+
+
+def parse_listing(page: Page, prefix: Url, tag: str) -> ElementTree.Element:
+    try:
+        root = ElementTree.fromstring(page.body)
+    except ElementTree.ParseError:
+        root = None
+    if root is None or root.tag.rpartition("}")[2] != tag:
+        raise StorageError(f"cannot list {prefix.name}: the reply is not a listing; is the endpoint right?")
+    return root
