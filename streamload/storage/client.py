@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from http import HTTPStatus
 from string import punctuation
 from typing import Any, TypeVar
@@ -84,7 +85,6 @@ class Client:
             max_line_size=1 << 16,
             headers={"user-agent": "streamload", "accept-encoding": "identity"},
         )
-        self._tls: ssl.SSLContext | None = None
         self._proxies: dict[tuple[object, ...], str | None] = {}
 
     async def close(self) -> None:
@@ -185,16 +185,20 @@ class Client:
     def _tls_context(self, url: URL) -> ssl.SSLContext | bool:
         if url.scheme != "https":
             return True
-        if self._tls is None:
-            context = ssl.create_default_context()
-            for path in (self._options.ca_file, *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"))):
-                try:
-                    if path:
-                        context.load_verify_locations(path)
-                except OSError as error:
-                    raise StorageError(f"cannot load certificates from {path}: {error}") from None
-            self._tls = context
-        return self._tls
+        paths = (self._options.ca_file, *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")))
+        return _trusting(frozenset(filter(None, paths)))
+
+
+@lru_cache(maxsize=8)
+def _trusting(paths: frozenset[str]) -> ssl.SSLContext:
+    """The system's authorities and these. Cached, because loading them holds the loop for a tenth of a second."""
+    context = ssl.create_default_context()
+    for path in paths:
+        try:
+            context.load_verify_locations(path)
+        except OSError as error:
+            raise StorageError(f"cannot load certificates from {path}: {error}") from None
+    return context
 
 
 async def body(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:

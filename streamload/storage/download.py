@@ -21,6 +21,11 @@ _DATED = "modified "
 _HEAD_BYTES = 64
 
 
+def _status(response: ClientResponse) -> int:
+    # rclone's S3 server answers a range with 200.
+    return 206 if response.status == 200 and "Content-Range" in response.headers else response.status
+
+
 @dataclass
 class _Cursor:
     """The part of a transfer that is still to come. It outlives the attempts."""
@@ -50,7 +55,7 @@ class Download:
 
         async def receive(response: ClientResponse) -> bool:
             offset = self._check(response)
-            if response.status == 206 and self.size is not None:
+            if _status(response) == 206 and self.size is not None:
                 self.head = b"" if offset else await response.read()
                 return True
             if self.size == 0:
@@ -58,7 +63,7 @@ class Download:
             self.has_ranges = False
             if await is_cached():
                 return True
-            if response.status == 200:
+            if _status(response) == 200:
                 with self._spools.use(self, self._target.name) as spool:
                     spool.complete = await self._receive(self._cursor_of(spool), response)
             return False
@@ -104,7 +109,7 @@ class Download:
             raise self._changed()
         if offset > cursor.position:
             raise TransientError("the server sent another range than was asked for")
-        if response.status == 200 and cursor.stop not in (None, self.size):
+        if _status(response) == 200 and cursor.stop not in (None, self.size):
             self.has_ranges = False
         async with aclosing(body(response)) as pieces:
             async for data in pieces:
@@ -115,19 +120,19 @@ class Download:
                 offset += len(data)
                 if cursor.position == cursor.stop:
                     return True
-        if cursor.stop is None and response.status == 200 and offset == cursor.position:
+        if cursor.stop is None and _status(response) == 200 and offset == cursor.position:
             self.size = offset
             return True
-        if response.status == 206 and cursor.position > before:
+        if _status(response) == 206 and cursor.position > before:
             return False
         raise TransientError("the reply ended early")
 
     def _check(self, response: ClientResponse) -> int:
         """The offset at which the reply's body starts."""
         headers, offset, size = response.headers, 0, response.content_length
-        if response.status != 200:
+        if _status(response) != 200:
             match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
-            if response.status == 206 and not (match and match[1]):
+            if _status(response) == 206 and not (match and match[1]):
                 raise TransientError("the server sent a range without saying which")
             offset = int(match[1]) if match and match[1] else 0
             size = int(match[2]) if match and match[2] != "*" else None

@@ -49,9 +49,16 @@ def metadata(serve, monkeypatch, tmp_path):
         "IDENTITY_ENDPOINT": mock.url,
         "IDENTITY_HEADER": "dummy",
         "AZURE_POD_IDENTITY_AUTHORITY_HOST": mock.url,
+        "AZURE_TOKEN_CREDENTIALS": "ManagedIdentityCredential",
         "HF_ENDPOINT": mock.url,
     }.items():
         monkeypatch.setenv(name, value)
+
+    def loopback_only(host, *arguments, resolve=socket.getaddrinfo, **keywords):
+        assert host == "127.0.0.1", f"a test tried to reach {host}"
+        return resolve(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     return mock
 
 
@@ -109,7 +116,7 @@ def nginx(tmp_path_factory, certificate):
                 ssl_certificate {certificate.public}; ssl_certificate_key {certificate.private};
             }}
         }}""")
-    with running([program("nginx"), "-p", folder, "-c", folder / "nginx.conf", "-e", "stderr"], secure, folder) as _:
+    with running([program("nginx"), "-p", folder, "-c", folder / "nginx.conf", "-e", "stderr"], secure, folder):
         yield SimpleNamespace(root=folder / "root", url=f"http://127.0.0.1:{plain}", tls=f"https://127.0.0.1:{secure}")
 
 
