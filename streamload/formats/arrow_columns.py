@@ -78,7 +78,7 @@ def _plain_layout(array: Any) -> Any:
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType) and not _is_tensor(kind) and kind.extension_name != "arrow.uuid":
         return array.storage.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else _plain_layout(array.storage)
-    if types.is_dictionary(kind) and not _is_text(kind.value_type):
+    if types.is_dictionary(kind) and not is_text(kind.value_type):
         return _plain_layout(array.dictionary_decode())
     if types.is_list_view(kind) or types.is_large_list_view(kind):
         offsets = np.append(0, np.cumsum(array.value_lengths().fill_null(0).to_numpy(), dtype=np.int64))
@@ -86,7 +86,7 @@ def _plain_layout(array: Any) -> Any:
     return array
 
 
-def _is_text(kind: Any) -> bool:
+def is_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
@@ -146,7 +146,7 @@ def numeric_column(array: Any, *, bfloat16: bool = False) -> Fixed | Ragged | No
 
 def python_values(array: Any) -> list[Any]:
     values: list[Any]
-    if _is_text(array.type):
+    if is_text(array.type):
         values = array.to_numpy(zero_copy_only=False).tolist()
     elif types.is_dictionary(array.type):
         words = [*python_values(array.dictionary), None]
@@ -164,7 +164,7 @@ def _moment(scalar: Any) -> Any:
         return scalar.as_py()
     except (ValueError, OverflowError):  # finer than a microsecond, or outside Python's years
         kind = scalar.type
-        unit = getattr(kind, "unit", "D" if types.is_date32(kind) else "ms")
+        unit: Any = getattr(kind, "unit", "D" if types.is_date32(kind) else "ms")
         return (np.datetime64 if types.is_timestamp(kind) or types.is_date(kind) else np.timedelta64)(
             scalar.value, unit
         )
@@ -186,14 +186,14 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
     if b"list" not in hints and (column := numeric_column(array, bfloat16=b"bfloat16" in hints)) is not None:
         return replace(column, plain=b"plain" in hints).tolist()
     if b"tensor" in hints:
-        return _tensors(array, field, b"bfloat16" in hints)
+        return _tensors(array, field, hints)
     if types.is_struct(kind):
         members = [_values(member, child, limits) for member, child in zip(array.flatten(), kind, strict=True)]
         names = [child.name for child in kind]
         return [dict(zip(names, row, strict=True)) for _, *row in zip(range(len(array)), *members, strict=True)]
     if _is_list(kind) or types.is_fixed_size_list(kind):
         flat, offsets = _members(array)
-        values = _values(flat, kind.value_field, limits, () if b"list" in hints else hints)
+        values = _values(flat, kind.value_field, limits, tuple(hint for hint in hints if hint != b"list"))
         rows = [values[start:stop] for start, stop in pairwise(offsets.tolist())]
         return rows if b"plain" in hints or b"list" in hints else list(map(_stacked, rows))
     return python_values(array)
@@ -206,13 +206,15 @@ def _stacked(row: list[Any]) -> Any:
     return np.array(row) if len({np.shape(each) for each in row}) == 1 else row
 
 
-def _tensors(array: Any, field: Any, bfloat16: bool) -> list[Array]:
-    data, shapes = numeric_column(array.field("data"), bfloat16=bfloat16), array.field("shape").to_pylist()
+def _tensors(array: Any, field: Any, hints: tuple[bytes, ...]) -> list[Array]:
+    data, shapes = numeric_column(array.field("data"), bfloat16=b"bfloat16" in hints), array.field("shape").to_pylist()
     if data is None:
         raise ValueError(f"a tensor in {field.name!r} holds nulls")
     tensors = []
     order = _permutation(field)
     for values, shape in zip(data.tolist(), shapes, strict=True):
+        if b"complex" in hints:
+            values = values.view(f"c{2 * values.itemsize}")
         if math.prod(shape) != len(values):
             raise ValueError(f"a tensor in {field.name!r} has {len(values)} values for the shape {shape}")
         tensors.append(values.reshape(shape).transpose(order).copy() if order else values.reshape(shape))

@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Sequence
 from typing import Self
 
-from streamload.formats.compression import Burst, bursts
+from streamload.formats.compression import bursts
 from streamload.formats.reader import ReadOptions, Unit
 from streamload.storage.file import Bytes, File
 
@@ -20,10 +20,10 @@ def whole_stream(file: File, options: ReadOptions, rows: int | None = None) -> U
 class Content:
     """`buffer[start:]` is what has been decompressed and not yet taken."""
 
-    def __init__(self, file: File, options: ReadOptions, source: Generator[Burst, None, None] | None = None) -> None:
+    def __init__(self, file: File, options: ReadOptions) -> None:
         self.buffer, self.start = b"", 0
         self.taken = 0
-        self._size, self._bursts = file.size, source or bursts(file, options)
+        self._size, self._bursts = file.size, bursts(file, options)
         self._marks: deque[tuple[int, float]] = deque([(0, 0.0)])
         self._share = 0.0
 
@@ -85,6 +85,6 @@ class Content:
                 return data
         return None
 
-    def _append(self, parts: list[Bytes]) -> None:
+    def _append(self, parts: Sequence[Bytes]) -> None:
         if parts:
             self.buffer, self.start = b"".join([self.peek(len(self)), *parts]), 0

@@ -9,7 +9,15 @@ from streamload.columns import Column, Indices
 from streamload.errors import FieldError, ShardError, StreamloadError
 from streamload.formats.reader import Limits, ReadOptions, Rows
 
-NOT_DECODABLE = (ValueError, TypeError, LookupError, ArithmeticError, OSError, EOFError, RecursionError)
+NOT_DECODABLE: tuple[type[Exception], ...] = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    OSError,
+    EOFError,
+    RecursionError,
+)
 """What parsers raise for bytes that are not what they should be."""
 
 
@@ -78,11 +86,12 @@ class BadSamples:
 @contextmanager
 def as_damage(name: str, *kinds: type[Exception]) -> Iterator[None]:
     """Names the shard in a parser's error. The loader's own errors, such as a store's, pass."""
+    caught = NOT_DECODABLE + kinds
     try:
         yield
     except StreamloadError:
         raise
     except LimitError as error:
         raise ShardError(f"{name}: {error}") from None
-    except (*NOT_DECODABLE, *kinds) as error:
+    except caught as error:
         raise damaged(name, str(error).strip() or type(error).__name__) from error

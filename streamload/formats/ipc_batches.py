@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
+from streamload.formats.arrow_columns import MEMORY, check_schema, is_text, to_rows
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.ipc_messages import Batch
 from streamload.formats.reader import Chunk, ReadOptions, Rows
@@ -22,10 +22,6 @@ _OBJECT = 48
 
 def storage_type(kind: Any) -> Any:
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
-
-
-def is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +86,10 @@ class BatchDecoder:
         except NotImplementedError:  # unions and views: their batches are read whole
             self._nodes = []
 
+    @property
+    def knows_layout(self) -> bool:
+        return bool(self._nodes)
+
     def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[list[int]]]]:
         """Each stored array with its length and its buffers. Nothing where the layout is not known."""
         buffers, used = batch.buffers.tolist(), 0
@@ -125,6 +125,9 @@ class BatchDecoder:
         source = pa.PythonFile(_Parts([self._message, *parts]), mode="r")
         table = pa.ipc.open_stream(source, options=options, memory_pool=MEMORY).read_all()
         table.validate(full=True)
+        return self.ordered(table)
+
+    def ordered(self, table: Any) -> Any:
         return table if self._options.columns is None else table.select(self.names)
 
     def rows(self, table: Any, first: int, backing: int) -> Rows:

@@ -64,6 +64,7 @@ class Footer:
     """As the message that starts a stream."""
     dictionaries: list[Block]
     batches: list[Block]
+    big_endian: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,4 +127,5 @@ def parse_footer(footer: bytes, file_size: int) -> Footer:
     slots = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
     table = struct.pack("<ihBxI4x", 12, root.number(0, "h"), SCHEMA, 8 + root.table(1).position)
     message = slots + table + footer + bytes(-len(footer) % 8)
-    return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches)
+    big_endian = bool(root.table(1).number(0, "h"))
+    return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches, big_endian)

@@ -17,6 +17,7 @@ from streamload.errors import ShardError
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import BadSamples, check_nesting, too_large
 from streamload.formats.json_columns import parse_regular
+from streamload.formats.json_integers import parse_integers
 from streamload.formats.json_values import LONG_INTEGER, parse_exactly
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
@@ -47,7 +48,7 @@ class JsonlReader(Reader):
             content.fill(4)
             if bytes(content.peek(4)).startswith(_WIDE_MARKS):
                 raise ShardError(f"{self._name} is UTF-16 or UTF-32 text, and JSON Lines are UTF-8. Save it as UTF-8")
-            if content.peek(3) == codecs.BOM_UTF8:
+            if bytes(content.peek(3)) == codecs.BOM_UTF8:
                 content.take(3)
             while share < 1:
                 lines, count = _split(content.take(self._whole_lines(content, line)), line)
@@ -72,15 +73,21 @@ class JsonlReader(Reader):
         if not len(numbers):
             return Rows({}, numbers)
         oversized = lines.stops - lines.starts > int(self._options.limits.sample)
-        if not oversized.any() and (columns := parse_regular(lines.text, lines.starts, lines.stops, self._options)):
+        if not oversized.any() and (columns := self._regular(lines)):
             return Rows(columns, numbers)
         bad = BadSamples(self._name, self._options)
         return bad.without(self._columns(self._samples(lines, oversized, bad)), numbers)
 
+    def _regular(self, lines: _Lines) -> dict[str, Column] | None:
+        asked = self._options.columns
+        if self._options.limits.nesting > 1 and (columns := parse_integers(lines.text, lines.starts, lines.stops)):
+            return columns if asked is None else {name: columns[name] for name in asked if name in columns}
+        return parse_regular(lines.text, lines.starts, lines.stops, self._options)
+
     def _samples(self, lines: _Lines, oversized: Array, bad: BadSamples) -> list[dict[str, Any]]:
         text, limits = lines.text.data, self._options.limits
         unusual = oversized | _unusual(lines, limits.nesting)
-        samples = []
+        samples: list[dict[str, Any]] = []
         for start, stop, careful in zip(lines.starts.tolist(), lines.stops.tolist(), unusual.tolist(), strict=True):
             try:
                 sample = None if careful else orjson.loads(text[start:stop])

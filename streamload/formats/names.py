@@ -6,6 +6,7 @@ from streamload.formats import compression
 from streamload.formats.arrow_file import ArrowReader
 from streamload.formats.flat_arrays import FlatArrayReader
 from streamload.formats.jsonl import JsonlReader
+from streamload.formats.mds import MdsReader
 from streamload.formats.megatron import MegatronReader
 from streamload.formats.parquet import ParquetReader
 from streamload.formats.reader import Reader
@@ -18,16 +19,18 @@ READERS: dict[str, type[Reader]] = {
     "jsonl": JsonlReader,
     "tar": TarReader,
     "megatron": MegatronReader,
+    "mds": MdsReader,
     "npy": FlatArrayReader,
     "llm.c": FlatArrayReader,
     **dict.fromkeys(TOKEN_DTYPES, FlatArrayReader),
 }
+_WRAPPERS = frozenset([*compression.SUFFIXES, "br", "snappy"])
 _SUFFIXES = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
     **dict.fromkeys(["arrow", "arrows", "feather", "ipc", "arrow_file", "stream"], "arrow"),
     **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "ldjson"], "jsonl"),
     **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz", "tbz2"], "tar"),
-    **{each: each for each in ("npy", "bin", "idx", "json")},
+    **{each: each for each in ("mds", "npy", "bin", "idx", "json")},
 }
 
 
@@ -35,9 +38,6 @@ def kind_of(name: str) -> str | None:
     """A format, or the suffix where that does not tell enough: "bin", "idx" or "json"."""
     rest, _, last = name.rpartition(".")
     return _kind(rest.rpartition(".")[2], last) if last in _WRAPPERS or not last.islower() else _SUFFIXES.get(last)
-
-
-_WRAPPERS = frozenset([*compression.SUFFIXES, "br", "snappy"])
 
 
 @lru_cache(maxsize=256)

@@ -46,8 +46,9 @@ def parse_header(data: Bytes) -> Header:
     return _parse_header(bytes(data[:size]))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def _parse_header(header: bytes) -> Header:
+    descr: Any
     text = header[10 if header[6] == 1 else 12 :]
     try:
         if simple := _SIMPLE.fullmatch(text):
@@ -65,6 +66,9 @@ def _parse_header(header: bytes) -> Header:
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, MemoryError, Warning):
         raise ValueError("its .npy header cannot be read") from None
     return Header(dtype, shape, fortran, len(header))
+
+
+_usual_header = lru_cache(maxsize=4096)(parse_header)
 
 
 def native(array: Array) -> Array:
@@ -89,7 +93,7 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     window = np.lib.stride_tricks.sliding_window_view(data, _USUAL_HEADER)
     keys = window[starts].view(f"V{_USUAL_HEADER}").ravel().tolist()
     try:
-        headers = {key: parse_header(key) for key in set(keys)}
+        headers = {key: _usual_header(key) for key in set(keys)}
     except ValueError:
         return None
     first = headers[keys[0]]

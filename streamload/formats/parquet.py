@@ -110,7 +110,7 @@ class ParquetReader(Reader):
                 pages = sum(min(2 * _PAGE, columns[leaf].total_uncompressed_size) for leaf in self._leaves)
                 # The levels of a chunk's values take as much room as the values.
                 held = pages + min(stored, self._options.block_bytes) + 2 * self._options.block_bytes
-                units.append(Unit(rows, size, held=held))
+                units.append(Unit(rows, size, ranges if stored <= 2 * _PAGE else (), held=held))
             self._groups.append(_Group(index, first, rows, decoded))
             first += rows
         if first != self._metadata.num_rows:
@@ -130,7 +130,7 @@ class ParquetReader(Reader):
             return
         buffer_size = max(1 << 16, min(_PAGE, self._options.block_bytes // len(self._leaves)))
         step, done = rows_per_chunk(group.decoded, group.rows, self._options), 0
-        with self._open(file, (), buffer_size) as reader:
+        with self._open(file, self.units[unit].ranges, buffer_size) as reader:
             for batch in reader.iter_batches(step, [group.index], column_indices=self._leaves, use_threads=False):
                 first, done = group.first + done, done + batch.num_rows
                 if done > group.rows:

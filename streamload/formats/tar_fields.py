@@ -25,7 +25,14 @@ MSGPACK = ("mp", "msg", "msgpack")
 PICKLE = ("pkl", "pickle", "pyd")
 TORCH = ("pth", "pt")
 DECODED = (*TEXT, *INTEGER, *JSON, *MSGPACK, "npy", "npz", "gz")
-FAILURES = (*NOT_DECODABLE, zlib.error, zipfile.BadZipFile, msgpack.UnpackException, NotImplementedError, RuntimeError)
+FAILURES: tuple[type[Exception], ...] = (
+    *NOT_DECODABLE,
+    zlib.error,
+    zipfile.BadZipFile,
+    msgpack.UnpackException,
+    NotImplementedError,
+    RuntimeError,
+)
 
 
 def suffix_of(field: str) -> str:

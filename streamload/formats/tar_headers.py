@@ -10,6 +10,7 @@ BLOCK = 512
 _REGULAR = np.frombuffer(b"07\0", np.uint8)
 _LONG_NAME, _PAX, _SPARSE = b"LxS"
 _LONGEST_NAME = 4096
+_NO_SPARSE = "it holds a sparse file; pack it again without --sparse"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,8 @@ def walk(buffer: bytes, start: int, position: int, stop: int, found: list[int]) 
 
     Gives the next header's position, and the last member's size: None where the next header has no size.
     """
-    field, end, size, add = start + position + 124, start + stop + 124, 0, found.append
+    position, size = _leap(np.frombuffer(buffer, np.uint8, offset=start), position, stop, found)
+    field, end, add = start + position + 124, start + stop + 124, found.append
     while field < end:
         try:
             size = int(buffer[field : field + 11], 8)
@@ -39,6 +41,20 @@ def walk(buffer: bytes, start: int, position: int, stop: int, found: list[int]) 
     return field - 124 - start, size
 
 
+def _leap(data: Array, position: int, stop: int, found: list[int]) -> tuple[int, int]:
+    """Walks at once over the blocks marked as headers, for as long as each one's size leads to the next."""
+    blocks = data[position : position + -(-(stop - position) // BLOCK) * BLOCK].reshape(-1, BLOCK)
+    marked = np.flatnonzero(blocks[:, 257:261].view("<u4")[:, 0] == int.from_bytes(b"usta", "little"))
+    digits = blocks[marked, 124:135] - np.uint8(ord("0"))
+    sizes = digits @ 8 ** np.arange(10, -1, -1)
+    nexts = marked + (sizes + 2 * BLOCK - 1) // BLOCK
+    sound = (marked == np.append(0, nexts)[:-1]) & (digits < 8).all(axis=1)
+    if not (count := int(np.append(sound, False).argmin())):
+        return position, 0
+    found += (position + marked[:count] * BLOCK).tolist()
+    return position + int(nexts[count - 1]) * BLOCK, int(sizes[count - 1])
+
+
 def _unusual_size(field: bytes) -> int:
     if field[0] == 0x80:
         return int.from_bytes(field[1:], "big")
@@ -49,7 +65,7 @@ def _unusual_size(field: bytes) -> int:
 def _octal(fields: Array) -> Indices:
     digits = fields - np.uint8(ord("0"))
     valid = digits < 8
-    after = np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - valid
+    after: Indices = np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - valid
     numbers: Indices = ((digits * valid).astype(np.int64) << 3 * after).sum(axis=1)
     return numbers
 
@@ -86,9 +102,6 @@ def members(data: Array, found: list[int], offset: int) -> Members:
         names = names.astype(f"S{max(names.itemsize, *map(len, long_names.values()))}")
         names[list(long_names)] = list(long_names.values())
     return Members(names[regular], places[regular] + BLOCK, sizes[regular])
-
-
-_NO_SPARSE = "it holds a sparse file; pack it again without --sparse"
 
 
 def _long_names(data: Array, starts: Indices, sizes: Indices, kinds: Array) -> dict[int, bytes]:

@@ -77,7 +77,7 @@ class SeenKeys:
             places = np.minimum(np.searchsorted(earlier_keys, keys), len(earlier_keys) - 1)
             apart |= (earlier_keys[places] == keys) & (earlier_fields[places] != fields)
         if apart.any():
-            return samples.keys[order[apart].min()]
+            return samples.keys[int(order[apart].min())]
         while self._runs and len(self._runs[-1][0]) <= 2 * len(keys):
             earlier_keys, earlier_fields = self._runs.pop()
             keys, fields = np.append(earlier_keys, keys), np.append(earlier_fields, fields)

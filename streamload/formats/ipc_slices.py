@@ -1,0 +1,129 @@
+"""Reads a huge record batch a few rows at a time, by going through all of its buffers side by side."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from streamload.formats.arrow_columns import is_text
+from streamload.formats.damage import too_large
+from streamload.formats.ipc_batches import BatchDecoder, storage_type
+from streamload.formats.ipc_messages import Batch
+from streamload.formats.reader import Limits
+from streamload.storage.file import Bytes, File
+
+READ = 1 << 20
+
+
+def can_slice(kind: Any) -> bool:
+    kind = storage_type(kind)
+    return not types.is_dictionary(kind) and all(can_slice(kind.field(i).type) for i in range(kind.num_fields))
+
+
+class _Stored:
+    """A range of a file as pyarrow reads it."""
+
+    closed = False
+
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self._file, self._next, self._stop, self._held = file, start, stop, memoryview(b"")
+
+    def read(self, size: int) -> Bytes:
+        if len(self._held) < size and self._next < self._stop:
+            more = self._file.read(self._next, min(self._stop, self._next + max(READ, size - len(self._held))))
+            self._next += len(more)
+            self._held = memoryview(b"".join([self._held, more]) if self._held else more)
+        data, self._held = self._held[:size], self._held[size:]
+        return data
+
+    def close(self) -> None:
+        self._held = memoryview(b"")
+
+
+class _Buffer:
+    def __init__(self, file: File, start: int, length: int, codec: str | None) -> None:
+        self._source: Any = _Stored(file, start, start + length)
+        self._bits = np.zeros(0, np.uint8)
+        if codec and length and self._source.read(8) != b"\xff" * 8:  # a length of -1 means "stored as it is"
+            self._source = pa.CompressedInputStream(pa.PythonFile(self._source, mode="r"), codec)
+
+    def take(self, size: int) -> Any:
+        if size < 0 or len(data := self._source.read(size)) != size:
+            raise ValueError("a buffer is shorter than its array")
+        return pa.py_buffer(data)
+
+    def take_bits(self, count: int) -> Any:
+        fresh = np.frombuffer(self.take(max(0, count - len(self._bits) + 7) // 8), np.uint8)
+        bits = np.append(self._bits, np.unpackbits(fresh, bitorder="little"))
+        self._bits = bits[count:].copy()
+        return pa.py_buffer(np.packbits(bits[:count], bitorder="little"))
+
+
+class _Array:
+    def __init__(self, kind: Any, stored: Iterator[tuple[int, list[_Buffer]]], limits: Limits) -> None:
+        self._kind, self._storage, self._limits = kind, storage_type(kind), limits
+        self._nulls, self._buffers = next(stored)
+        members = (self._storage.field(index).type for index in range(self._storage.num_fields))
+        self._children = [_Array(member, stored, limits) for member in members]
+        self._offset: int | None = None
+
+    def take(self, count: int, rows: int) -> Any:
+        """`count` values, which belong to `rows` samples."""
+        kind = self._storage
+        if count > 8 * rows * int(self._limits.sample):
+            raise too_large(self._limits)
+        if types.is_null(kind):
+            return pa.nulls(count)
+        buffers = [self._buffers[0].take_bits(count) if self._nulls else None]
+        members = count * kind.list_size if types.is_fixed_size_list(kind) else count
+        if types.is_boolean(kind):
+            buffers.append(self._buffers[1].take_bits(count))
+        elif is_text(kind) or (self._children and len(self._buffers) > 1):
+            offsets = self._offsets(count, rows)
+            members = int(offsets[-1])
+            buffers.append(pa.py_buffer(offsets))
+            if is_text(kind):
+                if members > rows * int(self._limits.sample):
+                    raise too_large(self._limits)
+                buffers.append(self._buffers[2].take(members))
+        elif len(self._buffers) > 1:
+            buffers.append(self._buffers[1].take(count * kind.bit_width // 8))
+        children = [child.take(members, rows) for child in self._children]
+        array = pa.Array.from_buffers(kind, count, buffers, children=children or None)
+        return array if kind is self._kind else pa.ExtensionArray.from_storage(self._kind, array)
+
+    def _offsets(self, count: int, rows: int) -> Any:
+        large = types.is_large_list(self._storage) or self._storage in (pa.large_string(), pa.large_binary())
+        dtype = np.dtype("<i8" if large else "<i4")
+        if not count:
+            return np.zeros(1, dtype)
+        if self._offset is None:
+            self._offset = int(np.frombuffer(self._buffers[1].take(dtype.itemsize), dtype)[0])
+            if self._children:
+                self._children[0].take(self._offset, rows)
+            else:
+                self._buffers[2].take(self._offset)
+        ends = np.frombuffer(self._buffers[1].take(count * dtype.itemsize), dtype)
+        offsets = np.append(dtype.type(0), ends - self._offset)
+        self._offset = int(ends[-1])
+        if (np.diff(offsets) < 0).any():
+            raise ValueError("its offsets are out of order")
+        return offsets
+
+
+def slices(decoder: BatchDecoder, batch: Batch, file: File, body: int, step: int, limits: Limits) -> Iterator[Any]:
+    """The chosen columns as record batches of `step` rows. `body` is where the batch's body starts in the file."""
+    stored = (
+        (nulls, [_Buffer(file, body + start, length, batch.codec) for start, length in buffers])
+        for (node, _, buffers), nulls in zip(decoder.buffers(batch), batch.nodes[:, 1].tolist(), strict=True)
+        if node.column in decoder.chosen
+    )
+    schema = pa.schema([decoder.schema.field(index) for index in decoder.chosen])
+    columns = [_Array(field.type, stored, limits) for field in schema]
+    for start in range(0, batch.rows, step):
+        rows = min(step, batch.rows - start)
+        piece = pa.RecordBatch.from_arrays([column.take(rows, rows) for column in columns], schema=schema)
+        piece.validate(full=True)
+        yield decoder.ordered(piece)

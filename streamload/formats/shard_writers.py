@@ -1,0 +1,191 @@
+"""Writes one shard in each of the formats that `Writer` makes."""
+
+import gzip
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, BinaryIO, ClassVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from streamload.formats.arrow_arrays import record_batch
+from streamload.formats.checksums import checksum
+from streamload.formats.field_types import FieldType
+from streamload.formats.ipc_batches import BatchDecoder
+from streamload.formats.ipc_messages import MAGIC, parse_footer, parse_message
+from streamload.formats.json_arrays import to_json
+from streamload.formats.manifest import Record
+from streamload.formats.parquet import column_range
+from streamload.formats.reader import Limits, ReadOptions
+from streamload.formats.spans import TAIL, read_footer
+from streamload.formats.tar_headers import BLOCK
+from streamload.storage import local
+from streamload.storage.file import File, Range
+
+_STREAM_SPAN = 1 << 20
+_LARGE_COLUMN = 1 << 14
+
+
+class ShardWriter(ABC):
+    """Takes samples a batch at a time."""
+
+    suffix: ClassVar[str]
+    compressions: ClassVar[dict[str | None, str]]
+    """What each adds to the suffix. The first is the default."""
+
+    def __init__(self, path: str, compression: str | None) -> None:
+        self.path, self._compression = path, compression
+        self.rows = 0
+
+    @abstractmethod
+    def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
+        """False, with nothing written, where the samples need another schema than this shard has."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
+        """Where spans should end, so that readers fetch little more than they need, and more for the record."""
+
+    def record(self, name: str) -> Record:
+        file = local.LocalFile(local.entry(self.path))
+        cuts, details = self._layout(file)
+        spans = list(pairwise(sorted({0, *cuts, file.size})))
+        checksums = "".join(checksum(file.read(*span)) for span in spans)
+        with open(self.path, "r+b") as written:
+            os.fsync(written.fileno())
+        return Record(name, self.rows, [stop - start for start, stop in spans], checksums, **details)
+
+
+def _column_cuts(columns: list[Range]) -> list[int]:
+    """A large column has its own checksum, so that it is not fetched for the sake of its neighbours."""
+    large = max(_LARGE_COLUMN, (columns[-1][1] - columns[0][0]) // 16)
+    return [after[0] for before, after in pairwise(columns) if max(before[1] - before[0], after[1] - after[0]) > large]
+
+
+class _Columnar(ShardWriter):
+    _writer: Any = None
+
+    @abstractmethod
+    def _open(self, schema: Any) -> Any: ...
+
+    def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
+        batch = record_batch(samples, types)
+        if self._writer is None:
+            self._schema, self._sink = batch.schema, pa.OSFile(self.path, "wb")
+            self._writer = self._open(batch.schema)
+        elif not batch.schema.equals(self._schema, check_metadata=True):
+            return False
+        self._writer.write_batch(batch)
+        self.rows += len(samples)
+        return True
+
+    def close(self) -> None:
+        if self._writer is not None and not self._sink.closed:
+            with self._sink:
+                self._writer.close()
+
+
+class ArrowWriter(_Columnar):
+    suffix = ".arrow"
+    compressions: ClassVar = {"zstd": "", "lz4": "", None: ""}
+
+    def _open(self, schema: Any) -> Any:
+        options = pa.ipc.IpcWriteOptions(compression=self._compression, use_threads=False)
+        return pa.ipc.new_file(self._sink, schema, options=options)
+
+    def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
+        tail = max(0, file.size - TAIL)
+        footer = parse_footer(read_footer(file, file.read(tail, file.size), 4 + len(MAGIC)), file.size)
+        options = ReadOptions(limits=Limits(sample=1 << 62, nesting=1 << 16))
+        decoder = BatchDecoder(file.name, footer.schema, options)
+        cuts, batches = [tail], []
+        for block in footer.batches:
+            batch = parse_message(file.read(block.start, block.body)).batch
+            assert batch is not None
+            starts = {node.column: own[0][0] for node, _, own in reversed(list(decoder.buffers(batch))) if own}
+            bounds = [block.body + start for start in sorted({0, *starts.values()})]
+            cuts += [block.body, *_column_cuts(list(pairwise([*bounds, block.stop]))), block.stop]
+            batches.append((batch.rows, decoder.needs(batch, block.stop - block.body)[1]))
+        return cuts, {"batches": batches}
+
+
+class ParquetWriter(_Columnar):
+    suffix = ".parquet"
+    compressions: ClassVar = {"zstd": "", "lz4": "", "gzip": "", "snappy": "", None: ""}
+
+    def _open(self, schema: Any) -> Any:
+        return pq.ParquetWriter(self._sink, schema, compression=self._compression or "none", use_dictionary=False)
+
+    def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
+        with pa.OSFile(self.path) as source:
+            metadata = pq.read_metadata(source)
+        cuts = [max(0, file.size - TAIL)]
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            columns = [column_range(group.column(leaf)) for leaf in range(group.num_columns)]
+            cuts += [*_column_cuts(columns), columns[-1][1]]
+        return cuts, {}
+
+
+class _Sequential(ShardWriter):
+    def __init__(self, path: str, compression: str | None) -> None:
+        super().__init__(path, compression)
+        self._file: BinaryIO = open(path, "wb")  # noqa: SIM115
+        self._stream: Any = self._file
+        if compression == "zstd":
+            self._stream = zstandard.ZstdCompressor(write_checksum=True).stream_writer(self._file)
+        elif compression == "gzip":
+            self._stream = gzip.GzipFile("", "wb", 6, self._file, mtime=0)
+
+    def close(self) -> None:
+        if not self._file.closed:
+            with self._file:
+                self._stream.close()
+
+    def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
+        return list(range(0, file.size, _STREAM_SPAN)), {}
+
+
+class JsonlWriter(_Sequential):
+    suffix = ".jsonl"
+    compressions: ClassVar = {"zstd": ".zst", "gzip": ".gz", None: ""}
+
+    def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
+        self._stream.write(b"\n".join([*map(to_json, samples), b""]))
+        self._types = {name: kind.to_json() for name, kind in types.items() if kind.contains("array", "bytes")}
+        self.rows += len(samples)
+        return True
+
+    def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
+        return super()._layout(file)[0], {"types": self._types}
+
+
+class TarWriter(_Sequential):
+    """Its samples come packed already, since packing is what tells whether a sample fits a tar."""
+
+    suffix = ".tar"
+    compressions: ClassVar = {None: "", "zstd": ".zst", "gzip": ".gz"}
+
+    def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
+        self._stream.write(b"".join(samples))
+        self.rows += len(samples)
+        return True
+
+    def close(self) -> None:
+        try:
+            if not self._file.closed:
+                self._stream.write(bytes(2 * BLOCK))
+        finally:
+            super().close()
+
+
+WRITERS: dict[str, type[ShardWriter]] = {
+    "arrow": ArrowWriter,
+    "parquet": ParquetWriter,
+    "jsonl": JsonlWriter,
+    "tar": TarWriter,
+}
