@@ -9,7 +9,7 @@ import re
 import socket
 import ssl
 import urllib.request
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +23,7 @@ from yarl import URL
 
 from streamload.errors import NotFoundError, StorageError
 from streamload.storage.options import Options
-from streamload.storage.retry import Attempts, DeniedError, TransientError, asked_wait
+from streamload.storage.retry import Attempts, DeniedError, FaultLog, TransientError, asked_wait
 from streamload.storage.services.service import Page, Service
 from streamload.storage.tasks import Tasks
 
@@ -75,7 +75,7 @@ class Client:
     def __init__(self, options: Options, tasks: Tasks) -> None:
         self._options, self._tasks = options, tasks
         self._slots = asyncio.Semaphore(options.connections)
-        self._connector = _Connector()
+        self._connector, self._log = _Connector(), FaultLog()
         self._http = aiohttp.ClientSession(
             connector=self._connector,
             auto_decompress=False,
@@ -109,7 +109,7 @@ class Client:
         progress: Callable[[], int] = int,
     ) -> T:
         """Sends a GET until `receive` has taken a reply to its end. Any progress resets the count of failures."""
-        attempts, recoveries = Attempts(target.name, self._options), 0
+        attempts, recoveries = Attempts(target.name, self._options, self._log), 0
         while True:
             before = progress()
             try:
@@ -199,19 +199,6 @@ def _trusting(paths: frozenset[str]) -> ssl.SSLContext:
         except OSError as error:
             raise StorageError(f"cannot load certificates from {path}: {error}") from None
     return context
-
-
-async def body(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
-    """The body as it arrives, up to the very byte at which it breaks."""
-    content = response.content
-    try:
-        async for data, _ in content.iter_chunks():
-            yield data
-    except _FAULTS:
-        # aiohttp raises ahead of what it has buffered. If every reply is cut early, that is all there is.
-        if getattr(content, "_buffer_offset", None) == 0:
-            yield b"".join(content._buffer)
-        raise
 
 
 def _finish(response: aiohttp.ClientResponse) -> None:

@@ -9,7 +9,8 @@ from functools import partial
 from aiohttp import ClientResponse
 
 from streamload.errors import StorageError
-from streamload.storage.client import Client, Target, body
+from streamload.storage.body import fits, pieces_of, receive_into
+from streamload.storage.client import Client, Target
 from streamload.storage.retry import TransientError
 from streamload.storage.services.service import plain_etag
 from streamload.storage.spool import Spool, Spools
@@ -33,6 +34,11 @@ class _Cursor:
     position: int
     stop: int | None
     write: Callable[[int, memoryview], Awaitable[None]]
+    out: memoryview | None = None
+    """The memory that `write` fills, if it does."""
+
+    def advance(self, count: int) -> None:
+        self.position += count
 
     def headers(self) -> dict[str, str]:
         if self.stop is None:
@@ -79,7 +85,7 @@ class Download:
             out[position - start : position - start + len(data)] = data
 
         if self.has_ranges:
-            await self._transfer(_Cursor(start, start + len(out), write))
+            await self._transfer(_Cursor(start, start + len(out), write, out))
             return
         with self._spools.use(self, self._target.name) as spool:
             await self._complete(spool)
@@ -111,12 +117,17 @@ class Download:
             raise TransientError("the server sent another range than was asked for")
         if _status(response) == 200 and cursor.stop not in (None, self.size):
             self.has_ranges = False
-        async with aclosing(body(response)) as pieces:
+        if cursor.out and cursor.stop and offset == cursor.position:
+            rest = cursor.out[cursor.position - cursor.stop :]
+            if fits(response, rest):
+                await receive_into(response, rest, cursor.advance)
+                return True
+        async with aclosing(pieces_of(response)) as pieces:
             async for data in pieces:
                 stop = None if cursor.stop is None else cursor.stop - offset
                 if wanted := memoryview(data)[cursor.position - offset : stop]:
                     await cursor.write(cursor.position, wanted)
-                    cursor.position += len(wanted)
+                    cursor.advance(len(wanted))
                 offset += len(data)
                 if cursor.position == cursor.stop:
                     return True

@@ -28,6 +28,8 @@ class ReadAhead:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._held: dict[object, int] = {}
+        self._finished_bytes = 0
+        self.first_window = _FIRST_WINDOW
 
     def allowance(self, stream: object) -> int:
         """A fair share of the limit. Never over half, so that a paused stream leaves room for those opened later."""
@@ -37,6 +39,11 @@ class ReadAhead:
 
     def hold(self, stream: object, size: int) -> None:
         self._held[stream] = size
+
+    def finished(self, size: int, window: int) -> None:
+        """The next stream may start as fast, while what it could waste stays small beside what was read."""
+        self._finished_bytes += size
+        self.first_window = min(window, _FIRST_WINDOW + self._finished_bytes // 16)
 
     def release(self, stream: object) -> None:
         self._held.pop(stream, None)
@@ -116,7 +123,8 @@ class RemoteFile(File):
             return
         ahead: deque[Request[Pieces]] = deque()
         position = asked = start
-        window, stream = _FIRST_WINDOW, object()
+        window = first_window = self._read_ahead.first_window
+        stream = object()
         try:
             while position < stop:
                 allowed = min(window, self._read_ahead.allowance(stream))
@@ -127,11 +135,12 @@ class RemoteFile(File):
                 self._read_ahead.hold(stream, asked - position)
                 if not ahead[0].done():
                     # Only a reader that has to wait gets more, and only in proportion to what it has taken.
-                    window = min(2 * window, _FIRST_WINDOW + 2 * (position - start))
+                    window = min(2 * window, first_window + 2 * (position - start))
                 [(_, data)] = ahead[0].result().pieces
                 ahead.popleft()
                 position += len(data)
                 yield data
+            self._read_ahead.finished(stop - start, window)
         finally:
             self._read_ahead.release(stream)
             for request in ahead:

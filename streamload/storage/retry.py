@@ -1,11 +1,13 @@
 """When a failed request is tried again, and for how long a silent server is waited for."""
 
 import logging
+import math
 import random
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 
 from streamload.errors import StorageError
@@ -17,7 +19,7 @@ RETRIES = 30
 RETRIES_BEFORE_FIRST_REPLY = 7
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.05, 15.0, 600.0
 _FIRST_PATIENCE = 4.0
-_QUIET_FAILURES = 5
+_QUIET_FAILURES, _WARN_EVERY_SECONDS = 5, 10
 
 # Its own generator, so that faults do not move the user's.
 _jitter = random.SystemRandom()
@@ -47,11 +49,18 @@ def asked_wait(headers: Mapping[str, str]) -> float:
     return float(match[1]) if match else 0.0
 
 
+@dataclass
+class FaultLog:
+    """Shared by the requests of one client."""
+
+    quiet_until: float = -math.inf
+
+
 class Attempts:
     """The failures in a row of one request."""
 
-    def __init__(self, name: str, options: Options) -> None:
-        self._name, self._options = name, options
+    def __init__(self, name: str, options: Options, log: FaultLog) -> None:
+        self._name, self._options, self._log = name, options, log
         self._failures = self._stalls = 0
 
     def _allowed(self, has_replied: bool) -> int:
@@ -76,6 +85,9 @@ class Attempts:
             raise StorageError(f"cannot read {self._name}: {fault}, after {attempts}")
         backoff = min(_FIRST_PAUSE * 2.0 ** min(self._failures - 1, 20), _LONGEST_PAUSE)
         pause = min(max(fault.wait, 0), _LONGEST_ASKED_PAUSE) + backoff * _jitter.uniform(0.5, 1)
-        level = logging.DEBUG if self._failures <= _QUIET_FAILURES and pause < _LONGEST_PAUSE else logging.WARNING
+        level = logging.DEBUG
+        # In an outage every request fails, and one warning speaks for all.
+        if (self._failures > _QUIET_FAILURES or pause > _LONGEST_PAUSE) and time.monotonic() >= self._log.quiet_until:
+            level, self._log.quiet_until = logging.WARNING, time.monotonic() + _WARN_EVERY_SECONDS
         logger.log(level, "reading %s: %s; trying again in %.2f s", self._name, fault, pause)
         return pause

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote, unquote
@@ -40,14 +40,15 @@ class Listing:
 class Session:
     """The connections of one pass, on one event loop."""
 
-    def __init__(self, services: Services, connect: Callable[[], "Connection"]) -> None:
-        self._services, self._connect = services, connect
+    def __init__(self, services: Services, connect: Callable[[], "Connection"], listed_lately: bool) -> None:
+        self._services, self._connect, self._listed_lately = services, connect, listed_lately
         self.connection: Connection | None = None
 
     async def open(self, entry: Entry) -> File:
         if not entry.remote:
             return local.LocalFile(entry)
         self.connection = self.connection or self._connect()
+        entry = entry if self._listed_lately else replace(entry, size=None, version=None)
         return await self.connection.open(entry, self._services.of(Url.parse(entry.url)))
 
 
@@ -63,6 +64,7 @@ class Store:
         self._kept: Kept | None = None
         self._created = time.time()
         self._listed: set[str] = set()
+        self._listed_lately = True
 
     def __repr__(self) -> str:
         return f"Store({self.options}, {self.cache})"
@@ -124,7 +126,8 @@ class Store:
             cache = CacheFolder(self.cache, self._listed, self._created) if self.cache else None
             return self._connection(cache, inherited)
 
-        session = Session(self._services, connect)
+        # Later passes ask again, so that a new loader reads a replaced object as it would a replaced file.
+        session, self._listed_lately = Session(self._services, connect, self._listed_lately), False
         try:
             yield session
         finally:

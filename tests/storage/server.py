@@ -1,6 +1,7 @@
 """A loopback file server with delays and faults, for the tests and for benchmarks/remote.py."""
 
 import argparse
+import os
 import random
 import re
 import socket
@@ -184,8 +185,10 @@ class Handler(BaseHTTPRequestHandler):
                 if server.rate:
                     time.sleep(max(0, began + (offset + count - start) / server.rate - time.monotonic()))
                 self.record.sent += count
-                if server.lengths:
+                if server.lengths and server.tls:
                     self.connection.sendfile(file, offset, count)
+                elif server.lengths:
+                    os.sendfile(self.connection.fileno(), file.fileno(), offset, count)
                 else:
                     file.seek(offset)
                     self.wfile.write(b"%x\r\n%b\r\n" % (count, file.read(count)))
