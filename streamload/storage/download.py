@@ -20,6 +20,8 @@ _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+|\*)")
 _DATED = "modified "
 # Enough for a format's magic number.
 _HEAD_BYTES = 64
+# A larger object from a server without ranges waits for its first read: opening may only be for its size.
+_SPOOLED_AT_ONCE = 32 << 20
 
 
 def _status(response: ClientResponse) -> int:
@@ -67,7 +69,7 @@ class Download:
             if self.size == 0:
                 return True
             self.has_ranges = False
-            if await is_cached():
+            if (self.size or 0) > _SPOOLED_AT_ONCE or await is_cached():
                 return True
             if _status(response) == 200:
                 with self._spools.use(self, self._target.name) as spool:

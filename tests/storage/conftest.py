@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -99,6 +100,8 @@ def certificate(tmp_path_factory):
     request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test -days 2"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", paths.public, "-keyout", paths.private]
     subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
+    paths.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    paths.context.load_cert_chain(paths.public, paths.private)
     return paths
 
 

@@ -23,6 +23,7 @@ class Request:
     method: str
     target: str
     headers: Message
+    port: int
     time: float = field(default_factory=time.monotonic)
     sent: int = 0
 
@@ -125,7 +126,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.record = Request(self.command, self.path, self.headers)
+        self.record = Request(self.command, self.path, self.headers, self.client_address[1])
         self.server.requests.append(self.record)
         time.sleep(self.server.delay)
         answer = (self.server.rule and self.server.rule(self.record)) or Send()

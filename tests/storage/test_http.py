@@ -4,7 +4,6 @@ import copy
 import logging
 import pickle
 import random
-import ssl
 import subprocess
 import sys
 import threading
@@ -55,6 +54,25 @@ def test_every_read_gives_the_stored_bytes(server, server_has, size):
     with_files(Store({"part_size": 100_000}), f"{server.url}/a.bin", check)
     assert {request.method for request in server.requests} == {"GET"}
     assert server.ranges or len(server.requests) == 1
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("runner", [run, lambda main: asyncio.run(main())], ids=["uvloop", "asyncio"])
+def test_a_connection_serves_many_ranges_and_survives_breaks(serve, certificate, secure, runner):
+    server = serve(tls=certificate.context if secure else None, rate=50e6)
+    server.slice = 30_000
+    server.rule = lambda request: Send(fault="cut", after=100_000) if len(server.requests) == 4 else None
+    (server.root / "a.bin").write_bytes(DATA)
+    store = Store({"ca_file": certificate.public, "connections": 1, "part_size": 300_000, "retries": 1})
+
+    async def main():
+        async with store.connect() as session:
+            file = await session.open(entries(store, f"{server.url}/a.bin")[0])
+            return (await file.fetch([(0, file.size)])).read(0, file.size)
+
+    assert runner(main) == DATA
+    assert server.sent == len(DATA) + 64
+    assert len({request.port for request in server.requests}) == 2
 
 
 def test_named_urls_and_brace_patterns_cost_no_request(server):
@@ -155,9 +173,7 @@ def test_kept_bytes_serve_the_next_pass_once_unless_the_object_changed(server, u
 @pytest.mark.parametrize("after", [None, 10])
 @pytest.mark.parametrize("secure", [False, True])
 def test_the_end_of_a_pass_frees_blocked_readers_and_every_socket(serve, certificate, ending, after, secure):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate.public, certificate.private)
-    server = serve(tls=tls if secure else None)
+    server = serve(tls=certificate.context if secure else None)
     (server.root / "a.bin").write_bytes(DATA)
     store, reads = Store({"ca_file": certificate.public}), []
 
@@ -306,14 +322,16 @@ def test_wrong_options_are_refused_at_once(options, error, message):
     ("path", "message"),
     [
         ("ftp://a/b.tar", "schemes are"),
-        ("s3://a:b@c/d.tar", "storage="),
+        ("s3://a:hush/b@c/d.tar", "storage="),
+        ("http://a:hush/b@127.0.0.1/d.tar", "password"),
         ("hf://datasets/a", "form"),
         ("gs:///a", "no"),
     ],
 )
 def test_a_wrong_url_is_refused_at_once(path, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         Store().list(path)
+    assert "hush" not in str(caught.value)
 
 
 def test_a_glob_without_an_index_page_names_the_way_out(server):

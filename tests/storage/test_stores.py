@@ -12,7 +12,7 @@ from streamload.errors import NotFoundError, StorageError
 from streamload.storage.services import credentials
 from streamload.storage.store import Store
 from tests.storage import mocks
-from tests.storage.reading import contents, entries, noise, streamed, told, with_files
+from tests.storage.reading import contents, entries, in_thread, noise, run, streamed, told, with_files
 from tests.storage.server import Reply, Send
 from tests.storage.stores import KEYS, STORES, on_azurite
 
@@ -63,6 +63,19 @@ def test_a_listing_spares_the_request_to_open(bucket):
     with_files(Store({"endpoint": bucket.url, **KEYS}), "s3://bucket/a*", lambda file: file.size)
     [listing] = bucket.requests
     assert listing.query["prefix"] == "a"
+
+
+def test_a_later_pass_reads_an_object_that_was_replaced_since_the_listing(bucket):
+    store = Store({"endpoint": bucket.url, **KEYS})
+    [entry] = entries(store, "s3://bucket/")
+
+    async def one_pass():
+        async with store.connect() as session:
+            return await in_thread(streamed, await session.open(entry))
+
+    assert run(one_pass) == DATA
+    (bucket.root / "bucket" / "a.bin").write_bytes(b"new")
+    assert run(one_pass) == b"new"
 
 
 def test_wildcards_pass_over_hidden_files_and_folders_do_not(bucket):

@@ -1,5 +1,7 @@
 """What differs between remote stores: addresses, credentials and listings. One store a file."""
 
+import re
+
 from streamload.storage.options import Options
 from streamload.storage.services.azure import Azure
 from streamload.storage.services.gcs import Gcs
@@ -39,8 +41,11 @@ class Services:
             raise ValueError(f"cannot read {url.scheme}:// URLs; the schemes are file, {', '.join(_SCHEMES)}")
         if not url.authority:
             raise ValueError(f"{url.name} names no host or bucket")
+        # A password with a slash in it passes for a port and a path, so these messages leave the URL out.
         if not url.is_web and ":" in url.authority:
-            raise ValueError(f"give the credentials and the endpoint of {url.name} in storage=, not in the URL")
+            raise ValueError(f"give credentials and an endpoint in storage=, not in the {url.scheme}:// URL")
+        if not re.fullmatch(r"(.*@)?([^:@]+|\[.+\])(:\d*)?", url.authority):
+            raise ValueError("a URL has no valid host and port; in a password, write / ? # as %2F %3F %23")
         root = kind.root_of(url)
         if root not in self._made:
             self._made[root] = kind(root, self._options)
