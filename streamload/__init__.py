@@ -1,0 +1,67 @@
+"""A fast, resumable streaming data loader for PyTorch."""
+
+from streamload.collate.collate import Collate
+from streamload.collate.pad import Concat, Pad
+from streamload.collate.rules import List, Stack
+from streamload.dataset import Dataset, mix, read, wrap
+from streamload.epoch.ranks import Ranks
+from streamload.errors import (
+    FieldError,
+    LoaderTimeoutError,
+    NotFoundError,
+    RankError,
+    ShardError,
+    StateError,
+    StorageError,
+    StreamloadError,
+    WorkerError,
+)
+from streamload.formats.reader import Limits
+from streamload.formats.writer import Writer
+from streamload.loader import Loader
+from streamload.plan import Plan
+from streamload.samplers.balanced import BalancedSampler
+from streamload.samplers.batch import BatchSampler
+from streamload.samplers.bucket import BucketSampler
+from streamload.samplers.group import GroupSampler
+from streamload.samplers.pack import PackSampler
+from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.sequence import SequenceSampler
+from streamload.stats import Stats
+from streamload.storage.cache import Cache
+
+__all__ = [
+    "BalancedSampler",
+    "BatchSampler",
+    "BucketSampler",
+    "Cache",
+    "Collate",
+    "Concat",
+    "Dataset",
+    "FieldError",
+    "GroupSampler",
+    "Limits",
+    "List",
+    "Loader",
+    "LoaderTimeoutError",
+    "NotFoundError",
+    "PackSampler",
+    "Pad",
+    "Plan",
+    "Pool",
+    "RankError",
+    "Ranks",
+    "Sampler",
+    "SequenceSampler",
+    "ShardError",
+    "Stack",
+    "StateError",
+    "Stats",
+    "StorageError",
+    "StreamloadError",
+    "WorkerError",
+    "Writer",
+    "mix",
+    "read",
+    "wrap",
+]

@@ -1,0 +1,1 @@
+"""Plans to tensors, without I/O."""

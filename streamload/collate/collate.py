@@ -1,0 +1,177 @@
+"""Gives each field its rule, and puts the fields together as batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streamload import arguments, measure
+from streamload.block import Block, Key
+from streamload.collate.fields import LIST, NESTED, Fields, is_list, is_structure
+from streamload.collate.pad import Concat, Pad
+from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
+from streamload.columns import MISSING, Array, Fixed, Objects
+from streamload.dataset import fields as check_fields
+from streamload.errors import FieldError
+from streamload.inference import infer
+from streamload.stats import log
+
+Rules: TypeAlias = dict[Key, "Rule | Rules | None"]
+Assembler: TypeAlias = Callable[[Job], list[Any]]
+
+
+def _checked(rules: Mapping[Key, Any]) -> Rules:
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"fields must be a dict from field to rule, not {rules!r}")
+    checked: Rules = {}
+    for name, rule in rules.items():
+        check_fields("a key of collate", name)
+        if isinstance(rule, type) and issubclass(rule, Rule):
+            raise TypeError(f"the rule for {name!r} is the class {rule.__name__}; write {rule.__name__}()")
+        if not (rule is None or isinstance(rule, Rule | Mapping) or callable(rule)):
+            raise TypeError(f"the rule for {name!r} must be Pad, Stack, List, Concat, a function or None, not {rule!r}")
+        checked[name] = _checked(rule) if isinstance(rule, Mapping) else Function(rule) if callable(rule) else rule
+    names = [name for name, rule in checked.items() if rule is not None]
+    for name, rule in checked.items():
+        for added in rule.added(name) if isinstance(rule, Pad) else ():
+            if added in names:
+                raise ValueError(f"the rule for {name!r} adds the field {added!r}, which another rule makes too")
+            names.append(added)
+    return checked
+
+
+class Collate:
+    """Rules for fields, with options for the batch as a whole.
+
+    Args:
+        fields: From each output field to its rule: `Pad`, `Stack`, `List`, `Concat`, a function of the list of
+            samples, None to leave it out, or a dict of rules for a nested field.
+        batch_first: If false, padded fields and their masks have time first.
+        sort_by: Put the longest by this field first, and add `unsort`, the index that restores the order.
+        targets: Fields to move out of the inputs. A batch is then two dicts, `(inputs, targets)`.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[Key, Any] | None = None,
+        *,
+        batch_first: bool = True,
+        sort_by: measure.By | None = None,
+        targets: Key | Sequence[Key] | None = None,
+    ) -> None:
+        self.rules = _checked({} if fields is None else fields)
+        self.batch_first = arguments.flag("batch_first", batch_first)
+        self.sort_by = None if sort_by is None else measure.check_by(sort_by)
+        self.targets = None if targets is None else check_fields("targets", targets)
+
+    def bind(self, fields: Fields) -> Assembler:
+        build, form = _bind_level(self.rules, fields)
+        lengths = None if self.sort_by is None else self._sort_lengths(self.sort_by, fields)
+
+        def assemble(job: Job) -> list[Any]:
+            job.batch_first = self.batch_first
+            if lengths is None:
+                return self.shape(build(job), form, len(job.counts))
+            order = np.lexsort((-lengths[job.rows], np.repeat(np.arange(len(job.counts)), job.counts)))
+            job.rows = job.rows[order]
+            unsort = np.argsort(order) - np.repeat(job.bounds[:-1], job.counts)
+            outputs = {**build(job), "unsort": job.delivery.send_array(unsort, [(count,) for count in job.counts])}
+            return self.shape(outputs, form, len(job.counts))
+
+        return assemble
+
+    def _sort_lengths(self, by: measure.By, fields: Fields) -> Array:
+        rule = None if callable(by) else self.rules.get(by)
+        parts = rule.fields if isinstance(rule, Concat) else [by]
+        return np.sum([measure.lengths(fields.block, part, fields.describe) for part in parts], axis=0)  # type: ignore[no-any-return]
+
+    def shape(self, outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
+        if self.targets is None:
+            return _shape(outputs, form, count)
+        for name in self.targets:
+            if name not in outputs:
+                raise FieldError(f"targets names {name!r}, but the batch has {', '.join(map(repr, outputs))}")
+        targets = {name: outputs.pop(name) for name in self.targets}
+        return list(zip(_shape(outputs, dict, count), _shape(targets, dict, count), strict=True))
+
+
+def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
+    rows = zip(*outputs.values(), strict=True) if outputs else [()] * count
+    if form is dict:
+        return [dict(zip(outputs, row, strict=True)) for row in rows]
+    if form is None and len(outputs) == 1:
+        return [row[0] for row in rows]
+    if form is not None and hasattr(form, "_fields") and list(outputs) == list(range(len(form._fields))):
+        return [form(*row) for row in rows]
+    return list(rows)
+
+
+def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
+    block = fields.block.by_field(fields.describe)
+    columns, rules = dict(block.columns or {}), {block.key(name): rule for name, rule in rules.items()}
+    for name in [name for name in rules if isinstance(name, str) and name not in columns]:
+        outer, _, inner = name.partition(".")
+        if inner and outer in columns and is_structure(columns[outer]) and isinstance(rules.get(outer, {}), dict):
+            rules[outer] = {**rules.get(outer, {}), inner: rules.pop(name)}  # type: ignore[dict-item]
+    names = _stable_names(list(columns), rules, fields) if block.form is dict else list(columns)
+    columns.update({name: Objects([MISSING] * len(block)) for name in names if name not in columns})
+    fields = replace(fields, block=replace(block, columns=columns))
+    builders: dict[Key, Builder] = {}
+    for name in dict.fromkeys([*names, *rules]):
+        if name not in rules:
+            builders[name] = _bind_default(name, fields)
+        elif isinstance(rule := rules[name], dict):
+            builders[name] = _bind_nested(name, rule, fields)
+        elif rule is not None:
+            builders[name] = rule.bind(name, fields)
+    for name, rule in rules.items():
+        for added in rule.added(name) if isinstance(rule, Pad) else ():
+            if added in builders:
+                raise FieldError(f"the rule for {name!r} adds {added!r}, which the samples have; set that to None")
+
+    def build(job: Job) -> dict[Key, list[Any]]:
+        outputs: dict[Key, list[Any]] = dict.fromkeys(builders, [])
+        for builder in builders.values():
+            outputs.update(builder(job))
+        return outputs
+
+    return build, block.form
+
+
+def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]:
+    """The fields of the epoch's first pool, so that a batch's keys never change."""
+    marker = f"{fields.prefix}?"
+    earlier = {path[len(marker) :]: kind for path, kind in fields.layout.items() if path.startswith(marker)}
+    if not earlier:
+        fields.layout.update({f"{marker}{name}": type(name).__name__ for name in present})
+        return present
+    for name in present:
+        if str(name) not in earlier and name not in rules:
+            fields.layout[f"{marker}{name}"] = "left out"
+            log.warning("field %r is left out, as earlier batches lacked it; name it in columns= to have it", name)
+    by_text = {str(name): name for name in present}
+    kept = [(text, kind) for text, kind in earlier.items() if kind != "left out"]
+    return [by_text.get(text, int(text) if kind == "int" else text) for text, kind in kept]
+
+
+def _bind_default(name: Key, fields: Fields) -> Builder:
+    column, earlier = fields.column(name), fields.layout.get(fields.path(name))
+    if earlier == LIST:
+        return List().bind(name, fields)
+    if earlier in (None, NESTED) and is_structure(column):
+        return _bind_nested(name, {}, fields)
+    column = infer(column)
+    if isinstance(column, Objects) and earlier is None and is_list(column):
+        fields.layout[fields.path(name)] = LIST
+        return List().bind(name, fields)
+    inferred = replace(fields, block=replace(fields.block, columns={name: column}))
+    stacked = isinstance(column, Fixed) or (not isinstance(column, Objects) and column.fixed)
+    return (Stack() if stacked else Pad()).bind(name, inferred)
+
+
+def _bind_nested(name: Key, rules: Rules, fields: Fields) -> Builder:
+    fields.layout[fields.path(name)] = NESTED
+    block = Block(fields.block.origin, samples=fields.column(name).tolist(), nested=True)
+    build, form = _bind_level(rules, replace(fields, block=block, prefix=f"{fields.path(name)}."))
+    return lambda job: {name: _shape(build(replace(job, block=block)), form, len(job.counts))}

@@ -1,0 +1,117 @@
+"""A pool's fields as collation sees them, with types that stay the same from pool to pool."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import torch
+
+from streamload.block import Block, Describe, Key
+from streamload.columns import BFLOAT16, MISSING, Column, Objects, is_floating
+from streamload.errors import FieldError
+from streamload.inference import as_array, is_untyped
+from streamload.transfer.cast import numpy_dtype
+
+Layout: TypeAlias = dict[str, str]
+"""What each field became in the epoch's earlier pools: a dtype and number of axes, `LIST` or `NESTED`."""
+LIST, NESTED = "list", "nested"
+
+
+def widened(stored: np.dtype[Any], floats: torch.dtype | None) -> np.dtype[Any]:
+    """The dtype in the batch, for a rule that sets none. Torch can hardly compute with uint16 and uint32."""
+    if floats is not None and is_floating(stored):
+        return numpy_dtype(floats)
+    return np.dtype(np.int64) if stored in (np.uint16, np.uint32) else stored
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One level of the samples' structure."""
+
+    block: Block
+    describe: Describe
+    layout: Layout
+    floats: torch.dtype | None
+    prefix: str = ""
+
+    def column(self, name: Key) -> Column:
+        return self.block.column(name, self.describe)
+
+    def path(self, name: Key) -> str:
+        return f"{self.prefix}{name}"
+
+    def error(self, name: Key, row: int, problem: str) -> FieldError:
+        return FieldError(f"field {self.path(name)!r} of {self.describe(self.block.origin[row])}: {problem}")
+
+    def dtype(self, name: Key, stored: np.dtype[Any], axes: int, given: torch.dtype | None) -> np.dtype[Any]:
+        """The field's dtype in every batch of the epoch."""
+        dtype = widened(stored, self.floats) if given is None else numpy_dtype(given)
+        kind, _, earlier_axes = self.layout.setdefault(self.path(name), f"{dtype.name}/{axes}").partition("/")
+        if not earlier_axes:  # The rule has changed since the state was saved.
+            return dtype
+        if int(earlier_axes) != axes:
+            raise self.error(
+                name, len(self.block) - 1, f"it has {axes} axes, but had {earlier_axes} in earlier batches"
+            )
+        earlier = BFLOAT16 if kind == BFLOAT16.name else np.dtype(kind)
+        if given is not None or (self.floats is not None and is_floating(earlier)):
+            return dtype if given is not None else numpy_dtype(self.floats)
+        if is_floating(dtype) and not is_floating(earlier):
+            rows = enumerate(map(as_array, self.column(name).tolist()))
+            row = next((row for row, array in rows if array is not None and (array % 1).any()), len(self.block) - 1)
+            raise self.error(
+                name,
+                row,
+                f"it has floats, but earlier batches gave it as {kind}; "
+                "give it a rule with a floating dtype, such as Stack(dtype=torch.float32)",
+            )
+        return earlier
+
+    def refuse(self, name: Key, column: Column, ragged_axes: tuple[int, ...] = (0,)) -> NoReturn:
+        """Raises the error that says which row keeps these values from being one tensor."""
+        values = column.tolist()
+        first = next((row for row, value in enumerate(values) if not is_untyped(value)), 0)
+        model = as_array(values[first])
+        for row, value in enumerate(values):
+            if (array := as_array(value)) is None:
+                what = "missing" if value is MISSING else f"{value!r:.60}, not a number or an array of numbers"
+                raise self.error(name, row, f"it is {what}; List() takes any values")
+            if model is not None and not (is_untyped(value) and model.ndim):
+                shapes = [
+                    [n for axis, n in enumerate(each.shape) if axis not in ragged_axes] for each in (array, model)
+                ]
+                if array.ndim != model.ndim or shapes[0] != shapes[1]:
+                    other = self.describe(self.block.origin[first])
+                    raise self.error(
+                        name,
+                        row,
+                        f"its shape is {array.shape}, but that of {other} is {model.shape}; "
+                        "Pad(axes=...) pads the axes that differ, and List() takes any values",
+                    )
+        raise self.error(name, first, "it is a single number, which cannot be padded; use Stack()")
+
+
+def is_list(column: Objects) -> bool:
+    """Whether values that make no tensor were never meant to, as opposed to numbers with a faulty row among them."""
+    kinds = {_kind(value) for value in {type(value): value for value in column.values}.values()}
+    return "null" in kinds or kinds == {"number"} or not kinds & {"number", "array"}
+
+
+def _kind(value: Any) -> str:
+    if value is None or value is MISSING:
+        return "null"
+    if isinstance(value, int | float | np.number | np.bool_):
+        return "number"
+    return "array" if isinstance(value, np.ndarray | torch.Tensor) and as_array(value) is not None else "other"
+
+
+def is_structure(column: Column) -> bool:
+    """Whether the values are dicts or tuples to collate member by member, as torch's default does."""
+    if not isinstance(column, Objects) or not column.values:
+        return False
+    kinds = set(map(type, column.values))
+    if not all(issubclass(kind, dict) for kind in kinds):
+        return (
+            column.nested and len(kinds) == 1 and issubclass(*kinds, tuple) and len(set(map(len, column.values))) == 1
+        )
+    return column.nested or any(isinstance(member, torch.Tensor) for member in column.values[0].values())

@@ -1,0 +1,64 @@
+"""The fields of a packed batch."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from streamload.block import Key
+from streamload.collate.fields import Fields
+from streamload.collate.pad import Pad, as_ragged
+from streamload.collate.rules import Builder, Job
+from streamload.collate.spans import copy_spans
+from streamload.columns import ranges
+from streamload.samplers.pack import PackSampler
+from streamload.transfer.cast import CastError, holds
+
+IGNORED_LABEL = -100
+
+
+def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> Builder:
+    """A rule may set a field's pad value and dtype."""
+    columns = {name: as_ragged(name, fields) for name in sampler.by}
+    pads = {name: rules.get(name) or Pad(value=IGNORED_LABEL if name == "labels" else 0) for name in columns}
+    dtypes = {}
+    for name, column in columns.items():
+        stored = np.dtype(np.int64) if name == "labels" and not holds(column.dtype, IGNORED_LABEL) else column.dtype
+        dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.step_shape))
+    shape, area = (sampler.batch_size, sampler.length), sampler.batch_size * sampler.length
+
+    def build(job: Job) -> dict[Key, list[Any]]:
+        packings = [plan.packing for plan in job.plans if plan.packing]
+        starts = np.concatenate([packing.starts for packing in packings])
+        lengths = np.concatenate([packing.lengths for packing in packings])
+        slots = np.concatenate([packing.slots + index * area for index, packing in enumerate(packings)])
+        count, total = len(packings), len(packings) * area
+        job.tally.add("real steps", int(lengths.sum()))
+        job.tally.add("steps", total)
+        outputs: dict[Key, list[Any]] = {}
+        for name, column in columns.items():
+            spans = column.take(job.rows)
+            spans = replace(spans, starts=spans.starts + starts * spans.step, lengths=lengths)
+            buffer = job.delivery.buffer(total * math.prod(spans.step_shape), dtypes[name])
+            out = buffer.array.reshape(total, *spans.step_shape)
+            try:
+                copy_spans(spans, slots, out, pads[name].value)
+            except CastError as error:
+                raise fields.error(name, job.rows[error.index], str(error)) from None
+            if name == "labels":
+                out[slots] = IGNORED_LABEL
+            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.step_shape)] * count)
+        borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
+        sizes = np.diff(borders)
+        outputs["position_ids"] = job.delivery.send_array(ranges(np.zeros_like(sizes), sizes), [shape] * count)
+        firsts = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
+        totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(firsts)]
+        for side in "qk":
+            flat = np.concatenate(totals).astype(np.int32)
+            outputs[f"cu_seq_lens_{side}"] = job.delivery.send_array(flat, [each.shape for each in totals])
+        outputs["max_length_q"] = outputs["max_length_k"] = np.maximum.reduceat(sizes, firsts[:-1]).tolist()
+        return outputs
+
+    return build

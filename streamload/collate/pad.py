@@ -1,0 +1,294 @@
+"""Padding, with masks and lengths."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from streamload import arguments
+from streamload.block import Key
+from streamload.collate.fields import Fields
+from streamload.collate.rules import Builder, Job, Rule, check_dtype
+from streamload.collate.spans import copy_spans
+from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
+from streamload.dataset import fields as check_fields
+from streamload.errors import FieldError
+from streamload.inference import as_array, as_arrays, infer
+from streamload.transfer.cast import CastError, cast_into, holds, numpy_dtype
+from streamload.transfer.delivery import Buffer, host_tensors
+
+Sizes: TypeAlias = int | Sequence[int | None] | None
+Shape: TypeAlias = tuple[int, ...]
+
+
+def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
+    """A field's arrays. With `numbers`, a single number counts as one step."""
+    column = infer(fields.column(name))
+    if isinstance(column, Objects):
+        values = [np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value for value in column.values]
+        arrays = as_arrays(values)
+        if arrays is None or len({array.shape[1:] for array in arrays}) > 1 or not all(array.ndim for array in arrays):
+            fields.refuse(name, Objects(values))
+        return Ragged.from_arrays(arrays)
+    if isinstance(column, Fixed) and column.values.ndim == 1:
+        if not numbers:
+            fields.refuse(name, column)
+        column = Fixed(column.values[:, None])
+    return column.ragged() if isinstance(column, Fixed) else column
+
+
+class Pad(Rule):
+    """Pads arrays to the longest in the batch.
+
+    Args:
+        value: What to pad with. A value that the dtype cannot hold is an error.
+        length: Pad or cut to this size. With several axes, sizes may be given for each.
+        max_length: Cut to this size.
+        multiple: Round the padded size up to a multiple of this.
+        side: Where the padding goes. Cutting always keeps the start.
+        axes: The sample's ragged axis, or several.
+        dtype: The field's dtype, which wins over the loader's.
+        mask: The name of a bool field to add, true on real steps.
+        lengths: Add `<field>_lengths`, or a field of this name, kept on the CPU.
+    """
+
+    def __init__(
+        self,
+        *,
+        value: float = 0,
+        length: Sizes = None,
+        max_length: Sizes = None,
+        multiple: Sizes = 1,
+        side: Literal["right", "left"] = "right",
+        axes: int | Sequence[int] = 0,
+        dtype: torch.dtype | None = None,
+        mask: str | None = None,
+        lengths: bool | str = False,
+    ) -> None:
+        listed = axes if isinstance(axes, Sequence) else [axes]
+        self.axes = tuple(arguments.integer("axes", axis, -64) for axis in listed)
+        if not self.axes or len(set(self.axes)) < len(self.axes):
+            raise ValueError(f"axes must name at least one axis, and each only once, not {axes!r}")
+        self._length, self._multiple = self._sizes("length", length), self._sizes("multiple", multiple)
+        self._max_length = self._sizes("max_length", max_length)
+        for fixed, most, step in zip(self._length, self._max_length, self._multiple, strict=True):
+            if fixed and (most or fixed % (step or 1)):
+                raise ValueError(
+                    "length fixes the size, so it allows no max_length, and must be a multiple of multiple"
+                )
+        self._left = arguments.choice("side", side, "right", "left") == "left"
+        if not isinstance(value, Real):
+            raise TypeError(f"value must be a number, not {value!r}")
+        self.value, self.dtype = value, check_dtype(dtype)
+        if dtype is not None and not holds(numpy_dtype(dtype), value):
+            raise ValueError(f"{dtype} cannot hold the pad value {value}")
+        if not isinstance(mask, str | None) or not isinstance(lengths, str | bool):
+            raise TypeError(f"mask must be a name, and lengths a name or True, not {mask!r} and {lengths!r}")
+        self.mask, self.lengths = mask, lengths
+
+    def _sizes(self, name: str, given: Sizes) -> list[int | None]:
+        sizes = list(given) if isinstance(given, list | tuple) else [given] * len(self.axes)
+        if len(sizes) != len(self.axes):
+            raise ValueError(f"{name} needs one size, or one for each of the {len(self.axes)} axes, not {given!r}")
+        return [arguments.optional_integer(name, size) for size in sizes]
+
+    @property
+    def cuts(self) -> bool:
+        return any(self._length) or any(self._max_length)
+
+    def added(self, name: Key) -> list[str]:
+        """The names of the mask and the lengths, where they are asked for."""
+        lengths = f"{name}_lengths" if self.lengths is True else self.lengths
+        return [each for each in (self.mask, lengths) if each]
+
+    def padded_dtype(self, name: Key, fields: Fields, stored: np.dtype[Any], axes: int) -> np.dtype[Any]:
+        dtype = fields.dtype(name, stored, axes, self.dtype)
+        if not holds(dtype, self.value):
+            raise FieldError(
+                f"field {fields.path(name)!r} is {dtype.name}, which cannot hold the pad value {self.value}; "
+                "give Pad another value or a dtype"
+            )
+        return dtype
+
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        if self.axes != (0,):
+            column = fields.column(name)
+            return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
+        spans = as_ragged(name, fields)
+        return self._bind_spans(name, fields, spans, spans.take)
+
+    def _bind_spans(self, name: Key, fields: Fields, like: Ragged, select: Callable[[Indices], Ragged]) -> Builder:
+        dtype, step = self.padded_dtype(name, fields, like.dtype, 1 + len(like.step_shape)), like.step_shape
+
+        def build(job: Job) -> dict[Key, list[Any]]:
+            spans = select(job.rows)
+            lengths, widths = self._measure(spans.lengths[:, None], job)
+            spans, row_widths = replace(spans, lengths=lengths[:, 0]), np.repeat(widths[:, 0], job.counts)
+            ends = np.cumsum(row_widths)
+            slots = ends - (spans.lengths if self._left else row_widths)
+            buffer = _buffer(job, int(ends[-1]) * math.prod(step), dtype)
+            try:
+                copy_spans(spans, slots, buffer.array.reshape(ends[-1], *step), self.value)
+            except CastError as error:
+                raise fields.error(name, job.rows[error.index], str(error)) from None
+            shapes = [(count, width, *step) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)]
+            return self._outputs(name, job, buffer, shapes, lengths, widths)
+
+        return build
+
+    def _bind_axes(self, name: Key, fields: Fields, values: list[Any]) -> Builder:
+        arrays = as_arrays([_rectangular(value, self.value) for value in values] if self.axes == (0, 1) else values)
+        if arrays is None or len({array.ndim for array in arrays}) > 1:
+            fields.refuse(name, Objects(values), tuple(range(64)))
+        ndim = arrays[0].ndim
+        if not all(-ndim <= axis < ndim for axis in self.axes):
+            raise fields.error(name, 0, f"its shape is {arrays[0].shape}, so Pad cannot have axes={self.axes}")
+        axes = [axis % ndim for axis in self.axes]
+        sizes = np.array([array.shape for array in arrays])
+        if (np.delete(sizes != sizes[0], axes, axis=1)).any():
+            fields.refuse(name, Objects(arrays), tuple(axes))
+        dtype = self.padded_dtype(name, fields, arrays[0].dtype, ndim)
+
+        def build(job: Job) -> dict[Key, list[Any]]:
+            lengths, widths = self._measure(sizes[job.rows][:, axes], job)
+            padded = np.tile(sizes[0], (len(widths), 1))
+            padded[:, axes] = widths
+            shapes = [(count, *shape) for count, shape in zip(job.counts, padded.tolist(), strict=True)]
+            buffer = _buffer(job, sum(map(math.prod, shapes)), dtype)
+            buffer.array[:] = self.value
+            targets = (target for batch in _views(buffer.array, shapes) for target in batch)
+            for row, target, kept in zip(job.rows.tolist(), targets, lengths.tolist(), strict=True):
+                source, place = [slice(None)] * ndim, [slice(None)] * ndim
+                for axis, size in zip(axes, kept, strict=True):
+                    source[axis] = slice(size)
+                    place[axis] = slice(target.shape[axis] - size, None) if self._left else slice(size)
+                try:
+                    cast_into(target[tuple(place)], arrays[row][tuple(source)])
+                except CastError as error:
+                    raise fields.error(name, row, str(error)) from None
+            return self._outputs(name, job, buffer, shapes, lengths, widths, _jagged(values, job, axes))
+
+        return build
+
+    def _measure(self, lengths: Indices, job: Job) -> tuple[Indices, Indices]:
+        """Each row's kept lengths, and each batch's padded ones, by axis."""
+        if self.cuts:
+            limits = [fixed or most or 2**62 for fixed, most in zip(self._length, self._max_length, strict=True)]
+            lengths = np.minimum(lengths, limits)
+        widths = np.maximum.reduceat(lengths, job.bounds[:-1], axis=0)
+        for axis, (fixed, step) in enumerate(zip(self._length, self._multiple, strict=True)):
+            widths[:, axis] = fixed or -(-widths[:, axis] // (step or 1)) * (step or 1)
+        job.tally.add("real steps", int(lengths.prod(axis=1).sum()))
+        job.tally.add("steps", int(widths.prod(axis=1) @ job.counts))
+        return lengths, widths
+
+    def _outputs(
+        self,
+        name: Key,
+        job: Job,
+        buffer: Buffer,
+        shapes: list[Shape],
+        lengths: Indices,
+        widths: Indices,
+        holes: dict[int, Array] | None = None,
+    ) -> dict[Key, list[Any]]:
+        outputs: dict[Key, list[Any]] = {name: _send(job, buffer, shapes)}
+        if self.mask:
+            outputs[self.mask] = self._masks(job, lengths, widths, holes or {})
+        if self.lengths:
+            shapes = [(count,) if len(self.axes) == 1 else (count, len(self.axes)) for count in job.counts]
+            outputs[self.added(name)[-1]] = host_tensors(lengths.flatten(), shapes)
+        return outputs
+
+    def _masks(self, job: Job, lengths: Indices, widths: Indices, holes: dict[int, Array]) -> list[Any]:
+        shapes = [(count, *shape) for count, shape in zip(job.counts, widths.tolist(), strict=True)]
+        buffer = _buffer(job, sum(map(math.prod, shapes)), np.dtype(bool))
+        if len(self.axes) == 1:
+            runs = np.stack([lengths[:, 0], np.repeat(widths[:, 0], job.counts) - lengths[:, 0]], axis=1)
+            pattern = np.tile([not self._left, self._left], len(runs))
+            buffer.array[:] = np.repeat(pattern, (runs[:, ::-1] if self._left else runs).reshape(-1))
+            return _send(job, buffer, shapes)
+        buffer.array[:] = False
+        masks = (mask for batch in _views(buffer.array, shapes) for mask in batch)
+        for index, (mask, kept) in enumerate(zip(masks, lengths.tolist(), strict=True)):
+            sides = zip(kept, mask.shape, strict=True)
+            place = tuple(slice(width - size, None) if self._left else slice(size) for size, width in sides)
+            mask[place] = holes[index][tuple(map(slice, kept))] if index in holes else True
+        return _send(job, buffer, shapes)
+
+
+class Concat(Pad):
+    """Joins fields sample by sample, then pads with the options of `Pad`. The fields stay unless set to None."""
+
+    def __init__(self, *fields: Key, **options: Any) -> None:
+        super().__init__(**options)
+        self.fields = [check_fields("a field", field)[0] for field in fields]
+        if not self.fields:
+            raise ValueError("Concat needs at least one field")
+
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        if self.axes != (0,):
+            samples = zip(*(fields.column(field).tolist() for field in self.fields), strict=True)
+            return self._bind_axes(name, fields, [np.concatenate(parts, self.axes[0]) for parts in samples])
+        parts = [as_ragged(field, fields, numbers=True) for field in self.fields]
+        for field, part in zip(self.fields, parts, strict=True):
+            if part.step_shape != parts[0].step_shape:
+                problem = f"its steps have the shape {part.step_shape}, and those of {self.fields[0]!r} have "
+                raise fields.error(field, 0, f"{problem}{parts[0].step_shape}, so Concat cannot join them")
+        dtype = common_dtype({part.dtype for part in parts if part.lengths.any()} or {parts[0].dtype})
+
+        def select(rows: Indices) -> Ragged:
+            spans = [part.take(rows) for part in parts]
+            offsets = np.append(0, np.cumsum(sum(part.lengths for part in spans)))
+            joined, slots = np.empty((offsets[-1], *parts[0].step_shape), dtype), offsets[:-1]
+            for part in spans:
+                copy_spans(part, slots, joined, None)
+                slots = slots + part.lengths
+            return Ragged.from_offsets(joined, offsets)
+
+        return self._bind_spans(name, fields, select(np.empty(0, np.int64)), select)
+
+
+def _buffer(job: Job, count: int, dtype: np.dtype[Any]) -> Buffer:
+    return job.delivery.buffer(count, dtype) if job.batch_first else Buffer(np.empty(count, dtype))
+
+
+def _views(flat: Array, shapes: list[Shape]) -> list[Array]:
+    parts = np.split(flat, np.cumsum(list(map(math.prod, shapes)))[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> list[Any]:
+    if job.batch_first:
+        return job.delivery.send(buffer, shapes)
+    transposed = job.delivery.buffer(buffer.array.size, buffer.array.dtype)
+    swapped = [(second, first, *rest) for first, second, *rest in shapes]
+    for target, batch in zip(_views(transposed.array, swapped), _views(buffer.array, shapes), strict=True):
+        target[:] = batch.swapaxes(0, 1)
+    return job.delivery.send(transposed, swapped)
+
+
+def _rectangular(value: Any, fill: float) -> Any:
+    """A list of arrays of unequal length, such as a document's sentences, as one padded array."""
+    if not isinstance(value, list) or as_array(value) is not None or not (rows := as_arrays(value)):
+        return value
+    if len({row.shape[1:] if row.ndim else None for row in rows}) > 1:
+        return value
+    dense = np.full((len(rows), max(map(len, rows)), *rows[0].shape[1:]), fill, rows[0].dtype)
+    for target, row in zip(dense, rows, strict=True):
+        target[: len(row)] = row
+    return dense
+
+
+def _jagged(values: list[Any], job: Job, axes: list[int]) -> dict[int, Array]:
+    """The masks of the job's rows that `_rectangular` padded."""
+    masks = {}
+    for index, row in enumerate(job.rows.tolist()):
+        if axes == [0, 1] and isinstance(values[row], list) and as_array(values[row]) is None:
+            lengths = np.array([len(member) for member in values[row]])
+            masks[index] = np.arange(lengths.max()) < lengths[:, None]
+    return masks

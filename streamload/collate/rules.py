@@ -1,0 +1,150 @@
+"""Rules that make one field of a batch, and the simple ones among them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from streamload.block import Block, Key
+from streamload.collate.fields import Fields
+from streamload.collate.spans import copy_spans
+from streamload.columns import MISSING, Fixed, Indices, Objects, Ragged
+from streamload.inference import infer
+from streamload.plan import Plan
+from streamload.stats import Tally
+from streamload.transfer.cast import CastError, cast, numpy_dtype
+from streamload.transfer.delivery import Delivery
+
+
+@dataclass
+class Job:
+    """Several batches of one pool. They are built together, since small batches cost more in calls than in bytes."""
+
+    block: Block
+    plans: list[Plan]
+    rows: Indices
+    counts: list[int]
+    delivery: Delivery
+    tally: Tally
+    batch_first: bool = True
+
+    def split(self, values: list[Any]) -> list[list[Any]]:
+        return [values[start:stop] for start, stop in pairwise(self.bounds)]
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        return np.cumsum([0, *self.counts]).tolist()  # type: ignore[no-any-return]
+
+    @cached_property
+    def samples(self) -> list[list[Any]]:
+        return self.split(self.block.take(self.rows).to_samples())
+
+
+Builder: TypeAlias = Callable[[Job], dict[Key, list[Any]]]
+"""Gives each batch's value, for the rule's own field and for any that it adds."""
+
+
+class Rule(ABC):
+    dtype: torch.dtype | None = None
+
+    @abstractmethod
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        """Checks the pool's values, once for all its batches."""
+
+
+def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch dtype such as torch.float16, not {dtype!r}")
+    try:
+        numpy_dtype(dtype)
+    except TypeError:
+        raise ValueError(f"batches cannot be made in {dtype}") from None
+    return dtype
+
+
+class Stack(Rule):
+    """Stacks numbers, or arrays of one shape. `dtype` wins over the loader's."""
+
+    def __init__(self, *, dtype: torch.dtype | None = None) -> None:
+        self.dtype = check_dtype(dtype)
+
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        column = infer(fields.column(name))
+        if isinstance(column, Objects):
+            fields.refuse(name, column, ragged_axes=())
+        axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.step_shape)
+        dtype = fields.dtype(name, column.dtype, axes, self.dtype)
+
+        def build(job: Job) -> dict[Key, list[Any]]:
+            try:
+                if isinstance(column, Ragged):
+                    return {name: self._stack_spans(name, fields, column, dtype, job)}
+                values = cast(column.values[job.rows], dtype)
+            except CastError as error:
+                raise fields.error(name, job.rows[error.index], str(error)) from None
+            return {name: job.delivery.send_array(values, [(count, *values.shape[1:]) for count in job.counts])}
+
+        return build
+
+    def _stack_spans(self, name: Key, fields: Fields, column: Ragged, dtype: np.dtype[Any], job: Job) -> list[Any]:
+        spans, firsts = column.take(job.rows), np.repeat(job.bounds[:-1], job.counts)
+        if (differs := spans.lengths != spans.lengths[firsts]).any():
+            row, step = int(np.argmax(differs)), spans.step_shape
+            raise fields.error(
+                name,
+                job.rows[row],
+                f"its shape is {(int(spans.lengths[row]), *step)}, but that of "
+                f"{fields.describe(fields.block.origin[job.rows[firsts[row]]])} is "
+                f"{(int(spans.lengths[firsts[row]]), *step)}; Stack() needs equal shapes, and Pad() does not",
+            )
+        ends = np.cumsum(spans.lengths)
+        buffer = job.delivery.buffer(int(ends[-1] * np.prod(spans.step_shape, dtype=np.int64)), dtype)
+        copy_spans(spans, ends - spans.lengths, buffer.array.reshape(ends[-1], *spans.step_shape), 0)
+        lengths = spans.lengths[job.bounds[:-1]].tolist()
+        return job.delivery.send(
+            buffer, [(*shape, *spans.step_shape) for shape in zip(job.counts, lengths, strict=True)]
+        )
+
+
+class List(Rule):
+    """Gives the values as a plain list, with None where a sample lacks the field."""
+
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        column = fields.column(name)
+
+        def build(job: Job) -> dict[Key, list[Any]]:
+            return {name: job.split([None if value is MISSING else value for value in column.take(job.rows).tolist()])}
+
+        return build
+
+
+class Function(Rule):
+    """A user's function from the list of samples to the field."""
+
+    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+        self._function = function
+
+    def bind(self, name: Key, fields: Fields) -> Builder:
+        def build(job: Job) -> dict[Key, list[Any]]:
+            return {name: call_on_batches(self._function, f"the collate rule for {fields.path(name)!r}", job, fields)}
+
+        return build
+
+
+def call_on_batches(function: Callable[[list[Any]], Any], what: str, job: Job, fields: Fields) -> list[Any]:
+    results = []
+    for samples, first in zip(job.samples, job.bounds, strict=False):
+        try:
+            results.append(job.delivery.send_any(function(list(samples))))
+        except Exception as error:
+            row = fields.describe(job.block.origin[job.rows[first]])
+            error.add_note(f"in {what}, on the batch that begins with {row}")
+            raise
+    return results

@@ -1,0 +1,67 @@
+"""Which rank this is, and how ranks with unequal data stay in step."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from streamload import arguments
+
+
+@dataclass(frozen=True)
+class Team:
+    """`Ranks` as they are at the start of a pass."""
+
+    rank: int
+    world: int
+    uneven: str
+    timeout: float
+    group: Any = None
+    """The process group whose members are exactly these ranks, if there is one."""
+
+
+class Ranks:
+    """How the data is shared among the processes of a job. `Ranks(0, 1)` reads everything.
+
+    Args:
+        rank: With `world_size`, overrides what torch.distributed, or else torchrun's environment, tells.
+        group: The data-parallel group of a tensor- or pipeline-parallel job. Peers with the same rank in their
+            groups get the same batches.
+        uneven: `"fill"` repeats batches after a rank's own, and `"drop"` drops some, to make the steps equal.
+            `"exact"` gives each sample once, for evaluation.
+        timeout: The seconds that a caller may wait for word from another rank before that counts as dead.
+    """
+
+    def __init__(
+        self,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        group: Any = None,
+        uneven: Literal["fill", "drop", "exact"] = "fill",
+        timeout: float = 300.0,
+    ) -> None:
+        self.rank = arguments.optional_integer("rank", rank, 0)
+        self.world_size = arguments.optional_integer("world_size", world_size)
+        self.uneven = arguments.choice("uneven", uneven, "fill", "drop", "exact")
+        self.timeout = arguments.number("timeout", timeout)
+        self.group = group
+        if (rank is None) != (world_size is None):
+            raise ValueError("give both rank and world_size, or neither")
+        if rank is not None and world_size is not None and rank >= world_size:
+            raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(f"group must be a process group that this process is in, not {group!r}")
+
+    def team(self) -> Team:
+        """Looked up anew for each pass, since a loader is often built before the process group."""
+        group = self.group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+        if group is not None:
+            found = group.rank(), group.size()
+        elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            found = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        else:
+            found = 0, 1
+        own = found if self.rank is None or self.world_size is None else (self.rank, self.world_size)
+        return Team(*own, self.uneven, self.timeout, group if own[1] == found[1] > 1 else None)

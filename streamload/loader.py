@@ -1,0 +1,181 @@
+"""The public handle."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import anyio
+import torch
+
+from streamload import arguments
+from streamload.collate.collator import Collator
+from streamload.collate.rules import check_dtype
+from streamload.dataset import as_dataset
+from streamload.epoch.ranks import Ranks
+from streamload.epoch.state import Saved
+from streamload.runtime.engine import Config, Engine
+from streamload.runtime.iterators import AsyncBatches, Batches
+from streamload.samplers.batch import BatchSampler, Items
+from streamload.samplers.sampler import Sampler
+from streamload.stats import Stats
+from streamload.transfer.delivery import check_device
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+class Loader:
+    """Gives a data set's batches to `for` or `async for`. Each pass is a new epoch, unless a state was just loaded.
+
+    Args:
+        data: A `Dataset`. Strings and paths go to `read`, anything else to `wrap`.
+        batch_size: Short for a `BatchSampler`. With neither it nor a sampler, each item is already a batch.
+        sampler: A streamload `Sampler`. A torch sampler goes in `wrap(data, order=...)`.
+        collate: A dict of output field to rule, a `Collate`, or a function of a list of samples.
+        shuffle: Shuffle across shards and within pools, anew in each epoch.
+        seed: Seeds shuffling, samplers and random maps. All ranks must have the same.
+        pool: The decoded bytes of the rows that are shuffled and bucketed together.
+        device: Where tensors go: a torch device, or `"auto"`.
+        dtype: The dtype of floating fields. A finite value that would become infinite is an error.
+        pin_memory: Give pinned host tensors, where there is a GPU. A CUDA `device` pins anyway.
+        workers: Threads that decode and collate. By default, this rank's share of the cores, from 2 to 8.
+        prefetch: Batches made ahead. By default a few MB of them. With 0, a live source is read only on demand.
+        ranks: This process's share of the data. By default from torch.distributed.
+        steps: Every pass has exactly this many batches, and the next goes on from there, through any epochs.
+        timeout: The seconds to wait for one batch before raising `LoaderTimeoutError`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        sampler: Sampler | None = None,
+        collate: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        pool: int | str = "64MB",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        pin_memory: bool = False,
+        workers: int | None = None,
+        prefetch: int | None = None,
+        ranks: Ranks | None = None,
+        steps: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if sampler is None:
+            sampler = Items() if batch_size is None else BatchSampler(batch_size)
+        elif not isinstance(sampler, Sampler):
+            raise TypeError(
+                f"sampler must be a streamload Sampler, not {sampler!r}; torch's go in wrap(data, order=...)"
+            )
+        elif batch_size is not None:
+            raise ValueError("give batch_size or a sampler, not both")
+        if check_dtype(dtype) is not None and not (dtype and dtype.is_floating_point):
+            raise ValueError(f"dtype is for floating fields, so it cannot be {dtype}; a rule's own dtype can")
+        if not isinstance(ranks, Ranks | None):
+            raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
+        dataset = sampler.prepare(as_dataset(data))
+        late = any(getattr(step, "late", False) for branch in dataset.branches for step in branch.steps)
+        config = Config(
+            data=dataset,
+            sampler=sampler,
+            collator=Collator(collate, sampler, dtype, late),
+            shuffle=arguments.flag("shuffle", shuffle),
+            seed=arguments.integer("seed", seed, 0),
+            pool=arguments.byte_size("pool", pool),
+            device=check_device(device),
+            dtype=dtype,
+            pin_memory=arguments.flag("pin_memory", pin_memory),
+            workers=arguments.optional_integer("workers", workers) or _default_workers(),
+            prefetch=arguments.optional_integer("prefetch", prefetch, 0),
+            ranks=ranks or Ranks(),
+            steps=arguments.optional_integer("steps", steps),
+            timeout=None if timeout is None else arguments.number("timeout", timeout),
+        )
+        self.__setstate__((config, Saved(0, 0), False))
+
+    def __getstate__(self) -> tuple[Config, Saved, bool]:
+        return self._own.config, self._own.place(), self._own.used
+
+    def __setstate__(self, state: tuple[Config, Saved, bool]) -> None:
+        config, saved, used = state
+        self._own = Engine(config, saved)
+        self._own.used = used
+        weakref.finalize(self, self._own.release)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._own.pid != os.getpid():  # A forked child has none of the parent's threads or processes.
+            self.__setstate__(self.__getstate__())
+        return self._own
+
+    def __iter__(self) -> Batches:
+        return Batches(self, self._engine)
+
+    def __aiter__(self) -> AsyncBatches:
+        return AsyncBatches(self, self._engine)
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch on this rank. Raises `TypeError` unless that is known exactly."""
+        if (length := self._engine.length()) is None:
+            raise TypeError("this loader's number of batches is not known before reading; steps= fixes one")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        """The pass's number. It advances when a pass ends, or when the next starts after `break`."""
+        return self._engine.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass this epoch, from its start. The current number changes nothing."""
+        self._engine.set_epoch(arguments.integer("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that the caller received, for every rank, as plain JSON."""
+        return self._engine.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass go on from one rank's state, or from a list of every rank's, on any world size."""
+        self._engine.load_state_dict(state)
+
+    def stats(self) -> Stats:
+        """Whether the loader is the bottleneck, and where."""
+        return self._engine.tally.stats()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps the loader's threads from calling CUDA, as capturing a CUDA graph needs. Take no batch inside."""
+        with self._engine.router.gate:
+            yield
+
+    def close(self) -> None:
+        """Ends the pass, its threads and any worker processes. The place is kept, and a new pass may follow."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Not anyio's worker threads, which stay after their call.
+        closing = threading.Thread(target=self.close, name="streamload-close", daemon=True)
+        closing.start()
+        with anyio.CancelScope(shield=True):
+            while closing.is_alive():
+                await anyio.sleep(0.002)
+            await anyio.sleep(0.002)  # A live source is closed on this loop.

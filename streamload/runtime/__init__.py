@@ -1,0 +1,1 @@
+"""The pipeline, its loop thread, and the hand-over to the caller."""

@@ -1,0 +1,142 @@
+"""One pass: turns the schedule's plans into batches, in worker threads, and hands them over in order."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamload.block import SOURCE, Block, join
+from streamload.collate.rules import Job
+from streamload.epoch.exchange import Exchange
+from streamload.epoch.planning import Planned, Planner
+from streamload.epoch.ranks import Team
+from streamload.epoch.schedule import Schedule, Stretch
+from streamload.epoch.state import Saved
+from streamload.errors import StreamloadError
+from streamload.plan import Plan
+from streamload.runtime.handover import Handover, Ready
+from streamload.sources.supply import Run
+from streamload.transfer.delivery import Delivery, Route
+from streamload.workers import Stride
+
+_JOB_BYTES, _MOST_BATCHES_A_JOB = 1_000_000, 64
+_WARMING_SECONDS = 0.1
+
+
+@dataclass(kw_only=True)
+class Pipeline:
+    planner: Planner
+    saved: Saved
+    team: Team
+    exchange: Exchange | None
+    route: Route
+    handover: Handover
+    prefetch: int | None
+    endless: bool
+
+    async def run(self, run: Run) -> None:
+        schedule = Schedule(self.planner, run, self.team, self.exchange, self.handover, endless=self.endless)
+        # Credits bound the jobs, so the queue between these two tasks needs no bound of its own.
+        with run.tasks.ahead(self._jobs(run, schedule), 1 << 30) as jobs:
+            async for job in jobs:
+                self.handover.put(await job)
+                del job
+        while schedule.warming and not schedule.warming.done():
+            await asyncio.wait([schedule.warming], timeout=_WARMING_SECONDS)
+            if self.handover.waiting_since is not None:
+                break
+
+    async def _jobs(self, run: Run, schedule: Schedule) -> AsyncGenerator[Awaitable[list[Ready]], None]:
+        feed, stride = self.planner.feed, Stride(_MOST_BATCHES_A_JOB)
+        async with aclosing(schedule.stretches(self.saved)) as stretches:
+            while True:
+                if feed.live:
+                    await self.handover.room(1, 2 if self.prefetch is None else self.prefetch)
+                if (stretch := await anext(stretches, None)) is None:
+                    return
+                done = 0
+                while done < len(stretch.plans):
+                    size, capacity = self._sizes(run, stretch.pool, stride)
+                    plans = stretch.plans[done : done + size]
+                    await self.handover.room(len(plans), capacity)
+                    self.handover.issue(len(plans))
+                    part = Stretch(stretch.pool, plans, stretch.position, stretch.step + done, stretch.repeats)
+                    if feed.late:
+                        yield run.tasks.start(self._collate_late(run, part))
+                    else:
+                        yield run.workers.run(self._collate, run, part, stride, urgent=True)
+                    done += len(plans)
+                del stretch, part
+
+    def _sizes(self, run: Run, pool: Planned, stride: Stride) -> tuple[int, int]:
+        """How many batches go in a job, and how many may be made ahead of the caller."""
+        feed = self.planner.feed
+        batch_bytes = max(1.0, pool.row_bytes * len(pool.rows) / len(pool.plans))
+        size = 1 if feed.late or feed.live else int(max(1, min(_JOB_BYTES / batch_bytes, _MOST_BATCHES_A_JOB)))
+        if self.planner.collator.runs_user_code or not self.handover.taken:
+            size = min(size, stride.size if self.planner.collator.runs_user_code else 8)
+        if self.prefetch is not None:
+            return max(1, min(size, self.prefetch // 2)), self.prefetch
+        helpers = max([run.workers.count, *(2 * step.processes for step in feed.late)])
+        return size, 2 if feed.live else int(
+            max(2, min(size * (helpers + 2), 2 * self.planner.pool_bytes / batch_bytes))
+        )
+
+    def _collate(self, run: Run, part: Stretch, stride: Stride) -> list[Ready]:
+        start, pool = time.perf_counter(), part.pool
+        assert pool.assemble
+        plans = [pool.plans[index] for index in part.plans]
+        rows, counts = np.concatenate([plan.rows for plan in plans]), [len(plan.rows) for plan in plans]
+        delivery = Delivery(self.route)
+        batches = pool.assemble(Job(pool.rows.block, plans, rows, counts, delivery, run.tally))
+        arrival, ready = delivery.finish(), []
+        for step, (batch, plan, count) in enumerate(zip(batches, plans, counts, strict=True), part.step + 1):
+            if plan.packing:  # A split sample counts where it begins.
+                count = int((plan.packing.starts == 0).sum())
+            ready.append(Ready(batch, (part.position, step), count, count if part.repeats else plan.repeated, arrival))
+        seconds = time.perf_counter() - start
+        stride.record(len(plans), seconds)
+        run.tally.spend("collate", seconds)
+        return ready
+
+    async def _collate_late(self, run: Run, part: Stretch) -> list[Ready]:
+        plans, (index,) = part.pool.plans, part.plans
+        block = await self._map_late(run, part, plans[index])
+        repeated = len(block) if part.repeats else min(len(block), plans[index].repeated)
+        if not len(block) and not self.endless and (self.team.world == 1 or self.team.uneven == "exact"):
+            self.handover.issue(-1)
+            return []
+        # Here a batch that lost all its samples must still be a step, so the pool's next batch stands in.
+        for stand_in in [*plans[index + 1 :], *plans[:index]] if not len(block) else ():
+            if repeated := len(block := await self._map_late(run, part, stand_in, counted=False)):
+                break
+        if not len(block):
+            raise StreamloadError("a late map or filter left no sample of a whole pool, so this step has no batch")
+
+        def collate() -> list[Ready]:
+            with run.tally.timed("collate"):
+                delivery = Delivery(self.route)
+                assemble = self.planner.collator.bind(block, self.planner.feed.describe, {})
+                (batch,) = assemble(Job(block, [], np.arange(len(block)), [len(block)], delivery, run.tally))
+                return [Ready(batch, (part.position, part.step + 1), len(block), repeated, delivery.finish())]
+
+        return await run.workers.run(collate, urgent=True)
+
+    async def _map_late(self, run: Run, part: Stretch, plan: Plan, *, counted: bool = True) -> Block:
+        whole, rows = part.pool.rows.block, np.asarray(plan.rows)
+        sources, blocks = whole.origin[rows, SOURCE], []
+        for source in np.unique(sources).tolist():
+            block = whole.take(rows[sources == source])
+            for mapper in self.planner.feed.chains[source].late:
+                before = len(block)
+                block, skipped = await mapper.apply(run, part.position.epoch, block)
+                if counted:
+                    run.tally.skip(skipped)
+                    run.tally.add("filtered", before - len(block) - len(skipped) if mapper.step.filters else 0)
+            blocks.append(block)
+        joined = join(blocks)
+        in_plan_order = len(blocks) > 1 and len(joined) == len(rows)
+        return joined.take(np.argsort(np.argsort(sources, kind="stable"))) if in_plan_order else joined

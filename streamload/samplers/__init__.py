@@ -1,0 +1,1 @@
+"""Pools to plans, one sampler a file, without I/O."""

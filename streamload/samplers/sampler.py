@@ -1,0 +1,127 @@
+"""The footing that built-in samplers and users' own share."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streamload import measure
+from streamload.block import ROW, Block, Describe
+from streamload.columns import Array, Indices
+from streamload.dataset import Dataset
+from streamload.plan import Plan
+from streamload.sources.supply import Run
+
+T = TypeVar("T")
+
+
+class Pool:
+    """The rows that a sampler may batch, numbered from 0. Rows that waited come first.
+
+    Attributes:
+        rng: A generator seeded for this pool. Use no other randomness, or a resume would give other batches.
+        last: No pool follows, so rows left in no plan are dropped.
+        shuffled: The loader has `shuffle=True`, and the rows are in a random order already.
+        live: The rows come from a live source, a few at a time.
+        world_size: How many ranks there are.
+        offsets: For each row, how many of its steps were packed before.
+        draws: This pool's part of `Sampler.samples`, if that is set.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        block: Block,
+        order: Indices,
+        describe: Describe,
+        *,
+        rng: np.random.Generator,
+        last: bool,
+        shuffled: bool,
+        live: bool,
+        world_size: int,
+        offsets: Indices,
+        draws: int | None,
+    ) -> None:
+        self._run, self._block, self._order, self._describe = run, block, order, describe
+        self.rng, self.last, self.shuffled, self.live = rng, last, shuffled, live
+        self.world_size, self.offsets, self.draws = world_size, offsets, draws
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    async def lengths(self, by: measure.By, *aligned: str | int) -> Array:
+        """Each row's length by a field, a dotted path or a function. Any `aligned` fields must be as long."""
+        found = await self.run(measure.aligned_lengths, self._block, [by, *aligned], self._describe)
+        return found[self._order]
+
+    async def keys(self, by: measure.By) -> tuple[Indices, list[Any]]:
+        """A small integer for each row's group, and the key that each integer stands for."""
+        codes, keys = await self.run(measure.groups, self._block, by, self._describe)
+        return codes[self._order], keys
+
+    def numbers(self) -> Indices:
+        """Each row's number in its shard, or its index in a wrapped sequence."""
+        return self._block.origin[self._order, ROW]
+
+    def describe(self, row: int) -> str:
+        """Names a row's shard and number, for an error."""
+        return self._describe(self._block.origin[self._order[row]])
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls a function in a worker thread. Heavy work belongs there, not on the loader's loop."""
+
+        def timed() -> T:
+            with self._run.tally.timed("sample"):
+                return function(*args)
+
+        return await self._run.workers.run(timed, urgent=True)
+
+
+class Sampler(ABC):
+    """Turns a pool of rows into plans for batches. Subclass it and write `plans`.
+
+    A sampler keeps no state between pools. That is what lets the loader resume it, on any number of ranks.
+    """
+
+    samples: int | None = None
+    """If set, an epoch has this many draws over all ranks, and `Pool.draws` is a pool's part of them."""
+
+    @abstractmethod
+    def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+        """An async generator of the pool's batches, in the order that they should come."""
+
+    def count(self, rows: int) -> int | None:
+        """How many batches so many rows give, if that follows from the number alone. `len(loader)` needs it."""
+        return None
+
+    def least_rows(self) -> int:
+        """The fewest rows that can make a full batch. A pool has at least so many, unless it is the last."""
+        size = getattr(self, "batch_size", None)
+        return size if isinstance(size, int) else 1
+
+    def needs_pool(self) -> bool:
+        """False if the batches are the same however the rows are cut into pools, so that small ones will do."""
+        return True
+
+    def prepare(self, data: Dataset) -> Dataset:
+        """Checks or changes the data set, when the loader is made."""
+        return data
+
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree with: by default, the public attributes that were set at construction."""
+        return {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return hashlib.blake2b(repr(value.tolist()).encode(), digest_size=6).hexdigest()
+    if isinstance(value, dict):
+        return sorted([str(key), _plain(member)] for key, member in value.items())
+    if isinstance(value, list | tuple):
+        return [_plain(member) for member in value]
+    if value is None:
+        return "None"
+    return value if isinstance(value, str | int | float) else "a function" if callable(value) else type(value).__name__

@@ -1,0 +1,132 @@
+"""Answers whether the loader is the bottleneck, and where."""
+
+import logging
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+log = logging.getLogger("streamload")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What a loader has done on this rank since it was made. Print it for a table.
+
+    Args:
+        batches: Batches that the caller received.
+        rows: Samples in those batches, repeats included.
+        bytes: Decoded bytes read.
+        seconds: Time spent inside passes.
+        waited: The part of it that the caller waited for a batch.
+        busy: Seconds of work by stage, summed over threads.
+        padding: The share of padding among the steps of padded and packed fields.
+        skipped: Samples, and damaged shards or blocks, that `on_error="skip"` passed over.
+        filtered: Samples that a filter left out.
+        dropped: Samples that `"drop"` or a sampler left out.
+        repeated: Samples given again by `"fill"`, a mix or a balanced draw.
+    """
+
+    batches: int
+    rows: int
+    bytes: int
+    seconds: float
+    waited: float
+    busy: dict[str, float]
+    padding: float
+    skipped: int
+    filtered: int
+    dropped: int
+    repeated: int
+
+    @property
+    def waiting(self) -> float:
+        """The caller's share of time spent waiting. Near 0, the loader is not the bottleneck."""
+        return min(1.0, self.waited / self.seconds) if self.seconds else 0.0
+
+    @property
+    def slowest(self) -> str | None:
+        """The stage with the most busy time."""
+        return max(self.busy, key=self.busy.__getitem__, default=None)
+
+    def __str__(self) -> str:
+        rate = self.rows / self.seconds if self.seconds else 0.0
+        width = max(map(len, ["stage", *self.busy]))
+        stages = sorted(self.busy.items(), key=lambda stage: -stage[1])
+        return "\n".join(
+            [
+                f"{self.batches:,} batches, {self.rows:,} rows ({rate:,.0f} a second), {self.bytes / 1e6:,.1f} MB read",
+                f"waiting {self.waiting:.1%} of {self.seconds:.2f} s, padding {self.padding:.1%}",
+                f"skipped {self.skipped:,}, filtered {self.filtered:,}, "
+                f"dropped {self.dropped:,}, repeated {self.repeated:,}",
+                f"{'stage':<{width}}  busy (s)",
+                *(f"{name:<{width}}  {seconds:8.3f}" for name, seconds in stages),
+                f"slowest stage: {self.slowest or 'none yet'}",
+            ]
+        )
+
+
+class Tally:
+    """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._busy: defaultdict[str, float] = defaultdict(float)
+        self.batches = self.rows = self.repeated = 0
+        self.waited = self._seconds = 0.0
+        self._started: float | None = None
+
+    def add(self, name: str, count: int) -> None:
+        if count:
+            with self._lock:
+                self._counts[name] += count
+
+    def count(self, name: str) -> int:
+        return self._counts[name]
+
+    def skip(self, messages: list[str]) -> None:
+        self.add("skipped", len(messages))
+        for message in messages:
+            log.warning("skipped: %s", message)
+
+    def spend(self, stage: str, seconds: float) -> None:
+        with self._lock:
+            self._busy[stage] += seconds
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spend(stage, time.perf_counter() - start)
+
+    def start_pass(self) -> None:
+        self.end_pass()
+        self._started = time.perf_counter()
+
+    def end_pass(self) -> None:
+        self._seconds, self._started = self._elapsed(), None
+
+    def _elapsed(self) -> float:
+        return self._seconds + (0.0 if self._started is None else time.perf_counter() - self._started)
+
+    def stats(self) -> Stats:
+        with self._lock:
+            counts, busy = self._counts.copy(), dict(self._busy)
+        return Stats(
+            batches=self.batches,
+            rows=self.rows,
+            bytes=counts["bytes"],
+            seconds=self._elapsed(),
+            waited=self.waited,
+            busy=busy,
+            padding=1 - counts["real steps"] / counts["steps"] if counts["steps"] else 0.0,
+            skipped=counts["skipped"],
+            filtered=counts["filtered"],
+            dropped=counts["dropped"],
+            repeated=self.repeated + counts["repeated"],
+        )

@@ -1,0 +1,1 @@
+"""Blocks to blocks: maps, filters and windows."""

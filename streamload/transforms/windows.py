@@ -1,0 +1,146 @@
+"""Windows inside samples, and over consecutive rows. They are spans of the rows' own arrays, so overlap is free."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamload import measure
+from streamload.block import PART, ROW, Block, Describe, Key, join
+from streamload.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, compact, ranges
+from streamload.errors import FieldError
+from streamload.inference import infer
+
+
+class Context(NamedTuple):
+    """What windows over rows must know of the rows before a block."""
+
+    tail: Block | None = None
+    """The last rows of the sequence that is under way."""
+    seen: int = 0
+    """How many rows that sequence has had."""
+    sure: bool = True
+    """False while the context was begun in the middle of a shard and may still be wrong."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    size: int
+    stride: int
+    dilation: int
+    along: tuple[Key, ...] | None
+    by: measure.By | None
+    partial: bool
+
+    name = "windows"
+    keeps_rows = False
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def identity(self) -> str:
+        options = {**vars(self), "by": "a function" if callable(self.by) else self.by}
+        return f"windows({', '.join(f'{name}={value}' for name, value in options.items())})"
+
+    def _counts(self, lengths: Indices) -> tuple[Indices, Indices]:
+        """For sequences of these lengths: how many full windows, and the size of the partial one, or 0."""
+        full = np.maximum(0, (lengths - self.span) // self.stride + 1)
+        covered = (full > 0) & ((full - 1) * self.stride + self.span == lengths)
+        rest = np.maximum(0, -((full * self.stride - lengths) // self.dilation))
+        return full, np.where(covered | (not self.partial), 0, rest)
+
+    def inside(self, block: Block, describe: Describe) -> Block:
+        if not len(block):
+            return block
+        block = block.by_field(describe)
+        fields = {block.key(name): _sequences(block, name, describe) for name in self.along or ()}
+        lengths = measure.aligned_lengths(block, list(fields), describe)
+        full, rest = self._counts(lengths)
+        counts = full + (rest > 0)
+        rows, numbers = np.repeat(np.arange(len(block)), counts), ranges(np.zeros_like(counts), counts)
+        starts, sizes = numbers * self.stride, np.where(numbers < full[rows], self.size, rest[rows])
+        columns = {}
+        for key, column in {**(block.columns or {}), **fields}.items():
+            if key in fields:
+                columns[key] = self._cut(column, rows, starts, sizes)
+            else:
+                wide = isinstance(column, Fixed) and column.values.ndim > 1
+                columns[key] = (column.ragged() if wide else column).take(rows)  # type: ignore[union-attr]
+        origin = block.origin[rows]
+        origin[:, PART] = origin[:, PART] % 2**31 * 2**31 + numbers
+        return replace(block, origin=origin, columns=columns)
+
+    def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:
+        if isinstance(column, Ragged):
+            starts, step = column.starts[rows] + starts * column.step, column.step * self.dilation
+            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, step=step, fixed=False)
+        spans = zip(rows.tolist(), starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
+        values = column.tolist()
+        return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
+
+    def over_rows(
+        self, block: Block, context: Context, describe: Describe, *, final: bool, numbered: bool
+    ) -> tuple[Block, Context]:
+        """The windows that end in this block, and the context for the next."""
+        old = len(context.tail or ())
+        rows = join([context.tail, block.by_field(describe)] if context.tail else [block]).by_field(describe)
+        if not len(rows):
+            return rows, context
+        index, begins = np.arange(len(rows)), np.zeros(len(rows), bool)
+        if self.by is not None:
+            begins[1:] = np.diff(measure.groups(rows, self.by, describe)[0]) != 0
+        anchored = numbered and self.by is None
+        before = int(rows.origin[0, ROW]) if anchored else context.seen - old
+        place = index - np.maximum.accumulate(np.where(begins, index, -before))
+        start_place = place - (self.span - 1)
+        ends = index[(index >= max(old, self.span - 1)) & (start_place >= 0) & (start_place % self.stride == 0)]
+        starts, sizes = ends - (self.span - 1), np.full(len(ends), self.size)
+        if self.partial:
+            lasts = index[np.append(begins[1:], final)]
+            full, rest = self._counts(place[lasts] + 1)
+            short_starts = lasts - place[lasts] + full * self.stride
+            wanted = (rest > 0) & (short_starts >= 0)
+            starts, sizes = np.append(starts, short_starts[wanted]), np.append(sizes, rest[wanted])
+            order = np.argsort(starts, kind="stable")
+            starts, sizes = starts[order], sizes[order]
+        columns = {key: self._stack(column, starts, sizes) for key, column in (rows.columns or {}).items()}
+        seen = int(place[-1]) + 1
+        tail = rows.take(index[-min(self.span, seen) :]).compacted()
+        sure = context.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
+        return replace(rows, origin=rows.origin[starts], columns=columns), Context(tail, seen, sure)
+
+    def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
+        steps = infer(column)
+        if isinstance(steps, Ragged) and (steps.lengths == steps.lengths[0]).all():
+            dense = compact(steps)
+            assert isinstance(dense, Ragged)
+            values = np.concatenate(dense.chunks).reshape(len(steps), steps.lengths[0], *steps.step_shape)
+            steps = Fixed(values, steps.plain)
+        if isinstance(steps, Fixed):
+            chunks = [np.ascontiguousarray(steps.values)]
+            return Ragged(chunks, np.zeros_like(starts), starts, sizes, self.dilation, steps.plain)
+        items = [None if value is MISSING else value for value in steps.tolist()]
+        spans = zip(starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
+        windows = [items[start : start + size : self.dilation] for start, size in spans]
+        if isinstance(steps, Objects) and steps.nested:
+            return Objects([_by_member(window) for window in windows], nested=True)
+        return Objects(windows)
+
+
+def _by_member(steps: list[Any]) -> Any:
+    """Steps that are dicts become a dict of steps."""
+    if all(isinstance(step, dict) and step.keys() == steps[0].keys() for step in steps):
+        return {key: _by_member([step[key] for step in steps]) for key in steps[0]}
+    return steps
+
+
+def _sequences(block: Block, name: Key, describe: Describe) -> Column:
+    column = infer(block.column(name, describe))
+    if isinstance(column, Fixed) and column.values.ndim > 1:
+        return column.ragged()
+    if not isinstance(column, Ragged):
+        for row, value in enumerate(column.tolist()):
+            if not hasattr(value, "__len__") or isinstance(value, dict):
+                raise FieldError(f"windows need a sequence in field {name!r} of {describe(block.origin[row])}")
+    return column
