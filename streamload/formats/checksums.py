@@ -7,19 +7,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
-import xxhash
-
 from streamload.formats.damage import as_damage, damaged
 from streamload.formats.field_types import FieldType
 from streamload.formats.json_arrays import restored
-from streamload.formats.manifest import Record
+from streamload.formats.manifest import Record, checksum
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
 from streamload.formats.spans import merged
 from streamload.storage.file import Bytes, File, Range
-
-
-def checksum(data: Bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)[8:]
 
 
 class _CheckedFile(File):

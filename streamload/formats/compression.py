@@ -12,7 +12,7 @@ import lz4.frame
 import zstandard
 
 from streamload.errors import ShardError
-from streamload.formats.damage import as_damage, damaged
+from streamload.formats.damage import as_damage, damaged, refuse_pointer
 from streamload.formats.reader import ReadOptions
 from streamload.storage.file import Bytes, File
 
@@ -85,7 +85,7 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
     with closing(file.stream()) as pieces, as_damage(file.name, zstandard.ZstdError, zlib.error, lzma.LZMAError):
         cursor = _Cursor(pieces)
         cursor.pass_skippable_frames()
-        head = cursor.peek(10)
+        refuse_pointer(file.name, head := cursor.peek(32))
         codec = next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
         if codec == "zstd":
             yield from _zstd(cursor, file.name, options)

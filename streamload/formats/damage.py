@@ -8,6 +8,7 @@ import numpy as np
 from streamload.columns import Column, Indices
 from streamload.errors import FieldError, ShardError, StreamloadError
 from streamload.formats.reader import Limits, ReadOptions, Rows
+from streamload.storage.file import Bytes
 
 NOT_DECODABLE: tuple[type[Exception], ...] = (
     ValueError,
@@ -27,6 +28,11 @@ class LimitError(ValueError):
 
 def damaged(name: str, cause: object) -> ShardError:
     return ShardError(f"{name} is damaged or cut short: {cause}")
+
+
+def refuse_pointer(name: str, head: Bytes) -> None:
+    if head[:23] == b"version https://git-lfs":
+        raise ShardError(f"{name} is a Git LFS pointer and holds no data; fetch it with `git lfs pull`")
 
 
 def too_large(limits: Limits) -> LimitError:

@@ -10,7 +10,7 @@ import numpy as np
 from streamload.columns import Array, Column, Fixed, Objects, Ragged, is_numeric
 from streamload.errors import ShardError
 from streamload.formats import npy_arrays
-from streamload.formats.damage import as_damage, check_size, damaged, select
+from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.npy_arrays import Header, native
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
 from streamload.storage.file import File, Range
@@ -22,6 +22,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 def _header(file: File, dtype: str | None) -> Header:
     head = bytes(file.read(0, _LLMC_HEADER))
+    refuse_pointer(file.name, head)
     if head.startswith(npy_arrays.MAGIC):
         size = npy_arrays.header_size(head)
         return npy_arrays.parse_header(head if size <= len(head) else file.read(0, size))
@@ -59,6 +60,7 @@ class FlatArrayReader(Reader):
         self._sequence = len(header.shape) == 1 and is_numeric(header.dtype)
         self._step = math.prod(header.shape[1:]) * header.dtype.itemsize
         length = header.shape[0]
+        self.sequence_length = length if self._sequence else None
         if self._sequence:
             self._spans = _slices(length, self._step, options)
             largest = max((stop - start for start, stop in self._spans), default=0) * self._step

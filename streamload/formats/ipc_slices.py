@@ -115,6 +115,8 @@ class _Array:
 
 def slices(decoder: BatchDecoder, batch: Batch, file: File, body: int, step: int, limits: Limits) -> Iterator[Any]:
     """The chosen columns as record batches of `step` rows. `body` is where the batch's body starts in the file."""
+    if not any(decoder.buffers(batch)):
+        raise ValueError("a record batch does not fit the schema")
     stored = (
         (nulls, [_Buffer(file, body + start, length, batch.codec) for start, length in buffers])
         for (node, _, buffers), nulls in zip(decoder.buffers(batch), batch.nodes[:, 1].tolist(), strict=True)

@@ -97,7 +97,9 @@ class JsonlReader(Reader):
                 try:
                     sample = self._sample(text[start:stop])
                 except ValueError as error:
-                    bad.report(len(samples), f"line {lines.numbers[len(samples)]}", error)
+                    bad.report(
+                        len(samples), f"line {lines.numbers[len(samples)]}", f"{error}{_advice(text[start:stop])}"
+                    )
                     sample = {}
             samples.append(sample)
         return samples
@@ -124,6 +126,13 @@ class JsonlReader(Reader):
         present = dict.fromkeys(chain.from_iterable(samples))
         names = present if self._options.columns is None else filter(present.__contains__, self._options.columns)
         return {name: Objects([sample.get(name, MISSING) for sample in samples]) for name in names}
+
+
+def _advice(line: memoryview) -> str:
+    start = bytes(line[: 1 << 16]).strip()
+    if start in (b"[", b"{") or start.startswith(b"[{"):
+        return ". If the file is one JSON document, write an object on each line, as `jq -c '.[]'` does"
+    return ". Its lines seem to end in carriage returns alone; they need newlines" if b"}\r{" in start else ""
 
 
 def _split(data: memoryview, first: int) -> tuple[_Lines, int]:

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import orjson
+import xxhash
 
 from streamload.errors import ShardError
 from streamload.formats.damage import as_damage
-from streamload.formats.field_types import FieldType
+from streamload.storage.file import Bytes
 
 MANIFEST = "_streamload.json"
 UNFINISHED = "_streamload.unfinished-"
@@ -23,11 +24,16 @@ class Record:
     spans: list[int]
     """The lengths of the consecutive parts of the file that have a checksum each."""
     checksums: str
-    """Eight hex digits for each span: the low half of its XXH3-64."""
+    """Those of all spans, joined."""
     batches: list[tuple[int, int]] = field(default_factory=list)
     """For Arrow, the rows and decoded bytes of each record batch."""
     types: dict[str, Any] = field(default_factory=dict)
     """For JSON Lines, the fields that hold arrays or bytes, as `FieldType.to_json` gives them."""
+
+
+def checksum(data: Bytes) -> str:
+    """The low half of the XXH3-64, as eight hex digits."""
+    return xxhash.xxh3_64_hexdigest(data)[8:]
 
 
 def parse(name: str, data: bytes) -> list[Record]:
@@ -37,17 +43,15 @@ def parse(name: str, data: bytes) -> list[Record]:
             raise ShardError(
                 f"{name} has version {stored['version']!r}, and this streamload reads {VERSION}; upgrade it"
             )
+        if stored["checksum"] != checksum(orjson.dumps(stored["shards"])):
+            raise ValueError("its own checksum does not match")
         records = [Record(**each) for each in stored["shards"]]
-        for record in records:
-            counts = [record.rows, *record.spans, *(count for rows, size in record.batches for count in (rows, size))]
-            sound = set(map(type, counts)) == {int} and min(counts) >= 0 and SHARD_NAME.fullmatch(record.name)
-            if not sound or len(bytes.fromhex(record.checksums)) != 4 * len(record.spans):
-                raise ValueError(f"its entry for {record.name!r} makes no sense")
-            for kind in record.types.values():
-                FieldType.from_json(kind)
+        if not all(SHARD_NAME.fullmatch(record.name) for record in records):
+            raise ValueError("it lists a file that is not named as shards are")
         return records
 
 
 def serialise(records: list[Record]) -> bytes:
-    lines = (orjson.dumps({key: value for key, value in asdict(record).items() if value}) for record in records)
-    return b'{"version": %d, "shards": [\n%b\n]}\n' % (VERSION, b",\n".join(lines))
+    shards = [{key: value for key, value in asdict(record).items() if value} for record in records]
+    head = f'{{"version": {VERSION}, "checksum": "{checksum(orjson.dumps(shards))}", "shards": [\n'
+    return head.encode() + b",\n".join(map(orjson.dumps, shards)) + b"\n]}\n"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from streamload.errors import ShardError, StreamloadError
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
-from streamload.formats.damage import as_damage, check_size, damaged, select
+from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
 from streamload.storage.file import Bytes, File, Range
@@ -74,6 +74,7 @@ class ParquetReader(Reader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         tail = file.read(max(0, file.size - TAIL), file.size)
+        refuse_pointer(file.name, tail)
         if tail[-4:] == b"PARE":
             raise ShardError(f"{file.name} is encrypted Parquet, which cannot be read")
         if file.size < 12 or tail[-4:] != _MAGIC:

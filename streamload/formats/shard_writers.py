@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 import zstandard
 
 from streamload.formats.arrow_arrays import record_batch
-from streamload.formats.checksums import checksum
 from streamload.formats.field_types import FieldType
 from streamload.formats.ipc_batches import BatchDecoder
 from streamload.formats.ipc_messages import MAGIC, parse_footer, parse_message
 from streamload.formats.json_arrays import to_json
-from streamload.formats.manifest import Record
+from streamload.formats.manifest import Record, checksum
 from streamload.formats.parquet import column_range
 from streamload.formats.reader import Limits, ReadOptions
 from streamload.formats.spans import TAIL, read_footer

@@ -70,7 +70,7 @@ class SeenKeys:
         fields = np.add.reduceat(
             codes[samples.field], np.flatnonzero(np.diff(samples.sample, prepend=-1)), dtype=np.uint32
         )
-        order = np.argsort(keys)
+        order = np.argsort(keys, kind="stable")
         keys, fields = keys[order], fields[order]
         apart = np.zeros(len(keys), bool)
         for earlier_keys, earlier_fields in [*self._runs, (keys, fields)]:

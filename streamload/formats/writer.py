@@ -58,6 +58,11 @@ class Writer:
         self._last_key: str | None = None
         self._closed = self._failed = False
 
+    @property
+    def shards(self) -> list[Path]:
+        """The shards that this writer has finished."""
+        return self._folder.published
+
     def __enter__(self) -> Self:
         return self
 

@@ -41,6 +41,10 @@ class WrittenFolder:
         name = f"part-{self.number:03d}-{len(self._records):05d}{suffix}"
         return name, self._path / f".{name}.tmp"
 
+    @property
+    def published(self) -> list[Path]:
+        return [self._path / record.name for record in self._records]
+
     def publish(self, hidden: Path, record: Record) -> None:
         hidden.replace(self._path / record.name)
         self._records.append(record)

@@ -1,0 +1,103 @@
+"""Reads shards one by one on the calling thread, for the commands that report on each."""
+
+import asyncio
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from streamload.cli.source import Source
+from streamload.columns import MISSING
+from streamload.errors import FieldError
+from streamload.formats.discover import discover
+from streamload.formats.flat_arrays import FlatArrayReader
+from streamload.formats.reader import Reader, ReadOptions, Rows, Shard
+from streamload.storage.file import Entry, File
+from streamload.storage.store import Session, Store
+
+
+@dataclass(frozen=True, slots=True)
+class OpenShard:
+    reader: Reader
+    file: File
+
+    @property
+    def sequence_length(self) -> int | None:
+        """Where the shard is one long sequence."""
+        return self.reader.sequence_length if isinstance(self.reader, FlatArrayReader) else None
+
+    @property
+    def rows(self) -> int | None:
+        if self.sequence_length:
+            return 1
+        counts = [unit.rows for unit in self.reader.units]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+
+class Scan:
+    def __init__(self, shards: list[Shard], options: ReadOptions, session: Session, loop: asyncio.AbstractEventLoop):
+        self.shards, self._options, self._session, self._loop = shards, options, session, loop
+        self._seen: dict[str, None] = {}
+
+    def file(self, entry: Entry) -> File:
+        return asyncio.run_coroutine_threadsafe(self._session.open(entry), self._loop).result()
+
+    def open(self, shard: Shard) -> OpenShard:
+        file = self.file(shard.entry)
+        return OpenShard(shard.reader(shard, file, list(map(self.file, shard.sidecars)), self._options), file)
+
+    def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:
+        """Decoded rows, each time with the share of the shard that is done."""
+        units = shard.reader.units
+        total, done = sum(unit.size for unit in units), 0
+        for number, unit in enumerate(units):
+            with closing(shard.reader.chunks(number, shard.file)) as chunks:
+                for chunk in chunks:
+                    rows = chunk.decode()
+                    self._seen.update(dict.fromkeys(rows.columns))
+                    yield rows, (done + chunk.end * unit.size) / total if total else 1.0
+            done += unit.size
+
+    def check_columns(self) -> None:
+        """A format without a schema cannot tell at once that a column does not exist."""
+        if missing := [name for name in self._options.columns or () if name not in self._seen]:
+            raise FieldError(f"no row has the column {missing[0]!r}; `streamload inspect` without --columns lists them")
+
+
+def samples(rows: Rows) -> list[dict[str, Any]]:
+    columns = [column.tolist() for column in rows.columns.values()]
+    return [
+        {name: value for name, value in zip(rows.columns, values, strict=True) if value is not MISSING}
+        for _, *values in zip(rows.numbers, *columns, strict=True)
+    ]
+
+
+@contextmanager
+def scanning(source: Source, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
+    """With `slices`, a shard that is one long sequence comes in parts."""
+    store = Store(source.storage, source.cache)
+    shards = discover(source.paths, store, source.format)
+    options = ReadOptions(
+        columns=source.columns,
+        skip=skip,
+        allow_pickle=source.allow_pickle,
+        limits=source.limits,
+        slices=(1, 0) if slices else None,
+    )
+    started: Future[tuple[Session, asyncio.AbstractEventLoop]] = Future()
+    finished: Future[None] = Future()
+
+    async def serve() -> None:
+        async with store.connect() as session:
+            started.set_result((session, asyncio.get_running_loop()))
+            await asyncio.wrap_future(finished)
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()), name="streamload-scan", daemon=True)
+    thread.start()
+    try:
+        yield Scan(shards, options, *started.result())
+    finally:
+        finished.set_result(None)
+        thread.join(5)

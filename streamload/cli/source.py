@@ -1,0 +1,88 @@
+"""The options that say what to read, which every command takes."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from streamload.cli.terminal import reporting
+from streamload.formats.names import READERS
+from streamload.formats.reader import Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The arguments of `read`."""
+
+    paths: tuple[str, ...]
+    format: str | None
+    columns: tuple[str, ...] | None
+    cache: str | None
+    storage: dict[str, Any] | None
+    allow_pickle: bool
+    limits: Limits
+
+
+def _settings(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise ValueError(f"{option} takes KEY=VALUE")  # what was given may be a secret, so it is not shown
+        try:
+            settings[key] = json.loads(text)
+        except ValueError:
+            settings[key] = text
+    return settings
+
+
+def _limits(pairs: tuple[str, ...]) -> Limits:
+    settings = _settings("--limit", pairs)
+    if unknown := settings.keys() - vars(Limits()).keys():
+        raise ValueError(f"there is no limit {min(unknown)!r}; there are {', '.join(vars(Limits()))}")
+    return Limits(**settings)
+
+
+def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For a command's function, which gets a `Source` and `as_json` before its own options."""
+    parameters = [
+        click.argument("paths", metavar="PATH...", nargs=-1, required=True),
+        click.option(
+            *format_flags,
+            "format",
+            type=click.Choice(list(READERS)),
+            metavar="NAME",
+            help=f"The shards' format, where their names do not tell it: {', '.join(READERS)}.",
+        ),
+        click.option("--columns", "-c", multiple=True, metavar="A,B", help="Read these fields only."),
+        click.option("--storage", multiple=True, metavar="KEY=VALUE", help="A store's option, such as endpoint=URL."),
+        click.option("--cache", metavar="FOLDER", help="Keep remote shards in this folder."),
+        click.option("--limit", multiple=True, metavar="KEY=VALUE", help="Move a limit: sample, nesting or window."),
+        click.option("--allow-pickle", is_flag=True, help="Load pickles, which can run any code."),
+        click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    ]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(as_json: bool, **options: Any) -> None:
+            with reporting(as_json):
+                source = Source(
+                    paths=options.pop("paths"),
+                    format=options.pop("format"),
+                    columns=tuple(name for names in options.pop("columns") for name in names.split(",")) or None,
+                    cache=options.pop("cache"),
+                    storage=_settings("--storage", options.pop("storage")) or None,
+                    allow_pickle=options.pop("allow_pickle"),
+                    limits=_limits(options.pop("limit")),
+                )
+                command(source, as_json, **options)
+
+        decorated: Callable[..., None] = run
+        for parameter in reversed(parameters):
+            decorated = parameter(decorated)
+        return decorated
+
+    return decorate

@@ -1,0 +1,79 @@
+"""Everything that the commands print. Text from a shard never reaches the terminal as markup or control codes."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from streamload.errors import FieldError, NotFoundError, StreamloadError
+
+FAILED, MISTAKEN, INTERRUPTED = 1, 2, 130
+
+
+def printable(value: object) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
+
+
+def say(line: object = "", *, err: bool = False) -> None:
+    click.echo(printable(line), err=err)
+
+
+def print_json(report: dict[str, Any]) -> None:
+    click.echo(json.dumps(report, indent=2, allow_nan=False))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[int] = ()) -> None:
+    table = Table(box=None, pad_edge=False, show_header=any(headings))
+    for index, heading in enumerate(headings):
+        table.add_column(Text(printable(heading)), justify="right" if index in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console().print(table)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal's standard error. Gives the function that sets how much is done."""
+    console = Console(stderr=True)
+    columns = TextColumn(label), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), err=True)
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """Turns what can go wrong in a command into a line and an exit code."""
+    log, handler = logging.getLogger("streamload"), _Warnings(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Interrupted", err=True)
+        raise SystemExit(INTERRUPTED) from None
+    except BrokenPipeError:  # click ends quietly on this
+        raise
+    except (StreamloadError, ValueError, TypeError, OSError, ImportError) as error:
+        say(f"Error: {error}", err=True)
+        if as_json:
+            print_json({"error": str(error)})
+        mistaken = isinstance(error, NotFoundError | FieldError | ValueError | TypeError)
+        raise SystemExit(MISTAKEN if mistaken else FAILED) from None
+    finally:
+        log.removeHandler(handler)
