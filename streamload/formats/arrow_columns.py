@@ -12,6 +12,7 @@ from pyarrow import types
 
 from streamload.columns import BFLOAT16, Array, Column, Fixed, Objects, Ragged
 from streamload.formats import json_values
+from streamload.formats.arrow_buffers import is_text, numbers, offsets_of, presence, texts
 from streamload.formats.damage import check_size, too_deep
 from streamload.formats.reader import Limits, Rows
 
@@ -86,18 +87,12 @@ def _plain_layout(array: Any) -> Any:
     return array
 
 
-def is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
 def _members(array: Any) -> tuple[Any, Array]:
     """The members of a list array's rows, and each row's bounds among them."""
     if types.is_fixed_size_list(array.type):
         size = array.type.list_size
         return array.values.slice(array.offset * size, len(array) * size), np.arange(len(array) + 1) * size
-    if not len(array):
-        return array.values.slice(0, 0), np.zeros(1, np.int64)
-    offsets = array.offsets.to_numpy()
+    offsets = offsets_of(array)
     return array.values.slice(offsets[0], offsets[-1] - offsets[0]), offsets - offsets[0]
 
 
@@ -108,8 +103,7 @@ def _dense(array: Any) -> Array | None:
     if array.null_count:
         return None
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        numbers: Array = array.to_numpy(zero_copy_only=False)
-        return numbers if numbers.flags.aligned else numbers.copy()
+        return numbers(array)
     if _is_tensor(kind):
         if (flat := _dense(array.storage)) is None:
             return None
@@ -147,10 +141,10 @@ def numeric_column(array: Any, *, bfloat16: bool = False) -> Fixed | Ragged | No
 def python_values(array: Any) -> list[Any]:
     values: list[Any]
     if is_text(array.type):
-        values = array.to_numpy(zero_copy_only=False).tolist()
+        values = texts(array)
     elif types.is_dictionary(array.type):
         words = [*python_values(array.dictionary), None]
-        indices = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        indices = np.where(presence(array), numbers(array.indices).astype(np.int64), -1)
         values = list(map(words.__getitem__, indices.tolist()))
     elif types.is_temporal(array.type):
         values = list(map(_moment, array))
@@ -180,9 +174,8 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
     if array.null_count and (types.is_nested(kind) or types.is_primitive(kind) or _is_tensor(kind)):
         if array.null_count == len(array):
             return [None] * len(array)
-        valid = array.is_valid()
-        present = iter(_values(array.filter(valid), field, limits, inherited))
-        return [next(present) if there else None for there in valid.to_numpy(zero_copy_only=False).tolist()]
+        present = iter(_values(array.drop_null(), field, limits, inherited))
+        return [next(present) if there else None for there in presence(array).tolist()]
     if b"list" not in hints and (column := numeric_column(array, bfloat16=b"bfloat16" in hints)) is not None:
         return replace(column, plain=b"plain" in hints).tolist()
     if b"tensor" in hints:

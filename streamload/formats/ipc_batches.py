@@ -9,13 +9,16 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from streamload.formats.arrow_columns import MEMORY, check_schema, is_text, to_rows
+from streamload.formats.arrow_buffers import is_text
+from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.ipc_messages import Batch
 from streamload.formats.reader import Chunk, ReadOptions, Rows
 from streamload.formats.spans import merged, rows_per_chunk
 from streamload.storage.file import Bytes, Range
 
+BEST_RATIO = 1 << 15
+"""The most that zstd, and so any codec of Arrow's, can compress."""
 _TEXT_RATIO = 3
 _OBJECT = 48
 
@@ -116,7 +119,7 @@ class BatchDecoder:
             for start, length in (each for own in chosen for each in own) if chosen else batch.buffers.tolist():
                 claim = int.from_bytes(body[start : start + min(8, length)], "little", signed=True)
                 check_size(self._name, "a row", claim // max(1, batch.rows), self._options.limits)
-                if claim > length << 15:  # the best that zstd can do
+                if claim > length * BEST_RATIO:
                     raise ValueError("a compressed buffer claims more bytes than it can hold")
 
     def read(self, parts: Sequence[Bytes]) -> Any:

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from streamload.formats.arrow_columns import is_text
+from streamload.formats.arrow_buffers import is_text, offset_dtype
 from streamload.formats.damage import too_large
-from streamload.formats.ipc_batches import BatchDecoder, storage_type
+from streamload.formats.ipc_batches import BEST_RATIO, BatchDecoder, storage_type
 from streamload.formats.ipc_messages import Batch
 from streamload.formats.reader import Limits
 from streamload.storage.file import Bytes, File
 
-READ = 1 << 20
+_READ = 1 << 20
 
 
 def can_slice(kind: Any) -> bool:
@@ -32,7 +32,7 @@ class _Stored:
 
     def read(self, size: int) -> Bytes:
         if len(self._held) < size and self._next < self._stop:
-            more = self._file.read(self._next, min(self._stop, self._next + max(READ, size - len(self._held))))
+            more = self._file.read(self._next, min(self._stop, self._next + max(_READ, size - len(self._held))))
             self._next += len(more)
             self._held = memoryview(b"".join([self._held, more]) if self._held else more)
         data, self._held = self._held[:size], self._held[size:]
@@ -46,11 +46,15 @@ class _Buffer:
     def __init__(self, file: File, start: int, length: int, codec: str | None) -> None:
         self._source: Any = _Stored(file, start, start + length)
         self._bits = np.zeros(0, np.uint8)
-        if codec and length and self._source.read(8) != b"\xff" * 8:  # a length of -1 means "stored as it is"
+        self._left = length
+        # A compressed buffer starts with its full size, or with -1 if it was stored as it is after all.
+        if codec and length and (claim := int.from_bytes(self._source.read(8), "little", signed=True)) != -1:
+            self._left = min(claim, length * BEST_RATIO)
             self._source = pa.CompressedInputStream(pa.PythonFile(self._source, mode="r"), codec)
 
     def take(self, size: int) -> Any:
-        if size < 0 or len(data := self._source.read(size)) != size:
+        self._left -= size
+        if size < 0 or self._left < 0 or len(data := self._source.read(size)) != size:
             raise ValueError("a buffer is shorter than its array")
         return pa.py_buffer(data)
 
@@ -95,8 +99,7 @@ class _Array:
         return array if kind is self._kind else pa.ExtensionArray.from_storage(self._kind, array)
 
     def _offsets(self, count: int, rows: int) -> Any:
-        large = types.is_large_list(self._storage) or self._storage in (pa.large_string(), pa.large_binary())
-        dtype = np.dtype("<i8" if large else "<i4")
+        dtype = offset_dtype(self._storage)
         if not count:
             return np.zeros(1, dtype)
         if self._offset is None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from streamload.columns import Array, Column, Indices, Objects
+from streamload.formats.arrow_buffers import numbers
 from streamload.formats.arrow_columns import MEMORY, numeric_column, python_values
 from streamload.formats.reader import ReadOptions
 
@@ -78,9 +79,9 @@ def _column(array: Any) -> Column | None:
     if leaves.null_count:  # a null and a missing key look alike
         return None
     if pa.types.is_floating(leaves.type):
-        numbers = leaves.to_numpy()
+        values = numbers(leaves)
         # A whole number may have been written as an integer, and pyarrow has more spellings of NaN than Python.
-        if not (np.isfinite(numbers).all() and (np.floor(numbers) != numbers).all()):
+        if not (np.isfinite(values).all() and (np.floor(values) != values).all()):
             return None
     column = numeric_column(array)
     return Objects(python_values(array)) if column is None else replace(column, plain=True)

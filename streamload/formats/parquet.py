@@ -12,20 +12,16 @@ import pyarrow.parquet as pq
 from streamload.errors import ShardError, StreamloadError
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
+from streamload.formats.parquet_footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
 from streamload.storage.file import Bytes, File, Range
 
 _MAGIC = b"PAR1"
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_WIDTHS = dict(enumerate([1, 4, 8, 8, 4, 8]))
+"""By physical type: boolean, int32, int64, int96, float and double."""
 _OBJECT = 48
 _PAGE = 1 << 20
-
-
-def column_range(column: Any) -> Range:
-    # Some writers give 0 for a page that does not exist.
-    start = min(filter(None, (column.data_page_offset, column.dictionary_page_offset)), default=0)
-    return start, start + column.total_compressed_size
 
 
 class _Source:
@@ -79,36 +75,35 @@ class ParquetReader(Reader):
             raise ShardError(f"{file.name} is encrypted Parquet, which cannot be read")
         if file.size < 12 or tail[-4:] != _MAGIC:
             raise damaged(file.name, "it does not end with Parquet's footer")
-        with as_damage(file.name, pa.ArrowException):
-            footer = pq.ParquetReader(MEMORY)
-            footer.open(pa.BufferReader(b"".join([_MAGIC, read_footer(file, tail, 8), tail[-8:]])))
+        with as_damage(file.name, pa.ArrowException, AttributeError):
+            stored, footer = read_footer(file, tail, 8), pq.ParquetReader(MEMORY)
+            footer.open(pa.BufferReader(b"".join([_MAGIC, stored, tail[-8:]])))
             self._metadata, schema = footer.metadata, footer.schema_arrow
             self._names = select(file.name, schema.names, options)
             check_schema([field for field in schema if field.name in self._names], options.limits)
             paths = footer.column_paths
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
-            self._index(file, len(paths))
+            self._index(file, row_groups(stored), len(paths))
 
-    def _index(self, file: File, leaves: int) -> None:
+    def _index(self, file: File, groups: list[RowGroup], leaves: int) -> None:
         units, first = [], 0
         self._groups: list[_Group] = []
-        for index in range(self._metadata.num_row_groups):
-            group = self._metadata.row_group(index)
-            if (rows := group.num_rows) < 0 or group.num_columns != leaves:
+        for index, group in enumerate(groups):
+            rows, columns = group.rows, group.columns
+            if rows < 0 or len(columns) != leaves:
                 raise ValueError(f"row group {index} does not fit the schema")
             if not rows:
                 continue
-            columns = [group.column(leaf) for leaf in range(leaves)]
-            ranges = merged(column_range(columns[leaf]) for leaf in self._leaves)
+            ranges = merged(columns[leaf].range for leaf in self._leaves)
             if any(start < 0 or stop > file.size for start, stop in ranges):
                 raise ValueError(f"row group {index} lies outside the file")
             decoded = sum(self._decoded(columns[leaf], leaf) for leaf in self._leaves)
             check_size(file.name, f"a row of row group {index}", decoded // rows, self._options.limits)
-            stored, size = sum(stop - start for start, stop in ranges), sum(c.total_compressed_size for c in columns)
+            stored, size = sum(stop - start for start, stop in ranges), sum(c.range[1] - c.range[0] for c in columns)
             if is_single(decoded, rows, self._options):
                 units.append(Unit(rows, size, ranges, single=True))
             else:
-                pages = sum(min(2 * _PAGE, columns[leaf].total_uncompressed_size) for leaf in self._leaves)
+                pages = sum(min(2 * _PAGE, columns[leaf].uncompressed) for leaf in self._leaves)
                 # The levels of a chunk's values take as much room as the values.
                 held = pages + min(stored, self._options.block_bytes) + 2 * self._options.block_bytes
                 units.append(Unit(rows, size, ranges if stored <= 2 * _PAGE else (), held=held))
@@ -118,11 +113,11 @@ class ParquetReader(Reader):
             raise ValueError(f"its row groups have {first} rows, and its footer says {self._metadata.num_rows}")
         self.units = units
 
-    def _decoded(self, column: Any, leaf: int) -> int:
-        width = _WIDTHS.get(column.physical_type) or self._metadata.schema.column(leaf).length
+    def _decoded(self, column: ColumnChunk, leaf: int) -> int:
+        width: int = _WIDTHS.get(column.physical_type) or self._metadata.schema.column(leaf).length
         if width > 0:
-            return int(column.num_values * width)
-        return int(column.total_uncompressed_size + column.num_values * _OBJECT)
+            return column.values * width
+        return max(column.uncompressed, column.text_bytes) + column.values * _OBJECT
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         group = self._groups[unit]

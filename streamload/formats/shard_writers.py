@@ -17,7 +17,7 @@ from streamload.formats.ipc_batches import BatchDecoder
 from streamload.formats.ipc_messages import MAGIC, parse_footer, parse_message
 from streamload.formats.json_arrays import to_json
 from streamload.formats.manifest import Record, checksum
-from streamload.formats.parquet import column_range
+from streamload.formats.parquet_footer import row_groups
 from streamload.formats.reader import Limits, ReadOptions
 from streamload.formats.spans import TAIL, read_footer
 from streamload.formats.tar_headers import BLOCK
@@ -121,11 +121,9 @@ class ParquetWriter(_Columnar):
         return pq.ParquetWriter(self._sink, schema, compression=self._compression or "none", use_dictionary=False)
 
     def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
-        with pa.OSFile(self.path) as source:
-            metadata = pq.read_metadata(source)
-        cuts = [max(0, file.size - TAIL)]
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            columns = [column_range(group.column(leaf)) for leaf in range(group.num_columns)]
+        cuts = [tail := max(0, file.size - TAIL)]
+        for group in row_groups(read_footer(file, file.read(tail, file.size), 8)):
+            columns = [column.range for column in group.columns]
             cuts += [*_column_cuts(columns), columns[-1][1]]
         return cuts, {}
 

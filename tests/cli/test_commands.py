@@ -49,8 +49,10 @@ def test_inspect_reports_fields_rows_and_the_padding_that_bucketing_saves(corpus
 
 def test_inspect_estimates_what_it_did_not_read(corpus, monkeypatch):
     monkeypatch.setattr(sys.modules[inspect_command.callback.__module__], "_READ_BYTES", 1)
+    for shard in range(1, 4):
+        saved(corpus, f"{shard}.jsonl.zst", (corpus / "0.jsonl.zst").read_bytes())
     found = report("inspect", corpus)
-    assert (found["rows_read"], found["rows_exact"], found["rows"]) == (64, False, pytest.approx(256, rel=0.3))
+    assert (found["rows_read"], found["rows_exact"], found["rows"]) == (64, False, 256)
     assert report("inspect", corpus, "--all")["rows_read"] == 256
 
 

@@ -7,6 +7,7 @@ import tarfile
 
 import msgpack
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import streamload as sl
@@ -19,6 +20,7 @@ from tests.formats.shards import (
     load,
     megatron_index,
     npy,
+    parquet,
     saved,
     shard_at,
     tar,
@@ -95,6 +97,14 @@ def test_changed_bytes_give_rows_or_a_shard_error(tmp_path, monkeypatch, name):
         options = {"block_bytes": 256} if index % 2 else {"skip": True}
         columns = ("tokens",) if index % 3 else None
         assert gives_rows_or_names_the_shard(shard, MemoryFile(shard.entry, data), columns=columns, **options)
+
+
+def test_a_footer_that_disagrees_with_its_statistics_does_not_end_the_process(tmp_path):
+    data = parquet(pa.table({"tokens": [[1, 2], [3]]}), store_schema=False)
+    optional, required = b"\x25\x02\x18\x07element", b"\x25\x00\x18\x07element"
+    assert optional in data
+    with pytest.raises(sl.ShardError, match=r"a\.parquet"):
+        load(saved(tmp_path, "a.parquet", data.replace(optional, required)))
 
 
 def test_a_changed_megatron_index_gives_rows_or_a_shard_error(tmp_path):
