@@ -94,7 +94,7 @@ def preview(value: Any, depth: int = 0) -> Any:
             return members | ({"...": "..."} if len(value) > len(members) else {})
         return [preview(member, depth + 1) for member in value[:shown]] + ["..."] * (len(value) > shown)
     if isinstance(value, bytes):
-        return f"{value[:16]!r}... ({len(value):,} bytes)" if len(value) > 16 else repr(value)
+        return f"<{len(value):,} bytes: {value[:12].hex(' ')}{' ...' * (len(value) > 12)}>"
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return text[:_SHOWN_LETTERS] + "..." if len(text := str(value)) > _SHOWN_LETTERS else text

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from json import dumps
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 from streamload.columns import BFLOAT16, Array
 from streamload.formats.arrow_columns import HINT
 from streamload.formats.field_types import FieldType
+from streamload.formats.json_arrays import to_json
 
 _TYPES = {
     "null": pa.null(),
@@ -42,11 +42,11 @@ def _field(name: str, values: list[Any], kind: FieldType) -> tuple[Any, Any]:
         fields, arrays = zip(*_members(values, dict(kind.members)), strict=True)
         array = pa.StructArray.from_arrays(arrays, fields=fields, mask=nulls)
     elif kind.kind == "list":
-        member, flat = _field("item", list(chain.from_iterable(filter(None, values))), kind.member)
+        member, flat = _field("item", list(chain.from_iterable(row for row in values if row is not None)), kind.member)
         array = pa.ListArray.from_arrays(_offsets(values), flat, pa.list_(member), mask=nulls)
         hints = ["list" if kind.contains("array", "json") else "plain"]
     elif kind.kind == "json":
-        texts = [None if value is None else dumps(value, ensure_ascii=False) for value in values]
+        texts = [None if value is None else to_json(value).decode() for value in values]
         array, hints = pa.array(texts, pa.string()), ["json"]
     else:
         array = pa.array(values, _TYPES.get(kind.kind))

@@ -17,7 +17,7 @@ from streamload.formats.damage import check_size, too_deep
 from streamload.formats.reader import Limits, Rows
 
 MEMORY = pa.system_memory_pool()
-"""Arrow's default pool keeps what each thread has freed."""
+"""The allocator that numpy uses too, so that each can reuse what the other has freed."""
 
 HINT = b"streamload"
 """The key in a field's metadata under which `Writer` says what Arrow's types cannot: words with spaces between."""

@@ -60,6 +60,8 @@ def check_nesting(value: object, limits: Limits) -> None:
 
 def select(name: str, available: Sequence[str], options: ReadOptions) -> list[str]:
     """The columns to read from a shard that has a schema."""
+    if not available:  # as an empty table is often saved
+        return []
     for column in options.columns or ():
         if column not in available:
             raise FieldError(f"{name} has no column {column!r}; it has {', '.join(map(repr, available))}")

@@ -18,7 +18,7 @@ from streamload.storage.store import Listing, Store
 from streamload.storage.tasks import run_blocking
 
 # Spark and its like start the names of their own files with an underscore.
-_HIDDEN = re.compile(r"(?:^|[/\\])[._]")
+_HIDDEN = re.compile(r"[/\\][._]")
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|notice|checksums|(md5|sha\d+)sums)\b|.*\.(md|crc|md5|sha\d+|tmp|lock)$", re.I
 )
@@ -78,14 +78,14 @@ class _Finder:
     def _listed(self, listing: Listing) -> tuple[list[Shard], list[Entry]]:
         """The shards that a folder's indexes list, and the visible files that no index speaks for."""
         start = len(listing.root)
-        hidden = [bool(_HIDDEN.search(entry.name[start:])) for entry in listing.entries]
+        hidden = [_is_hidden(entry.name[start:]) for entry in listing.entries]
         entries = [entry for entry, hide in zip(listing.entries, hidden, strict=True) if not hide]
         indexes = [
             entry
             for entry, hide in zip(listing.entries, hidden, strict=True)
             if (hide or entry.name.endswith(".json"))
             and (basename(entry.name) in INDEXES or basename(entry.name).startswith(UNFINISHED))
-            and not _HIDDEN.search(os.path.dirname(entry.name[start:]))
+            and not _is_hidden(os.path.dirname(entry.name[start:]))
         ]
         present = {entry.name: entry for entry in listing.entries} if indexes else {}
         shards: dict[str, Shard] = {}
@@ -126,10 +126,10 @@ class _Finder:
         present = {kind for _, kind in known}
         for kinds in self._preferences()[: 1 if strict else None]:
             if kinds & present:
-                chosen = [(entry, kind) for entry, kind in known if kind in kinds]
+                chosen = [each for each in known if each[1] in kinds]
                 if len(kinds & present - {"idx"}) > 1:
                     _refuse_twins(chosen, path)
-                return [(entry, kind) for entry, kind in chosen if kind or not _NO_DATA.match(basename(entry.name))]
+                return [each for each in chosen if each[1] or not _NO_DATA.match(basename(each[0].name))]
         return []
 
     def _preferences(self) -> list[set[str | None]]:
@@ -188,6 +188,10 @@ class _Finder:
         except (NotFoundError, DeniedError):
             return False
         return True
+
+
+def _is_hidden(path: str) -> bool:
+    return path.startswith((".", "_")) or _HIDDEN.search(path) is not None
 
 
 def _visible_matches(entries: list[Entry]) -> list[Entry]:

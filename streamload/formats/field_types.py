@@ -117,6 +117,15 @@ def _frozen_list(values: list[Any] | tuple[Any, ...]) -> tuple[list[Any], FieldT
     return [each[0] for each in members], FieldType("list", members=(("", member),)), 4 + sum(m[2] for m in members)
 
 
+def _as_list(kind: FieldType) -> FieldType:
+    if kind.kind == "list":
+        return kind
+    member = replace(kind, shape=(None, *kind.shape[2:]) if len(kind.shape) > 1 else ())
+    if not member.shape:
+        member = {"int64": _LONG, "float64": _FLOAT, "bool": _BOOL}.get(kind.dtype, member)
+    return FieldType("list", members=(("", member),))
+
+
 def merged(old: FieldType, new: FieldType) -> FieldType:
     """The type that holds the values of both unchanged, but for ints among floats. Raises if there is none."""
     if old is new or old == new or new.kind == "null":
@@ -127,6 +136,8 @@ def merged(old: FieldType, new: FieldType) -> FieldType:
         return new if old == _INT else old
     if old.kind == new.kind == "array" and old.dtype == new.dtype and len(old.shape) == len(new.shape):
         return replace(old, shape=tuple(a if a == b else None for a, b in zip(old.shape, new.shape, strict=True)))
+    if {old.kind, new.kind} == {"array", "list"} and (old.shape or new.shape):  # jagged rows among regular ones
+        return merged(_as_list(old), _as_list(new))
     both_json = old.is_json and new.is_json
     if old.kind == new.kind and old.members:
         before, after = dict(old.members), dict(new.members)

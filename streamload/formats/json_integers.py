@@ -31,19 +31,20 @@ def parse_integers(text: Array, starts: Indices, stops: Indices) -> dict[str, Co
         return None
 
     text = text[starts[0] : stops[-1]]
-    digits = np.empty(len(text) + _WORD, np.uint8)
+    padded = np.empty(1 + len(text) + _WORD, np.uint8)
+    digits = padded[1:]
     np.subtract(text, ord("0"), out=digits[: len(text)])
-    digits[len(text) :] = 0xFF
-    inside, minus = digits < 10, digits == _MINUS
+    padded[0] = digits[len(text) :] = 0xFF
+    inside, minus = padded < 10, padded == _MINUS
     if signs := np.count_nonzero(minus):
         inside |= minus
-    edges = np.flatnonzero(inside[1:] != inside[:-1])
-    begins, ends = edges[::2] + 1, edges[1::2] + 1
+    begins, ends = np.flatnonzero(inside[1:] > inside[:-1]), np.flatnonzero(inside[1:] < inside[:-1])
     if text[ends[-1] :].tobytes() != tail:
         return None
 
-    joined = _unaligned(text, f"<u{len(comma)}")[ends[:-1]] == int.from_bytes(comma, "little")
-    joined &= begins[1:] - ends[:-1] == len(comma)
+    joined = begins[1:] - ends[:-1] == len(comma)
+    for offset, letter in enumerate(comma):
+        joined &= text[offset:].take(ends[:-1]) == letter
     firsts = np.append(0, np.flatnonzero(~joined) + 1)
     if len(firsts) != len(starts) * len(sample):
         return None
@@ -93,7 +94,7 @@ def _numbers(digits: Array, begins: Indices, ends: Indices, signs: int) -> Indic
     lengths = ends - begins
     longest = lengths.max()
     words = _unaligned(digits, "<u8")[begins]
-    if lengths.min() < 1 or longest > _LONGEST or ((words.view(np.uint8)[::_WORD] == 0) & (lengths > 1)).any():
+    if lengths.min() < 1 or longest > _LONGEST or (lengths[digits.take(begins) == 0] > 1).any():
         return None
     long = np.flatnonzero(lengths > _WORD) if longest > _WORD else np.arange(0)
     values = _word_values(words, lengths)

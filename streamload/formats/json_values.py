@@ -22,7 +22,8 @@ def parse_exactly(text: str, limits: Limits) -> Any:
     except RecursionError:
         raise too_deep(limits) from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg}: character {error.pos + 1})") from None
+        near = text[max(0, error.pos - 10) : error.pos + 20]
+        raise ValueError(f"it is not JSON ({error.msg}: character {error.pos + 1}, near {near!r})") from None
 
 
 def parse(data: Bytes, limits: Limits) -> Any:

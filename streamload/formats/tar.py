@@ -18,6 +18,8 @@ from streamload.formats.tar_samples import Samples, SeenKeys, group
 from streamload.storage.file import File
 
 KEY = "__key__"
+_PASSED_OVER = 1 << 26
+"""Room for the headers, folders and hidden files among one sample's members."""
 
 
 class TarReader(Reader):
@@ -60,7 +62,9 @@ class TarReader(Reader):
                 end = int(samples.starts[last] + samples.sizes[last] + BLOCK - 1) // BLOCK * BLOCK
                 return np.frombuffer(content.take(end), np.uint8), samples.head(count)
             what = f"sample {samples.keys[0]!r}" if samples.keys else "a member"
-            check_size(self._name, what, max(size, int(samples.sizes.sum())), self._options.limits)
+            check_size(
+                self._name, what, max(size, int(samples.sizes.sum()), position - _PASSED_OVER), self._options.limits
+            )
             if not samples.keys and len(seen.starts) > 1:  # nothing but files that are passed over
                 end = int(seen.starts[-2] + seen.sizes[-2] + BLOCK - 1) // BLOCK * BLOCK
                 return np.frombuffer(content.take(end), np.uint8), samples

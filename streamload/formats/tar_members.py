@@ -4,13 +4,14 @@ import gzip
 import io
 import tarfile
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from streamload.formats import tar_fields
-from streamload.formats.field_types import FieldType
+from streamload.formats.field_types import FieldType, frozen
 from streamload.formats.json_arrays import to_json
 from streamload.formats.tar_headers import BLOCK
 
@@ -23,14 +24,24 @@ def check_key(key: object) -> str:
     return key
 
 
-def pack(key: str, field: str, value: Any, kind: FieldType) -> tuple[str, bytes]:
-    """The field's name in the tar, which has a suffix for its type, and the member with its header."""
+def pack(key: str, field: str, value: Any) -> Iterator[tuple[str, bytes]]:
+    """Members with their headers, each with its field's name in the tar, which has a suffix for its type."""
     if not field or "/" in field or "\0" in field:
         raise ValueError("a tar's field needs a name, without a slash")
+    value, kind, _ = frozen(value)
+    if kind.kind != "array" and kind.contains("array") and not _is_npz(kind):
+        for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+            if member is not None:
+                yield from pack(key, f"{field}.{name}", member)
+        return
     field, data = _encoded(field, value, kind)
     header = tarfile.TarInfo(f"{key}.{field}")
     header.size = len(data)
-    return field.lower(), b"".join([header.tobuf(tarfile.PAX_FORMAT), data, bytes(-len(data) % BLOCK)])
+    yield field.lower(), b"".join([header.tobuf(tarfile.PAX_FORMAT), data, bytes(-len(data) % BLOCK)])
+
+
+def _is_npz(kind: FieldType) -> bool:
+    return kind.kind == "dict" and all(member.kind == "array" for _, member in kind.members)
 
 
 def _encoded(field: str, value: Any, kind: FieldType) -> tuple[str, bytes]:
@@ -48,10 +59,8 @@ def _encoded(field: str, value: Any, kind: FieldType) -> tuple[str, bytes]:
     if kind.kind == "array":
         np.save(buffer := io.BytesIO(), value)
         return named("npy"), buffer.getvalue()
-    if kind.kind == "dict" and all(member.kind == "array" for _, member in kind.members):
+    if _is_npz(kind):
         return named("npz"), _zipped(value)
-    if kind.contains("array"):
-        raise TypeError("a tar holds an array, or a dict of arrays, but no array inside anything else")
     if kind.contains("bytes") or suffix in tar_fields.MSGPACK:
         return named(*tar_fields.MSGPACK), msgpack.packb(value, default=str)
     if kind.kind == "str" and suffix not in tar_fields.JSON and not value.startswith("\ufeff"):

@@ -136,15 +136,16 @@ class Writer:
             key = tar_members.check_key(sample.get(KEY, f"{self._folder.number:03d}-{self.rows:09d}"))
             if key == self._last_key:
                 raise ValueError("the row before it has the same key, and the two would be read as one")
-            for name, value in sample.items():
-                if name != KEY and value is not None:
-                    field, member = tar_members.pack(key, name, *frozen(value)[:2])
+            fields = {name: value for name, value in sample.items() if name != KEY}
+            # A sample needs a member to exist, so nulls are written where it has nothing else.
+            for name in [name for name, value in fields.items() if value is not None] or fields:
+                for field, member in tar_members.pack(key, name, fields[name]):
                     if members.setdefault(field, member) is not member:
                         raise ValueError(f"another field is also stored as {field!r}")
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise self._refusal(name, error) from None
         if not members:
-            raise FieldError(f"row {self.rows} has no value, and a tar has no way to store that")
+            raise FieldError(f"row {self.rows} has nothing but its key, and a tar has no way to store that")
         self._last_key = key
         packed = b"".join(members.values())
         return packed, len(packed)

@@ -89,7 +89,7 @@ def test_a_streams_dictionary_may_grow_or_be_replaced(tmp_path, deltas):
 def test_shards_may_be_empty_or_differ_in_order_and_width(tmp_path, name):
     first = pa.table({"id": pa.array([1], pa.int32()), "tokens": pa.array([[1, 2]], pa.list_(pa.int16()))})
     second = pa.table({"tokens": [[2**40]], "extra": ["x"], "id": [2]})
-    for index, table in enumerate([first.slice(0, 0), first, second]):
+    for index, table in enumerate([pa.table({}), first.slice(0, 0), first, second]):
         saved(tmp_path, f"{index}{name}", WRITERS[name](table))
     samples = load(tmp_path, columns=["id", "tokens"])
     assert [(sample["id"], sample["tokens"].tolist()) for sample in samples] == [(1, [1, 2]), (2, [2**40])]

@@ -163,5 +163,7 @@ def test_skipping_goes_on_after_a_cut_shard(tmp_path, caplog, name):
         saved(tmp_path, f"{index}{name}", data)
     with pytest.raises(sl.ShardError, match=f"1{name}"):
         load(tmp_path)
-    assert len(load(tmp_path, on_error="skip")) == (5 if name.endswith(".jsonl") else 4)
+    with sl.Loader(sl.read(tmp_path, on_error="skip"), batch_size=8, collate=list) as loader:
+        assert sum(map(len, loader)) == (5 if name.endswith(".jsonl") else 4)
+        assert loader.stats().skipped == 1
     assert f"1{name}" in caplog.text

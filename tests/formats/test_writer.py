@@ -77,6 +77,24 @@ def test_a_tar_gives_each_field_a_suffix_for_its_type(tmp_path):
     assert exact([{name.split(".")[0]: value for name, value in each.items()} for each in loaded]) == exact(samples)
 
 
+def test_a_tar_spreads_arrays_among_other_values_over_several_fields(tmp_path):
+    wave = np.ones(3, np.float32)
+    samples = [{"__key__": "a", "audio": {"array": wave, "rate": 8000, "path": None}}, {"__key__": "b", "audio": None}]
+    expected = [
+        {"__key__": "a", "audio.array.npy": wave, "audio.rate.json": 8000},
+        {"__key__": "b", "audio.json": None},
+    ]
+    assert exact(load(write(tmp_path, samples, format="tar"))) == exact(expected)
+
+
+@pytest.mark.parametrize("format", TYPED)
+def test_jagged_rows_may_lie_among_arrays(tmp_path, format):
+    short, long = np.ones(1, np.int32), np.ones(2, np.int32)
+    samples = [{"a": np.stack([long, long]), "b": np.arange(2)}, {"a": [short, long], "b": [None, 1]}]
+    expected = [{"a": [long, long], "b": [0, 1]}, samples[1]]
+    assert exact(load(write(tmp_path, samples, format=format))) == exact(expected)
+
+
 def test_a_tars_own_names_are_kept(tmp_path):
     samples = [{"__key__": "a.b/" + "c" * 200, "cls": 1, "txt.gz": "x", "json": "y", "mp": [b"z"], "png": b"image"}]
     assert load(write(tmp_path, samples, format="tar", compression="gzip")) == samples
