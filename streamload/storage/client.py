@@ -80,7 +80,8 @@ class Client:
             connector=self._connector,
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=1 << 20,
+            # Small, so that aiohttp stops reading a body early and leaves the rest to `receive_into`.
+            read_bufsize=1 << 14,
             max_field_size=1 << 16,
             max_line_size=1 << 16,
             headers={"user-agent": "streamload", "accept-encoding": "identity"},

@@ -128,13 +128,14 @@ class RemoteFile(File):
         try:
             while position < stop:
                 allowed = min(window, self._read_ahead.allowance(stream))
-                step = min(max(allowed // 8, _SMALLEST_PART), self._part_size)
+                step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
                 while asked < stop and (not ahead or asked + step - position <= allowed):
                     ahead.append(self._request([(asked, min(asked + step, stop))]))
                     asked = min(asked + step, stop)
                 self._read_ahead.hold(stream, asked - position)
-                if not ahead[0].done():
-                    # Only a reader that has to wait gets more, and only in proportion to what it has taken.
+                # Small requests are costly, so every reader works up to whole parts. Only one that has to wait gets
+                # more, and always in proportion to what it has taken.
+                if window < 2 * self._part_size or not ahead[0].done():
                     window = min(2 * window, first_window + 2 * (position - start))
                 [(_, data)] = ahead[0].result().pieces
                 ahead.popleft()

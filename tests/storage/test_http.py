@@ -182,7 +182,7 @@ def test_the_end_of_a_pass_frees_blocked_readers_and_every_socket(serve, certifi
             file = await session.open(entries(store, f"{server.url}/a.bin")[0])
             server.rule = lambda request: Send(fault="stall", after=after)
             reads.extend([executor.submit(file.read, 100, 200), executor.submit(streamed, file)])
-            while len(server.requests) < 6:
+            while len(server.requests) < 4:
                 await anyio.sleep(0.01)
             reads.append(file)
             if ending != "leave":

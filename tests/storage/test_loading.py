@@ -129,6 +129,15 @@ def test_parquet_fetches_only_the_columns_asked_for(server):
     assert server.sent < (server.root / "a.parquet").stat().st_size / 20
 
 
+def test_a_row_group_larger_than_a_block_is_read_once_and_alike(server):
+    rng = np.random.default_rng(0)
+    blobs = [rng.bytes(rng.integers(4000)) for _ in range(3000)]
+    table = pa.table({"id": np.arange(3000), "blob": blobs, "value": rng.random(3000)})
+    pq.write_table(table, server.root / "a.parquet", use_dictionary=False, data_page_size=100_000, write_batch_size=8)
+    assert epochs(f"{server.url}/a.parquet") == epochs(server.root / "a.parquet")
+    assert server.sent < 1.1 * (server.root / "a.parquet").stat().st_size
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "tar"])
 def test_the_first_batch_does_not_touch_every_shard(server, suffix):
     write_shard(server.root / f"one.{suffix}", 0)
