@@ -37,10 +37,10 @@ def write_parquet(folder: Path, tokens: pa.LargeListArray) -> None:
     pq.write_table(pa.table({"tokens": tokens}), folder / "a.parquet", row_group_size=len(tokens), compression="zstd")
 
 
-def write_arrow(folder: Path, tokens: pa.LargeListArray, opener: Callable, batch_rows: int | None = None) -> None:
+def write_arrow(folder: Path, tokens: pa.LargeListArray, opener: Callable) -> None:
     table = pa.table({"tokens": tokens})
     with opener(str(folder / "a.arrow"), table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
-        writer.write_table(table, max_chunksize=batch_rows)
+        writer.write_table(table)
 
 
 def arrays(tokens: pa.LargeListArray) -> list[np.ndarray]:
@@ -76,7 +76,7 @@ def write_flat(folder: Path, tokens: pa.LargeListArray) -> None:
 FORMATS = {
     "parquet": write_parquet,
     "arrow": partial(write_arrow, opener=pa.ipc.new_file),
-    "arrow-stream": partial(write_arrow, opener=pa.ipc.new_stream, batch_rows=1000),
+    "arrow-stream": partial(write_arrow, opener=pa.ipc.new_stream),
     "writer": write_samples,
     "jsonl.zst": partial(write_samples, format="jsonl"),
     "tar.zst": partial(write_samples, format="tar", compression="zstd"),

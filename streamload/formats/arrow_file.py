@@ -1,6 +1,6 @@
 """Arrow IPC files (Feather). A record batch is a unit."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +11,12 @@ import pyarrow as pa
 from streamload.errors import ShardError
 from streamload.formats.arrow_stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
-from streamload.formats.ipc_batches import BatchDecoder
+from streamload.formats.ipc_batches import HUGE, BatchDecoder
 from streamload.formats.ipc_messages import BATCH, MAGIC, Batch, Block, parse_footer, parse_message
-from streamload.formats.ipc_slices import can_slice, slices
+from streamload.formats.ipc_slices import sliced_chunks
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
-from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
+from streamload.formats.spans import TAIL, is_single, merged, read_footer
 from streamload.storage.file import Bytes, File, Range
-
-_HUGE = 1 << 23
-"""A larger batch is not decoded whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +66,6 @@ class ArrowReader(Reader):
                 self._places = _recorded(footer.batches, shard.info)
             else:
                 self._places = self._indexed(footer.batches, file)
-        chosen = [self._decoder.schema.field(index).type for index in self._decoder.chosen]
-        self._sliceable = self._decoder.knows_layout and not footer.big_endian and all(map(can_slice, chosen))
         self.units = [self._unit(place) for place in self._places]
 
     def _indexed(self, blocks: list[Block], file: File) -> list[_Place]:
@@ -88,33 +83,26 @@ class ArrowReader(Reader):
         size = place.block.stop - place.block.start
         if is_single(place.decoded, place.rows, self._options):
             return Unit(place.rows, size, merged([*self._dictionaries, *place.ranges]), single=True)
-        if self._is_huge(place):
-            return Unit(place.rows, size, held=min(place.decoded, _HUGE))
+        if self._decoder.reads_in_slices(place.decoded):
+            return Unit(place.rows, size, held=min(place.decoded, HUGE))
         return Unit(
-            place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < _HUGE else (), held=place.decoded
+            place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < HUGE else (), held=place.decoded
         )
-
-    def _is_huge(self, place: _Place) -> bool:
-        return self._sliceable and place.decoded > _HUGE
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         if self._stream is not None:
             yield from self._stream.chunks(unit, file)
         elif self.units[unit].single:
             yield Chunk(1.0, partial(self._decode, self._places[unit], file))
-        elif self._is_huge(place := self._places[unit]):
-            yield from self._slices(place, file)
+        elif self._decoder.reads_in_slices((place := self._places[unit]).decoded):
+            with as_damage(self._name, pa.ArrowException):
+                block = place.block
+                batch = _batch(place.metadata or file.read(block.start, block.body), block)
+                yield from sliced_chunks(
+                    self._decoder, batch, file, block.body, place.first, place.decoded, self._options
+                )
         else:
             yield from self._decoder.slices(self._read(place, file)[0], place.first, place.decoded)
-
-    def _slices(self, place: _Place, file: File) -> Iterator[Chunk]:
-        block, done = place.block, 0
-        step = rows_per_chunk(place.decoded, place.rows, self._options)
-        with as_damage(self._name, pa.ArrowException):
-            batch = _batch(place.metadata or file.read(block.start, block.body), block)
-            for piece in slices(self._decoder, batch, file, block.body, step, self._options.limits):
-                first, done = place.first + done, done + piece.num_rows
-                yield Chunk(done / batch.rows, partial(self._decoder.rows, piece, first, 0))
 
     def _decode(self, place: _Place, file: File) -> Rows:
         table, backing = self._read(place, file)

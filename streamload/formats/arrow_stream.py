@@ -10,6 +10,7 @@ from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size
 from streamload.formats.ipc_batches import BatchDecoder
 from streamload.formats.ipc_messages import BATCH, MAGIC, SCHEMA, Batch, Message, metadata_size, parse_message
+from streamload.formats.ipc_slices import sliced_chunks
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
 from streamload.formats.spans import is_single
 from streamload.storage.file import Bytes, File
@@ -25,15 +26,15 @@ class ArrowStreamReader(Reader):
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         with Content(file, self._options) as content, as_damage(self._name, pa.ArrowException):
             content.fill(8)
-            has_footer = content.peek(len(MAGIC)) == MAGIC
-            if has_footer:
+            head = bytes(content.peek(8))
+            if head.startswith(MAGIC):
                 content.take(8)
             if (first := _peek(content)) is None or first[0].kind != SCHEMA:
                 raise ValueError("it does not start with an Arrow schema")
             decoder = BatchDecoder(self._name, _take(content, first[1]), self._options)
-            yield from self._batches(content, decoder, has_footer)
+            yield from self._batches(content, decoder, file, head)
 
-    def _batches(self, content: Content, decoder: BatchDecoder, has_footer: bool) -> Iterator[Chunk]:
+    def _batches(self, content: Content, decoder: BatchDecoder, file: File, head: bytes) -> Iterator[Chunk]:
         dictionaries: list[tuple[int, bytes]] = []
         parts: list[Bytes] = []
         batches: list[tuple[Batch, Bytes]] = []
@@ -44,7 +45,8 @@ class ArrowStreamReader(Reader):
             if (batch := message.batch) is None:
                 raise ValueError("a second schema follows the first")
             needed = decoder.needs(batch, message.body)[1] if message.kind == BATCH else 0
-            large = not is_single(needed, batch.rows, self._options)
+            held = max(needed, message.body)
+            large = message.kind == BATCH and not is_single(held, batch.rows, self._options)
             if rows and (large or decoded >= self._options.block_bytes):
                 share = content.share()
                 yield Chunk(share, partial(self._decode, decoder, parts, batches, first))
@@ -52,27 +54,32 @@ class ArrowStreamReader(Reader):
             if not parts:
                 parts = [data for _, data in dictionaries]
             check_size(self._name, "a row", message.body // max(1, batch.rows), self._options.limits)
-            data = _take(content, size + message.body)
-            if message.kind != BATCH:
-                kept = [each for each in dictionaries if message.delta or each[0] != message.dictionary]
-                dictionaries = [*kept, (message.dictionary, bytes(data))]
-                parts.append(dictionaries[-1][1])
-            elif large:
-                decoder.check_claims(batch, data[size:])
-                table = decoder.read([*parts, data])
+            if large:
+                body = content.taken + size
+                # Slices are read from the file itself, so it must not be compressed as a whole.
+                if decoder.reads_in_slices(held) and file.read(0, len(head)) == head:
+                    content.jump(size + message.body)
+                    pieces = sliced_chunks(decoder, batch, file, body, first, needed, self._options)
+                else:
+                    data = _take(content, size + message.body)
+                    decoder.check_claims(batch, data[size:])
+                    pieces = decoder.slices(decoder.read([*parts, data]), first, needed)
                 if _peek(content) is None:
-                    _finish(content, has_footer)
+                    _finish(content, head)
                 start, share = share, content.share()
-                for chunk in decoder.slices(table, first, needed):
+                for chunk in pieces:
                     yield Chunk(share if chunk.end == 1 else start + (share - start) * chunk.end, chunk.decode)
                 parts, batches, first = [], [], first + batch.rows
-                del table
-            else:
-                parts.append(data)
+            elif message.kind == BATCH:
+                parts.append(data := _take(content, size + message.body))
                 batches.append((batch, data[size:]))
                 rows, decoded = rows + batch.rows, decoded + max(needed, len(data))
+            else:
+                kept = [each for each in dictionaries if message.delta or each[0] != message.dictionary]
+                dictionaries = [*kept, (message.dictionary, bytes(_take(content, size + message.body)))]
+                parts.append(dictionaries[-1][1])
         if share < 1:
-            _finish(content, has_footer)
+            _finish(content, head)
             yield Chunk(1.0, partial(self._decode, decoder, parts, batches, first))
 
     def _decode(
@@ -109,10 +116,10 @@ def _take(content: Content, size: int) -> memoryview:
     return content.take(size)
 
 
-def _finish(content: Content, has_footer: bool) -> None:
+def _finish(content: Content, head: bytes) -> None:
     if len(content):
         content.take(metadata_size(content.peek(8))[0])
-    if not has_footer:
+    if not head.startswith(MAGIC):
         if content.fill(1):
             raise ValueError("more bytes follow the stream's end")
     elif content.fill(_LARGEST_METADATA) or bytes(content.take(len(content))[-len(MAGIC) :]) != MAGIC:

@@ -45,8 +45,8 @@ def named_codec(name: str) -> str | None:
 class _Cursor:
     """Stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
 
-    def __init__(self, pieces: Iterator[Bytes]) -> None:
-        self._pieces, self._held, self.position = pieces, memoryview(b""), 0
+    def __init__(self, pieces: Iterator[Bytes], position: int = 0) -> None:
+        self._pieces, self._held, self.position = pieces, memoryview(b""), position
 
     def peek(self, size: int) -> memoryview:
         if (have := len(self._held)) < size:
@@ -81,7 +81,7 @@ class _Cursor:
 
 def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
     """The file's content, decompressed if it starts as a compressed file does. A cut or damaged frame raises."""
-    step = min(max(options.block_bytes // 16, 1 << 14), 1 << 18)
+    step = _step(options)
     with closing(file.stream()) as pieces, as_damage(file.name, zstandard.ZstdError, zlib.error, lzma.LZMAError):
         cursor = _Cursor(pieces)
         cursor.pass_skippable_frames()
@@ -94,8 +94,22 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
         elif expected := named_codec(file.name):
             raise damaged(file.name, f"it does not start as {expected} does. If it is not compressed, rename it")
         else:
-            while data := cursor.take(step):
-                yield data, cursor.position
+            yield from _plain(cursor, step)
+
+
+def plain_bursts(file: File, start: int, options: ReadOptions) -> Generator[Burst, None, None]:
+    """The rest of a file that is not compressed."""
+    with closing(file.stream(start)) as pieces:
+        yield from _plain(_Cursor(pieces, start), _step(options))
+
+
+def _step(options: ReadOptions) -> int:
+    return min(max(options.block_bytes // 16, 1 << 14), 1 << 18)
+
+
+def _plain(cursor: _Cursor, step: int) -> Iterator[Burst]:
+    while data := cursor.take(step):
+        yield data, cursor.position
 
 
 def _window_error(name: str, options: ReadOptions) -> ShardError:

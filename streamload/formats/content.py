@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from streamload.formats.compression import bursts
+from streamload.formats.compression import bursts, plain_bursts
 from streamload.formats.reader import ReadOptions, Unit
 from streamload.storage.file import Bytes, File
 
@@ -23,7 +23,7 @@ class Content:
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.buffer, self.start = b"", 0
         self.taken = 0
-        self._size, self._bursts = file.size, bursts(file, options)
+        self._file, self._options, self._bursts = file, options, bursts(file, options)
         self._marks: deque[tuple[int, float]] = deque([(0, 0.0)])
         self._share = 0.0
 
@@ -66,6 +66,15 @@ class Content:
         self.taken += len(data)
         return data
 
+    def jump(self, size: int) -> None:
+        """Passes over bytes without fetching them. Only for a file that is not compressed."""
+        self._bursts.close()
+        self.buffer, self.start, self.taken = b"", 0, self.taken + size
+        if self.taken > self._file.size:
+            raise EOFError("it ends inside a record")
+        self._bursts = plain_bursts(self._file, self.taken, self._options)
+        self._marks = deque([(self.taken, self.taken)])
+
     def share(self) -> float:
         """The share of the stored bytes behind what was taken: more at each call, and 1.0 once nothing is left."""
         if not self.fill(1):
@@ -75,7 +84,7 @@ class Content:
             marks.popleft()
         (start, stored_start), (stop, stored_stop) = marks[0], marks[1]
         stored = stored_start + (stored_stop - stored_start) * (self.taken - start) / (stop - start)
-        self._share = min(max(stored / self._size, math.nextafter(self._share, 1.0)), _BEFORE_THE_END)
+        self._share = min(max(stored / self._file.size, math.nextafter(self._share, 1.0)), _BEFORE_THE_END)
         return self._share
 
     def _next(self) -> Bytes | None:

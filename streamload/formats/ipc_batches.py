@@ -12,11 +12,13 @@ from pyarrow import types
 from streamload.formats.arrow_buffers import is_text
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, select
-from streamload.formats.ipc_messages import Batch
+from streamload.formats.ipc_messages import Batch, parse_message
 from streamload.formats.reader import Chunk, ReadOptions, Rows
 from streamload.formats.spans import merged, rows_per_chunk
 from streamload.storage.file import Bytes, Range
 
+HUGE = 1 << 23
+"""A larger batch is not decoded whole, if it can be helped."""
 BEST_RATIO = 1 << 15
 """The most that zstd, and so any codec of Arrow's, can compress."""
 _TEXT_RATIO = 3
@@ -25,6 +27,11 @@ _OBJECT = 48
 
 def storage_type(kind: Any) -> Any:
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def _has_dictionary(kind: Any) -> bool:
+    kind = storage_type(kind)
+    return types.is_dictionary(kind) or any(_has_dictionary(kind.field(i).type) for i in range(kind.num_fields))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +95,11 @@ class BatchDecoder:
             self._nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
         except NotImplementedError:  # unions and views: their batches are read whole
             self._nodes = []
+        plain = not any(_has_dictionary(self.schema.field(index).type) for index in self.chosen)
+        self._sliceable = plain and bool(self._nodes) and not parse_message(self._message).big_endian
 
-    @property
-    def knows_layout(self) -> bool:
-        return bool(self._nodes)
+    def reads_in_slices(self, decoded: int) -> bool:
+        return self._sliceable and decoded > HUGE
 
     def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[list[int]]]]:
         """Each stored array with its length and its buffers. Nothing where the layout is not known."""

@@ -64,7 +64,6 @@ class Footer:
     """As the message that starts a stream."""
     dictionaries: list[Block]
     batches: list[Block]
-    big_endian: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +83,7 @@ class Message:
     batch: Batch | None = None
     dictionary: int = 0
     delta: bool = False
+    big_endian: bool = False
 
 
 def metadata_size(prefix: Bytes) -> tuple[int, int]:
@@ -99,9 +99,9 @@ def parse_message(data: Bytes) -> Message:
     kind, body = root.number(1, "B"), root.number(3, "q")
     if body < 0 or kind not in (SCHEMA, DICTIONARY, BATCH):
         raise ValueError("a message is neither a schema, a dictionary nor a record batch")
-    if kind == SCHEMA:
-        return Message(kind, body)
     header = root.table(2)
+    if kind == SCHEMA:
+        return Message(kind, body, big_endian=bool(header.number(0, "h")))
     if kind == BATCH:
         return Message(kind, body, _batch(header, body))
     return Message(kind, body, _batch(header.table(1), body), header.number(0, "q"), bool(header.number(2, "B")))
@@ -127,5 +127,4 @@ def parse_footer(footer: bytes, file_size: int) -> Footer:
     slots = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
     table = struct.pack("<ihBxI4x", 12, root.number(0, "h"), SCHEMA, 8 + root.table(1).position)
     message = slots + table + footer + bytes(-len(footer) % 8)
-    big_endian = bool(root.table(1).number(0, "h"))
-    return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches, big_endian)
+    return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches)

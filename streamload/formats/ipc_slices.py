@@ -1,6 +1,7 @@
 """Reads a huge record batch a few rows at a time, by going through all of its buffers side by side."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,11 @@ from streamload.formats.arrow_buffers import is_text, offset_dtype
 from streamload.formats.damage import too_large
 from streamload.formats.ipc_batches import BEST_RATIO, BatchDecoder, storage_type
 from streamload.formats.ipc_messages import Batch
-from streamload.formats.reader import Limits
+from streamload.formats.reader import Chunk, Limits, ReadOptions
+from streamload.formats.spans import rows_per_chunk
 from streamload.storage.file import Bytes, File
 
 _READ = 1 << 20
-
-
-def can_slice(kind: Any) -> bool:
-    kind = storage_type(kind)
-    return not types.is_dictionary(kind) and all(can_slice(kind.field(i).type) for i in range(kind.num_fields))
 
 
 class _Stored:
@@ -116,8 +113,10 @@ class _Array:
         return offsets
 
 
-def slices(decoder: BatchDecoder, batch: Batch, file: File, body: int, step: int, limits: Limits) -> Iterator[Any]:
-    """The chosen columns as record batches of `step` rows. `body` is where the batch's body starts in the file."""
+def sliced_chunks(
+    decoder: BatchDecoder, batch: Batch, file: File, body: int, first: int, decoded: int, options: ReadOptions
+) -> Iterator[Chunk]:
+    """Chunks that end at shares of the batch's rows. `body` is where its body starts in the file."""
     if not any(decoder.buffers(batch)):
         raise ValueError("a record batch does not fit the schema")
     stored = (
@@ -126,9 +125,10 @@ def slices(decoder: BatchDecoder, batch: Batch, file: File, body: int, step: int
         if node.column in decoder.chosen
     )
     schema = pa.schema([decoder.schema.field(index) for index in decoder.chosen])
-    columns = [_Array(field.type, stored, limits) for field in schema]
+    columns = [_Array(field.type, stored, options.limits) for field in schema]
+    step = rows_per_chunk(decoded, batch.rows, options)
     for start in range(0, batch.rows, step):
         rows = min(step, batch.rows - start)
         piece = pa.RecordBatch.from_arrays([column.take(rows, rows) for column in columns], schema=schema)
         piece.validate(full=True)
-        yield decoder.ordered(piece)
+        yield Chunk((start + rows) / batch.rows, partial(decoder.rows, decoder.ordered(piece), first + start, 0))

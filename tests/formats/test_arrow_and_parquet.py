@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import streamload as sl
-from streamload.formats import arrow_file
+from streamload.formats import ipc_batches
 from streamload.formats.arrow_columns import MEMORY
 from tests.formats.shards import MemoryFile, arrow, chunks, decoded, exact, load, parquet, saved, shard_at
 
@@ -109,7 +109,7 @@ def test_other_columns_are_not_fetched(tmp_path, name):
     assert sum(file.reads) < 12_000
 
 
-@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("name", WRITERS)
 def test_a_huge_group_of_rows_is_never_in_memory_whole(tmp_path, name):
     values = np.random.default_rng(0).integers(0, 1 << 62, 5_000_000)
     table = pa.table({"tokens": pa.ListArray.from_arrays(np.arange(0, len(values) + 1, 100), values)})
@@ -124,14 +124,15 @@ def test_a_huge_group_of_rows_is_never_in_memory_whole(tmp_path, name):
 
 
 @pytest.mark.parametrize("compression", [None, "lz4", "zstd"])
-def test_slices_of_a_huge_batch_equal_the_whole(tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(arrow_file, "_HUGE", 0)
+@pytest.mark.parametrize("opener", [pa.ipc.new_file, pa.ipc.new_stream], ids=["file", "stream"])
+def test_slices_of_a_huge_batch_equal_the_whole(tmp_path, monkeypatch, compression, opener):
+    monkeypatch.setattr(ipc_batches, "HUGE", 0)
     table = pa.concat_tables([TABLE.drop_columns("dictionary")] * 70).combine_chunks()
     table = table.append_column("map", pa.array([[("k", 1)], None] * 105, pa.map_(pa.string(), pa.int8())))
-    shard = shard_at(saved(tmp_path, "a.arrow", arrow(table, compression=compression)))
+    shard = shard_at(saved(tmp_path, "a.arrow", arrow(table, 100, opener, compression=compression)))
     for columns in (None, ("words", "flags")):
-        assert len(list(chunks(shard, block_bytes=2000, columns=columns))) > 3
-        assert exact(decoded(shard, block_bytes=2000, columns=columns)) == exact(decoded(shard, columns=columns))
+        assert len(list(chunks(shard, block_bytes=700, columns=columns))) > 3
+        assert exact(decoded(shard, block_bytes=700, columns=columns)) == exact(decoded(shard, columns=columns))
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import streamload as sl
-from streamload.formats import arrow_file
+from streamload.formats import ipc_batches
 from tests.formats.shards import (
     MemoryFile,
     decoded,
@@ -91,7 +91,7 @@ def gives_rows_or_names_the_shard(shard, *files, **options):
 
 @pytest.mark.parametrize("name", FILES)
 def test_changed_bytes_give_rows_or_a_shard_error(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(arrow_file, "_HUGE", 0)
+    monkeypatch.setattr(ipc_batches, "HUGE", 0)
     shard = shard_at(saved(tmp_path, name, every_format(20)[name] if "arrow" in name else FILES[name]))
     for index, data in enumerate(mutations(MemoryFile(shard.entry).data, name)):
         options = {"block_bytes": 256} if index % 2 else {"skip": True}
