@@ -204,9 +204,9 @@ def concatenate(columns: Sequence[Column]) -> Column:
     typed = [column for column in columns if not isinstance(column, Objects)]
     if len(typed) == len(columns) and len({(column.dtype, column.plain) for column in typed}) == 1:
         fixed = [column.values for column in typed if isinstance(column, Fixed)]
-        if len(fixed) == len(typed) and len({values.shape[1:] for values in fixed}) == 1:
-            if fixed[0].ndim == 1 or fixed[0][:1].nbytes < LONG_ROW:
-                return Fixed(np.concatenate(fixed), typed[0].plain)
+        alike = len(fixed) == len(typed) and len({values.shape[1:] for values in fixed}) == 1
+        if alike and fixed[0][:1].nbytes < LONG_ROW:
+            return Fixed(np.concatenate(fixed), typed[0].plain)
         if all(values.ndim > 1 for values in fixed):
             ragged = [column.ragged() if isinstance(column, Fixed) else column for column in typed]
             if len({column.step_shape for column in ragged}) == 1:

@@ -201,7 +201,7 @@ def read(
     if not isinstance(limits, Limits | None):
         raise TypeError(f"limits must be a Limits, not {limits!r}")
     options = ReadOptions(
-        columns=names and tuple(map(str, names)),
+        columns=tuple(map(str, names)) if names else None,
         skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
         allow_pickle=arguments.flag("allow_pickle", allow_pickle),
         limits=limits or Limits(),

@@ -140,9 +140,13 @@ class Loader:
         """Makes the next pass this epoch, from its start. The current number changes nothing."""
         self._engine.set_epoch(arguments.integer("epoch", epoch, 0))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that the caller received, for every rank, as plain JSON."""
-        return self._engine.state_dict()
+    def state_dict(self, *, before_last: bool = False) -> dict[str, Any]:
+        """The place after the last batch that the caller received, for every rank, as plain JSON.
+
+        Args:
+            before_last: Count the pass's last batch as not received, for a caller that reads one ahead.
+        """
+        return self._engine.state_dict(before_last)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from one rank's state, or from a list of every rank's, on any world size."""

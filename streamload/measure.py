@@ -54,7 +54,7 @@ def lengths(block: Block, by: By, describe: Describe) -> Array:
     else:
         found = np.asarray(values)
         found = found.astype(np.int64 if found.dtype.kind in "biu" else np.float64)
-        if not np.any(bad := ~(np.isfinite(found) & (found >= 0))):  # type: ignore[assignment]
+        if not np.any(bad := ~(np.isfinite(found) & (found >= 0))):
             return found
     row = int(np.argmax(bad))
     value = "missing" if values[row] is MISSING else repr(values[row])

@@ -110,10 +110,10 @@ def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list
 def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
     block = fields.block.by_field(fields.describe)
     columns, rules = dict(block.columns or {}), {block.key(name): rule for name, rule in rules.items()}
-    for name in [name for name in rules if isinstance(name, str) and name not in columns]:
-        outer, _, inner = name.partition(".")
+    for path in [name for name in rules if isinstance(name, str) and name not in columns]:
+        outer, _, inner = path.partition(".")
         if inner and outer in columns and is_structure(columns[outer]) and isinstance(rules.get(outer, {}), dict):
-            rules[outer] = {**rules.get(outer, {}), inner: rules.pop(name)}  # type: ignore[dict-item]
+            rules[outer] = {**rules.get(outer, {}), inner: rules.pop(path)}  # type: ignore[dict-item]
     names = _stable_names(list(columns), rules, fields) if block.form is dict else list(columns)
     columns.update({name: Objects([MISSING] * len(block)) for name in names if name not in columns})
     fields = replace(fields, block=replace(block, columns=columns))
@@ -131,7 +131,7 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
                 raise FieldError(f"the rule for {name!r} adds {added!r}, which the samples have; set that to None")
 
     def build(job: Job) -> dict[Key, list[Any]]:
-        outputs: dict[Key, list[Any]] = dict.fromkeys(builders, [])
+        outputs: dict[Key, list[Any]] = {name: [] for name in builders}  # What rules add goes after these.
         for builder in builders.values():
             outputs.update(builder(job))
         return outputs

@@ -112,6 +112,9 @@ def is_structure(column: Column) -> bool:
     kinds = set(map(type, column.values))
     if not all(issubclass(kind, dict) for kind in kinds):
         return (
-            column.nested and len(kinds) == 1 and issubclass(*kinds, tuple) and len(set(map(len, column.values))) == 1
+            column.nested
+            and len(kinds) == 1
+            and isinstance(column.values[0], tuple)
+            and len(set(map(len, column.values))) == 1
         )
     return column.nested or any(isinstance(member, torch.Tensor) for member in column.values[0].values())

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -81,9 +80,10 @@ class Pad(Rule):
                     "length fixes the size, so it allows no max_length, and must be a multiple of multiple"
                 )
         self._left = arguments.choice("side", side, "right", "left") == "left"
-        if not isinstance(value, Real):
+        if not isinstance(value, int | float | np.number):
             raise TypeError(f"value must be a number, not {value!r}")
-        self.value, self.dtype = value, check_dtype(dtype)
+        self.value: float = value
+        self.dtype = check_dtype(dtype)
         if dtype is not None and not holds(numpy_dtype(dtype), value):
             raise ValueError(f"{dtype} cannot hold the pad value {value}")
         if not isinstance(mask, str | None) or not isinstance(lengths, str | bool):

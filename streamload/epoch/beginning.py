@@ -161,14 +161,15 @@ class Beginning:
     async def _with_new_weights(self, position: Position) -> Position:
         """Gives the pooled rows that were not delivered back to their sources, as the old weights chose them."""
         assert isinstance(self._feed, MixFeed) and isinstance(position.place, MixCursor)
-        unused = position.waiting
+        unused, fills = position.waiting, getattr(self._planner.sampler, "last_batch", None) == "fill"
         async with aclosing(Pools(self._planner, self._run, position.epoch)) as pools:
             for begun in (begun for begun in position.begun if not begun.borrowed):
                 planned = await pools.replay(begun)
                 offsets = np.full(len(planned.rows), np.iinfo(np.int64).max)
                 for plan in (planned.plans[index] for index in from_bits(begun.todo)):
-                    own = slice(len(plan.rows) - (0 if self._planner.sampler.samples else plan.repeated))
-                    np.minimum.at(offsets, plan.rows[own], plan.packing.starts[own] if plan.packing else 0)
+                    # Rows that fill a batch come last in it, and were given before.
+                    count = len(plan.rows) - (plan.repeated if fills else 0)
+                    np.minimum.at(offsets, plan.rows[:count], plan.packing.starts[:count] if plan.packing else 0)
                 rows = np.flatnonzero(offsets < np.iinfo(np.int64).max)
                 unused = both(unused, planned.rows.waiting(rows, offsets[rows]))
                 if begun.rest:

@@ -49,7 +49,7 @@ class Feed:
 
         # Functions that do not hold the feed, so that no cycle keeps a dropped loader's processes alive.
         def describe(origin: Indices) -> str:
-            return supplies[origin[SOURCE]].describe(int(origin[SHARD]), int(origin[ROW]))
+            return supplies[int(origin[SOURCE])].describe(int(origin[SHARD]), int(origin[ROW]))
 
         self.describe = describe
         for index, branch in enumerate(data.branches):
@@ -91,15 +91,16 @@ class Feed:
         return False
 
     def close(self) -> None:
-        for each in (*self.chains, *self.supplies):
-            each.close()
+        for chain in self.chains:
+            chain.close()
+            chain.supply.close()
 
 
 def _settings(
     branch: Branch, index: int, sources: int, sampler: Sampler, seed: int, shuffle: bool, pool: int
 ) -> Settings:
     steps = [step for step in branch.steps if not isinstance(step, Weigh) and not getattr(step, "late", False)]
-    block_bytes = min(2_000_000, pool // (2 * STRATA) // min(sources, 8))
+    block_bytes = min(2_000_000, max(pool // (2 * STRATA) // min(sources, 8), min(pool // 8, 4096)))
     if any(isinstance(step, Map) and not step.filters and not step.batched for step in steps):
         block_bytes = min(block_bytes, 250_000)  # Such a map often decodes, and its results are many times larger.
     slices = None

@@ -86,12 +86,13 @@ class Schedule:
                     step += len(stretch.plans)
         if self._exchange and self._uneven != "exact" and start.end is None:
             await self._tell(self._exchange.leave)
-        if fresh and not step and (self._team.world == 1 or self._uneven != "exact"):
-            if self._run.tally.count("dropped") > dropped or (self._uneven == "drop" and await self._has_rows(start)):
-                raise StreamloadError(
-                    "'drop' leaves this epoch without a batch, as there are too few samples for the batch size and "
-                    "the number of ranks; use 'fill' or smaller batches"
-                )
+        if step or not fresh or (self._team.world > 1 and self._uneven == "exact"):
+            return
+        if self._run.tally.count("dropped") > dropped or (self._uneven == "drop" and await self._has_rows(start)):
+            raise StreamloadError(
+                "'drop' leaves this epoch without a batch, as there are too few samples for the batch size and "
+                "the number of ranks; use 'fill' or smaller batches"
+            )
 
     async def _has_rows(self, start: Position) -> bool:
         if self._exchange and start.end is None:
@@ -138,7 +139,7 @@ class Schedule:
     def _release(self, position: Position) -> None:
         """Lets sources that hold their rows for a pass after `break` forget those that were delivered."""
         recipes = [begun.recipe for begun in position.begun]
-        waiting = [block for each in (position, *recipes) for block in each.waiting.blocks]
+        waiting = [*position.waiting.blocks, *(block for recipe in recipes for block in recipe.waiting.blocks)]
         for source, (cursor, needed) in enumerate(self._feed.cursors(recipes[0].place if recipes else position.place)):
             needed += [address.x for each, address in waiting if each == source]
             needed += [*(span[0] for span in cursor.spans), *(coordinate(lap, b) for lap, b, _ in cursor.stripes)]
@@ -150,7 +151,8 @@ class Schedule:
         if self._team.world > 1 and (self._feed.sharded or self._feed.once):
             raise RankError(f"rank {self._team.rank} has no batch of its own to repeat; give Ranks(uneven='exact')")
         for rank in range(self._team.world) if self._team.world > 1 else ():
-            position = await self._beginning.fresh(epoch, rank, self._team.world)
+            # As if far into the epoch, where pools are at their largest.
+            position = (await self._beginning.fresh(epoch, rank, self._team.world))._replace(reads=1 << 30)
             async with (
                 aclosing(Pools(self._planner, self._run, epoch)) as pools,
                 aclosing(pools.after(position, rank, self._team.world)) as theirs,

@@ -103,7 +103,7 @@ def load(state: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Mappi
     return replace(first, ranks=ranks, step=max(each.step for each in states))
 
 
-def _load_one(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
+def _load_one(state: Any, identity: Mapping[str, Any]) -> Saved:
     if not isinstance(state, Mapping) or not {"version", "loader", "positions"} <= state.keys():
         raise StateError(f"this is not a state from Loader.state_dict(): {state!r:.80}")
     if state["version"] != VERSION:

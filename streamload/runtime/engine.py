@@ -163,12 +163,17 @@ class Engine:
         self._saved, self._active, self._exchange = saved, None, None
         self.epoch, self.taken, self.used = saved.epoch, saved.taken, False
 
-    def place(self) -> Saved:
+    def place(self, before_last: bool = False) -> Saved:
         """Where this rank stands, by what the caller has received."""
         active, saved = self._active, replace(self._saved, epoch=self.epoch, taken=self.taken)
         if not active or not active.handover.place or not (active.handover.taken or self.feed.once):
             return saved
         position, step = active.handover.place
+        if before_last and self.used:
+            saved = replace(saved, taken=max(0, self.taken - 1))
+            if active.handover.taken == 1 or not active.handover.earlier:
+                return saved
+            position, step = active.handover.earlier
         return replace(
             saved,
             step=step,
@@ -178,10 +183,10 @@ class Engine:
             ranks={active.team.rank: (step, position)},
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, before_last: bool) -> dict[str, Any]:
         if self.feed.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        saved, exchange = self.place(), self._exchange
+        saved, exchange = self.place(before_last), self._exchange
         if exchange and saved.world == exchange.team.world > len(saved.ranks) and saved.step:
             others = exchange.positions(saved.step, self.config.timeout or exchange.team.timeout)
             saved = replace(saved, ranks={**{rank: (saved.step, each) for rank, each in others.items()}, **saved.ranks})

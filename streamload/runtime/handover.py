@@ -26,6 +26,8 @@ class Handover:
         self.ready: deque[Ready] = deque()
         self.taken = 0
         self.place: tuple[Position, int] | None = None
+        self.earlier: tuple[Position, int] | None = None
+        """The place before the last batch that was taken."""
         self.waiting_since: float | None = None
         self.ended = False
         self.error: BaseException | None = None
@@ -77,7 +79,7 @@ class Handover:
 
     def take(self) -> Ready:
         ready = self.ready.popleft()
-        self.place, self.waiting_since = ready.place, None
+        self.earlier, self.place, self.waiting_since = self.place, ready.place, None
         self.taken += 1
         if self.taken >= self._wake_at:
             self._wake_at = float("inf")

@@ -39,7 +39,7 @@ class _Pass:
         if engine.pid != os.getpid():
             raise RuntimeError("this pass was begun before a fork; begin a new one in the child process")
         if active is None:
-            active = self._active = engine.begin_pass(caller and caller())
+            active = self._active = engine.begin_pass(caller() if caller else None)
             self._number = engine.passes
             self._leave = weakref.finalize(self, engine.leave_pass, self._number)
         if self._number != engine.passes or active.stopped:

@@ -71,7 +71,8 @@ class GroupSampler(Sampler):
             yield plan
 
     def _plan(self, codes: Indices, last: bool) -> list[Plan]:
-        full, short = [], []
+        full: list[Indices] = []
+        short = []
         for rows in members(codes):
             full += full_batches(rows, self.batch_size)
             if last and (rest := len(rows) % self.batch_size):

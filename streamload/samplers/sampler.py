@@ -64,7 +64,8 @@ class Pool:
 
     def numbers(self) -> Indices:
         """Each row's number in its shard, or its index in a wrapped sequence."""
-        return self._block.origin[self._order, ROW]
+        numbers: Indices = self._block.origin[self._order, ROW]
+        return numbers
 
     def describe(self, row: int) -> str:
         """Names a row's shard and number, for an error."""

@@ -88,7 +88,11 @@ class _Pump:
 
     def close(self) -> None:
         self._closed = True
-        self.loop.soon(lambda: self._scope and self._scope.cancel())
+        self.loop.soon(self._cancel)
+
+    def _cancel(self) -> None:
+        if self._scope:
+            self._scope.cancel()
 
 
 class LiveSupply(StripedSupply):

@@ -111,7 +111,7 @@ class Delivery:
             return self._to_device(host_tensors(buffer.array, shapes))
         # Views made by torch, unlike those made through numpy, are known to its pinned allocator.
         return self._to_device(
-            [part.view(shape) for part, shape in zip(buffer.pinned.split(sizes), shapes, strict=True)]
+            [part.view(shape) for part, shape in zip(torch.split(buffer.pinned, sizes), shapes, strict=True)]
         )
 
     def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:

@@ -100,6 +100,7 @@ def prepare_process(parent: int, pickled_work: bytes) -> None:
 
     def call(pickled_args: bytes) -> tuple[bytes, float]:
         start, buffer = time.perf_counter(), io.BytesIO()
+        outcome: tuple[Any, Exception | None]
         try:
             outcome = work()(*pickle.loads(pickled_args)), None
         except Exception as error:

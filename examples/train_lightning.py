@@ -1,0 +1,36 @@
+"""Lightning, with a checkpoint that resumes the loader in the middle of an epoch. Needs `lightning`."""
+
+import tempfile
+
+import lightning
+import torch
+
+import streamload as sl
+from streamload.integrations.lightning import LightningLoader
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return torch.nn.functional.mse_loss(self.linear(batch["x"])[:, 0], batch["x"].sum(1))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def train_dataloader(self):
+        data = [{"x": x} for x in torch.randn(512, 4, generator=torch.Generator().manual_seed(0))]
+        return LightningLoader(sl.Loader(data, batch_size=16, shuffle=True))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"default_root_dir": folder, "logger": False, "enable_checkpointing": False, "devices": 1}
+        trainer = lightning.Trainer(max_steps=10, **options)
+        trainer.fit(Model())
+        trainer.save_checkpoint(f"{folder}/step-10.ckpt")
+        trainer = lightning.Trainer(max_epochs=1, **options)
+        trainer.fit(Model(), ckpt_path=f"{folder}/step-10.ckpt")
+        print(f"resumed at step 10 and ended the epoch at step {trainer.global_step}")

@@ -1,0 +1,1 @@
+"""Adapters for trainers, on the public interface alone."""

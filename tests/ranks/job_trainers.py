@@ -1,0 +1,104 @@
+"""Runs one trainer unbroken, then again from checkpoints of that run, and notes the samples of each step."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+import streamload as sl
+
+folder = Path(sys.argv[1])
+ROWS = [{"id": i, "x": [float(i)] * (1 + i % 5)} for i in range(64)]
+
+
+def loader(counted=False):
+    data = ROWS if counted else sl.wrap(ROWS).filter(lambda row: row["id"] >= 8)
+    return sl.Loader(data, sampler=sl.BucketSampler("x", batch_size=4), shuffle=True, pool=2000, dtype=torch.float32)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+    def forward(self, id, x):
+        self.seen.append(id.tolist())
+        return {"loss": (x.mean() * self.weight - 1).square().sum() * 1e-4}
+
+
+def with_lightning():
+    import lightning
+
+    from streamload.integrations.lightning import LightningLoader
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model()
+
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(length, step=None):
+        place = folder / f"length-{length}"
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False, callbacks=[saving]
+        )
+        module = Module()
+        trainer.fit(
+            module, LightningLoader(loader(length), length=length), ckpt_path=step and place / f"step={step}.ckpt"
+        )
+        return module.model.seen
+
+    return [[fit(length), {step: fit(length, step) for step in (3, 7, 8, 11)}] for length in (False, True)]
+
+
+def with_accelerate():
+    from accelerate import Accelerator
+
+    def fit(step=None):
+        accelerator, own, model = Accelerator(cpu=True), loader(), Model()
+        prepared, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        accelerator.register_for_checkpointing(own)
+        if step:
+            accelerator.load_state(folder / str(step))
+        while own.epoch < 2:
+            for batch in own:
+                accelerator.backward(prepared(**batch)["loss"])
+                optimizer.step()
+                if not step:
+                    accelerator.save_state(folder / str(len(model.seen)))
+        accelerator.wait_for_everyone()
+        return model.seen
+
+    return [[fit(), {step: fit(step) for step in (3, 7, 8, 11)}]]
+
+
+def with_huggingface():
+    from transformers import TrainingArguments
+
+    from streamload.integrations.huggingface import LoaderTrainer
+
+    def fit(step=None):
+        options = {"use_cpu": True, "ddp_backend": "gloo", "report_to": "none", "gradient_accumulation_steps": 2}
+        arguments, model = (
+            TrainingArguments(str(folder), max_steps=10, save_steps=1 if not step else 100, **options),
+            Model(),
+        )
+        trainer = LoaderTrainer(model=model, args=arguments, train_dataset=loader())
+        trainer.train(resume_from_checkpoint=step and str(folder / f"checkpoint-{step // 2}"))
+        return model.seen
+
+    return [[fit(), {step: fit(step) for step in (4, 8, 12)}]]
+
+
+result = globals()[f"with_{sys.argv[2]}"]()
+(folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(result))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,47 @@
+"""The examples, and the Python blocks of the README and the docs, run as a reader would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+ENDINGS = {
+    "aspect_ratio_groups": r"mixed.* (\d+)% padding\ngrouped.* (\d+)% padding",
+    "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
+    "packed_finetuning": r"fell from (\S+) to (\S+),",
+    "quickstart": r"fell from (\S+) to (\S+)",
+    "remote": r"batches",
+    "speech_ctc": r"fell from (\S+) to (\S+),",
+    "train_accelerate": "trained on 64 batches",
+    "train_huggingface": "trained on 10 more batches",
+    "train_lightning": "ended the epoch at step 32",
+    "trajectory_windows": r"fell from (\S+) to (\S+),",
+}
+
+
+def run(script, folder):
+    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
+def test_an_example_ends_as_it_says(name, tmp_path):
+    ending = re.search(ENDINGS[name], run(ROOT / "examples" / f"{name}.py", tmp_path))
+    assert ending
+    if ending.groups():
+        first, second = map(float, ending.groups())
+        assert first < second if ending.groupdict() else second < 0.8 * first
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([*blocks, "print('reached the end')"]))
+    assert run(script, tmp_path).endswith("reached the end\n")

@@ -1,0 +1,152 @@
+"""Every promise, on every case."""
+
+import tempfile
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import streamload as sl
+from tests import cases
+from tests.support import batches, contents, plain, through_json
+
+FOLDER = tempfile.TemporaryDirectory()
+CASES = cases.build(Path(FOLDER.name))
+POOL, SMALL_POOL = 12000, 5000
+EXACT = [name for name in CASES if name not in cases.INEXACT]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _clean_up():
+    yield
+    FOLDER.cleanup()
+
+
+def make(name, shuffle=True, pool=POOL, **options):
+    data, own = CASES[name]()
+    return sl.Loader(data, shuffle=shuffle, pool=pool, **own, **options)
+
+
+@cache
+def whole(name, pool):
+    return contents(batches(make(name, pool=pool)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_batches_do_not_depend_on_workers_prefetch_or_the_kind_of_loop(name):
+    async def awaited():
+        return [plain(batch) async for batch in make(name, workers=5, prefetch=0)]
+
+    expected = batches(make(name))
+    assert len(expected) > 5
+    assert batches(make(name, workers=1, prefetch=3)) == expected
+    assert anyio.run(awaited) == expected
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_an_epoch_holds_the_same_samples_in_any_order_and_with_any_pool(name):
+    unshuffled = contents(batches(make(name, shuffle=False, pool="64MB")))
+    assert whole(name, POOL) == whole(name, SMALL_POOL) == unshuffled
+    if "windows along" not in name and "pack" not in name:
+        assert set(unshuffled.values()) == {1}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_a_chain_of_restores_gives_the_batches_that_would_have_come(name, shuffle):
+    unbroken = make(name, shuffle)
+    first, second = batches(unbroken), batches(unbroken)
+    state, got = make(name, shuffle).state_dict(), []
+    for count in [1, 0, len(first) // 3, 2, len(first) // 3, None]:
+        loader = make(name, shuffle)
+        loader.load_state_dict(through_json(state))
+        got += batches(loader, len(first) - len(got) if count is None else count)
+        state = loader.state_dict()
+    assert got == first
+    loader = make(name, shuffle)
+    loader.load_state_dict(state)
+    assert batches(loader) == []
+    after_the_end = make(name, shuffle)
+    after_the_end.load_state_dict(loader.state_dict())
+    assert batches(after_the_end) == second
+
+
+@pytest.mark.parametrize("name", ["parquet", "jsonl.zst", "group", "pack split", "episode windows", "mix"])
+def test_a_restore_is_exact_at_every_batch(name):
+    loader, states, expected = make(name), [], []
+    for batch in loader:
+        expected.append(plain(batch))
+        states.append(loader.state_dict())
+    for given_count, state in enumerate(states, 1):
+        loader.load_state_dict(state)
+        assert batches(loader) == expected[given_count:]
+
+
+def run_ranks(name, pool, world, states, counts, uneven="exact"):
+    given_batches, new_states = [], []
+    for rank in range(world):
+        loader = make(name, pool=pool, ranks=sl.Ranks(rank, world, uneven=uneven))
+        if states:
+            loader.load_state_dict(through_json(states))
+        given_batches.append(batches(loader, counts[rank % len(counts)]))
+        new_states.append(loader.state_dict())
+    return given_batches, new_states
+
+
+@pytest.mark.parametrize("name", EXACT)
+@settings(max_examples=3)
+@given(
+    pool=st.sampled_from([POOL, SMALL_POOL]),
+    stages=st.lists(st.tuples(st.integers(2, 5), st.lists(st.integers(1, 4), min_size=1)), min_size=1, max_size=3),
+    last=st.integers(1, 6),
+)
+def test_any_chain_of_resizes_gives_each_sample_once(name, pool, stages, last):
+    states, got = None, []
+    for world, counts in [*stages, (last, [None])]:
+        if states and all(state["epoch"] for state in states):
+            break
+        given_batches, new_states = run_ranks(name, pool, world, states, counts)
+        same_world = states and len(states) == world
+        got += [b for r, own in enumerate(given_batches) for b in own if not (same_world and states[r]["epoch"])]
+        states = [states[r] if same_world and states[r]["epoch"] else each for r, each in enumerate(new_states)]
+    assert contents(got) == whole(name, pool)
+
+
+@pytest.mark.parametrize("name", ["parquet", "arrow", "many shards", "large row groups", "list", "dataset", "late map"])
+@pytest.mark.parametrize("uneven", ["fill", "drop"])
+def test_ranks_with_known_counts_stay_in_step_without_a_process_group(name, uneven):
+    before, states = run_ranks(name, POOL, 3, None, [4], uneven)
+    after, _ = run_ranks(name, POOL, 7, states, [None], uneven)
+    assert len({len(own) for own in after}) == 1
+    got, expected = contents(batch for own in before + after for batch in own), whole(name, POOL)
+    assert set(got) == set(expected) if uneven == "fill" else got <= expected
+    fresh, _ = run_ranks(name, POOL, 7, None, [None], uneven)
+    lengths = {len(make(name, ranks=sl.Ranks(rank, 7, uneven=uneven))) for rank in range(7)}
+    assert {len(own) for own in fresh} == lengths
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_len_is_exact_or_refused(name):
+    loader = make(name)
+    try:
+        length = len(loader)
+    except TypeError:
+        assert name not in ("parquet", "arrow", "many shards", "list", "dataset", "drop last", "balanced", "steps")
+    else:
+        assert length == len(batches(loader))
+
+
+@pytest.mark.parametrize("name", ["mix", "mix all by tokens"])
+@pytest.mark.parametrize("worlds", [(2, 3), (4, 1)])
+def test_a_resized_mix_repeats_and_skips_nothing(name, worlds):
+    before, states = run_ranks(name, POOL, worlds[0], None, [3])
+    after, _ = run_ranks(name, POOL, worlds[1], states, [None])
+    got = Counter(i for own in before + after for batch in own for i in batch["id"][2])
+    if name == "mix":
+        assert set(got.values()) == {1}
+    else:
+        assert set(got) == {*range(230), *range(2000, 2090), *range(4000, 4090)}
