@@ -11,7 +11,7 @@ from torch import nn
 
 import streamload as sl
 
-STEPS = 300
+STEPS = 200
 
 
 def write_shards(folder):
@@ -38,7 +38,7 @@ def train(folder):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     loader = sl.Loader(
         sl.read(folder),
-        sampler=sl.BucketSampler("text", max_tokens=4096),
+        sampler=sl.BucketSampler("text", max_tokens=2048),
         collate={"text": sl.Pad(dtype=torch.int64, mask="mask")},
         shuffle=True,
         steps=STEPS,

@@ -4,6 +4,7 @@ import tempfile
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import streamload as sl
 from streamload.integrations.lightning import LightningLoader
@@ -27,10 +28,9 @@ class Model(lightning.LightningModule):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        options = {"default_root_dir": folder, "logger": False, "enable_checkpointing": False, "devices": 1}
-        trainer = lightning.Trainer(max_steps=10, **options)
-        trainer.fit(Model())
-        trainer.save_checkpoint(f"{folder}/step-10.ckpt")
-        trainer = lightning.Trainer(max_epochs=1, **options)
-        trainer.fit(Model(), ckpt_path=f"{folder}/step-10.ckpt")
-        print(f"resumed at step 10 and ended the epoch at step {trainer.global_step}")
+        options = {"default_root_dir": folder, "logger": False, "max_epochs": 1, "devices": 1}
+        saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=10, save_top_k=-1)
+        lightning.Trainer(callbacks=[saving], **options).fit(Model())
+        resumed = lightning.Trainer(enable_checkpointing=False, **options)
+        resumed.fit(Model(), ckpt_path=f"{folder}/step=10.ckpt")
+        print(f"resumed at step 10 and ended the epoch at step {resumed.global_step}")

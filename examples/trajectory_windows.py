@@ -1,4 +1,4 @@
-"""Imitation learning on windows of driving logs, balanced so that the rare turns are seen as often as going straight."""
+"""Imitation learning on windows of driving logs, balanced so that rare turns are seen as often as going straight."""
 
 import tempfile
 from collections import Counter

@@ -90,7 +90,7 @@ def test_a_stuck_function_meets_the_timeout(awaited):
     async def main():
         return [batch async for batch in loader]
 
-    with pytest.raises(sl.LoaderTimeoutError, match="0.1 s"):
+    with pytest.raises(sl.LoaderTimeoutError, match="timeout=0"):
         asyncio.run(main()) if awaited else list(loader)
     release.set()
 

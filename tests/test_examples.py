@@ -1,11 +1,14 @@
 """The examples, and the Python blocks of the README and the docs, run as a reader would run them."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import streamload as sl
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -14,7 +17,7 @@ ENDINGS = {
     "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
     "packed_finetuning": r"fell from (\S+) to (\S+),",
     "quickstart": r"fell from (\S+) to (\S+)",
-    "remote": r"batches",
+    "remote": r"epoch 1: .* rows",
     "speech_ctc": r"fell from (\S+) to (\S+),",
     "train_accelerate": "trained on 64 batches",
     "train_huggingface": "trained on 10 more batches",
@@ -45,3 +48,9 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join([*blocks, "print('reached the end')"]))
     assert run(script, tmp_path).endswith("reached the end\n")
+
+
+def test_the_reference_has_every_public_name_and_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert page == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^## (\w+)", page, re.MULTILINE)) == set(sl.__all__)

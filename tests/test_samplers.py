@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -175,7 +176,7 @@ def test_balanced_samples_are_shared_by_the_ranks():
 
 def segments(batch):
     borders = batch["cu_seq_lens_q"].tolist()
-    return [slice(start, stop) for start, stop in zip(borders, borders[1:], strict=False)]
+    return [slice(start, stop) for start, stop in pairwise(borders)]
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -3,10 +3,11 @@
 import numpy as np
 
 from streamload.columns import LONG_ROW, Array, Indices, Ragged, ranges
-from streamload.transfer.cast import CastError, cast, cast_into
+from streamload.transfer.cast import CastError, cast_into
 
 # Below this, a copy is over sooner than the GIL could be taken back after letting it go.
 _WORTH_THE_GIL = 1 << 20
+_UNIT_BYTES = 96
 
 
 def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None) -> None:
@@ -22,21 +23,56 @@ def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None) ->
     elif len(spans.chunks) > 1 or real * step_bytes >= LONG_ROW * len(spans):
         _copy_each(spans, slots, out)
         _fill_gaps(spans.lengths, slots, out, fill)
-    elif spans.dtype == out.dtype and fill is not None and 2 * real >= len(out):
-        # One gather over the whole buffer, which reads on past each span's end. The padding then covers that.
-        borders = np.append(0, slots[1:])
-        index = ranges(spans.starts - (slots - borders) * spans.step, np.diff(borders, append=len(out)), spans.step)
-        spans.chunks[0].take(index, axis=0, out=out, mode="clip")
-        _fill_gaps(spans.lengths, slots, out, fill)
-    else:
-        try:
-            values = cast(spans.chunks[0].take(ranges(spans.starts, spans.lengths, spans.step), axis=0), out.dtype)
-        except CastError as error:
-            error.index = int(np.searchsorted(np.cumsum(spans.lengths), error.index, side="right"))
-            raise
+    elif spans.dtype == out.dtype:
         if fill is not None:
             out[:] = fill
-        out[ranges(slots, spans.lengths)] = values
+        _copy_in_units(spans, slots, out)
+    elif fill is None or 2 * real < len(out):
+        dense, ends = np.empty((real, *out.shape[1:]), spans.dtype), np.cumsum(spans.lengths)
+        _copy_in_units(spans, ends - spans.lengths, dense)
+        converted = np.empty(dense.shape, out.dtype)
+        _cast_spans(converted, dense, ends - spans.lengths)
+        copy_spans(Ragged.from_offsets(converted, np.append(0, ends)), slots, out, fill)
+    else:
+        stored = np.zeros(out.shape, spans.dtype)
+        _copy_in_units(spans, slots, stored)
+        _cast_spans(out, stored, slots)
+        if fill:
+            _fill_gaps(spans.lengths, slots, out, fill)
+
+
+def _cast_spans(out: Array, values: Array, slots: Indices) -> None:
+    try:
+        cast_into(out, values)
+    except CastError as error:
+        error.index = int(np.searchsorted(slots, error.index, side="right")) - 1
+        raise
+
+
+def _copy_in_units(spans: Ragged, slots: Indices, out: Array) -> None:
+    """Gathers runs of several steps as single items, since numpy's cost is per item.
+
+    A span's last run overlaps the one before it, so that it ends with the span. Shorter spans get shorter runs.
+    """
+    source, starts, lengths = spans.chunks[0], spans.starts, spans.lengths
+    unit = max(1, _UNIT_BYTES // out[:1].nbytes) if spans.step == 1 else 1
+    while len(lengths):
+        fits = lengths >= unit
+        if len(own := lengths[fits]):
+            counts = -(-own // unit)
+            offsets = ranges(np.zeros_like(own), counts, unit)
+            offsets[np.cumsum(counts) - 1] = own - unit
+            runs = _runs(source, unit)[np.repeat(starts[fits], counts) + offsets * spans.step]
+            _runs(out, unit)[np.repeat(slots[fits], counts) + offsets] = runs
+        if unit == 1:
+            return
+        starts, slots, lengths, unit = starts[~fits], slots[~fits], lengths[~fits], max(1, unit // 8)
+
+
+def _runs(array: Array, unit: int) -> Array:
+    """Item `i` is the bytes of `unit` steps from step `i` on."""
+    step_bytes = array[:1].nbytes
+    return np.ndarray(len(array) - unit + 1, f"V{unit * step_bytes}", array.reshape(-1).view(np.uint8), 0, step_bytes)
 
 
 def _copy_each(spans: Ragged, slots: Indices, out: Array) -> None:

@@ -64,6 +64,10 @@ class Feed:
         self.costly = any(supply.costly for supply in supplies) or any(isinstance(step, Map) for step in early)
         self.premixed = all(supply.premixed for supply in supplies) and not any(isinstance(s, Windows) for s in early)
 
+    def quick(self) -> bool:
+        """A whole pool is read in a moment. Known once reading has begun."""
+        return not self.costly and all(supply.quick() for supply in self.supplies)
+
     async def start(self, run: Run, epoch: int, rank: int, world: int) -> Place:
         return await self.supplies[0].start(run, epoch, rank, world)
 

@@ -13,7 +13,7 @@ from streamload.errors import StateError
 from streamload.sources.supply import Run
 from streamload.transforms.chain import Portion
 
-_SMALLEST_FIRST_POOL = 8_000_000
+_FIRST_POOL = 8_000_000
 # Where the end is unknown and may never come, tiny rows would take minutes to fill a pool.
 _MOST_READS, _MOST_READS_OF_REPEATS = 1024, 32
 _MOST_SMALL_READS = 64
@@ -142,13 +142,21 @@ class Pools:
             target: float = limit
             if left is None:
                 most_reads = min(most_reads, _MOST_READS_OF_REPEATS if read.repeats else _MOST_READS)
-            elif weight and (coming := size * left / weight) > limit:
-                # A small first pool brings the first batch early. A small last one would harm the model.
-                first = max(limit / 4, min(limit, _SMALLEST_FIRST_POOL))
-                target = first if first < limit and not position.pools else coming / math.ceil(coming / limit)
+            elif weight:
+                target = self._target(position.pools, size * left / weight, limit)
             if rows >= least and (size >= target or len(reads) >= most_reads):
                 break
         return reads, weight / left if left else None
+
+    def _target(self, pools: int, coming: float, limit: int) -> float:
+        """The size of the next pool, given about how many bytes are left."""
+        # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
+        early = _FIRST_POOL << min(pools, 32)
+        fills = getattr(self._planner.sampler, "last_batch", None) == "fill"  # It needs the epoch's start.
+        if early < limit and coming > 1.5 * early and (coming > limit or not (fills or self._feed.quick())):
+            return early
+        # A small last pool would harm the model, so the rest are equal.
+        return limit if coming <= limit else coming / math.ceil(coming / limit)
 
     def _draws(self, draws: int | None, share: float | None, reads: list[Read], place: Place) -> int | None:
         if draws is None or place.exhausted:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import zstandard
 from pyarrow import types
 
 from streamload.formats.arrow_buffers import is_text, offset_dtype
@@ -16,7 +17,7 @@ from streamload.formats.reader import Chunk, Limits, ReadOptions
 from streamload.formats.spans import rows_per_chunk
 from streamload.storage.file import Bytes, File
 
-_READ = 1 << 20
+_READ = 1 << 19
 
 
 class _Stored:
@@ -39,19 +40,38 @@ class _Stored:
         self._held = memoryview(b"")
 
 
+class _Pieces:
+    """A range of a file as zstandard reads it: in whole pieces, so that none is copied."""
+
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self._pieces = file.stream(start, stop)
+
+    def read(self, size: int) -> bytes:
+        return bytes(next(self._pieces, b""))
+
+
 class _Buffer:
     def __init__(self, file: File, start: int, length: int, codec: str | None) -> None:
-        self._source: Any = _Stored(file, start, start + length)
         self._bits = np.zeros(0, np.uint8)
-        self._left = length
+        self._left, stop = length, start + length
         # A compressed buffer starts with its full size, or with -1 if it was stored as it is after all.
-        if codec and length and (claim := int.from_bytes(self._source.read(8), "little", signed=True)) != -1:
+        claim = int.from_bytes(file.read(start, start + 8), "little", signed=True) if codec and length else None
+        self._source: Any = _Stored(file, start if claim is None else start + 8, stop)
+        if claim is not None and claim != -1:
             self._left = min(claim, length * BEST_RATIO)
-            self._source = pa.CompressedInputStream(pa.PythonFile(self._source, mode="r"), codec)
+            if codec == "zstd":  # pyarrow's stream makes two more copies
+                pieces: Any = _Pieces(file, start + 8, stop)
+                self._source = zstandard.ZstdDecompressor().stream_reader(pieces, read_across_frames=True)
+            else:
+                self._source = pa.CompressedInputStream(pa.PythonFile(self._source, mode="r"), codec)
 
     def take(self, size: int) -> Any:
         self._left -= size
-        if size < 0 or self._left < 0 or len(data := self._source.read(size)) != size:
+        try:
+            data = self._source.read(size) if size > 0 and self._left >= 0 else b""
+        except zstandard.ZstdError as error:
+            raise ValueError(error) from None
+        if len(data) != size:
             raise ValueError("a buffer is shorter than its array")
         return pa.py_buffer(data)
 

@@ -4,18 +4,21 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamload.errors import ShardError, StreamloadError
+from streamload.errors import ShardError
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.parquet_footer import ColumnChunk, RowGroup, row_groups
+from streamload.formats.parquet_pages import UnusualError, has_long_rows, long_rows
+from streamload.formats.parquet_source import Source
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
-from streamload.storage.file import Bytes, File, Range
+from streamload.storage.file import File, Range
 
 _MAGIC = b"PAR1"
 _WIDTHS = dict(enumerate([1, 4, 8, 8, 4, 8]))
@@ -24,51 +27,21 @@ _OBJECT = 48
 _PAGE = 1 << 20
 
 
-class _Source:
-    """A `File` as pyarrow reads it, with some ranges read ahead."""
-
-    closed = False
-
-    def __init__(self, file: File, ranges: Sequence[Range]) -> None:
-        self._file, self._position = file, 0
-        self._ready = list(zip(ranges, file.read_many(ranges), strict=True))
-        self.error: StreamloadError | None = None
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int) -> Bytes:
-        start, self._position = self._position, self._position + size
-        for (first, last), data in self._ready:
-            if first <= start and start + size <= last:
-                return memoryview(data)[start - first : start - first + size]
-        try:
-            return self._file.read(start, start + size)
-        except StreamloadError as error:  # pyarrow may wrap it in an error of its own
-            self.error = error
-            raise
-
-    def close(self) -> None:
-        self._ready = []
-
-
 @dataclass(frozen=True, slots=True)
 class _Group:
     index: int
     first: int
     rows: int
     decoded: int
+    columns: dict[int, ColumnChunk]
+    """By leaf, of those asked for."""
 
 
 class ParquetReader(Reader):
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
-        self._name, self._options = file.name, options
+        self._name, self._options, self._remote = file.name, options, shard.entry.remote
         tail = file.read(max(0, file.size - TAIL), file.size)
         refuse_pointer(file.name, tail)
         if tail[-4:] == b"PARE":
@@ -83,6 +56,8 @@ class ParquetReader(Reader):
             check_schema([field for field in schema if field.name in self._names], options.limits)
             paths = footer.column_paths
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
+            self._schema = pa.schema([field for name in self._names for field in schema if field.name == name])
+            self._leaf_names = {leaf: paths[leaf][0] for leaf in self._leaves}
             self._index(file, row_groups(stored), len(paths))
 
     def _index(self, file: File, groups: list[RowGroup], leaves: int) -> None:
@@ -107,7 +82,7 @@ class ParquetReader(Reader):
                 # The levels of a chunk's values take as much room as the values.
                 held = pages + min(stored, self._options.block_bytes) + 2 * self._options.block_bytes
                 units.append(Unit(rows, size, ranges if stored <= 2 * _PAGE else (), held=held))
-            self._groups.append(_Group(index, first, rows, decoded))
+            self._groups.append(_Group(index, first, rows, decoded, {leaf: columns[leaf] for leaf in self._leaves}))
             first += rows
         if first != self._metadata.num_rows:
             raise ValueError(f"its row groups have {first} rows, and its footer says {self._metadata.num_rows}")
@@ -126,8 +101,13 @@ class ParquetReader(Reader):
             return
         buffer_size = max(1 << 16, min(_PAGE, self._options.block_bytes // len(self._leaves)))
         step, done = rows_per_chunk(group.decoded, group.rows, self._options), 0
-        with self._open(file, self.units[unit].ranges, buffer_size) as reader:
-            for batch in reader.iter_batches(step, [group.index], column_indices=self._leaves, use_threads=False):
+        ranges, streamed = self.units[unit].ranges, []
+        if self._remote and not ranges:
+            spans = [column.range for column in group.columns.values()]
+            ranges = [(start, stop) for start, stop in spans if stop - start <= buffer_size]
+            streamed = [(start, stop) for start, stop in spans if stop - start > buffer_size]
+        with self._open(file, ranges, streamed, buffer_size) as (reader, source):
+            for batch in self._batches(reader, source, group, step):
                 first, done = group.first + done, done + batch.num_rows
                 if done > group.rows:
                     break
@@ -136,10 +116,46 @@ class ParquetReader(Reader):
             _check_rows(group, done)
 
     def _decode_whole(self, group: _Group, file: File, ranges: Sequence[Range]) -> Rows:
-        with self._open(file, ranges, 0) as reader:
-            table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
+        with self._open(file, ranges, (), 0) as (reader, source):
+            if self._long_columns(group):
+                table = pa.Table.from_batches(list(self._batches(reader, source, group, group.rows)))
+            else:
+                table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
             _check_rows(group, table.num_rows)
         return self._convert(table, group.first)
+
+    def _long_columns(self, group: _Group) -> dict[int, Any]:
+        """The fields, by leaf, whose pages are worth decoding without pyarrow."""
+        if len(set(self._schema.names)) < len(self._schema):
+            return {}
+        fields = {leaf: self._schema.field(name) for leaf, name in self._leaf_names.items()}
+        return {leaf: field for leaf, field in fields.items() if has_long_rows(field, group.columns[leaf], group.rows)}
+
+    def _batches(self, reader: Any, source: Source, group: _Group, step: int) -> Iterator[Any]:
+        def by_pyarrow(leaves: list[int]) -> Any:
+            return reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
+
+        done = 0
+        if long := self._long_columns(group):
+            levels = {leaf: self._metadata.schema.column(leaf).max_definition_level for leaf in long}
+            own = {
+                field.name: long_rows(source.read_at, group.columns[leaf], field.type, levels[leaf], group.rows, step)
+                for leaf, field in long.items()
+            }
+            rest = [leaf for leaf in self._leaves if leaf not in long]
+            others = iter(by_pyarrow(rest) if rest else ())
+            try:
+                for _ in range(0, group.rows, step):
+                    batch = next(others, None)
+                    if rest and batch is None:
+                        return
+                    arrays = [next(own[name]) if name in own else batch[name] for name in self._schema.names]  # type: ignore[index]
+                    yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+                    done += 1
+                return
+            except UnusualError:
+                pass
+        yield from islice(by_pyarrow(self._leaves), done, None)
 
     def _convert(self, batch: Any, first: int) -> Rows:
         with as_damage(self._name, pa.ArrowException):
@@ -147,8 +163,8 @@ class ParquetReader(Reader):
             return to_rows(self._name, batch, first, self._options.limits)
 
     @contextmanager
-    def _open(self, file: File, ranges: Sequence[Range], buffer_size: int) -> Iterator[Any]:
-        source, reader = _Source(file, ranges), pq.ParquetReader(MEMORY)
+    def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range], buffer_size: int) -> Iterator[Any]:
+        source, reader = Source(file, ranges, streamed), pq.ParquetReader(MEMORY)
         try:
             with as_damage(self._name, pa.ArrowException):
                 reader.open(
@@ -158,7 +174,7 @@ class ParquetReader(Reader):
                     pre_buffer=False,
                     page_checksum_verification=True,
                 )
-                yield reader
+                yield reader, source
         except ShardError as error:
             raise source.error or error from error.__cause__
         finally:

@@ -90,6 +90,9 @@ class ShardSupply(LinedSupply):
     def most_lanes(self) -> int:
         return self._lanes
 
+    def quick(self) -> bool:
+        return self._few and self._shards[0].reader.indexed
+
     def instant(self) -> bool:
         return self._all_single and not self.remote
 

@@ -189,6 +189,10 @@ class Supply(ABC):
         """Ever longer runs of the pieces before this one. The last run begins with the shard."""
         return []
 
+    def quick(self) -> bool:
+        """Its rows need no parsing, and no more shards need opening."""
+        return True
+
     def instant(self) -> bool:
         """Walking never waits, so several pieces can be gathered into one job."""
         return False

@@ -30,6 +30,7 @@ class Model(torch.nn.Module):
 
 def with_lightning():
     import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
     from streamload.integrations.lightning import LightningLoader
 
@@ -44,19 +45,24 @@ def with_lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def fit(length, step=None):
-        place = folder / f"length-{length}"
-        saving = lightning.pytorch.callbacks.ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1)
-        trainer = lightning.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False, callbacks=[saving]
-        )
-        module = Module()
-        trainer.fit(
-            module, LightningLoader(loader(length), length=length), ckpt_path=step and place / f"step={step}.ckpt"
-        )
+    def fit(length, checkpoint=None):
+        place, module = folder / f"length-{length}", Module()
+        callbacks = [
+            ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1),
+            ModelCheckpoint(place, "{epoch}", every_n_epochs=1, save_top_k=-1),
+        ]
+        saving = {"enable_checkpointing": False} if checkpoint else {"callbacks": callbacks}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False, **saving)
+        path = checkpoint and place / f"{checkpoint}.ckpt"
+        trainer.fit(module, LightningLoader(loader(length), length=length), ckpt_path=path)
         return module.model.seen
 
-    return [[fit(length), {step: fit(length, step) for step in (3, 7, 8, 11)}] for length in (False, True)]
+    runs = []
+    for length in (False, True):
+        unbroken = fit(length)
+        resumed = {step: fit(length, f"step={step}") for step in (3, 7, 8, 11)}
+        runs.append([unbroken, {**resumed, 2 * len(unbroken) // 3: fit(length, "epoch=1")}])
+    return runs
 
 
 def with_accelerate():

@@ -1,0 +1,67 @@
+"""A Parquet shard's bytes, as pyarrow asks for them."""
+
+from collections.abc import Sequence
+
+from streamload.errors import StreamloadError
+from streamload.storage.file import Bytes, File, Range
+
+
+class _Pages:
+    """A remote column chunk that pyarrow reads in order. A read for each page would wait a round trip for each."""
+
+    def __init__(self, file: File, start: int, stop: int) -> None:
+        self.position, self.stop = start, stop
+        self._pieces, self._piece = file.stream(start, stop), memoryview(b"")
+
+    def read(self, size: int) -> Bytes:
+        self.position += size
+        parts = []
+        while size:
+            self._piece = self._piece or memoryview(next(self._pieces))
+            parts.append(self._piece[:size])
+            self._piece, size = self._piece[size:], size - len(parts[-1])
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+
+class Source:
+    """A `File` as pyarrow reads it, with some ranges read ahead and others streamed."""
+
+    closed = False
+
+    def __init__(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> None:
+        self._file, self._position = file, 0
+        self._streams = [_Pages(file, *span) for span in streamed]
+        self._ready = list(zip(ranges, file.read_many(ranges), strict=True))
+        self.error: StreamloadError | None = None
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> Bytes:
+        self._position += size
+        return self.read_at(self._position - size, size)
+
+    def read_at(self, start: int, size: int) -> Bytes:
+        for (first, last), data in self._ready:
+            if first <= start and start + size <= last:
+                return memoryview(data)[start - first : start - first + size]
+        try:
+            for pages in self._streams:
+                if pages.position == start and start + size <= pages.stop:
+                    return pages.read(size)
+            return self._file.read(start, start + size)
+        except StreamloadError as error:  # pyarrow may wrap it in an error of its own
+            self.error = error
+            raise
+
+    def close(self) -> None:
+        self._ready = []
+        for pages in self._streams:
+            pages.close()
