@@ -14,8 +14,9 @@ Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-# From this many bytes a row, one copy per row is cheaper than joining arrays to gather from them.
+# From this many bytes a row, Python's cost for each row is small beside that of copying it.
 LONG_ROW = 4096
+_MANY_CHUNKS = 128
 _PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
@@ -224,7 +225,7 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
     starts = np.concatenate([column.starts for column in columns])
     lengths = np.concatenate([column.lengths for column in columns])
     step_bytes = chunks[0].itemsize * int(np.prod(chunks[0].shape[1:]))
-    if int(lengths.sum()) * step_bytes < LONG_ROW * len(lengths):
+    if len(chunks) > _MANY_CHUNKS and int(lengths.sum()) * step_bytes < LONG_ROW * len(lengths):
         starts += np.cumsum([0, *map(len, chunks)])[chunk]
         chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
     fixed = all(column.fixed for column in columns) and bool((lengths == lengths[:1]).all())

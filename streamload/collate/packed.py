@@ -1,6 +1,5 @@
 """The fields of a packed batch."""
 
-import math
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,7 @@ from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job
-from streamload.collate.spans import copy_spans
+from streamload.collate.spans import lay_spans
 from streamload.columns import ranges
 from streamload.samplers.pack import PackSampler
 from streamload.transfer.cast import CastError, holds
@@ -41,14 +40,12 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
         for name, column in columns.items():
             spans = column.take(job.rows)
             spans = replace(spans, starts=spans.starts + starts * spans.step, lengths=lengths)
-            buffer = job.delivery.buffer(total * math.prod(spans.step_shape), dtypes[name])
-            out = buffer.array.reshape(total, *spans.step_shape)
             try:
-                copy_spans(spans, slots, out, pads[name].value)
+                buffer = lay_spans(spans, slots, total, dtypes[name], pads[name].value, job.delivery)
             except CastError as error:
                 raise fields.error(name, job.rows[error.index], str(error)) from None
             if name == "labels":
-                out[slots] = IGNORED_LABEL
+                buffer.array.reshape(total, -1)[slots] = IGNORED_LABEL
             outputs[name] = job.delivery.send(buffer, [(*shape, *spans.step_shape)] * count)
         borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
         sizes = np.diff(borders)

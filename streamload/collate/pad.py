@@ -12,8 +12,8 @@ from streamload import arguments
 from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
-from streamload.collate.spans import copy_spans
-from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
+from streamload.collate.spans import lay_spans
+from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, ranges
 from streamload.dataset import fields as check_fields
 from streamload.errors import FieldError
 from streamload.inference import as_array, as_arrays, infer
@@ -130,9 +130,9 @@ class Pad(Rule):
             spans, row_widths = replace(spans, lengths=lengths[:, 0]), np.repeat(widths[:, 0], job.counts)
             ends = np.cumsum(row_widths)
             slots = ends - (spans.lengths if self._left else row_widths)
-            buffer = _buffer(job, int(ends[-1]) * math.prod(step), dtype)
             try:
-                copy_spans(spans, slots, buffer.array.reshape(ends[-1], *step), self.value)
+                delivery = job.delivery if job.batch_first else None
+                buffer = lay_spans(spans, slots, int(ends[-1]), dtype, self.value, delivery)
             except CastError as error:
                 raise fields.error(name, job.rows[error.index], str(error)) from None
             shapes = [(count, width, *step) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)]
@@ -246,7 +246,9 @@ class Concat(Pad):
             offsets = np.append(0, np.cumsum(sum(part.lengths for part in spans)))
             joined, slots = np.empty((offsets[-1], *parts[0].step_shape), dtype), offsets[:-1]
             for part in spans:
-                copy_spans(part, slots, joined, None)
+                steps = int(part.lengths.sum())
+                dense = lay_spans(part, np.cumsum(part.lengths) - part.lengths, steps, part.dtype, 0).array
+                joined[ranges(slots, part.lengths)] = dense.reshape(steps, *part.step_shape)
                 slots = slots + part.lengths
             return Ragged.from_offsets(joined, offsets)
 

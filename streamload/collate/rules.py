@@ -12,7 +12,7 @@ import torch
 
 from streamload.block import Block, Key
 from streamload.collate.fields import Fields
-from streamload.collate.spans import copy_spans
+from streamload.collate.spans import lay_spans
 from streamload.columns import MISSING, Fixed, Indices, Objects, Ragged
 from streamload.inference import infer
 from streamload.plan import Plan
@@ -105,8 +105,7 @@ class Stack(Rule):
                 f"{(int(spans.lengths[firsts[row]]), *step)}; Stack() needs equal shapes, and Pad() does not",
             )
         ends = np.cumsum(spans.lengths)
-        buffer = job.delivery.buffer(int(ends[-1] * np.prod(spans.step_shape, dtype=np.int64)), dtype)
-        copy_spans(spans, ends - spans.lengths, buffer.array.reshape(ends[-1], *spans.step_shape), 0)
+        buffer = lay_spans(spans, ends - spans.lengths, int(ends[-1]), dtype, 0, job.delivery)
         lengths = spans.lengths[job.bounds[:-1]].tolist()
         return job.delivery.send(
             buffer, [(*shape, *spans.step_shape) for shape in zip(job.counts, lengths, strict=True)]

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import BFLOAT16, LONG_ROW, Array, Fixed, Indices, Ragged, is_numeric, ranges
+from streamload.columns import BFLOAT16, LONG_ROW, Array, Fixed, Indices, Ragged, is_numeric
+from streamload.gather import LARGEST, gather
 from streamload.storage.file import Bytes
 
 MAGIC = b"\x93NUMPY"
@@ -110,8 +111,9 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     numbers, places = data[: len(data) // item * item].view(first.dtype), (starts + first.size) // item
     if not first.shape:
         return Fixed(numbers[places])
-    if (total := int(sizes.sum())) < LONG_ROW * len(sizes):
-        values = numbers[ranges(places, lengths * width)].reshape(-1, *first.shape[1:])
+    if (total := int(sizes.sum())) < LONG_ROW * len(sizes) and len(data) <= LARGEST:
+        joined = gather([data], np.zeros_like(starts), starts + first.size, sizes - first.size)
+        values = joined.view(first.dtype).reshape(-1, *first.shape[1:])
         return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
     spans = zip(places.tolist(), lengths.tolist(), strict=True)
     arrays = [numbers[place : place + length * width].reshape(length, *first.shape[1:]) for place, length in spans]

@@ -65,9 +65,18 @@ def _unusual_size(field: bytes) -> int:
 def _octal(fields: Array) -> Indices:
     digits = fields - np.uint8(ord("0"))
     valid = digits < 8
+    if len(valid) and valid.tobytes() == valid[0].tobytes() * len(valid):  # as one writer lays them all out
+        places = np.flatnonzero(valid[0])
+        return (digits[:, places] @ 8 ** np.arange(len(places))[::-1])  # type: ignore[no-any-return]
     after: Indices = np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - valid
     numbers: Indices = ((digits * valid).astype(np.int64) << 3 * after).sum(axis=1)
     return numbers
+
+
+def _among(kinds: Array, wanted: Array) -> Array:
+    table = np.zeros(256, bool)
+    table[wanted] = True
+    return table[kinds]  # type: ignore[no-any-return]
 
 
 def _strings(fields: Array) -> Array:
@@ -97,7 +106,7 @@ def members(data: Array, found: list[int], offset: int) -> Members:
     # GNU tar keeps other things where ustar keeps the folder.
     if (split := (headers[:, 345] != 0) & (headers[:, 262] == 0) & (headers[:, 257] == ord("u"))).any():
         names = np.where(split, np.strings.add(np.strings.add(_strings(headers[:, 345:500]), b"/"), names), names)
-    regular = np.flatnonzero(np.isin(kinds, _REGULAR))
+    regular = np.flatnonzero(_among(kinds, _REGULAR))
     if long_names := _long_names(data, places + BLOCK, sizes, kinds):
         names = names.astype(f"S{max(names.itemsize, *map(len, long_names.values()))}")
         names[list(long_names)] = list(long_names.values())
@@ -107,7 +116,9 @@ def members(data: Array, found: list[int], offset: int) -> Members:
 def _long_names(data: Array, starts: Indices, sizes: Indices, kinds: Array) -> dict[int, bytes]:
     """The names that GNU and PAX headers give, by the index of the member that they belong to."""
     extended = np.flatnonzero((kinds == _LONG_NAME) | (kinds == _PAX))
-    owners = np.flatnonzero(~np.isin(kinds, np.frombuffer(b"LKxg", np.uint8)))
+    if not len(extended):
+        return {}
+    owners = np.flatnonzero(~_among(kinds, np.frombuffer(b"LKxg", np.uint8)))
     extended = extended[extended < (owners[-1] if len(owners) else 0)]
     names, view = {}, data.data
     columns = (owners[np.searchsorted(owners, extended)], starts[extended], sizes[extended], kinds[extended])

@@ -22,7 +22,7 @@ from streamload.sources.supply import Run
 from streamload.transfer.delivery import Delivery, Route
 from streamload.workers import Stride
 
-_JOB_BYTES, _MOST_BATCHES_A_JOB = 1_000_000, 64
+_JOB_BYTES, _MOST_BATCHES_A_JOB = 2_000_000, 128
 _WARMING_SECONDS = 0.1
 
 

@@ -62,6 +62,10 @@ class Pool:
         codes, keys = await self.run(measure.groups, self._block, by, self._describe)
         return codes[self._order], keys
 
+    def latest(self, rows: Indices, count: int) -> Indices:
+        """The places, among `rows`, of those read last. If these are left to wait, a restore reads the least again."""
+        return np.argpartition(self._order[rows], len(rows) - count)[len(rows) - count :] if count else rows[:0]
+
     def numbers(self) -> Indices:
         """Each row's number in its shard, or its index in a wrapped sequence."""
         numbers: Indices = self._block.origin[self._order, ROW]

@@ -45,7 +45,7 @@ class LocalFile(File):
 
     def read(self, start: int, stop: int) -> Bytes:
         try:
-            with open(self._path, "rb") as file:
+            with open(self._path, "rb", buffering=4096) as file:
                 if _version(os.fstat(file.fileno())) != self.version:
                     raise StorageError(f"{self.name} changed while it was being read")
                 file.seek(start)

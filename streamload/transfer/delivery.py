@@ -94,6 +94,7 @@ class Delivery:
 
     def __init__(self, route: Route) -> None:
         self._route = route
+        self.pins = route.cuda is not None
         self._copies: list[torch.Tensor] = []
 
     def buffer(self, count: int, dtype: np.dtype[Any]) -> Buffer:
