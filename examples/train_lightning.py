@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import streamload as sl
-from streamload.integrations.lightning import LightningLoader
+from streamload.integrations.lightning import LoaderDataModule
 
 
 class Model(lightning.LightningModule):
@@ -21,16 +21,17 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def train_dataloader(self):
-        data = [{"x": x} for x in torch.randn(512, 4, generator=torch.Generator().manual_seed(0))]
-        return LightningLoader(sl.Loader(data, batch_size=16, shuffle=True))
+
+def data():
+    rows = [{"x": x} for x in torch.randn(512, 4, generator=torch.Generator().manual_seed(0))]
+    return LoaderDataModule(sl.Loader(rows, batch_size=16, shuffle=True))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         options = {"default_root_dir": folder, "logger": False, "max_epochs": 1, "devices": 1}
         saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=10, save_top_k=-1)
-        lightning.Trainer(callbacks=[saving], **options).fit(Model())
+        lightning.Trainer(callbacks=[saving], **options).fit(Model(), data())
         resumed = lightning.Trainer(enable_checkpointing=False, **options)
-        resumed.fit(Model(), ckpt_path=f"{folder}/step=10.ckpt")
+        resumed.fit(Model(), data(), ckpt_path=f"{folder}/step=10.ckpt")
         print(f"resumed at step 10 and ended the epoch at step {resumed.global_step}")

@@ -19,7 +19,9 @@ _INLINE, _VIEW = 12, 16
 _SIZE, _PREFIX, _BUFFER, _OFFSET = range(4)
 
 
-def gather(buffers: Sequence[Array], which: Indices, starts: Indices, sizes: Indices, gaps: Indices | None = None) -> Array:
+def gather(
+    buffers: Sequence[Array], which: Indices, starts: Indices, sizes: Indices, gaps: Indices | None = None
+) -> Array:
     """New bytes, with `sizes[i]` from `starts[i]` of `buffers[which[i]]` for each `i`.
 
     `gaps` are runs of zeros, before each span and after the last. Buffers must be contiguous.

@@ -151,7 +151,7 @@ class Pools:
     def _target(self, pools: int, coming: float, limit: int) -> float:
         """The size of the next pool, given about how many bytes are left."""
         # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
-        early = _FIRST_POOL << min(pools, 32)
+        early = (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) << min(pools, 32)
         fills = getattr(self._planner.sampler, "last_batch", None) == "fill"  # It needs the epoch's start.
         if early < limit and coming > 1.5 * early and (coming > limit or not (fills or self._feed.quick())):
             return early

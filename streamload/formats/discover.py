@@ -16,6 +16,7 @@ from streamload.storage.file import Entry
 from streamload.storage.retry import DeniedError
 from streamload.storage.store import Listing, Store
 from streamload.storage.tasks import run_blocking
+from streamload.storage.urls import Url, is_url
 
 # Spark and its like start the names of their own files with an underscore.
 _HIDDEN = re.compile(r"[/\\][._]")
@@ -39,6 +40,10 @@ def discover(paths: Sequence[str], store: Store, format: str | None) -> list[Sha
     return shards
 
 
+def _shown(path: str) -> str:
+    return Url.parse(path).name if is_url(path) else path
+
+
 class _Finder:
     def __init__(self, store: Store, format: str | None) -> None:
         self._store, self._format = store, format
@@ -60,7 +65,9 @@ class _Finder:
         chosen = self._choose(entries, path, strict=bool(listed))
         if not chosen and not listed:
             found = ", ".join(basename(entry.name) for entry in listing.entries[:5]) or "nothing"
-            raise NotFoundError(f"no shard in {path}, which has {found}. If these are shards, give their format=")
+            raise NotFoundError(
+                f"no shard in {_shown(path)}, which has {found}. If these are shards, give their format="
+            )
         indexes = {entry.name[:-4]: entry for entry, kind in chosen if kind == "idx"}
         data = {entry.name[:-4] for entry, kind in chosen if kind == "bin"} if indexes else ()
         return listed + [
@@ -207,5 +214,6 @@ def _refuse_twins(chosen: list[tuple[Entry, str | None]], path: str) -> None:
         twin, other = seen.setdefault(stem, (entry, kind))
         if other != kind and "idx" not in (kind, other):
             raise ValueError(
-                f"{path} has both {basename(twin.name)} and {basename(entry.name)}; choose with format= or with a glob"
+                f"{_shown(path)} has both {basename(twin.name)} and {basename(entry.name)}; "
+                "choose with format= or with a glob"
             )

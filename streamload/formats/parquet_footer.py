@@ -39,4 +39,6 @@ def row_groups(footer: bytes) -> list[RowGroup]:
 def _column(stored: dict[int, Any]) -> ColumnChunk:
     # Some writers give 0 for a page that does not exist.
     start = min(filter(None, (stored[9], stored.get(11))), default=0)
-    return ColumnChunk((start, start + stored[7]), stored[1], stored[5], stored[6], stored.get(16, {}).get(1, 0), stored[4])
+    return ColumnChunk(
+        (start, start + stored[7]), stored[1], stored[5], stored[6], stored.get(16, {}).get(1, 0), stored[4]
+    )

@@ -98,7 +98,9 @@ def _lists(kind: Any, values: Array, bounds: Array) -> Any:
     if (bounds % width).any() or bounds[-1] >= 2**31:
         raise UnusualError
     offsets = (bounds // width).astype(np.int32 if types.is_list(kind) else np.int64)
-    return pa.Array.from_buffers(kind, len(bounds) - 1, [None, pa.py_buffer(offsets)], children=[members(kind.value_type)])
+    return pa.Array.from_buffers(
+        kind, len(bounds) - 1, [None, pa.py_buffer(offsets)], children=[members(kind.value_type)]
+    )
 
 
 def _pages(

@@ -75,7 +75,9 @@ class BucketSampler(Sampler):
         rest = len(rows) % size
         # The rest is the latest rows, whatever their length: else the longest would wait, or be dropped, every time.
         spare = rest if not pool.last or self.last_batch == "drop" else 0
-        ordered = _by_length(rows[: len(rows) - spare] if pool.last else np.delete(rows, pool.latest(rows, spare)), lengths)
+        ordered = _by_length(
+            rows[: len(rows) - spare] if pool.last else np.delete(rows, pool.latest(rows, spare)), lengths
+        )
         for batch, longest in zip(
             full_batches(ordered, size), lengths[ordered[size - 1 :: size]].tolist(), strict=True
         ):

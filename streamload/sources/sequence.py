@@ -74,7 +74,7 @@ class Loading:
         if sizes:
             keys = list(chain.from_iterable(keys))
 
-        def block(samples: list[Any]) -> Loaded:
+        def block(samples: "list[Any]") -> Loaded:
             numbers = indices if isinstance(indices, np.ndarray) else np.array([_number(key) for key in keys], np.int64)
             origin = origins(self._index, 0, numbers, lap)
             if sizes:
@@ -85,7 +85,7 @@ class Loading:
             with run.tally.timed("load"):
                 return block(load_items(self._items, keys, run.stopped.is_set))
 
-        async def fetch() -> Callable[[], Loaded]:
+        async def fetch() -> "Callable[[], Loaded]":
             assert self._processes
             return partial(block, await self._processes.call(run, "load", keys))
 

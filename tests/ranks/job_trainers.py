@@ -32,7 +32,7 @@ def with_lightning():
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    from streamload.integrations.lightning import LightningLoader
+    from streamload.integrations.lightning import LoaderDataModule
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -54,14 +54,15 @@ def with_lightning():
         saving = {"enable_checkpointing": False} if checkpoint else {"callbacks": callbacks}
         trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False, **saving)
         path = checkpoint and place / f"{checkpoint}.ckpt"
-        trainer.fit(module, LightningLoader(loader(length), length=length), ckpt_path=path)
+        trainer.fit(module, LoaderDataModule(loader(length), length=length), ckpt_path=path)
         return module.model.seen
 
     runs = []
     for length in (False, True):
         unbroken = fit(length)
         resumed = {step: fit(length, f"step={step}") for step in (3, 7, 8, 11)}
-        runs.append([unbroken, {**resumed, 2 * len(unbroken) // 3: fit(length, "epoch=1")}])
+        epoch_end = torch.load(folder / f"length-{length}" / "epoch=1.ckpt")["global_step"]
+        runs.append([unbroken, {**resumed, epoch_end: fit(length, "epoch=1")}])
     return runs
 
 

@@ -1,0 +1,215 @@
+"""Runs the same jobs on streamload and its peers, in turns, and reports the median of each.
+
+Each contender is a process that stays alive for its job. Its first epoch is not timed: it warms caches and workers,
+checks that all give the same rows, and samples the memory of the whole process tree.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import corpora
+import psutil
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+HERE = Path(__file__).parent
+CORES = len(os.sched_getaffinity(0))
+THREADS = sorted({1, 2, CORES})
+PROCESSES = sorted({0, 2, CORES})
+# Installed apart and without their dependencies: Mosaic needs an older numpy, and both ask for torchvision.
+OVERLAYS = {
+    "mosaic": ["mosaicml-streaming", "numpy<2.2", "brotli", "catalogue", "cramjam", "python-snappy", "zstd"],
+    "litdata": ["litdata", "lightning-utilities", "tifffile"],
+}
+STORED = [
+    ("streamload, Arrow", "streamload", "arrow", [CORES]),
+    ("streamload, Parquet", "streamload", "parquet", [CORES]),
+    ("streamload, tar.zst", "streamload", "tar.zst", [CORES]),
+    ("DataLoader, Arrow", "dataloader", "arrow", PROCESSES),
+    ("DataLoader, Parquet", "dataloader", "parquet", PROCESSES),
+    ("SPDL, Arrow", "spdl", "arrow", THREADS),
+    ("LitData", "litdata", "", PROCESSES),
+    ("MosaicML Streaming, unpacked", "mosaic", "", PROCESSES),
+    ("HF datasets, unpacked", "datasets", "", PROCESSES),
+    ("WebDataset, tar.zst", "webdataset", "tar.zst", PROCESSES),
+]
+ITEMS = [
+    ("streamload, threads", "streamload_items", "", THREADS),
+    ("streamload, processes", "streamload_items", "processes", [CORES]),
+    ("DataLoader", "dataloader_items", "", PROCESSES),
+]
+JOBS = {
+    "tokens": (
+        "text",
+        [
+            *STORED,
+            ("streamload, jsonl.zst", "streamload", "jsonl.zst", [CORES]),
+            ("DataLoader, jsonl.zst", "dataloader", "jsonl.zst", PROCESSES),
+        ],
+    ),
+    "speech": ("speech", [*STORED, ("Arrow's decoding alone", "bare_decoding", "arrow", [CORES])]),
+    "png": (
+        "images",
+        [
+            ("streamload, threads", "streamload_png", "", THREADS),
+            ("streamload, processes", "streamload_png", "processes", [CORES]),
+            ("WebDataset", "webdataset_png", "", PROCESSES),
+        ],
+    ),
+    "cheap-items": ("text", ITEMS),
+    "costly-items": ("images", ITEMS),
+    "tokenizing": (
+        "prose",
+        [("streamload", "streamload_tokenizing", "", [CORES]), ("the tokenizer alone", "tokenizer_alone", "", [CORES])],
+    ),
+}
+
+
+def overlay(root, name):
+    folder = root / "environments" / name
+    if name in OVERLAYS and not folder.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+        subprocess.run([*install, *OVERLAYS[name]], check=True)
+    return os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+
+
+class Contender:
+    def __init__(self, root, corpus, name, variant, workers):
+        self.workers, self.runs = workers, []
+        self._process = subprocess.Popen(
+            [sys.executable, HERE / "runner.py", root, corpus, name, variant, str(workers)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            bufsize=1,
+            env={**os.environ, "PYTHONPATH": overlay(root, name)},
+        )
+        self._answer()
+        self.check, self.memory = self._checked_epoch()
+
+    def _answer(self):
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self._process.args[2:]} failed")
+        return json.loads(line)
+
+    def _total(self, measure):
+        total, own = 0, psutil.Process(self._process.pid)
+        for process in [own, *own.children(recursive=True)]:
+            with suppress(psutil.Error):
+                total += measure(process)
+        return total
+
+    def _checked_epoch(self):
+        done, sizes = threading.Event(), []
+
+        def watch():
+            while not done.is_set():
+                sizes.append(self._total(lambda process: process.memory_full_info().pss))
+                done.wait(0.03)
+
+        before = self._total(lambda process: process.memory_full_info().pss)
+        (watcher := threading.Thread(target=watch)).start()
+        print("check", file=self._process.stdin)
+        try:
+            return self._answer(), max(sizes, default=before) - before
+        finally:
+            done.set()
+            watcher.join()
+
+    def run(self):
+        before = self._total(lambda process: sum(process.cpu_times()[:4]))
+        print("run", file=self._process.stdin)
+        answer = self._answer()
+        self.runs.append({**answer, "cpu": self._total(lambda process: sum(process.cpu_times()[:4])) - before})
+        return answer["seconds"]
+
+    def close(self):
+        self._process.communicate()
+
+    def summary(self):
+        rates = [run["rows"] / run["seconds"] for run in self.runs]
+        return {
+            "workers": self.workers,
+            "rate": statistics.median(rates),
+            "slowest": min(rates),
+            "fastest": max(rates),
+            "cpu": statistics.median(run["cpu"] for run in self.runs),
+            "memory": self.memory,
+            "first": statistics.median(run["first"] for run in self.runs),
+        }
+
+
+def at_its_best(root, corpus, name, variant, counts):
+    candidates = [Contender(root, corpus, name, variant, workers) for workers in counts]
+    best, *others = sorted(candidates, key=Contender.run) if len(candidates) > 1 else candidates
+    for other in others:
+        other.close()
+    best.runs.clear()
+    return best
+
+
+def compare(root, job, rounds, only):
+    corpus, entries = JOBS[job]
+    field = {label: at_its_best(root, corpus, *rest) for label, *rest in entries if not only or only in label}
+    first = next(iter(field.values())).check
+    for label, contender in field.items():
+        rows, fingerprint = contender.check["rows"], contender.check["fingerprint"]
+        if rows != first["rows"] or (fingerprint and not math.isclose(fingerprint, first["fingerprint"], rel_tol=1e-9)):
+            sys.exit(f"{label} gave other rows: {contender.check} against {first}")
+    for _ in range(rounds):
+        for contender in field.values():
+            contender.run()
+    for contender in field.values():
+        contender.close()
+    return {label: contender.summary() for label, contender in field.items()}
+
+
+def table(job, results):
+    columns = ("Workers", "Rows a second", "Spread", "CPU s", "Memory MB", "First batch s")
+    shown = Table(job, *columns, box=box.MARKDOWN)
+    for label, each in sorted(results.items(), key=lambda item: -item[1]["rate"]):
+        rate, low, high = (f"{float(f'{each[key]:.3g}'):,.0f}" for key in ("rate", "slowest", "fastest"))
+        cost = f"{each['cpu']:.2f}", f"{each['memory'] / 1e6:.0f}", f"{each['first']:.2f}"
+        shown.add_row(label, str(each["workers"]), rate, f"{low} to {high}", *cost)
+    return shown
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    titles = {"tokens": "Tokens, batches of 64", "speech": "Speech features to float16, batches of 32"}
+    figure, axes = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+    for axis, (job, title) in zip(axes, titles.items(), strict=True):
+        ranked = sorted((each["rate"], label) for label, each in results[job].items() if "alone" not in label)
+        rates, labels = zip(*ranked, strict=True)
+        bars = axis.barh(labels, rates, color=["#d9480f" if "streamload" in label else "#adb5bd" for label in labels])
+        axis.bar_label(bars, [f"{float(f'{rate:.3g}'):,.0f}" for rate in rates], padding=3, fontsize=9)
+        axis.set(title=title, xlabel=f"rows a second on {CORES} cores", xticks=[], xlim=(0, rates[-1] * 1.2))
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=HERE / "data")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--only", help="run the contenders whose label has this in it")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="where to draw the tokens and speech jobs")
+    arguments = parser.parse_args()
+    corpora.build(arguments.data)
+    results = {}
+    for job in arguments.jobs:
+        results[job] = compare(arguments.data, job, arguments.rounds, arguments.only)
+        Console(width=140).print(table(job, results[job]))
+    if arguments.chart:
+        chart(results, arguments.chart)
