@@ -3,7 +3,8 @@
 import argparse
 import statistics
 import time
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import corpora
@@ -23,24 +24,29 @@ def loader_for(job, repeats=1, **options):
 
 
 def timed(batches, step):
-    """The seconds in steps and the seconds between them, from the first batch on."""
-    stepping, iterator = 0.0, iter(batches)
+    """From the first batch on: the seconds in all, those between steps, and the CPU seconds of the steps."""
+    stepping, computing, iterator = 0.0, 0.0, iter(batches)
     next(iterator)
     start = time.perf_counter()
     for _ in iterator:
-        before = time.perf_counter()
+        before, used = time.perf_counter(), time.thread_time()
         step()
+        computing += time.thread_time() - used
         stepping += time.perf_counter() - before
-    return stepping, time.perf_counter() - start - stepping
+    seconds = time.perf_counter() - start
+    return seconds, seconds - stepping, computing
 
 
-def waiting_share(job):
+def waiting(job):
     """The step sleeps, as it does while a GPU works, for twice the loader's own time per batch."""
     # Several pools, so that the time includes reading and not only collating.
     loader = loader_for(job, repeats=6 if job.field == "tokens" else 1)
-    seconds = 2 * sum(timed(loader, lambda: None)) / len(loader)
-    stepping, between = timed(loader, lambda: time.sleep(seconds))
-    return between / (stepping + between)
+    step = 2 * timed(loader, lambda: None)[0] / len(loader)
+    batches = iter(loader)
+    first, before = next(batches), loader.stats().waited
+    seconds, between, _ = timed(chain([first], batches), lambda: time.sleep(step))
+    blocked = loader.stats().waited - before
+    return f"{blocked / seconds:.2%} waiting, {between / seconds:.1%} between steps of {step * 1e3:.2f} ms"
 
 
 def spin(count):
@@ -50,13 +56,15 @@ def spin(count):
     return total
 
 
-def slowdown(job, steps=300):
-    start = time.perf_counter()
+def slowdown(job):
+    """Each run's time is divided by its steps' own CPU time, as a shared machine's speed drifts between runs."""
+    start = time.thread_time()
     spin(2_000_000)
-    count = int(2_000_000 * 0.01 / (time.perf_counter() - start))
-    preloaded = list(islice(loader_for(job), steps))
-    alone = sum(timed(preloaded, lambda: spin(count)))
-    return sum(timed(islice(loader_for(job), steps), lambda: spin(count))) / alone - 1
+    step = partial(spin, int(2_000_000 * 0.01 / (time.thread_time() - start)))
+    alone, _, alone_cpu = timed(list(islice(loader_for(job), 200)), step)
+    # With a smaller pool, the small token corpus is still being read while the steps run.
+    beside, _, beside_cpu = timed(loader_for(job, pool="16MB" if job.field == "tokens" else "64MB"), step)
+    return f"{(beside / beside_cpu) / (alone / alone_cpu) - 1:.1%} slower"
 
 
 def taking(job):
@@ -78,22 +86,13 @@ def packed_share(job):
     return sum(len(row) for path in job.files("arrow") for row in job.rows(path)) / slots
 
 
-def report(what, measure, job, scale, unit):
-    values = sorted(measure(job) * scale for _ in range(3))
-    print(f"{what}: {values[1]:.2f}{unit} ({values[0]:.2f} to {values[-1]:.2f})", flush=True)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
     root = parser.parse_args().data
     corpora.build(root)
     for corpus in ("text", "speech"):
-        report(
-            f"{corpus}: waiting, with a step of twice the loader's time", waiting_share, Job.on(root, corpus), 100, "%"
-        )
-        report(
-            f"{corpus}: a Python step of 10 ms, over preloaded batches", slowdown, Job.on(root, corpus), 100, "% slower"
-        )
-    report("taking a ready batch", taking, Job.on(root, "text"), 1e6, " µs")
+        print(f"{corpus}, a step of twice the loader's time: {waiting(Job.on(root, corpus))}", flush=True)
+        print(f"{corpus}, a Python step of 10 ms, over preloaded batches: {slowdown(Job.on(root, corpus))}", flush=True)
+    print(f"taking a ready batch: {taking(Job.on(root, 'text')) * 1e6:.1f} µs")
     print(f"real tokens in packed rows of 2,048: {packed_share(Job.on(root, 'text')):.2%}")

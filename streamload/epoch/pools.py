@@ -13,7 +13,7 @@ from streamload.errors import StateError
 from streamload.sources.supply import Run
 from streamload.transforms.chain import Portion
 
-_FIRST_POOL = 8_000_000
+_FIRST_POOL, _FIRST_READS = 8_000_000, 32
 # Where the end is unknown and may never come, tiny rows would take minutes to fill a pool.
 _MOST_READS, _MOST_READS_OF_REPEATS = 1024, 32
 _MOST_SMALL_READS = 64
@@ -139,24 +139,27 @@ class Pools:
             place, weight = read.place, weight + read.weight
             rows += sum(len(portion.rows) for portion in read.portions)
             size += sum(portion.row_bytes * len(portion.rows) for portion in read.portions)
-            target: float = limit
             if left is None:
                 most_reads = min(most_reads, _MOST_READS_OF_REPEATS if read.repeats else _MOST_READS)
-            elif weight:
-                target = self._target(position.pools, size * left / weight, limit)
-            if rows >= least and (size >= target or len(reads) >= most_reads):
+            full = size >= limit or len(reads) >= most_reads
+            if left is not None and weight:
+                full |= self._is_enough(position.pools, size, len(reads), weight / left, limit)
+            if full and rows >= least:
                 break
         return reads, weight / left if left else None
 
-    def _target(self, pools: int, coming: float, limit: int) -> float:
-        """The size of the next pool, given about how many bytes are left."""
-        # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
-        early = (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) << min(pools, 32)
+    def _is_enough(self, pools: int, size: float, reads: int, share: float, limit: int) -> bool:
+        """Whether a pool should end below its limit, when it holds this share of what was left."""
+        coming, growth = size / share, 1 << min(pools, 32)
         fills = getattr(self._planner.sampler, "last_batch", None) == "fill"  # It needs the epoch's start.
-        if early < limit and coming > 1.5 * early and (coming > limit or not (fills or self._feed.quick())):
-            return early
+        # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
+        quick = self._feed.quick()
+        if (coming > limit or not (fills or quick)) and share < 2 / 3:
+            early = (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) * growth
+            if size >= early or (reads >= _FIRST_READS * growth and reads / share > 8 * _FIRST_READS and not quick):
+                return True
         # A small last pool would harm the model, so the rest are equal.
-        return limit if coming <= limit else coming / math.ceil(coming / limit)
+        return coming > limit and share * math.ceil(coming / limit) >= 1
 
     def _draws(self, draws: int | None, share: float | None, reads: list[Read], place: Place) -> int | None:
         if draws is None or place.exhausted:

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -22,6 +22,7 @@ from streamload.formats.json_values import LONG_INTEGER, parse_exactly
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
 
+_LARGEST_CHUNK = 800_000
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -39,6 +40,8 @@ class _Lines:
 
 class JsonlReader(Reader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        # Parsing takes many times the text's size, and many shards are open at once.
+        options = replace(options, block_bytes=min(options.block_bytes, _LARGEST_CHUNK))
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]
 
