@@ -82,6 +82,10 @@ def build(folder):
     large = write(folder / "large", ROWS, shards=2, group=1000)
     other = write(folder / "other", shifted(2000), "jsonl.zst")
 
+    damaged = write(folder / "damaged", ROWS, "jsonl", shards=4)
+    (damaged / "part-001.jsonl").write_text("{oops\n" + (damaged / "part-001.jsonl").read_text())
+    (damaged / "part-009.parquet").write_bytes(next(paths["parquet"].iterdir()).read_bytes()[:-20])
+
     def stored(format="parquet"):
         data = sl.read(paths[format])
         if format.startswith("tar"):
@@ -106,6 +110,7 @@ def build(folder):
         "many shards": by(bucket, lambda: sl.read(many)),
         "many streams": by(bucket, lambda: sl.read(streams)),
         "large row groups": by(bucket, lambda: sl.read(large)),
+        "skipped damage": by(bucket, lambda: sl.read(damaged, on_error="skip")),
         "batch": of(stored),
         "group": by(sl.GroupSampler("group", 6)),
         "group ids": by(sl.GroupSampler(np.arange(len(ROWS)) % 4, 6), Items),

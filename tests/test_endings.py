@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -152,6 +153,13 @@ time.sleep(1000)
     process.kill()
     eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     process.communicate()
+
+
+def test_break_ends_worker_processes_that_are_still_busy():
+    data = sl.wrap(range(10)).map(lambda sample: time.sleep(1000) if sample > 1 else os.getpid(), processes=1)
+    with sl.Loader(data, batch_size=2, workers=1) as loader:
+        pid = next(iter(loader))[0].item()
+        eventually(lambda: not psutil.pid_exists(pid))
 
 
 def test_a_killed_worker_process_is_an_error():

@@ -51,7 +51,7 @@ class Exchange:
 
     def __init__(self, team: Team, key: str, start: str) -> None:
         self.team, self._loader, self._prefix = team, key, f"{key}/{start}"
-        self._shared = team.group.get_group_store()
+        self._shared = dist.distributed_c10d._get_process_group_store(team.group)
         self._client: Any = None
         self._lock = threading.Lock()
         self._own = Progress()
@@ -60,7 +60,8 @@ class Exchange:
     def _call(self, method: str, *args: Any) -> Any:
         with self._lock:
             try:
-                self._client = self._client or self._shared.clone()
+                if self._client is None:  # A clone is not held up by others' waits, but older torch has none.
+                    self._client = self._shared.clone() if hasattr(self._shared, "clone") else self._shared
                 return getattr(self._client, method)(*args)
             except RuntimeError as error:
                 raise RankError("the process group's store is gone, so the rank that held it has ended") from error

@@ -13,7 +13,7 @@ from streamload.errors import StateError
 from streamload.sources.supply import Run
 from streamload.transforms.chain import Portion
 
-_FIRST_POOL, _FIRST_READS = 8_000_000, 32
+_FIRST_POOL, _FIRST_READS = 8_000_000, 16
 # Where the end is unknown and may never come, tiny rows would take minutes to fill a pool.
 _MOST_READS, _MOST_READS_OF_REPEATS = 1024, 32
 _MOST_SMALL_READS = 64
@@ -156,7 +156,7 @@ class Pools:
         quick = self._feed.quick()
         if (coming > limit or not (fills or quick)) and share < 2 / 3:
             early = (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) * growth
-            if size >= early or (reads >= _FIRST_READS * growth and reads / share > 8 * _FIRST_READS and not quick):
+            if size >= early or (reads >= _FIRST_READS * growth and reads / share > 16 * _FIRST_READS and not quick):
                 return True
         # A small last pool would harm the model, so the rest are equal.
         return coming > limit and share * math.ceil(coming / limit) >= 1

@@ -205,7 +205,8 @@ def _zeros(levels: bytes, bits: int, count: int) -> list[int]:
 
 def _indices(data: bytes, bits: int, count: int) -> Array:
     """Run-length and bit-packed numbers."""
-    packed, sizes, repeated = [], [], []
+    sizes: list[int] = []
+    packed, repeated = [], []
     at = done = 0
     while done < count:
         header, at = varint(data, at)

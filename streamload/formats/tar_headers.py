@@ -67,7 +67,7 @@ def _octal(fields: Array) -> Indices:
     valid = digits < 8
     if len(valid) and valid.tobytes() == valid[0].tobytes() * len(valid):  # as one writer lays them all out
         places = np.flatnonzero(valid[0])
-        return digits[:, places] @ 8 ** np.arange(len(places))[::-1]  # type: ignore[no-any-return]
+        return digits[:, places] @ 8 ** np.arange(len(places))[::-1]
     after: Indices = np.cumsum(valid[:, ::-1], axis=1)[:, ::-1] - valid
     numbers: Indices = ((digits * valid).astype(np.int64) << 3 * after).sum(axis=1)
     return numbers
@@ -76,7 +76,7 @@ def _octal(fields: Array) -> Indices:
 def _among(kinds: Array, wanted: Array) -> Array:
     table = np.zeros(256, bool)
     table[wanted] = True
-    return table[kinds]  # type: ignore[no-any-return]
+    return table[kinds]
 
 
 def _strings(fields: Array) -> Array:

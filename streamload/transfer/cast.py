@@ -21,7 +21,7 @@ class CastError(Exception):
 
 @cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return BFLOAT16 if dtype == torch.bfloat16 else torch.empty(0, dtype=dtype).numpy().dtype
+    return BFLOAT16 if dtype == torch.bfloat16 else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -23,11 +23,14 @@ class Processes:
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
         self._executor: Any = None
+        self._submitted: list[Future[tuple[bytes, float]]] = []
         self._lock = threading.Lock()
 
     async def call(self, run: Run, stage: str, *args: Any) -> Any:
         import loky
 
+        if self not in run.shared:
+            run.shared[self] = run.stack.callback(self._end_pass)
         try:
             submitted = await run.workers.run(self._submit, run, args)
             # Cancelling loky's future would race with its own shutdown.
@@ -59,7 +62,16 @@ class Processes:
                     initargs=(os.getpid(), work),
                     env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
                 )
-            return self._executor.submit(_DO_WORK, pickled)  # type: ignore[no-any-return]
+            submitted: Future[tuple[bytes, float]] = self._executor.submit(_DO_WORK, pickled)
+            self._submitted = [*(each for each in self._submitted if not each.done()), submitted]
+            return submitted
+
+    def _end_pass(self) -> None:
+        """Work that a pass leaves behind cannot be called off, and would hold up the next pass or the exit."""
+        with self._lock:
+            submitted, self._submitted = self._submitted, []
+        if not all(each.done() for each in submitted):
+            self.close()
 
     def close(self) -> None:
         with self._lock:

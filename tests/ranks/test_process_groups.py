@@ -9,7 +9,7 @@ from tests.ranks.launch import results
 from tests.support import batches, contents, through_json
 
 NAMES = ["filter", "token budget", "jsonl.zst", "parquet", "pack split", "episode windows", "skipping map", "group"]
-NAMES += ["stateful iterable", "many streams", "balanced", "mix", "steps"]
+NAMES += ["stateful iterable", "many streams", "skipped damage", "balanced", "mix", "steps"]
 EXACT = [name for name in NAMES if name not in cases.INEXACT]
 pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("process groups")]
 
