@@ -19,8 +19,7 @@ def as_array(value: Any) -> Array | None:
         if value.layout != torch.strided:
             return None
         if value.dtype == torch.bfloat16:
-            bits: Array = value.detach().view(torch.int16).numpy(force=True)
-            return bits.view(BFLOAT16)
+            return np.asarray(value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16))
         return np.asarray(value.numpy(force=True))
     if isinstance(value, list | tuple):
         if value and isinstance(value[0], torch.Tensor):

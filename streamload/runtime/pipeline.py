@@ -80,9 +80,9 @@ class Pipeline:
             size = min(size, stride.size if self.planner.collator.runs_user_code else 8)
         if self.prefetch is not None:
             return max(1, min(size, self.prefetch // 2)), self.prefetch
-        helpers = max([run.workers.count, *(2 * step.processes for step in feed.late)])
+        at_once = max([run.workers.count, *(2 * step.processes for step in feed.late)])
         return size, 2 if feed.live else int(
-            max(2, min(size * (helpers + 2), 2 * self.planner.pool_bytes / batch_bytes))
+            max(2, min(size * (at_once + 2), 2 * self.planner.pool_bytes / batch_bytes))
         )
 
     def _collate(self, run: Run, part: Stretch, stride: Stride) -> list[Ready]:
