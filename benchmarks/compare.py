@@ -28,7 +28,7 @@ PROCESSES = sorted({0, 2, CORES})
 # Installed apart and without their dependencies: Mosaic needs an older numpy, and both ask for torchvision.
 OVERLAYS = {
     "mosaic": ["mosaicml-streaming", "numpy<2.2", "brotli", "catalogue", "cramjam", "python-snappy", "zstd"],
-    "litdata": ["litdata", "lightning-utilities", "tifffile"],
+    "litdata": ["litdata", "lightning-utilities", "tifffile", "zstd"],
 }
 STORED = [
     ("streamload, Arrow", "streamload", "arrow", [CORES]),
