@@ -211,5 +211,6 @@ if __name__ == "__main__":
     for job in arguments.jobs:
         results[job] = compare(arguments.data, job, arguments.rounds, arguments.only)
         Console(width=140).print(table(job, results[job]))
+        (arguments.data / f"{job}.json").write_text(json.dumps(results[job]))
     if arguments.chart:
         chart(results, arguments.chart)

@@ -96,8 +96,8 @@ def test_ranks_take_similar_lengths_at_each_step():
 
 @pytest.mark.parametrize(("format", "shards"), [("parquet", 1), ("parquet", 50), ("jsonl.zst", 20)])
 def test_every_stretch_of_a_shuffled_epoch_draws_from_all_over_sorted_data(tmp_path, format, shards):
-    folder = write(tmp_path, [{"id": i} for i in range(40_000)], format, shards, group=100)
-    loader = sl.Loader(folder, batch_size=500, shuffle=True, pool=320_000)
+    folder = write(tmp_path, [{"id": i, "text": "word " * 20} for i in range(40_000)], format, shards, group=100)
+    loader = sl.Loader(folder, batch_size=500, shuffle=True, pool=800_000)
     first, second = ([batch["id"] for batch in loader] for _ in range(2))
     assert min(len((batch // 4000).unique()) for batch in first) >= 8
     assert not torch.equal(first[0], second[0])
