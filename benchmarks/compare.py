@@ -186,7 +186,7 @@ def table(job, results):
 def chart(results, path):
     import matplotlib.pyplot as plt
 
-    titles = {"tokens": "Tokens, batches of 64", "speech": "Speech features to float16, batches of 32"}
+    titles = {"tokens": "Tokens, batches of 64", "speech": "Speech to float16, batches of 32"}
     figure, axes = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
     for axis, (job, title) in zip(axes, titles.items(), strict=True):
         ranked = sorted((each["rate"], label) for label, each in results[job].items() if "alone" not in label)
