@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -48,3 +49,12 @@ def byte_size(name: str, value: object) -> int:
     if not match:
         raise ValueError(f"{name} must be a number of bytes or a size such as '512MB', not {value!r}")
     return integer(name, round(float(match[1]) * _UNITS[match[2] or ""]))
+
+
+def fields(name: str, value: str | int | Sequence[str | int]) -> tuple[str | int, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(each, str | int) and not isinstance(each, bool) for each in names):
+        raise TypeError(f"{name} must be a field or a list of fields, not {value!r}")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{name} must name at least one field, and each only once, not {value!r}")
+    return names

@@ -16,6 +16,8 @@ Indices: TypeAlias = NDArray[np.int64]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # From this many bytes a row, Python's cost for each row is small beside that of copying it.
 LONG_ROW = 4096
+OBJECT_BYTES = 48
+"""What Python adds to each string."""
 _MANY_CHUNKS = 128
 _PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
@@ -167,7 +169,7 @@ Column: TypeAlias = Fixed | Ragged | Objects
 
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
-        return 48 + len(value)
+        return OBJECT_BYTES + len(value)
     if isinstance(value, list | tuple):
         if len(value) > 8:
             return 56 + len(value) * (_size(value[0]) + _size(value[-1])) // 2

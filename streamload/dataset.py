@@ -113,9 +113,9 @@ class Dataset:
 
 
 def _append(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
-    if isinstance(step, Map) and any(isinstance(each, Map) and each.late for each in steps):
+    if isinstance(step, Map) and any(each.late for each in steps):
         step = replace(step, late=True)
-    if isinstance(step, Windows) and any(isinstance(each, Map) and each.late for each in steps):
+    if isinstance(step, Windows) and any(each.late for each in steps):
         raise ValueError("windows must come before a late map, since the sampler has to see them")
     if isinstance(step, Windows) and steps and isinstance(steps[-1], Weigh):  # Windows are formed before mixing.
         return *steps[:-1], step, steps[-1]
@@ -142,15 +142,6 @@ def _map(
     return step
 
 
-def fields(name: str, value: Key | Sequence[Key]) -> tuple[Key, ...]:
-    names = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not all(isinstance(each, str | int) and not isinstance(each, bool) for each in names):
-        raise TypeError(f"{name} must be a field or a list of fields, not {value!r}")
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"{name} must name at least one field, and each only once, not {value!r}")
-    return names
-
-
 def checked_windows(
     size: int, stride: int, dilation: int, along: Key | Sequence[Key] | None, by: By | None, partial: bool
 ) -> Windows:
@@ -160,7 +151,7 @@ def checked_windows(
         size=arguments.integer("size", size),
         stride=arguments.integer("stride", stride),
         dilation=arguments.integer("dilation", dilation),
-        along=None if along is None else fields("along", along),
+        along=None if along is None else arguments.fields("along", along),
         by=None if by is None else check_by(by),
         partial=arguments.flag("partial", partial),
     )
@@ -195,7 +186,7 @@ def read(
             raise TypeError(f"paths must be a path, a URL or a list of them, not {path!r:.80}")
     if not listed:
         raise ValueError("paths is empty")
-    names = None if columns is None else fields("columns", columns)
+    names = None if columns is None else arguments.fields("columns", columns)
     if not all(isinstance(name, str) for name in names or ()):
         raise TypeError(f"columns must be a list of names, not {columns!r}")
     if not isinstance(limits, Limits | None):

@@ -21,6 +21,10 @@ class NotFoundError(StorageError, FileNotFoundError):
     """No shard has this name, or none matches this pattern."""
 
 
+class DeniedError(StorageError):
+    """The store answered 401 or 403."""
+
+
 class StateError(StreamloadError, ValueError):
     """A state cannot be taken from this loader, or does not belong to it."""
 

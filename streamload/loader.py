@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -29,11 +29,16 @@ def _default_workers() -> int:
     return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
+def _release(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    if release := method():
+        release()
+
+
 class Loader:
     """Gives a data set's batches to `for` or `async for`. Each pass is a new epoch, unless a state was just loaded.
 
     Args:
-        data: A `Dataset`. Strings and paths go to `read`, anything else to `wrap`.
+        data: A `Dataset`. A string or path, or a list of shard files, goes to `read`, anything else to `wrap`.
         batch_size: Short for a `BatchSampler`. With neither it nor a sampler, each item is already a batch.
         sampler: A streamload `Sampler`. A torch sampler goes in `wrap(data, order=...)`.
         collate: A dict of output field to rule, a `Collate`, or a function of a list of samples.
@@ -82,7 +87,7 @@ class Loader:
         if not isinstance(ranks, Ranks | None):
             raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
         dataset = sampler.prepare(as_dataset(data))
-        late = any(getattr(step, "late", False) for branch in dataset.branches for step in branch.steps)
+        late = any(step.late for branch in dataset.branches for step in branch.steps)
         config = Config(
             data=dataset,
             sampler=sampler,
@@ -108,7 +113,8 @@ class Loader:
         config, saved, used = state
         self._own = Engine(config, saved)
         self._own.used = used
-        weakref.finalize(self, self._own.release)
+        # Weakly, since the engine may lead back to this loader, through a bound method or an error's traceback.
+        weakref.finalize(self, _release, weakref.WeakMethod(self._own.release))
 
     @property
     def _engine(self) -> Engine:

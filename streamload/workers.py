@@ -23,6 +23,18 @@ class EscapedError(Exception):
     """Carries an exception that asyncio would take for a signal, such as `SystemExit`, as its cause."""
 
 
+def _carried(error: BaseException) -> Exception:
+    """The error in a form that can cross a future or a generator."""
+    if isinstance(error, StopIteration):
+        carrier: Exception = RuntimeError("a function raised StopIteration, which would look like the end of the data")
+    elif isinstance(error, Exception):
+        return error
+    else:
+        carrier = EscapedError()
+    carrier.__cause__ = error
+    return carrier
+
+
 @cache
 def _openmp() -> Any:
     return ThreadpoolController().select(user_api="openmp")
@@ -86,13 +98,7 @@ class Workers:
         try:
             result = function(*args)
         except BaseException as error:
-            failure = error
-            if isinstance(error, StopIteration):
-                failure = RuntimeError("a function raised StopIteration, which would look like the end of the data")
-                failure.__cause__ = error
-            elif not isinstance(error, Exception):
-                failure = EscapedError()
-                failure.__cause__ = error
+            failure = _carried(error)
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(_settle, future, result, failure)
         return True
@@ -155,7 +161,8 @@ class Ahead(Generic[T]):
     """Runs an async generator in a task of its own. Its error arrives after the items before it."""
 
     def __init__(self, tasks: Tasks, stage: AsyncGenerator[T, None], depth: int) -> None:
-        self._ready: asyncio.Queue[tuple[T] | BaseException] = asyncio.Queue()
+        self._ready: asyncio.Queue[tuple[T] | tuple[()] | Exception] = asyncio.Queue()
+        self._closed = False
         self._room = asyncio.Semaphore(depth)
         self._task = tasks.start(self._pump(stage))
 
@@ -165,12 +172,11 @@ class Ahead(Generic[T]):
                 while True:
                     await self._room.acquire()
                     self._ready.put_nowait((await anext(stage),))
-        except Exception as error:
-            self._ready.put_nowait(error)
+        except StopAsyncIteration:
+            self._ready.put_nowait(())
         except BaseException as error:
-            escaped = EscapedError()
-            escaped.__cause__ = error
-            self._ready.put_nowait(escaped)
+            if not self._closed:  # Else the error's traceback would keep the stage's rows in a cycle.
+                self._ready.put_nowait(_carried(error))
 
     def __aiter__(self) -> "Ahead[T]":
         return self
@@ -179,13 +185,16 @@ class Ahead(Generic[T]):
         # Asking makes room for one item, so with a depth of 0 the stage runs only on demand.
         self._room.release()
         item = await self._ready.get()
-        if isinstance(item, BaseException):
+        if isinstance(item, Exception) or not item:
             self._ready.put_nowait(item)
-            raise item
+            raise item if isinstance(item, Exception) else StopAsyncIteration
         return item[0]
 
     def close(self) -> None:
+        self._closed = True
         self._task.cancel()
+        while not self._ready.empty():
+            self._ready.get_nowait()
 
 
 class Stride:

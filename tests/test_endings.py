@@ -1,10 +1,12 @@
 import asyncio
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -166,3 +168,21 @@ def test_a_killed_worker_process_is_an_error():
     data = sl.wrap(range(10)).map(lambda sample: os.kill(os.getpid(), signal.SIGKILL), processes=1)
     with sl.Loader(data, batch_size=2) as loader, pytest.raises(sl.WorkerError, match="died"):
         list(loader)
+
+
+def test_a_loader_goes_with_its_owner_also_after_an_error():
+    class Owner:
+        def __init__(self):
+            self.loader = sl.Loader(range(100), batch_size=4, collate=self.collate)
+
+        def collate(self, samples):
+            return 1 / samples[0]
+
+    def train():
+        owner = Owner()
+        with pytest.raises(ZeroDivisionError):
+            list(owner.loader)
+        return weakref.ref(owner)
+
+    owner = train()
+    eventually(lambda: gc.collect() >= 0 and owner() is None)

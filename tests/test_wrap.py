@@ -1,5 +1,7 @@
 import asyncio
+import collections
 import os
+import threading
 
 import anyio
 import pytest
@@ -171,3 +173,116 @@ def test_a_live_sources_error_comes_after_its_batches():
     assert next(iterator).tolist() == [1]
     with pytest.raises(ConnectionError):
         next(iterator)
+
+
+class Counting:
+    """Goes on from where it was left, and starts anew once it has ended."""
+
+    def __init__(self):
+        self.given = 0
+
+    def __iter__(self):
+        while self.given < 500:
+            self.given += 1
+            yield {"id": self.given - 1}
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+def test_an_iterable_with_a_state_loses_nothing_to_reading_ahead():
+    loader = sl.Loader(Counting(), batch_size=4, pool=2000)
+    assert ids(loader, 1) == [0, 1, 2, 3]
+    state = loader.state_dict()
+    assert ids(loader) == list(range(500))
+    ids(loader, 9)
+    loader.load_state_dict(state)
+    assert ids(loader) == list(range(4, 500))
+
+
+def test_an_iterator_with_a_state_that_does_not_start_anew_is_used_up():
+    class Once(Counting):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.given == 10:
+                raise StopIteration
+            self.given += 1
+            return {"id": self.given - 1}
+
+    loader = sl.Loader(Once(), batch_size=4)
+    assert ids(loader) == list(range(10))
+    with pytest.raises(sl.StreamloadError, match="used up"):
+        ids(loader)
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_pass_waits_for_the_thread_that_an_earlier_one_left_inside_the_iterable(once):
+    stalled, go_on = threading.Event(), threading.Event()
+
+    class Stalling:
+        def __iter__(self):
+            for row in ROWS:
+                if row["id"] == 9 and not stalled.is_set():
+                    stalled.set()
+                    go_on.wait()
+                yield row
+
+    loader = sl.Loader(iter(Stalling()) if once else Stalling(), batch_size=4)
+    for _ in loader:
+        stalled.wait()
+        break
+    loader.close()
+    threading.Timer(0.2, go_on.set).start()
+    assert ids(loader) == list(range(4 * once, 50))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_random_sampler_without_a_generator_is_shared_among_ranks_and_resumes(batched):
+    def make(**options):
+        order = torch_data.RandomSampler(ROWS)
+        if batched:
+            return sl.Loader(sl.wrap(ROWS, order=torch_data.BatchSampler(order, 5, drop_last=False)), **options)
+        return sl.Loader(sl.wrap(ROWS, order=order), batch_size=5, **options)
+
+    assert sorted(ids(make(ranks=sl.Ranks(0, 2))) + ids(make(ranks=sl.Ranks(1, 2)))) == list(range(50))
+    loader, restored = make(), make()
+    begun = ids(loader, 3)
+    restored.load_state_dict(loader.state_dict())
+    assert begun + ids(restored) == ids(make()) != ids(restored)
+
+
+def drawn(data, **options):
+    data = data.map(lambda _, rng: {"id": rng.integers(1 << 60)}, random=True)
+    return ids(sl.Loader(data, batch_size=2, **options))
+
+
+def test_each_sample_has_its_own_generator_under_any_key_and_on_any_rank():
+    assert len(set(drawn(sl.wrap(collections.UserDict(a=1, b=2, c=3), order="a b c".split())))) == 3  # noqa: SIM905
+    own = [drawn(sl.wrap(ROWS, sharded=True), ranks=sl.Ranks(rank, 2, uneven="exact")) for rank in (0, 1)]
+    assert len({*own[0], *own[1]}) == 100
+
+
+def test_a_live_source_that_can_start_anew_does_so_after_its_error():
+    class Flaky:
+        failed = False
+
+        async def __aiter__(self):
+            if not self.failed:
+                self.failed = True
+                raise ConnectionError
+            for row in ROWS:
+                yield row
+
+    async def main():
+        loader = sl.Loader(Flaky(), batch_size=5)
+        with pytest.raises(ConnectionError):
+            await anext(aiter(loader))
+        return ids([batch async for batch in loader])
+
+    assert anyio.run(main) == list(range(50))

@@ -12,7 +12,6 @@ from streamload.collate.fields import LIST, NESTED, Fields, is_list, is_structur
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
 from streamload.columns import MISSING, Array, Fixed, Objects
-from streamload.dataset import fields as check_fields
 from streamload.errors import FieldError
 from streamload.inference import infer
 from streamload.stats import log
@@ -26,7 +25,7 @@ def _checked(rules: Mapping[Key, Any]) -> Rules:
         raise TypeError(f"fields must be a dict from field to rule, not {rules!r}")
     checked: Rules = {}
     for name, rule in rules.items():
-        check_fields("a key of collate", name)
+        arguments.fields("a key of collate", name)
         if isinstance(rule, type) and issubclass(rule, Rule):
             raise TypeError(f"the rule for {name!r} is the class {rule.__name__}; write {rule.__name__}()")
         if not (rule is None or isinstance(rule, Rule | Mapping) or callable(rule)):
@@ -63,7 +62,7 @@ class Collate:
         self.rules = _checked({} if fields is None else fields)
         self.batch_first = arguments.flag("batch_first", batch_first)
         self.sort_by = None if sort_by is None else measure.check_by(sort_by)
-        self.targets = None if targets is None else check_fields("targets", targets)
+        self.targets = None if targets is None else arguments.fields("targets", targets)
 
     def bind(self, fields: Fields) -> Assembler:
         build, form = _bind_level(self.rules, fields)

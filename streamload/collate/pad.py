@@ -14,7 +14,6 @@ from streamload.collate.fields import Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
 from streamload.collate.spans import lay_spans
 from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, ranges
-from streamload.dataset import fields as check_fields
 from streamload.errors import FieldError
 from streamload.inference import as_array, as_arrays, infer
 from streamload.transfer.cast import CastError, cast_into, holds, numpy_dtype
@@ -226,7 +225,7 @@ class Concat(Pad):
 
     def __init__(self, *fields: Key, **options: Any) -> None:
         super().__init__(**options)
-        self.fields = [check_fields("a field", field)[0] for field in fields]
+        self.fields = [arguments.fields("a field", field)[0] for field in fields]
         if not self.fields:
             raise ValueError("Concat needs at least one field")
 

@@ -13,7 +13,7 @@ from streamload.epoch.ranks import Team
 from streamload.epoch.rows import both
 from streamload.epoch.state import Saved
 from streamload.errors import StateError
-from streamload.sources.supply import Run
+from streamload.run import Run
 
 
 def check_restorable(saved: Saved, team: Team, planner: Planner) -> None:
@@ -161,7 +161,7 @@ class Beginning:
     async def _with_new_weights(self, position: Position) -> Position:
         """Gives the pooled rows that were not delivered back to their sources, as the old weights chose them."""
         assert isinstance(self._feed, MixFeed) and isinstance(position.place, MixCursor)
-        unused, fills = position.waiting, getattr(self._planner.sampler, "last_batch", None) == "fill"
+        unused, fills = position.waiting, self._planner.sampler.fills()
         async with aclosing(Pools(self._planner, self._run, position.epoch)) as pools:
             for begun in (begun for begun in position.begun if not begun.borrowed):
                 planned = await pools.replay(begun)

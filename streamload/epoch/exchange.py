@@ -55,6 +55,7 @@ class Exchange:
         self._client: Any = None
         self._lock = threading.Lock()
         self._own = Progress()
+        self.left = False
         self._posted: deque[tuple[int, int]] = deque()
 
     def _call(self, method: str, *args: Any) -> Any:
@@ -125,6 +126,7 @@ class Exchange:
 
     def leave(self) -> None:
         """This rank knows where the epoch ends. The one that holds the store waits for that at exit."""
+        self.left = True
         with suppress(RankError):
             self._call("set", f"{self._prefix}/{self.team.rank}/left", b"")
         if dist.is_initialized() and dist.get_rank() == 0 and not os.environ.get("TORCHELASTIC_USE_AGENT_STORE"):

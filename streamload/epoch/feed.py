@@ -9,10 +9,11 @@ from streamload.block import ROW, SHARD, SOURCE, Block, Describe
 from streamload.columns import Indices
 from streamload.dataset import Branch, Dataset
 from streamload.epoch.position import Place
+from streamload.run import Run
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sampler import Sampler
 from streamload.sources.line import STRATA
-from streamload.sources.supply import Cursor, Run, Settings, Supply
+from streamload.sources.supply import Cursor, Settings, Supply
 from streamload.transforms.chain import Chain, Portion, Weigh
 from streamload.transforms.map import Map
 from streamload.transforms.windows import Windows
@@ -51,11 +52,14 @@ class Feed:
         def describe(origin: Indices) -> str:
             return supplies[int(origin[SOURCE])].describe(int(origin[SHARD]), int(origin[ROW]))
 
+        def prepared(block: Block) -> Block:
+            return prepare(block, describe)
+
         self.describe = describe
         for index, branch in enumerate(data.branches):
-            settings = _settings(branch, index, len(data.branches), sampler, seed, shuffle, pool)
+            settings = _settings(branch, index, len(data.branches), sampler, seed, shuffle, pool, prepared)
             supplies.append(branch.source.supply(settings))
-            self.chains.append(Chain(supplies[-1], branch.steps, settings, describe, lambda b: prepare(b, describe)))
+            self.chains.append(Chain(supplies[-1], branch.steps, settings, describe))
         self.live = any(supply.live for supply in supplies)
         self.once = any(supply.once for supply in supplies)
         self.sharded = any(supply.sharded for supply in supplies)
@@ -101,9 +105,16 @@ class Feed:
 
 
 def _settings(
-    branch: Branch, index: int, sources: int, sampler: Sampler, seed: int, shuffle: bool, pool: int
+    branch: Branch,
+    index: int,
+    sources: int,
+    sampler: Sampler,
+    seed: int,
+    shuffle: bool,
+    pool: int,
+    prepare: Callable[[Block], Block],
 ) -> Settings:
-    steps = [step for step in branch.steps if not isinstance(step, Weigh) and not getattr(step, "late", False)]
+    steps = [step for step in branch.steps if not isinstance(step, Weigh) and not step.late]
     block_bytes = min(2_000_000, max(pool // (2 * STRATA) // min(sources, 8), min(pool // 8, 4096)))
     if any(isinstance(step, Map) and not step.filters and not step.batched for step in steps):
         block_bytes = min(block_bytes, 250_000)  # Such a map often decodes, and its results are many times larger.
@@ -123,4 +134,5 @@ def _settings(
         transformed=bool(steps),
         sequential=any(isinstance(step, Windows) and not step.along for step in steps),
         slices=slices,
+        prepare=prepare,
     )

@@ -11,7 +11,8 @@ import numpy as np
 
 from streamload.epoch.feed import Feed, Read
 from streamload.epoch.position import Head, MixCursor, Place, Track, from_bits, to_bits
-from streamload.sources.supply import Address, Cursor, Run, locate
+from streamload.run import Run
+from streamload.sources.supply import Address, Cursor, locate
 from streamload.transforms.chain import Portion
 
 # A rank may have no row of a tiny source. After so many empty laps, it goes on without it.

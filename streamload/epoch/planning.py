@@ -15,8 +15,8 @@ from streamload.epoch.feed import Feed, Read
 from streamload.epoch.position import Recipe
 from streamload.epoch.rows import Carry, PoolRows
 from streamload.plan import Plan
+from streamload.run import Run
 from streamload.samplers.sampler import Pool, Sampler
-from streamload.sources.supply import Run
 
 MOST_POOLS_WAITED = 8
 

@@ -10,7 +10,7 @@ from streamload.epoch.planning import Planned, Planner
 from streamload.epoch.position import BLOCK, PLACE, Begun, Place, Position, Recipe, Waiting
 from streamload.epoch.rows import Carry
 from streamload.errors import StateError
-from streamload.sources.supply import Run
+from streamload.run import Run
 from streamload.transforms.chain import Portion
 
 _FIRST_POOL, _FIRST_READS = 8_000_000, 16
@@ -151,7 +151,7 @@ class Pools:
     def _is_enough(self, pools: int, size: float, reads: int, share: float, limit: int) -> bool:
         """Whether a pool should end below its limit, when it holds this share of what was left."""
         coming, growth = size / share, 1 << min(pools, 32)
-        fills = getattr(self._planner.sampler, "last_batch", None) == "fill"  # It needs the epoch's start.
+        fills = self._planner.sampler.fills()  # It needs the epoch's start.
         # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
         quick = self._feed.quick()
         if (coming > limit or not (fills or quick)) and share < 2 / 3:

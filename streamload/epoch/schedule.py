@@ -16,7 +16,8 @@ from streamload.epoch.position import Position, quantile
 from streamload.epoch.ranks import Team
 from streamload.epoch.state import Saved
 from streamload.errors import RankError, StreamloadError
-from streamload.sources.supply import Run, coordinate
+from streamload.run import Run
+from streamload.sources.supply import coordinate
 
 
 @dataclass(slots=True)

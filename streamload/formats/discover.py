@@ -1,19 +1,22 @@
 """From the paths that a user gives to shards, without opening them."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
+from itertools import compress
 from os.path import basename
 
 from streamload.arguments import choice
-from streamload.errors import NotFoundError, StorageError
+from streamload.errors import DeniedError, NotFoundError
 from streamload.formats import manifest
+from streamload.formats.compression import named_codec
 from streamload.formats.indexes import INDEXES, checked, listed_shards, mds_shard, refuse_unfinished
 from streamload.formats.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Record
 from streamload.formats.names import READERS, TOKEN_DTYPES, kind_of
 from streamload.formats.reader import Shard
+from streamload.storage import local
 from streamload.storage.file import Entry
-from streamload.storage.retry import DeniedError
 from streamload.storage.store import Listing, Store
 from streamload.storage.tasks import run_blocking
 from streamload.storage.urls import Url, is_url
@@ -77,6 +80,9 @@ class _Finder:
         ]
 
     def _named(self, entry: Entry) -> list[Shard]:
+        if basename(entry.name) == MANIFEST and not entry.remote:
+            for mark in local.match(glob.escape(os.path.join(os.path.dirname(entry.name), UNFINISHED)) + "*"):
+                refuse_unfinished(mark)
         # A web server cannot list a folder, so its index stands for it.
         if basename(entry.name) in INDEXES and (shards := listed_shards(entry, self._store, {})):
             return shards
@@ -121,7 +127,7 @@ class _Finder:
             index = self._store.sibling(entry, MANIFEST)
             try:
                 data = self._store.read(index)
-            except StorageError:  # the shards may have been copied, or signed for, without it
+            except (NotFoundError, DeniedError):  # the shards may have been copied, or signed for, without it
                 self._records[folder] = {}
             else:
                 self._records[folder] = {record.name: record for record in manifest.parse(index.name, data)}
@@ -134,7 +140,7 @@ class _Finder:
         for kinds in self._preferences()[: 1 if strict else None]:
             if kinds & present:
                 chosen = [each for each in known if each[1] in kinds]
-                if len(kinds & present - {"idx"}) > 1:
+                if len({entry.name.rpartition(".")[2] for entry, _ in chosen} - {"idx"}) > 1:
                     _refuse_twins(chosen, path)
                 return [each for each in chosen if each[1] or not _NO_DATA.match(basename(each[0].name))]
         return []
@@ -203,16 +209,27 @@ def _is_hidden(path: str) -> bool:
 
 def _visible_matches(entries: list[Entry]) -> list[Entry]:
     """A glob that matches only hidden files means them."""
-    return [entry for entry in entries if not basename(entry.name).startswith((".", "_"))] or entries
+    # Not commonpath, which would rewrite a URL.
+    start = len(os.path.dirname(os.path.commonprefix([entry.name for entry in entries])))  # noqa: RUF071
+    hidden = [_is_hidden(entry.name[start:]) for entry in entries]
+    for entry in compress(entries, hidden):
+        if basename(entry.name).startswith(UNFINISHED):
+            refuse_unfinished(entry)
+    return [entry for entry, hide in zip(entries, hidden, strict=True) if not hide] or entries
 
 
 def _refuse_twins(chosen: list[tuple[Entry, str | None]], path: str) -> None:
-    """One name in two formats is the same data twice, or data and its metadata."""
+    """One name in two formats, or packed and unpacked, is the same data twice, or data and its metadata."""
     seen: dict[str, tuple[Entry, str | None]] = {}
+    unpacked: dict[str, Entry] = {}
     for entry, kind in chosen:
         stem = entry.name[: entry.name.find(".", len(entry.name) - len(basename(entry.name)))]
         twin, other = seen.setdefault(stem, (entry, kind))
-        if other != kind and "idx" not in (kind, other):
+        if other == kind or "idx" in (kind, other):
+            twin = unpacked.setdefault(
+                os.path.splitext(entry.name)[0] if named_codec(entry.name) else entry.name, entry
+            )
+        if twin is not entry:
             raise ValueError(
                 f"{_shown(path)} has both {basename(twin.name)} and {basename(entry.name)}; "
                 "choose with format= or with a glob"

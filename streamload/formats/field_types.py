@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 from typing import Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from streamload.columns import BFLOAT16, Array, is_numeric
@@ -69,6 +70,8 @@ def frozen(value: Any) -> tuple[Any, FieldType, int]:
         value = value.detach().cpu().resolve_conj()
         value = value.view(torch.uint16).numpy().view(BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, _OTHERS):
+        if value.dtype.kind in "mM":  # As Python's, the finest units would turn into integers.
+            return frozen(list(np.asarray(value)) if value.ndim else np.asarray(value)[()])
         if not is_numeric(value.dtype) or (not value.ndim and value.dtype in (np.int64, np.float64, np.bool_)):
             return frozen(value.tolist())
         array: Array = native(np.array(value))
@@ -93,13 +96,22 @@ def frozen(value: Any) -> tuple[Any, FieldType, int]:
         size = 1 + sum(member[2] for member in members.values())
         return {name: member[0] for name, member in members.items()}, kind if members else _JSON, size
     if isinstance(value, _OTHERS):
-        return value, FieldType("other", type(value).__name__), 16
+        return value, _other_type(value), 16
     raise TypeError(f"a {type(value).__name__} cannot be stored; give arrays, bytes, text, numbers, lists or dicts")
 
 
 @lru_cache(maxsize=256)
 def _array_type(dtype: np.dtype[Any], axes: int, step_shape: tuple[int, ...]) -> FieldType:
     return FieldType("array", dtype.name, (None, *step_shape) if axes else ())
+
+
+def _other_type(value: Any) -> FieldType:
+    try:
+        pa.array([value])
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise ValueError(f"Arrow has no type for {value!r}") from error
+    name = value.dtype.name if isinstance(value, np.generic) else type(value).__name__
+    return FieldType("other", f"{name} with a time zone" if getattr(value, "tzinfo", None) else name)
 
 
 def _integer_type(lowest: int, highest: int) -> FieldType:

@@ -10,6 +10,7 @@ import numpy as np
 from streamload.columns import Array, Column, Fixed, Objects, Ragged, is_numeric
 from streamload.errors import ShardError
 from streamload.formats import npy_arrays
+from streamload.formats.compression import named_codec
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.npy_arrays import Header, native
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
@@ -23,6 +24,8 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 def _header(file: File, dtype: str | None) -> Header:
     head = bytes(file.read(0, _LLMC_HEADER))
     refuse_pointer(file.name, head)
+    if codec := named_codec(file.name):
+        raise ShardError(f"{file.name} is compressed with {codec}, and a flat array is read in place; unpack it")
     if head.startswith(npy_arrays.MAGIC):
         size = npy_arrays.header_size(head)
         return npy_arrays.parse_header(head if size <= len(head) else file.read(0, size))

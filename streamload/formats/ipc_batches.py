@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
+from streamload.columns import OBJECT_BYTES
 from streamload.formats.arrow_buffers import is_text
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, select
@@ -22,7 +23,6 @@ HUGE = 1 << 23
 BEST_RATIO = 1 << 15
 """The most that zstd, and so any codec of Arrow's, can compress."""
 _TEXT_RATIO = 3
-_OBJECT = 48
 
 
 def storage_type(kind: Any) -> Any:
@@ -49,7 +49,7 @@ def _nodes(kind: Any, column: int) -> Iterator[_Node]:
     if types.is_null(kind):
         yield _Node(column, 0, 64)
     elif is_text(kind):
-        yield _Node(column, 3, 8 * _OBJECT, text=True)
+        yield _Node(column, 3, 8 * OBJECT_BYTES, text=True)
     elif types.is_struct(kind) or types.is_fixed_size_list(kind):
         yield _Node(column, 1, 0)
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):

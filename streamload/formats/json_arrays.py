@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import BFLOAT16, MISSING, Column, Fixed, Objects, Ragged
+from streamload.columns import BFLOAT16, MISSING, Column, Fixed, Objects, Ragged, is_numeric
 from streamload.formats.field_types import FieldType
 
 
 def _spelled(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic) and is_numeric(value.dtype):
+        value = np.asarray(value)
         if value.dtype.kind == "c":
             return np.stack([value.real, value.imag], -1).tolist()
         return (value.astype(np.float32) if value.dtype == BFLOAT16 else value).tolist()

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamload.columns import OBJECT_BYTES
 from streamload.errors import ShardError
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
@@ -23,7 +24,6 @@ from streamload.storage.file import File, Range
 _MAGIC = b"PAR1"
 _WIDTHS = dict(enumerate([1, 4, 8, 8, 4, 8]))
 """By physical type: boolean, int32, int64, int96, float and double."""
-_OBJECT = 48
 _PAGE = 1 << 20
 
 
@@ -92,7 +92,7 @@ class ParquetReader(Reader):
         width: int = _WIDTHS.get(column.physical_type) or self._metadata.schema.column(leaf).length
         if width > 0:
             return column.values * width
-        return max(column.uncompressed, column.text_bytes) + column.values * _OBJECT
+        return max(column.uncompressed, column.text_bytes) + column.values * OBJECT_BYTES
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         group = self._groups[unit]

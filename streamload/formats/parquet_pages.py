@@ -4,6 +4,7 @@ Parquet gives each value two levels, and pyarrow spends more time on those than 
 the levels tell is where the rows begin. Anything else, damage too, is left to pyarrow.
 """
 
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -87,19 +88,20 @@ def long_rows(
         raise UnusualError from None
 
 
-def _lists(kind: Any, values: Array, bounds: Array) -> Any:
-    def members(kind: Any) -> Any:
-        if not types.is_fixed_size_list(kind):
-            return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
-        inner = members(kind.value_type)
-        return pa.Array.from_buffers(kind, len(inner) // kind.list_size, [None], children=[inner])
+def _members(kind: Any, values: Array) -> Any:
+    if not types.is_fixed_size_list(kind):
+        return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+    inner = _members(kind.value_type, values)
+    return pa.Array.from_buffers(kind, len(inner) // kind.list_size, [None], children=[inner])
 
-    width = max(1, int(np.prod(_widths(kind)[0])))
+
+def _lists(kind: Any, values: Array, bounds: Array) -> Any:
+    width = max(1, math.prod(_widths(kind)[0]))
     if (bounds % width).any() or bounds[-1] >= 2**31:
         raise UnusualError
     offsets = (bounds // width).astype(np.int32 if types.is_list(kind) else np.int64)
     return pa.Array.from_buffers(
-        kind, len(bounds) - 1, [None, pa.py_buffer(offsets)], children=[members(kind.value_type)]
+        kind, len(bounds) - 1, [None, pa.py_buffer(offsets)], children=[_members(kind.value_type, values)]
     )
 
 

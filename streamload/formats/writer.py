@@ -56,6 +56,7 @@ class Writer:
         self._batch_bytes = self._shard_bytes = 0
         self._shard: tuple[str, ShardWriter] | None = None
         self._last_key: str | None = None
+        self._fields_by_key: dict[str, int] = {}
         self._closed = self._failed = False
 
     @property
@@ -146,7 +147,10 @@ class Writer:
             raise self._refusal(name, error) from None
         if not members:
             raise FieldError(f"row {self.rows} has nothing but its key, and a tar has no way to store that")
-        self._last_key = key
+        # Readers take a key that comes again with other fields for one sample whose files lie apart.
+        if self._fields_by_key.get(key, spelling := hash(frozenset(members))) != spelling:
+            self.next_shard()
+        self._last_key, self._fields_by_key[key] = key, spelling
         packed = b"".join(members.values())
         return packed, len(packed)
 
@@ -175,7 +179,7 @@ class Writer:
             name, shard = self._shard
             shard.close()
             self._folder.publish(Path(shard.path), shard.record(name))
-            self._shard, self._shard_bytes = None, self._batch_bytes
+            self._shard, self._shard_bytes, self._fields_by_key = None, self._batch_bytes, {}
 
     def _abandon(self) -> None:
         self._closed = True

@@ -1,6 +1,8 @@
 """What a loader keeps between passes: its sources, its place, and the pipeline that is running."""
 
 import os
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,12 +20,12 @@ from streamload.epoch.mixing import MixFeed
 from streamload.epoch.planning import Planner
 from streamload.epoch.ranks import Ranks, Team
 from streamload.epoch.state import Saved
-from streamload.errors import StateError
+from streamload.errors import LoaderTimeoutError, StateError
+from streamload.run import Run
 from streamload.runtime.handover import Handover
 from streamload.runtime.pipeline import Pipeline
 from streamload.runtime.thread import LoopThread
 from streamload.samplers.sampler import Sampler
-from streamload.sources.supply import Run
 from streamload.stats import Tally
 from streamload.transfer.delivery import Router
 
@@ -76,6 +78,13 @@ class Engine:
         self._active: Active | None = None
         self._thread: LoopThread | None = None
         self._exchange: Exchange | None = None
+        self._in_step = config.ranks.uneven != "exact" or config.steps is not None
+        self._joint_ends = 0
+        """Passes whose end the ranks found together. It keeps apart the records of two runs of one epoch."""
+        self._stop_when_collected: Callable[[], object] = lambda: None
+        for supply in self.feed.supplies:
+            if supply.live:
+                weakref.finalize(self, supply.close)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -116,11 +125,10 @@ class Engine:
         saved = self.place()
         self.stop()
         check_restorable(saved, team, self._planner)
-        in_step = team.uneven != "exact" or self.config.steps is not None
-        if team.group is None or not in_step:
+        if team.group is None or not self._in_step:
             self._exchange = None
         elif self._exchange is None or self._exchange.team != team:
-            self._exchange = Exchange(team, self._key, f"{saved.epoch}-{saved.step}-{saved.world}")
+            self._exchange = Exchange(team, self._key, f"{saved.epoch}-{saved.step}-{saved.world}-{self._joint_ends}")
         handover = Handover()
         pipeline = Pipeline(
             planner=self._planner,
@@ -135,12 +143,15 @@ class Engine:
         self._thread = LoopThread(
             pipeline.run, handover.end, workers=self.config.workers, tally=self.tally, caller=caller, after=self._thread
         )
+        self._stop_when_collected()
+        self._stop_when_collected = weakref.finalize(self, self._thread.stop)
         self._saved, self._active = saved, Active(self._thread, handover, team, caller)
         return self._active
 
     def end_pass(self) -> None:
         """The caller has had every batch of the pass."""
         self.tally.end_pass()
+        self._joint_ends += bool(self._exchange and self._exchange.left)
         self._next_pass(finished=True)
 
     def _next_pass(self, *, finished: bool) -> None:
@@ -178,7 +189,7 @@ class Engine:
             saved,
             step=step,
             world=active.team.world,
-            in_step=active.team.uneven != "exact" or self.config.steps is not None,
+            in_step=self._in_step,
             dealt=saved.dealt or bool(position.deals) or saved.world not in (0, active.team.world),
             ranks={active.team.rank: (step, position)},
         )
@@ -224,7 +235,8 @@ class Engine:
         epoch = self.epoch + self.used
         thread = LoopThread(count, outcome.append, workers=self.config.workers, tally=self.tally)
         try:
-            thread.wait()
+            if not thread.wait(self.config.timeout):
+                raise LoaderTimeoutError(f"the batches were not counted within timeout={self.config.timeout:g} s")
         finally:
             thread.stop()
         if outcome[-1] is not None:

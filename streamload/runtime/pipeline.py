@@ -17,8 +17,8 @@ from streamload.epoch.schedule import Schedule, Stretch
 from streamload.epoch.state import Saved
 from streamload.errors import StreamloadError
 from streamload.plan import Plan
+from streamload.run import Run
 from streamload.runtime.handover import Handover, Ready
-from streamload.sources.supply import Run
 from streamload.transfer.delivery import Delivery, Route
 from streamload.workers import Stride
 
@@ -38,6 +38,7 @@ class Pipeline:
     endless: bool
 
     async def run(self, run: Run) -> None:
+        run.rank = self.team.rank
         schedule = Schedule(self.planner, run, self.team, self.exchange, self.handover, endless=self.endless)
         # Credits bound the jobs, so the queue between these two tasks needs no bound of its own.
         with run.tasks.ahead(self._jobs(run, schedule), 1 << 30) as jobs:

@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 
 from streamload.caller import CallerLoop
-from streamload.sources.supply import Run
+from streamload.run import Run
 from streamload.stats import Tally, log
 from streamload.workers import EscapedError, Tasks, Workers
 
@@ -106,8 +106,10 @@ class LoopThread:
             self._stopped.set()
             self._cancel()
 
-    def wait(self) -> None:
-        self._thread.join()
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it has ended."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def join(self) -> None:
         if self.pid == os.getpid() and self._thread is not threading.current_thread():

@@ -56,7 +56,7 @@ class BatchSampler(Sampler):
         return batch_count(rows, self.batch_size, self.last_batch) if self._is_plain() else None
 
     def needs_pool(self) -> bool:
-        return self.last_batch == "fill" or not self._is_plain()
+        return self.fills() or not self._is_plain()
 
     def _is_plain(self) -> bool:
         # A subclass with plans of its own may batch in any way.

@@ -9,7 +9,6 @@ import numpy as np
 from streamload import arguments
 from streamload.block import Key
 from streamload.columns import Indices, ranges
-from streamload.dataset import fields
 from streamload.errors import FieldError
 from streamload.plan import Packing, Plan
 from streamload.samplers.batch import LastBatch, check_last_batch
@@ -41,7 +40,7 @@ class PackSampler(Sampler):
         too_long: Literal["raise", "cut", "drop"] = "raise",
         last_batch: LastBatch = "normal",
     ) -> None:
-        self.by = fields("by", by)
+        self.by = arguments.fields("by", by)
         self.length = arguments.integer("length", length)
         self.batch_size = arguments.integer("batch_size", batch_size)
         self.split = arguments.flag("split", split)

@@ -12,7 +12,7 @@ from streamload.block import ROW, Block, Describe
 from streamload.columns import Array, Indices
 from streamload.dataset import Dataset
 from streamload.plan import Plan
-from streamload.sources.supply import Run
+from streamload.run import Run
 
 T = TypeVar("T")
 
@@ -106,6 +106,10 @@ class Sampler(ABC):
         """The fewest rows that can make a full batch. A pool has at least so many, unless it is the last."""
         size = getattr(self, "batch_size", None)
         return size if isinstance(size, int) else 1
+
+    def fills(self) -> bool:
+        """Whether a short last batch is completed with repeats, which then come last in it."""
+        return getattr(self, "last_batch", None) == "fill"
 
     def needs_pool(self) -> bool:
         """False if the batches are the same however the rows are cut into pools, so that small ones will do."""

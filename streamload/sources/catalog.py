@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
 from streamload.formats.reader import Reader, ReadOptions, Shard, Unit
-from streamload.sources.supply import Run
+from streamload.run import Run
 from streamload.storage.file import File
 from streamload.storage.store import Session, Store
 from streamload.workers import Workers

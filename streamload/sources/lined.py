@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from itertools import islice
 
+from streamload.run import Run
 from streamload.sources.line import Line, Span, cut, parts_in
-from streamload.sources.supply import ONE, Address, Cursor, Piece, Run, Settings, Supply, coordinate, locate
+from streamload.sources.supply import ONE, Address, Cursor, Piece, Settings, Supply, coordinate, locate
 from streamload.workers import Ahead
 
 
@@ -84,6 +85,7 @@ class LinedSupply(Supply):
         readers: dict[int, Ahead[Piece] | AsyncGenerator[Piece, None]] = {}
         upcoming = 0 if self.instant() else max(0, (16 if self.remote else run.workers.count) - cursor.width)
         depth = max(1, 16 // (cursor.width + upcoming))
+        run.shared[self, "lanes"] = cursor.width
 
         def open_lane(span: Span) -> None:
             if span[1] not in readers:

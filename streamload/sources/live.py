@@ -10,8 +10,9 @@ from typing import Any
 import anyio
 
 from streamload.caller import CallerLoop
-from streamload.sources.iterable import StripedSupply, Taken
-from streamload.sources.supply import ONE, Cursor, Run, Settings, Source, locate
+from streamload.run import Run
+from streamload.sources.striped import StripedSupply, Taken
+from streamload.sources.supply import ONE, Cursor, Settings, Source, locate
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,7 @@ class LiveSupply(StripedSupply):
     def __init__(self, source: Live, settings: Settings) -> None:
         super().__init__(settings)
         self._source, self.sharded = source.items, source.sharded
+        self.own_numbers = source.sharded
         self._items: deque[Any] = deque()
         self._pump: _Pump | None = None
         self._rows = 0
@@ -128,14 +130,15 @@ class LiveSupply(StripedSupply):
                         raise self.used_up()
                 self._pump = _Pump(aiter(self._source), loop, self._items)
             # Ranks that share a source must cut it into the same blocks.
-            wanted = run.wanted if self.sharded else 1
+            pump, wanted = self._pump, run.wanted if self.sharded else 1
             with run.tally.timed("live source"):
-                await self._pump.fill(wanted)
+                await pump.fill(wanted)
             items = [self._items.popleft() for _ in range(min(wanted, len(self._items)))]
             if not items:
-                if self._pump.exhausted:
+                if pump.exhausted:
                     return None
-                raise self._pump.error or RuntimeError("the live source was cancelled, or its event loop has ended")
+                self.close()
+                raise pump.error or RuntimeError("the live source was cancelled, or its event loop has ended")
             if x == self._next:
                 self.held[x] = Taken(items, self._rows)
             self._next += ONE
@@ -145,3 +148,5 @@ class LiveSupply(StripedSupply):
     def close(self) -> None:
         if self._pump:
             self._pump.close()
+            if not (self._pump.exhausted or isinstance(self._source, AsyncIterator)):
+                self._pump = None  # The next pass iterates the source anew.

@@ -1,6 +1,8 @@
 """Anything with a length and an index as a source: lists, arrays and map-style torch datasets."""
 
+import copy
 import hashlib
+import zlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Sized
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from streamload.block import SHARD, Block, origins
+from streamload.calls import load_items
 from streamload.columns import Objects
+from streamload.processes import Processes
+from streamload.run import Run
 from streamload.sources.line import Line, spread
 from streamload.sources.lined import LinedSupply
-from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Run, Settings, Source, rows_before
-from streamload.transforms.calls import load_items
-from streamload.transforms.processes import Processes
+from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 
@@ -99,7 +103,7 @@ class Loading:
 def _number(key: Any) -> int:
     while isinstance(key, tuple) and key:
         key = key[0]
-    return max(0, int(key)) if hasattr(key, "__index__") else 0
+    return max(0, int(key)) if hasattr(key, "__index__") else zlib.crc32(str(key).encode())
 
 
 class IndexedSupply(LinedSupply):
@@ -109,6 +113,7 @@ class IndexedSupply(LinedSupply):
         self.sharded, self.processes = source.sharded, source.processes
         self.premixed = source.order is None and not settings.sequential
         self.numbered = source.order is None
+        self.own_numbers = source.sharded and source.order is None
         self.costly = not isinstance(source.items, _IN_MEMORY)
         self._block_rows = settings.block_rows
         if not self.costly and not settings.transformed and source.order is None and len(source.items):
@@ -157,6 +162,8 @@ class IndexedSupply(LinedSupply):
             shuffled = self.settings.shuffle and self.premixed
             return self.settings.rng(epoch, lap).permutation(count) if shuffled else np.arange(count)
         tell_epoch(order, epoch, lap)
+        if not self.sharded:
+            order = _seeded(order, int(self.settings.rng(epoch, lap).integers(2**63)))
         indices = order.tolist() if isinstance(order, np.ndarray | torch.Tensor) else list(order)
         if len(indices) != count:
             raise ValueError(f"order gave {len(indices)} indices, but its len() is {count}")
@@ -181,6 +188,17 @@ class IndexedSupply(LinedSupply):
 
     def close(self) -> None:
         self._loading.close()
+
+
+def _seeded(order: Any, seed: int) -> Any:
+    """Torch's random samplers draw from its global generator by default, on which ranks and restores do not agree."""
+    if type(order) is BatchSampler:
+        order = copy.copy(order)
+        order.sampler = _seeded(order.sampler, seed)
+    elif type(order) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler) and order.generator is None:
+        order = copy.copy(order)
+        order.generator = torch.Generator().manual_seed(seed)
+    return order
 
 
 def tell_epoch(source: Any, epoch: int, lap: int) -> None:

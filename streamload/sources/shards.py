@@ -17,10 +17,11 @@ from streamload.block import Block, Key, origins
 from streamload.columns import MISSING, Column, Objects
 from streamload.errors import StreamloadError
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.run import Run
 from streamload.sources.catalog import REMEMBERED, Catalog, Opened
 from streamload.sources.line import Line, spread
 from streamload.sources.lined import LinedSupply
-from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Run, Settings, Source, rows_before
+from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Store
@@ -222,14 +223,25 @@ class ShardSupply(LinedSupply):
         self, run: Run, shard: int, cutter: "_Cutter", decode: Callable[..., Loaded], low: int, high: int
     ) -> AsyncGenerator[Piece, None]:
         threads = self._catalog.threads(run, shard)
+        # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
+        at_once = threads is run.workers and run.shared.get((self, "lanes"), 0) >= threads.count
+        at_once &= not self.settings.transformed
+
+        def next_piece() -> Piece:
+            start, chunk = cutter.next_past(low)
+            load = partial(decode, chunk.decode) if chunk else _nothing
+            if not at_once:
+                return Piece(start, cutter.position, load)
+            loaded = load().prepared(self.settings.prepare)
+            return Piece(start, cutter.position, lambda: loaded, instant=True)
+
         try:
             while cutter.position < min(high, cutter.stop):
                 try:
-                    start, chunk = await threads.run(cutter.next_past, low)
+                    yield await threads.run(next_piece)
                 except self._catalog.skippable as error:
                     yield Piece(cutter.position, cutter.stop, partial(_nothing, str(error)))
                     return
-                yield Piece(start, cutter.position, partial(decode, chunk.decode) if chunk else _nothing)
         finally:
             threads.run(cutter.close)
 

@@ -5,19 +5,15 @@ stretch of one, a lap is one repeat of the source in a mix, and a block covers a
 rows that it has after its transforms are spread evenly. Ranks' shares and saved positions are ranges on that line.
 """
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamload.block import Block
-from streamload.caller import CallerLoop
-from streamload.stats import Tally
-from streamload.workers import Tasks, Workers
+from streamload.run import Run
 
 FRACTION_BITS, PART_BITS = 52, 32
 ONE = 1 << FRACTION_BITS
@@ -76,6 +72,11 @@ class Loaded:
     skipped: list[str] = field(default_factory=list)
     grouped: bool = False
     """Rows with the same SHARD are one batch sampler's batch, and become one item after the transforms."""
+    nbytes: int | None = None
+    """Set once the block is prepared: its size before that, so that pools do not depend on the batches' dtype."""
+
+    def prepared(self, prepare: Callable[[Block], Block]) -> "Loaded":
+        return Loaded(prepare(self.block), self.skipped, nbytes=self.block.nbytes)
 
 
 @dataclass(slots=True)
@@ -88,6 +89,8 @@ class Piece:
     """Blocks."""
     fetch: Callable[[], Awaitable[Callable[[], Loaded]]] | None = None
     """Where the bytes are remote or the work is another process's: gets them, and gives a `load` that need not wait."""
+    instant: bool = False
+    """It is decoded and prepared already, so `load` needs no thread."""
     keep: tuple[int, int] | None = None
     """The range whose rows are this rank's, if not all."""
     weight: float = 0.0
@@ -118,34 +121,11 @@ class Settings:
     sequential: bool
     """Windows run over consecutive rows."""
     slices: tuple[int, int] | None
+    prepare: Callable[[Block], Block]
+    """Types and casts a block's columns, after its transforms."""
 
     def rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.index, *key])
-
-
-@dataclass(kw_only=True)
-class Run:
-    """What the stages of one pass share. It belongs to that pass's loop."""
-
-    workers: Workers
-    io: Workers
-    """For calls that wait more than they work."""
-    tasks: Tasks
-    tally: Tally
-    stack: AsyncExitStack
-    stopped: threading.Event
-    caller: CallerLoop | None
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    extra_workers: list[Workers] = field(default_factory=list)
-    wanted: int = 1
-    """How many more rows a live source must give before there can be a batch."""
-
-    def thread(self, owner: Hashable, name: str) -> Workers:
-        """One thread for all of an owner's calls."""
-        if (owner, name) not in self.shared:
-            self.extra_workers.append(Workers(1, name))
-            self.shared[owner, name] = self.extra_workers[-1]
-        return self.shared[owner, name]  # type: ignore[no-any-return]
 
 
 class Supply(ABC):
@@ -153,6 +133,8 @@ class Supply(ABC):
 
     sharded = False
     """It holds this rank's rows alone."""
+    own_numbers = False
+    """Other ranks have other rows under the same numbers."""
     live = False
     once = False
     """Its rows cannot be had a second time, so a pass after `break` goes on where the last one stopped."""

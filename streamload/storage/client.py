@@ -21,9 +21,9 @@ from urllib.parse import quote, urljoin
 import aiohttp
 from yarl import URL
 
-from streamload.errors import NotFoundError, StorageError
+from streamload.errors import DeniedError, NotFoundError, StorageError
 from streamload.storage.options import Options
-from streamload.storage.retry import Attempts, DeniedError, FaultLog, TransientError, asked_wait
+from streamload.storage.retry import Attempts, FaultLog, TransientError, asked_wait
 from streamload.storage.services.service import Page, Service
 from streamload.storage.tasks import Tasks
 

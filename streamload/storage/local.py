@@ -2,6 +2,7 @@
 
 import glob
 import os
+from pathlib import Path
 
 from streamload.errors import NotFoundError, StorageError
 from streamload.storage.file import Bytes, Entry, File
@@ -24,12 +25,30 @@ def entry(path: str) -> Entry:
 
 
 def walk(folder: str) -> list[Entry]:
-    paths = (os.path.join(root, name) for root, _, names in os.walk(folder, followlinks=True) for name in names)
-    return [entry(path) for path in sorted(paths)]
+    def refuse(error: OSError) -> None:
+        name = os.path.basename(error.filename)
+        if error.filename == folder or not (name.startswith((".", "_")) or name == "lost+found"):
+            raise _failure(error.filename, error)
+
+    paths = []
+    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(root).resolve()
+        # A link to a folder above would be followed without end.
+        folders[:] = [name for name in folders if not here.is_relative_to(Path(root, name).resolve())]
+        paths += [os.path.join(root, name) for name in names]
+    return [_found(path) for path in sorted(paths)]
+
+
+def _found(path: str) -> Entry:
+    """A broken link is an error only if it is chosen as a shard."""
+    try:
+        return entry(path)
+    except NotFoundError:
+        return Entry(os.path.abspath(path), path)
 
 
 def match(pattern: str) -> list[Entry]:
-    return [entry(path) for path in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(path)]
+    return [_found(path) for path in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(path)]
 
 
 class LocalFile(File):

@@ -33,10 +33,6 @@ class TransientError(Exception):
         self.wait, self.stalled = wait, stalled
 
 
-class DeniedError(StorageError):
-    """The store answered 401 or 403."""
-
-
 def asked_wait(headers: Mapping[str, str]) -> float:
     """The seconds in `Retry-After`, or in the `RateLimit` header of the Hugging Face Hub."""
     value = headers.get("Retry-After", "").strip()

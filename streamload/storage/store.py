@@ -11,13 +11,12 @@ from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
-from streamload.errors import NotFoundError
+from streamload.errors import DeniedError, NotFoundError
 from streamload.storage import local, patterns
 from streamload.storage.cache import Cache, CacheFolder, object_key
 from streamload.storage.file import Entry, File
 from streamload.storage.kept import Kept
 from streamload.storage.options import Options
-from streamload.storage.retry import DeniedError
 from streamload.storage.services import Services
 from streamload.storage.tasks import run_blocking
 from streamload.storage.urls import Url, is_url

@@ -3,11 +3,13 @@
 import asyncio
 import concurrent.futures
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from streamload.errors import StorageError
+from streamload.workers import Workers
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
@@ -18,9 +20,8 @@ _CLOSE_SECONDS = 2
 class Tasks:
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._executor = concurrent.futures.ThreadPoolExecutor(4, "streamload-storage")
+        self._threads = Workers(4, "storage")
         self._running: set[asyncio.Task[Any]] = set()
-        self._jobs: set[concurrent.futures.Future[Any]] = set()
         # A collected stream cancels its requests, on whichever thread the collector interrupts.
         self._lock = threading.RLock()
         self._closed = False
@@ -43,10 +44,7 @@ class Tasks:
                 task.cancel()
 
     async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
-        job = self._executor.submit(function, *arguments)
-        self._jobs.add(job)
-        job.add_done_callback(self._jobs.discard)
-        return await asyncio.wrap_future(job)
+        return await self._threads.run(function, *arguments)
 
     def submit(self, name: str, work: Work[T]) -> "Request[T]":
         """Starts the work from another thread."""
@@ -74,9 +72,8 @@ class Tasks:
             if self._running:
                 await asyncio.wait(self._running, timeout=_CLOSE_SECONDS)
         finally:
-            self._executor.shutdown(wait=False, cancel_futures=True)
-            stuck = concurrent.futures.wait(self._jobs.copy(), _CLOSE_SECONDS).not_done
-            self._executor.shutdown(wait=not stuck)
+            self._threads.stop()
+            self._threads.join(time.monotonic() + _CLOSE_SECONDS / 2)
 
 
 class Request(Generic[T]):

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _SIGNING = re.compile(
-    r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(access_)?token"
+    r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
     r"|sig|s[etpvrsi]|sip|spr|srt|sk(oid|tid|[tesv])",
     re.IGNORECASE,
 )
+_SIGNATURE = re.compile(r"[?&](sig|(x-(amz|goog)-)?signature)=", re.IGNORECASE)
 
 
 def is_url(path: str) -> bool:
@@ -51,7 +52,9 @@ class Url(NamedTuple):
     @property
     def unsigned(self) -> str:
         """Tells objects apart, and stays the same when a URL is signed anew."""
-        kept = [item for item in self.query[1:].split("&") if not _SIGNING.fullmatch(item.partition("=")[0])]
+        kept = self.query[1:].split("&")
+        if _SIGNATURE.search(self.query):  # Else a short name such as `sp` may well choose the object.
+            kept = [item for item in kept if not _SIGNING.fullmatch(item.partition("=")[0])]
         return f"{self.name}?{'&'.join(kept)}"
 
     def at(self, path: str) -> "Url":

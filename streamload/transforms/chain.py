@@ -13,7 +13,8 @@ import numpy as np
 from streamload import measure
 from streamload.block import SHARD, Block, Describe, join
 from streamload.columns import Indices
-from streamload.sources.supply import Address, Cursor, Loaded, Piece, Run, Settings, Supply, rows_before
+from streamload.run import Run
+from streamload.sources.supply import Address, Cursor, Loaded, Piece, Settings, Supply, rows_before
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.windows import Context, Windows
 from streamload.workers import Stride
@@ -28,7 +29,7 @@ class Weigh:
 
     by: measure.By | None
 
-    keeps_rows = True
+    keeps_rows, late = True, False
 
     def identity(self) -> str:
         return f"mix(by={'a function' if callable(self.by) else self.by})"
@@ -70,19 +71,12 @@ class _Link:
 
 
 class Chain:
-    def __init__(
-        self,
-        supply: Supply,
-        steps: Sequence[Step],
-        settings: Settings,
-        describe: Describe,
-        prepare: Callable[[Block], Block],
-    ) -> None:
-        self.supply, self._settings, self._describe, self._prepare = supply, settings, describe, prepare
-        late = [step for step in steps if isinstance(step, Map) and step.late]
-        self.steps = [step for step in steps if not (isinstance(step, Map) and step.late)]
+    def __init__(self, supply: Supply, steps: Sequence[Step], settings: Settings, describe: Describe) -> None:
+        self.supply, self._settings, self._describe = supply, settings, describe
+        late = [step for step in steps if step.late]
+        self.steps = [step for step in steps if not step.late]
         mappers = {
-            number: Mapper(step, (settings.seed, number), describe, settings.block_rows)
+            number: Mapper(step, (settings.seed, number), describe, settings.block_rows, by_rank=supply.own_numbers)
             for number, step in enumerate([*self.steps, *late])
             if isinstance(step, Map)
         }
@@ -123,6 +117,8 @@ class Chain:
                 group.append((piece, after))
                 if self.steps or piece.fetch:
                     yield self._start(run, epoch, piece, counted=after is not None), group
+                elif piece.instant:
+                    yield self._at_once(run, piece), group
                 elif len(group) >= stride.size:
                     yield run.workers.run(self._plain, run, [piece for piece, _ in group], stride), group
                 else:
@@ -137,6 +133,11 @@ class Chain:
             async for piece in pieces:
                 (portion,) = await self._start(run, epoch, piece, counted=False)
         return portion
+
+    def _at_once(self, run: Run, piece: Piece) -> asyncio.Future[list[Portion]]:
+        done: asyncio.Future[list[Portion]] = asyncio.Future()
+        done.set_result([self._finish(run, piece, _Work(piece.load()), counted=True)])
+        return done
 
     def _plain(self, run: Run, pieces: list[Piece], stride: Stride) -> list[Portion]:
         start = time.perf_counter()
@@ -210,11 +211,13 @@ class Chain:
         return np.maximum(1, amounts * COST_UNIT).astype(np.int64)
 
     def _finish(self, run: Run, piece: Piece, work: _Work, *, counted: bool) -> Portion:
-        block = _regroup(work.loaded.block) if work.loaded.grouped else work.loaded.block
-        count, costs = len(block), work.costs
+        loaded = replace(work.loaded, block=_regroup(work.loaded.block)) if work.loaded.grouped else work.loaded
+        if loaded.nbytes is None:
+            loaded = loaded.prepared(self._settings.prepare)
+        block, count, costs = loaded.block, len(loaded.block), work.costs
         if costs is not None and len(costs) != count:  # A filter after the mix: the rows left bear the whole cost.
             costs = np.full(count, max(1, int(costs.sum()) // max(1, count)))
-        address, row_bytes = Address(piece.start, piece.mark), block.nbytes / count if count else 0.0
+        address, row_bytes = Address(piece.start, piece.mark), (loaded.nbytes or 0) / max(1, count)
         portion = Portion(block, self._settings.index, address, np.arange(count), row_bytes, costs)
         if piece.keep:
             low, high = (rows_before(x, piece.start, piece.stop, count) for x in piece.keep)
@@ -224,7 +227,6 @@ class Chain:
             if not piece.keep or piece.keep[0] == piece.start:  # Of the ranks that share a block, one reports it.
                 run.tally.skip(work.loaded.skipped)
                 run.tally.add("filtered", work.filtered)
-        portion.block = self._prepare(portion.block)
         return portion
 
     def close(self) -> None:

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload.block import PART, Block, Describe, Key
+from streamload.calls import call_each
 from streamload.columns import MISSING, Column, Fixed, Objects
 from streamload.errors import FieldError
 from streamload.inference import as_array, infer
-from streamload.sources.supply import Run
-from streamload.transforms.calls import call_each
-from streamload.transforms.processes import Processes
+from streamload.processes import Processes
+from streamload.run import Run
 
 _SLICE_ROWS = 512
 _Outcome: TypeAlias = tuple[list[Any], dict[int, Exception]]
@@ -53,7 +53,8 @@ class Map:
 class Mapper:
     """A `Map` as one loader runs it."""
 
-    def __init__(self, step: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int) -> None:
+    def __init__(self, step: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool) -> None:
+        self._by_rank = by_rank
         self.step, self._seed, self._describe, self._unsplit_rows = step, seed, describe, unsplit_rows
         self._call_each = partial(call_each, step.function, step.skip)
         self._processes = Processes(step.processes, self._call_each) if step.processes else None
@@ -80,7 +81,7 @@ class Mapper:
     async def _call(self, run: Run, epoch: int, block: Block) -> _Outcome:
         if not self._processes and not self.step.is_async:
             return await run.workers.run(self._in_thread, run, epoch, block, urgent=self.step.late)
-        arguments = await run.workers.run(self._arguments, epoch, block, urgent=self.step.late)
+        arguments = await run.workers.run(self._arguments, run, epoch, block, urgent=self.step.late)
         if self._processes:
             return await self._processes.call(run, self.step.name, *arguments)  # type: ignore[no-any-return]
         with run.tally.timed(self.step.name):
@@ -88,9 +89,9 @@ class Mapper:
 
     def _in_thread(self, run: Run, epoch: int, block: Block) -> _Outcome:
         with run.tally.timed(self.step.name):
-            return self._call_each(*self._arguments(epoch, block), run.stopped.is_set)
+            return self._call_each(*self._arguments(run, epoch, block), run.stopped.is_set)
 
-    def _arguments(self, epoch: int, block: Block) -> tuple[list[Any], list[list[int]] | None]:
+    def _arguments(self, run: Run, epoch: int, block: Block) -> tuple[list[Any], list[list[int]] | None]:
         if self.step.batched:
             columns = block.by_field(self._describe).columns or {}
             inputs: list[Any] = [{key: _column_argument(column) for key, column in columns.items()}]
@@ -100,7 +101,8 @@ class Mapper:
             inputs = block.to_samples()
         if not self.step.random:
             return inputs, None
-        return inputs, [[*self._seed, epoch, *origin] for origin in block.origin[: len(inputs)].tolist()]
+        seed = [*self._seed, epoch, run.rank if self._by_rank else 0]
+        return inputs, [[*seed, *origin] for origin in block.origin[: len(inputs)].tolist()]
 
     async def _await_each(self, run: Run, inputs: list[Any], seeds: list[list[int]] | None) -> _Outcome:
         room = run.shared.setdefault(self, asyncio.Semaphore(self.step.concurrency))
@@ -129,6 +131,7 @@ class Mapper:
             if not self.step.skip:
                 error.add_note(f"in {self._where(block, index)}")
                 raise error
+            error.__traceback__ = None  # It would keep the block's samples in a cycle.
             failed = range(len(block)) if self.step.batched else [index]
             skipped += [f"{self._describe(block.origin[row])}: {self.step.name} raised {error!r}" for row in failed]
         if inspect.iscoroutine(results[0]):

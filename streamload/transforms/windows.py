@@ -33,7 +33,7 @@ class Windows:
     partial: bool
 
     name = "windows"
-    keeps_rows = False
+    keeps_rows = late = False
 
     @property
     def span(self) -> int:

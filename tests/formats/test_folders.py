@@ -1,4 +1,5 @@
 import json
+import os
 
 import pyarrow as pa
 import pytest
@@ -77,3 +78,55 @@ def test_a_hugging_face_folder_is_read_without_its_caches(tmp_path):
     saved(tmp_path, "dataset_dict.json", b'{"splits": ["train", "test"]}')
     with pytest.raises(sl.StreamloadError, match="splits train, test; read one"):
         load(tmp_path)
+
+
+def test_a_glob_passes_over_hidden_folders(tmp_path):
+    saved(tmp_path, "a/x.jsonl", lines(0))
+    saved(tmp_path, "_temporary/0/x.jsonl", lines(0))
+    assert ids(f"{tmp_path}/**/*.jsonl") == [0]
+
+
+def test_a_shard_beside_its_unpacked_copy_is_refused(tmp_path):
+    saved(tmp_path, "a.jsonl", lines(0))
+    saved(tmp_path, "b.jsonl.gz", COMPRESSORS["gz"](lines(1)))
+    assert ids(tmp_path) == [0, 1]
+    saved(tmp_path, "b.jsonl", lines(1))
+    with pytest.raises(ValueError, match=r"both b\.jsonl and b\.jsonl\.gz"):
+        sl.read(tmp_path)
+
+
+def test_a_broken_link_matters_only_as_a_shard_and_a_link_upwards_is_not_followed(tmp_path):
+    saved(tmp_path, "a.jsonl", lines(0))
+    (tmp_path / ".#a.jsonl").symlink_to("nowhere")
+    (tmp_path / "latest").symlink_to(".")
+    assert ids(tmp_path) == [0]
+    (tmp_path / "b.jsonl").symlink_to("nowhere")
+    with pytest.raises(sl.NotFoundError, match=r"b\.jsonl"):
+        ids(tmp_path)
+
+
+def test_a_subfolder_that_may_not_be_read_is_an_error(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path.endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    saved(tmp_path, "a.jsonl", lines(0))
+    saved(tmp_path, "locked/b.jsonl", lines(1))
+    with monkeypatch.context() as patch, pytest.raises(sl.StorageError, match="locked: Permission denied"):
+        patch.setattr(os, "scandir", scandir)
+        sl.read(tmp_path)
+
+
+def test_a_compressed_token_file_is_not_taken_for_tokens(tmp_path):
+    with pytest.raises(sl.ShardError, match="unpack it"):
+        load(saved(tmp_path, "t.bin.gz", COMPRESSORS["gz"](bytes(100))), format="uint8")
+
+
+@pytest.mark.parametrize("name", ["*", "_streamload.json"])
+def test_an_unfinished_folder_is_refused_through_a_glob_or_its_manifest(tmp_path, name):
+    with pytest.raises(KeyError), sl.Writer(tmp_path, shard_size=1) as writer:
+        writer.write({"id": 0})
+        raise KeyError
+    with pytest.raises(sl.StreamloadError, match="unfinished"):
+        sl.read(tmp_path / name)

@@ -1,4 +1,5 @@
 import datetime
+import decimal
 import json
 import os
 import subprocess
@@ -257,3 +258,32 @@ def test_a_missing_shard_or_a_newer_manifest_is_an_error(tmp_path):
     (tmp_path / "_streamload.json").write_text('{"version": 2}')
     with pytest.raises(sl.ShardError, match="version 2"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("format", TYPED)
+def test_an_array_among_lists_of_another_type_keeps_its_numbers(tmp_path, format):
+    folder = write(tmp_path, [{"x": np.array([1, 2])}, {"x": [0.5]}], format=format)
+    assert [list(row["x"]) for row in load(folder)] == [[1, 2], [0.5]]
+
+
+@pytest.mark.parametrize(
+    ("first", "refused"),
+    [
+        (datetime.datetime(2024, 1, 2), datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC)),
+        (np.datetime64(1, "ns"), np.datetime64(1, "s")),
+        (np.datetime64(1, "ns"), np.datetime64(1, "m")),
+        (decimal.Decimal(1), decimal.Decimal("NaN")),
+    ],
+)
+def test_a_date_or_decimal_that_would_change_is_refused_and_the_writer_goes_on(tmp_path, first, refused):
+    with sl.Writer(tmp_path) as writer:
+        writer.write({"x": first})
+        with pytest.raises(sl.FieldError, match="'x' of row 1"):
+            writer.write({"x": refused})
+        writer.write({"x": first})
+    assert [row["x"] == first for row in load(tmp_path)] == [True, True]
+
+
+def test_a_tar_key_may_come_again_with_other_fields(tmp_path):
+    rows = [{"__key__": "0", "a": "x", "b": "y"}, {"__key__": "1", "a": "x"}, {"__key__": "0", "a": "z"}]
+    assert [row["a.txt"] for row in load(write(tmp_path, rows, format="tar"))] == ["x", "x", "z"]

@@ -48,9 +48,10 @@ def test_a_second_run_downloads_nothing_even_under_a_new_signature(server, urls,
     assert cost(server, urls + "?X-Amz-Signature=2", str(folder)) == PROBES
 
 
-def test_urls_that_differ_in_their_query_are_different_objects(server, urls, folder):
-    cost(server, urls + "?id=1", folder)
-    assert cost(server, urls + "?id=2", folder) >= TOTAL
+@pytest.mark.parametrize("name", ["id", "token", "sp"])
+def test_urls_that_differ_in_their_query_are_different_objects(server, urls, folder, name):
+    cost(server, urls + f"?{name}=1", folder)
+    assert cost(server, urls + f"?{name}=2", folder) >= TOTAL
 
 
 def test_only_what_is_read_is_fetched_and_only_what_is_missing(server, urls, folder):

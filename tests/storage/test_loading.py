@@ -176,3 +176,18 @@ def test_closing_a_loader_that_waits_for_a_stalled_server_frees_its_sockets(serv
     with sl.Loader(f"{server.url}/{pattern}", batch_size=8, timeout=0.5) as batches, pytest.raises(TimeoutError):
         next(iter(batches))
     assert eventually(lambda: not server.connections)
+
+
+def test_a_manifest_that_fails_to_load_is_not_taken_for_a_missing_one(server):
+    with sl.Writer(server.root, format="jsonl") as writer:
+        writer.write({"x": b"hi"})
+    server.rule = lambda request: Reply(503) if "_streamload" in request.path else None
+    with pytest.raises(sl.StorageError, match="503"):
+        sl.read(f"{server.url}/{writer.shards[0].name}", storage={"retries": 0})
+
+
+def test_counting_the_batches_meets_the_timeout(server):
+    write_shard(server.root / "a.parquet", 0)
+    server.rule = lambda request: Send(fault="stall")
+    with pytest.raises(sl.LoaderTimeoutError):
+        len(sl.Loader(f"{server.url}/a.parquet", batch_size=2, timeout=0.2))

@@ -10,9 +10,9 @@ from typing import Any
 
 import cloudpickle
 
+from streamload import calls
 from streamload.errors import WorkerError
-from streamload.sources.supply import Run
-from streamload.transforms import calls
+from streamload.run import Run
 
 cloudpickle.register_pickle_by_value(calls)
 
