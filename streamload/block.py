@@ -43,6 +43,12 @@ class Block:
         parts = self.columns.values() if self.columns is not None else [Objects(self.samples or [])]
         return self.origin.nbytes + sum(part.nbytes for part in parts)
 
+    @property
+    def spanned_bytes(self) -> int:
+        """About what batches of all the rows take."""
+        ragged = [column for column in (self.columns or {}).values() if isinstance(column, Ragged)]
+        return self.nbytes + sum(column.spanned_bytes - column.nbytes for column in ragged)
+
     def take(self, rows: Indices) -> Self:
         if self.columns is not None:
             columns = {key: column.take(rows) for key, column in self.columns.items()}

@@ -1,5 +1,6 @@
 """The three kinds of column that hold a field's values for many rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -126,6 +127,11 @@ class Ragged:
     def nbytes(self) -> int:
         return sum(chunk.nbytes for chunk in self.chunks) + self.lengths.nbytes
 
+    @property
+    def spanned_bytes(self) -> int:
+        """What the rows take once copied out, which is more than `nbytes` where they overlap."""
+        return int(self.lengths.sum()) * self.dtype.itemsize * math.prod(self.step_shape)
+
     def take(self, rows: Indices) -> Self:
         return replace(self, chunk=self.chunk[rows], starts=self.starts[rows], lengths=self.lengths[rows])
 
@@ -226,8 +232,7 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
     chunk = np.concatenate([column.chunk for column in columns]) + np.repeat(bases[:-1], list(map(len, columns)))
     starts = np.concatenate([column.starts for column in columns])
     lengths = np.concatenate([column.lengths for column in columns])
-    step_bytes = chunks[0].itemsize * int(np.prod(chunks[0].shape[1:]))
-    if len(chunks) > _MANY_CHUNKS and int(lengths.sum()) * step_bytes < LONG_ROW * len(lengths):
+    if len(chunks) > _MANY_CHUNKS and sum(column.spanned_bytes for column in columns) < LONG_ROW * len(lengths):
         starts += np.cumsum([0, *map(len, chunks)])[chunk]
         chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
     fixed = all(column.fixed for column in columns) and bool((lengths == lengths[:1]).all())

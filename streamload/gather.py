@@ -5,6 +5,7 @@ binary copies each in turn.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -19,20 +20,34 @@ _INLINE, _VIEW = 12, 16
 _SIZE, _PREFIX, _BUFFER, _OFFSET = range(4)
 
 
-def gather(
-    buffers: Sequence[Array], which: Indices, starts: Indices, sizes: Indices, gaps: Indices | None = None
-) -> Array:
+class Buffers(list[Array]):
+    """Contiguous arrays to gather from many times. The list must not change."""
+
+    @cached_property
+    def sources(self) -> list[pa.Buffer]:
+        flat = (buffer.reshape(-1).view(np.uint8) for buffer in self)
+        return [
+            pa.py_buffer(each if len(each) >= _VIEW else np.append(each, np.zeros(_VIEW, np.uint8))) for each in flat
+        ]
+
+    @cached_property
+    def sizes(self) -> Indices:
+        return np.array([max(_VIEW, buffer.nbytes) for buffer in self])
+
+    @classmethod
+    def of(cls, arrays: Sequence[Array]) -> "Buffers":
+        return arrays if isinstance(arrays, cls) else cls(arrays)
+
+
+def gather(buffers: Buffers, which: Indices, starts: Indices, sizes: Indices, gaps: Indices | None = None) -> Array:
     """New bytes, with `sizes[i]` from `starts[i]` of `buffers[which[i]]` for each `i`.
 
-    `gaps` are runs of zeros, before each span and after the last. Buffers must be contiguous.
+    `gaps` are runs of zeros, before each span and after the last.
     """
-    flat = [buffer.reshape(-1).view(np.uint8) for buffer in buffers]
-    flat = [each if len(each) >= _VIEW else np.append(each, np.zeros(_VIEW, np.uint8)) for each in flat]
-    ends = np.array([len(each) for each in flat])[which]
+    sources, ends = buffers.sources, buffers.sizes[which]
     # Arrow would read wherever it is pointed.
     if ends.max(initial=0) > LARGEST or ((starts < 0) | (sizes < 0) | (starts + sizes > ends)).any():
         raise ValueError("a span lies outside its buffer")
-    sources = [pa.py_buffer(each) for each in flat]
     spans = _views(which, starts, sizes)
     if len(short := np.flatnonzero(sizes <= _INLINE)):
         # A view holds so few bytes itself, so they are fetched first, with their surroundings.

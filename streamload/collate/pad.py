@@ -15,6 +15,7 @@ from streamload.collate.rules import Builder, Job, Rule, check_dtype
 from streamload.collate.spans import lay_spans
 from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, ranges
 from streamload.errors import FieldError
+from streamload.gather import Buffers
 from streamload.inference import as_array, as_arrays, infer
 from streamload.transfer.cast import CastError, cast_into, holds, numpy_dtype
 from streamload.transfer.delivery import Buffer, host_tensors
@@ -31,12 +32,13 @@ def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
         arrays = as_arrays(values)
         if arrays is None or len({array.shape[1:] for array in arrays}) > 1 or not all(array.ndim for array in arrays):
             fields.refuse(name, Objects(values))
-        return Ragged.from_arrays(arrays)
+        column = Ragged.from_arrays(arrays)
     if isinstance(column, Fixed) and column.values.ndim == 1:
         if not numbers:
             fields.refuse(name, column)
         column = Fixed(column.values[:, None])
-    return column.ragged() if isinstance(column, Fixed) else column
+    spans = column.ragged() if isinstance(column, Fixed) else column
+    return replace(spans, chunks=Buffers(spans.chunks))
 
 
 class Pad(Rule):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamload.columns import LONG_ROW, Array, Indices, Ragged, ranges
-from streamload.gather import LARGEST, gather
+from streamload.gather import LARGEST, Buffers, gather
 from streamload.transfer.cast import CastError, cast_into
 from streamload.transfer.delivery import Buffer, Delivery
 
@@ -26,12 +26,13 @@ def lay_spans(
     gap_starts = np.append(0, slots + spans.lengths)
     gaps = np.append(slots, steps) - gap_starts
     as_it_is = spans.dtype == dtype and not pinned
-    long = int(spans.lengths.sum()) * step_bytes >= LONG_ROW * len(spans)
-    small = max(steps * step_bytes, *(chunk.nbytes for chunk in spans.chunks)) <= LARGEST
+    long = spans.spanned_bytes >= LONG_ROW * len(spans)
+    buffers = Buffers.of(spans.chunks)
+    small = max(steps * step_bytes, int(buffers.sizes.max())) <= LARGEST
     gathered = None
     if spans.step == 1 and small and (as_it_is or not long):
         in_bytes = (each * step_bytes for each in (spans.starts, spans.lengths, gaps))
-        gathered = gather(spans.chunks, spans.chunk, *in_bytes).view(spans.dtype)
+        gathered = gather(buffers, spans.chunk, *in_bytes).view(spans.dtype)
     if gathered is not None and as_it_is:
         buffer = Buffer(gathered)
     else:

@@ -29,7 +29,8 @@ class Planned:
     by_size: bool
     rest: Carry
     dropped: int
-    row_bytes: float
+    nbytes: int
+    """About what all its batches take."""
     layout: Layout
     assemble: Assembler | None
     """None where late maps must run first."""
@@ -71,7 +72,6 @@ class Planner:
     ) -> tuple[Planned, Indices]:
         with run.tally.timed("pool"):
             portions = [portion for read in reads for portion in read.portions]
-            size = float(carry.row_bytes.sum()) + sum(each.row_bytes * len(each.rows) for each in portions)
             rows = PoolRows(carry, portions)
             order = self._order(rows, reads, rng)
             reads.clear()
@@ -80,7 +80,7 @@ class Planner:
             assemble = None
             if len(rows) and not self.feed.late:
                 assemble = self.collator.bind(rows.block, self.feed.describe, layout)
-            return Planned(rows, [], False, Carry.empty(), 0, size / max(1, len(rows)), layout, assemble), order
+            return Planned(rows, [], False, Carry.empty(), 0, rows.block.spanned_bytes, layout, assemble), order
 
     def _order(self, rows: PoolRows, reads: Sequence[Read], rng: np.random.Generator) -> Indices:
         order = np.arange(len(rows))

@@ -28,6 +28,7 @@ class _Place:
     ranges: list[Range]
     metadata: bytes | None
     """None where the ranges are the whole message."""
+    batch: Batch | None = None
 
 
 def _batch(metadata: Bytes, block: Block) -> Batch:
@@ -70,12 +71,13 @@ class ArrowReader(Reader):
 
     def _indexed(self, blocks: list[Block], file: File) -> list[_Place]:
         places, first = [], 0
-        for block, metadata in zip(blocks, file.read_many([(each.start, each.body) for each in blocks]), strict=True):
+        found = file.read_many([(each.start, each.body) for each in blocks])
+        for block, metadata in zip(blocks, map(bytes, found), strict=True):
             batch = _batch(metadata, block)
             needed, decoded = self._decoder.needs(batch, block.stop - block.body)
             ranges = [(block.body + start, block.body + stop) for start, stop in needed]
             if batch.rows:
-                places.append(_Place(block, first, batch.rows, decoded, ranges, bytes(metadata)))
+                places.append(_Place(block, first, batch.rows, decoded, ranges, metadata, batch))
             first += batch.rows
         return places
 
@@ -97,7 +99,7 @@ class ArrowReader(Reader):
         elif self._decoder.reads_in_slices((place := self._places[unit]).decoded):
             with as_damage(self._name, pa.ArrowException):
                 block = place.block
-                batch = _batch(place.metadata or file.read(block.start, block.body), block)
+                batch = place.batch or _batch(file.read(block.start, block.body), block)
                 yield from sliced_chunks(
                     self._decoder, batch, file, block.body, place.first, place.decoded, self._options
                 )
@@ -124,7 +126,7 @@ class ArrowReader(Reader):
                 body = np.zeros(block.stop - block.body, np.uint8).data
                 for (start, stop), piece in zip(place.ranges, pieces, strict=True):
                     body[start - block.body : stop - block.body] = memoryview(piece).cast("B")
-            batch = _batch(metadata, block)
+            batch = place.batch or _batch(metadata, block)
             self._decoder.check_claims(batch, body)
             table = self._decoder.read([*dictionaries, metadata, body])
             if table.num_rows != place.rows:

@@ -23,6 +23,7 @@ HUGE = 1 << 23
 BEST_RATIO = 1 << 15
 """The most that zstd, and so any codec of Arrow's, can compress."""
 _TEXT_RATIO = 3
+_WORTH_JOINING = 1 << 20
 
 
 def storage_type(kind: Any) -> Any:
@@ -90,6 +91,8 @@ class BatchDecoder:
         self.names = select(name, self.schema.names, options)
         self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
         self.everything = len(self.chosen) == len(self.schema)
+        fields = None if self.everything else self.chosen
+        self._read_options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         check_schema([self.schema.field(index) for index in self.chosen], options.limits)
         try:
             self._nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
@@ -118,7 +121,9 @@ class BatchDecoder:
         size = sum(length * node.bits // 8 + (own[2][1] * ratio if node.text else 0) for node, length, own in arrays)
         check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
         ranges = merged(((start, start + length) for *_, own in arrays for start, length in own), gap=64)
-        return [(0, body)] if self.everything else ranges, size
+        # Reading a little that is not needed costs less than piecing the body together.
+        whole = self.everything or 16 * sum(stop - start for start, stop in ranges) >= 15 * body
+        return [(0, body)] if whole else ranges, size
 
     def check_claims(self, batch: Batch, body: Bytes) -> None:
         """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
@@ -132,9 +137,11 @@ class BatchDecoder:
 
     def read(self, parts: Sequence[Bytes]) -> Any:
         """The chosen columns of these messages, dictionaries and record batches, as one table."""
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=None if self.everything else self.chosen)
-        source = pa.PythonFile(_Parts([self._message, *parts]), mode="r")
-        table = pa.ipc.open_stream(source, options=options, memory_pool=MEMORY).read_all()
+        parts = [self._message, *parts]
+        # Each read of a Python file waits for the GIL, which costs more than copying a small batch.
+        small = sum(map(len, parts)) < _WORTH_JOINING
+        source = pa.BufferReader(b"".join(parts)) if small else pa.PythonFile(_Parts(parts), mode="r")
+        table = pa.ipc.open_stream(source, options=self._read_options, memory_pool=MEMORY).read_all()
         table.validate(full=True)
         return self.ordered(table)
 

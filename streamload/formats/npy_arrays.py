@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamload.columns import BFLOAT16, LONG_ROW, Array, Fixed, Indices, Ragged, is_numeric
-from streamload.gather import LARGEST, gather
+from streamload.gather import LARGEST, Buffers, gather
 from streamload.storage.file import Bytes
 
 MAGIC = b"\x93NUMPY"
@@ -112,7 +112,7 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     if not first.shape:
         return Fixed(numbers[places])
     if (total := int(sizes.sum())) < LONG_ROW * len(sizes) and len(data) <= LARGEST:
-        joined = gather([data], np.zeros_like(starts), starts + first.size, sizes - first.size)
+        joined = gather(Buffers([data]), np.zeros_like(starts), starts + first.size, sizes - first.size)
         values = joined.view(first.dtype).reshape(-1, *first.shape[1:])
         return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
     spans = zip(places.tolist(), lengths.tolist(), strict=True)

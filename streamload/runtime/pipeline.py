@@ -22,7 +22,8 @@ from streamload.runtime.handover import Handover, Ready
 from streamload.transfer.delivery import Delivery, Route
 from streamload.workers import Stride
 
-_JOB_BYTES, _MOST_BATCHES_A_JOB = 2_000_000, 128
+
+_JOB_BYTES, _MOST_BATCHES_A_JOB = 4_000_000, 256
 _WARMING_SECONDS = 0.1
 
 
@@ -75,7 +76,7 @@ class Pipeline:
     def _sizes(self, run: Run, pool: Planned, stride: Stride) -> tuple[int, int]:
         """How many batches go in a job, and how many may be made ahead of the caller."""
         feed = self.planner.feed
-        batch_bytes = max(1.0, pool.row_bytes * len(pool.rows) / len(pool.plans))
+        batch_bytes = max(1.0, pool.nbytes / len(pool.plans))
         size = 1 if feed.late or feed.live else int(max(1, min(_JOB_BYTES / batch_bytes, _MOST_BATCHES_A_JOB)))
         if self.planner.collator.runs_user_code or not self.handover.taken:
             size = min(size, stride.size if self.planner.collator.runs_user_code else 8)
