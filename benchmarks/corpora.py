@@ -6,6 +6,8 @@ text/    The entries of GCIDE, the GNU dictionary, as GPT-2 tokens cut at 1,024.
 prose/   The same entries as text.
 speech/  80 log-mel bands of Asterisk's English prompts, each with 20 different noises, cut at 20 s.
 images/  Zalando's Fashion-MNIST as PNG files in tars.
+
+The .feather files are the .arrow files without compression.
 """
 
 import gzip
@@ -73,6 +75,8 @@ def _write_arrays(folder, field, arrays, group):
         table = pa.table({"id": ids, field: pa.ListArray.from_arrays(offsets, values)})
         pq.write_table(table, f"{stem}.parquet", group, compression="zstd", use_dictionary=rows[0].ndim == 1)
         with pa.ipc.new_file(f"{stem}.arrow", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as file:
+            file.write_table(table, group)
+        with pa.ipc.new_file(f"{stem}.feather", table.schema) as file:
             file.write_table(table, group)
         members = ((f"{i:08}.{field}.npy", _saved(lambda file, i=i: np.save(file, arrays[i]))) for i in ids)
         Path(f"{stem}.tar.zst").write_bytes(zstandard.compress(_tar(members)))

@@ -18,7 +18,7 @@ from streamload.formats.reader import Chunk, ReadOptions, Rows
 from streamload.formats.spans import merged, rows_per_chunk
 from streamload.storage.file import Bytes, Range
 
-HUGE = 1 << 23
+HUGE = 6_000_000
 """A larger batch is not decoded whole, if it can be helped."""
 BEST_RATIO = 1 << 15
 """The most that zstd, and so any codec of Arrow's, can compress."""

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import BFLOAT16, LONG_ROW, Array, Fixed, Indices, Ragged, is_numeric
+from streamload.columns import BFLOAT16, Array, Fixed, Indices, Ragged, is_numeric
 from streamload.gather import LARGEST, Buffers, gather
 from streamload.storage.file import Bytes
 
 MAGIC = b"\x93NUMPY"
 _USUAL_HEADER = 128
+_WORTH_A_VIEW = 1 << 19
+"""Smaller arrays are copied into one, so that casting and padding need no call for each."""
 _LONGEST_HEADER = 10_000
 _SIMPLE = re.compile(rb"\{'descr': '([<>|=]\w+)', 'fortran_order': (False|True), 'shape': \(([\d, ]*)\), \} *\n")
 
@@ -111,7 +113,7 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     numbers, places = data[: len(data) // item * item].view(first.dtype), (starts + first.size) // item
     if not first.shape:
         return Fixed(numbers[places])
-    if (total := int(sizes.sum())) < LONG_ROW * len(sizes) and len(data) <= LARGEST:
+    if (total := int(sizes.sum())) < _WORTH_A_VIEW * len(sizes) and len(data) <= LARGEST:
         joined = gather(Buffers([data]), np.zeros_like(starts), starts + first.size, sizes - first.size)
         values = joined.view(first.dtype).reshape(-1, *first.shape[1:])
         return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))

@@ -46,7 +46,7 @@ class File(ABC):
     def stream(self, start: int = 0, stop: int | None = None) -> Generator[Bytes, None, None]:
         """The bytes in order, in pieces of any size. A remote store reads ahead until this is closed."""
         stop = self.size if stop is None else min(stop, self.size)
-        step = min(1 << 20, max(1 << 18, (stop - start) // 16))  # A reader that stops early wastes little.
+        step = min(1 << 20, max(1 << 18, (stop - start) // 8))  # A reader that stops early wastes little.
         for offset in range(start, stop, step):
             yield self.read(offset, min(offset + step, stop))
 

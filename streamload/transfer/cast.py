@@ -35,8 +35,8 @@ class _Readable:
     """Presents a read-only array as a writable one, which torch insists on even to read it."""
 
     def __init__(self, array: Array) -> None:
-        self.array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        self.array, self.__array_interface__ = array, array.__array_interface__
+        self.__array_interface__["data"] = self.__array_interface__["data"][0], False
 
 
 def cast_into(out: Array, values: Array) -> None:
