@@ -25,6 +25,7 @@ from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Sour
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Store
+from streamload.turns import Turns
 
 FEW = 32
 """Up to this many shards are all opened at the start, and their blocks shuffled as one. More are opened as read."""
@@ -224,9 +225,12 @@ class ShardSupply(LinedSupply):
     ) -> AsyncGenerator[Piece, None]:
         threads = self._catalog.threads(run, shard)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
-        at_once = threads is run.workers and run.shared.get((self, "lanes"), 0) >= threads.count
+        at_once = run.shared.get((self, "lanes"), 0) >= run.workers.count
         at_once &= not self.settings.transformed
 
+        turns = run.shared.setdefault(Turns, Turns(run.workers.count))
+
+        @turns.taken()
         def next_piece() -> Piece:
             start, chunk = cutter.next_past(low)
             load = partial(decode, chunk.decode) if chunk else _nothing

@@ -5,10 +5,11 @@ import concurrent.futures
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from streamload.errors import StorageError
+from streamload.turns import waiting
 from streamload.workers import Workers
 
 T = TypeVar("T")
@@ -99,7 +100,8 @@ class Request(Generic[T]):
         return self._outcome.done()
 
     def result(self) -> T:
-        return self._outcome.result()
+        with nullcontext() if self.done() else waiting():
+            return self._outcome.result()
 
     def cancel(self) -> None:
         self._call(lambda: self._task and self._task.cancel())
