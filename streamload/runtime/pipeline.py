@@ -22,7 +22,6 @@ from streamload.runtime.handover import Handover, Ready
 from streamload.transfer.delivery import Delivery, Route
 from streamload.workers import Stride
 
-
 _JOB_BYTES, _MOST_BATCHES_A_JOB = 4_000_000, 256
 _WARMING_SECONDS = 0.1
 

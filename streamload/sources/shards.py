@@ -228,7 +228,7 @@ class ShardSupply(LinedSupply):
         at_once = run.shared.get((self, "lanes"), 0) >= run.workers.count
         at_once &= not self.settings.transformed
 
-        turns = run.shared.setdefault(Turns, Turns(run.workers.count))
+        turns: Turns = run.shared.setdefault(Turns, Turns(run.workers.count))
 
         @turns.taken()
         def next_piece() -> Piece:
