@@ -1,7 +1,7 @@
 """Runs the same jobs on streamload and its peers, in turns, and reports the median of each.
 
-Each contender is a process that stays alive for its job. Its first epoch is not timed: it warms caches and workers,
-checks that all give the same rows, and samples the memory of the whole process tree.
+Each contender is a process that stays alive for its job. Short trials choose its worker count. Its first whole epoch is
+not timed: it checks that all give the same rows, and samples the memory of the whole process tree.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import corpora
@@ -32,11 +32,13 @@ OVERLAYS = {
 }
 STORED = [
     ("streamload, Arrow", "streamload", "arrow", [CORES]),
+    ("streamload, Arrow, unpacked", "streamload", "feather", [CORES]),
     ("streamload, Parquet", "streamload", "parquet", [CORES]),
     ("streamload, tar.zst", "streamload", "tar.zst", [CORES]),
     ("DataLoader, Arrow", "dataloader", "arrow", PROCESSES),
     ("DataLoader, Parquet", "dataloader", "parquet", PROCESSES),
     ("SPDL, Arrow", "spdl", "arrow", THREADS),
+    ("SPDL, Arrow, unpacked", "spdl", "feather", THREADS),
     ("LitData", "litdata", "", PROCESSES),
     ("MosaicML Streaming, unpacked", "mosaic", "", PROCESSES),
     ("HF datasets, unpacked", "datasets", "", PROCESSES),
@@ -84,7 +86,7 @@ def overlay(root, name):
 
 class Contender:
     def __init__(self, root, corpus, name, variant, workers):
-        self.workers, self.runs = workers, []
+        self.workers, self.runs, self.memory = workers, [], 0
         self._process = subprocess.Popen(
             [sys.executable, HERE / "runner.py", root, corpus, name, variant, str(workers)],
             stdin=subprocess.PIPE,
@@ -94,7 +96,6 @@ class Contender:
             env={**os.environ, "PYTHONPATH": overlay(root, name)},
         )
         self._answer()
-        self.check, self.memory = self._checked_epoch()
 
     def _answer(self):
         if not (line := self._process.stdout.readline()):
@@ -108,29 +109,40 @@ class Contender:
                 total += measure(process)
         return total
 
-    def _checked_epoch(self):
-        done, sizes = threading.Event(), []
+    def _resident(self):
+        return self._total(lambda process: process.memory_full_info().pss)
+
+    def _ask(self, request):
+        print(request, file=self._process.stdin)
+        return self._answer()
+
+    def trial(self):
+        """Rows a second, once its workers have started."""
+        self._ask("try")
+        answer = self._ask("try")
+        return answer["rows"] / answer["seconds"]
+
+    def check(self):
+        done, sizes, idle = threading.Event(), [0], self._resident()
 
         def watch():
             while not done.is_set():
-                sizes.append(self._total(lambda process: process.memory_full_info().pss))
+                sizes.append(self._resident())
                 done.wait(0.03)
 
-        before = self._total(lambda process: process.memory_full_info().pss)
         (watcher := threading.Thread(target=watch)).start()
-        print("check", file=self._process.stdin)
         try:
-            return self._answer(), max(sizes, default=before) - before
+            answer = self._ask("check")
         finally:
             done.set()
             watcher.join()
+        self.memory = max(sizes) - idle
+        return answer["rows"], answer["fingerprint"]
 
     def run(self):
         before = self._total(lambda process: sum(process.cpu_times()[:4]))
-        print("run", file=self._process.stdin)
-        answer = self._answer()
+        answer = self._ask("run")
         self.runs.append({**answer, "cpu": self._total(lambda process: sum(process.cpu_times()[:4])) - before})
-        return answer["seconds"]
 
     def close(self):
         self._process.communicate()
@@ -149,22 +161,22 @@ class Contender:
 
 
 def at_its_best(root, corpus, name, variant, counts):
-    candidates = [Contender(root, corpus, name, variant, workers) for workers in counts]
-    best, *others = sorted(candidates, key=Contender.run) if len(candidates) > 1 else candidates
-    for other in others:
-        other.close()
-    best.runs.clear()
-    return best
+    def rate(workers):
+        # Alone, since a loader that was left in the middle of an epoch reads on for a while.
+        with closing(Contender(root, corpus, name, variant, workers)) as candidate:
+            return candidate.trial()
+
+    return Contender(root, corpus, name, variant, max(counts, key=rate) if len(counts) > 1 else counts[0])
 
 
 def compare(root, job, rounds, only):
     corpus, entries = JOBS[job]
     field = {label: at_its_best(root, corpus, *rest) for label, *rest in entries if not only or only in label}
-    first = next(iter(field.values())).check
-    for label, contender in field.items():
-        rows, fingerprint = contender.check["rows"], contender.check["fingerprint"]
-        if rows != first["rows"] or (fingerprint and not math.isclose(fingerprint, first["fingerprint"], rel_tol=1e-9)):
-            sys.exit(f"{label} gave other rows: {contender.check} against {first}")
+    checks = {label: contender.check() for label, contender in field.items()}
+    first = next(iter(checks.values()))
+    for label, (rows, fingerprint) in checks.items():
+        if rows != first[0] or (fingerprint and not math.isclose(fingerprint, first[1], rel_tol=1e-9)):
+            sys.exit(f"{label} gave other rows: {rows, fingerprint} against {first}")
     for _ in range(rounds):
         for contender in field.values():
             contender.run()
@@ -187,7 +199,7 @@ def chart(results, path):
     import matplotlib.pyplot as plt
 
     titles = {"tokens": "Tokens, batches of 64", "speech": "Speech to float16, batches of 32"}
-    figure, axes = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
     for axis, (job, title) in zip(axes, titles.items(), strict=True):
         ranked = sorted((each["rate"], label) for label, each in results[job].items() if "alone" not in label)
         rates, labels = zip(*ranked, strict=True)
@@ -203,7 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=HERE / "data")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--only", help="run the contenders whose label has this in it")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the tokens and speech jobs")
     arguments = parser.parse_args()
     corpora.build(arguments.data)

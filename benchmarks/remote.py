@@ -1,18 +1,14 @@
 """Streams from a slow loopback server, beside local files, WebDataset and Hugging Face streaming.
 
-    python benchmarks/remote.py --data FOLDER
-
-FOLDER holds text/ and speech/, each with Parquet shards and the same rows as .tar.zst shards. The job is to shuffle,
-bucket by length, pad and cast. The server is a process of its own, which waits 30 ms before each reply and sends
-20 MB/s on each connection. Every run is a new process and one whole epoch, timed from the creation of the data set;
-the contenders take turns, and the median counts.
+The job is that of compare.py. The server is a process of its own, which waits 30 ms before each reply and sends
+20 MB/s on each connection. Every run is a new process and one whole epoch, timed from the creation of the data set.
+The contenders take turns. Our median counts, and a peer's best run over its worker counts.
 """
 
 import argparse
 import hashlib
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -22,29 +18,18 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
+import corpora
 import zstandard
+from jobs import Job, in_workers
 from rich.console import Console
 from rich.table import Table
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
 
 import streamload as sl
 
 SERVER = Path(__file__).parents[1] / "tests" / "storage" / "server.py"
 DELAY, RATE, FAULTS, MANY_SHARDS = 0.03, 20e6, 0.2, 1000
-
-
-class Job(NamedTuple):
-    field: str
-    batch_size: int
-    dtype: torch.dtype
-    peer_pool: int
-
-
-JOBS = {"text": Job("tokens", 64, torch.int64, 4096), "speech": Job("mel", 32, torch.float16, 512)}
+CORPORA = ["text", "speech"]
 
 
 def ours(paths, job, storage=None):
@@ -60,24 +45,11 @@ def ours(paths, job, storage=None):
             yield batch[field]
 
 
-class Bucketed(IterableDataset):
-    """Does for a peer's shuffled samples what the sampler and `Pad` do."""
-
-    def __init__(self, samples, field, job):
-        self.samples, self.field, self.job = samples, field, job
-
-    def __iter__(self):
-        rows, size = (torch.as_tensor(sample[self.field]) for sample in self.samples), self.job.batch_size
-        while pool := sorted(islice(rows, self.job.peer_pool), key=len):
-            for start in random.sample(starts := range(0, len(pool), size), len(starts)):
-                yield pad_sequence(pool[start : start + size], batch_first=True).to(self.job.dtype)
-
-
 def webdataset(paths, job, workers):
     import webdataset as wds
 
     samples = wds.WebDataset(paths, shardshuffle=len(paths)).shuffle(job.peer_pool).decode()
-    return DataLoader(Bucketed(samples, f"{job.field}.npy", job), batch_size=None, num_workers=workers)
+    return in_workers(lambda: job.batches(sample[f"{job.field}.npy"] for sample in samples), workers)
 
 
 def hugging_face(paths, job, workers):
@@ -85,7 +57,7 @@ def hugging_face(paths, job, workers):
 
     samples = datasets.IterableDataset.from_parquet(paths, columns=[job.field])
     samples = samples.shuffle(seed=0, buffer_size=job.peer_pool).with_format("numpy")
-    return DataLoader(Bucketed(samples, job.field, job), batch_size=None, num_workers=workers)
+    return in_workers(lambda: job.batches(sample[job.field] for sample in samples), workers)
 
 
 def measure(contender, paths, corpus, *, limit=None, digest=False, **options):
@@ -93,7 +65,7 @@ def measure(contender, paths, corpus, *, limit=None, digest=False, **options):
     if contender != "ours":
         __import__({"hugging_face": "datasets"}.get(contender, contender))
     start, first, rows, checksum = time.perf_counter(), None, 0, hashlib.sha256()
-    for batch in islice(CONTENDERS[contender](paths, JOBS[corpus], **options), limit):
+    for batch in islice(CONTENDERS[contender](paths, Job.on("", corpus), **options), limit):
         first = first or time.perf_counter() - start
         rows += len(batch)
         if digest:
@@ -114,12 +86,12 @@ def run(contender, paths, corpus, **options):
     return result
 
 
-def in_turns(runs, repeats):
-    """Each run's median rows a second."""
-    results = [{name: one() for name, one in runs.items()} for _ in range(repeats)]
-    if len({result["rows"] for turn in results for result in turn.values()}) != 1:
-        raise SystemExit(f"the contenders did not deliver the same number of rows: {results}")
-    return {name: statistics.median(turn[name]["rate"] for turn in results) for name in runs}
+def in_turns(*contenders):
+    """The rows a second of each contender's runs."""
+    turns = [[one() for one in runs] for runs in zip(*contenders, strict=True)]
+    if len({result["rows"] for turn in turns for result in turn}) != 1:
+        raise SystemExit(f"the contenders did not deliver the same number of rows: {turns}")
+    return [[result["rate"] for result in results] for results in zip(*turns, strict=True)]
 
 
 @contextmanager
@@ -129,9 +101,9 @@ def served(folder, faults=0):
         yield process.stdout.readline().strip()
 
 
-def lay_out(data, corpora, folder):
+def lay_out(data, folder):
     """Links to the Parquet shards, and plain tars: WebDataset's own format, which spares it the decompression."""
-    for corpus in corpora:
+    for corpus in CORPORA:
         (folder / corpus).mkdir()
         for path in (data / corpus).glob("*.parquet"):
             (folder / corpus / path.name).symlink_to(path.resolve())
@@ -146,11 +118,11 @@ def shards(folder, corpus, suffix, base=None):
 
 def against_local(folder, url, given):
     for suffix in ("parquet", "tar"):
-        places = {"remote": url, "local": folder}
-        runs = {
-            name: partial(run, "ours", shards(folder, "speech", suffix, at), "speech") for name, at in places.items()
-        }
-        remote, local = in_turns(runs, given.repeats).values()
+        runs = (
+            [partial(run, "ours", shards(folder, "speech", suffix, at), "speech")] * given.repeats
+            for at in (url, folder)
+        )
+        remote, local = map(statistics.median, in_turns(*runs))
         yield f"speech, {suffix}: remote over local", f"{remote:,.0f} / {local:,.0f}", f"{remote / local:.0%}", "≥ 70%"
 
 
@@ -158,12 +130,9 @@ def against_peers(folder, url, given):
     for corpus in given.corpora:
         for peer, suffix in (("webdataset", "tar"), ("hugging_face", "parquet")):
             paths = shards(folder, corpus, suffix, url)
-            workers = max(given.workers, key=lambda count: run(peer, paths, corpus, workers=count)["rate"])
-            runs = {
-                "ours": partial(run, "ours", paths, corpus),
-                peer: partial(run, peer, paths, corpus, workers=workers),
-            }
-            mine, theirs = in_turns(runs, given.repeats).values()
+            tries = [partial(run, peer, paths, corpus, workers=count) for count in given.workers]
+            own, others = in_turns([partial(run, "ours", paths, corpus)] * len(tries), tries)
+            mine, (theirs, workers) = statistics.median(own), max(zip(others, given.workers, strict=True))
             title = f"{corpus}, {suffix}: over {peer}, {workers} workers"
             yield title, f"{mine:,.0f} / {theirs:,.0f}", f"{mine / theirs:.1f}x", "≥ 5x"
 
@@ -195,19 +164,16 @@ PARTS = {"local": against_local, "peers": against_peers, "first": first_batch, "
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--corpora", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--workers", nargs="+", type=int, default=[2, 4, 8, 16], help="the peers' best of these counts")
+    parser.add_argument("--corpora", nargs="+", choices=CORPORA, default=CORPORA)
+    parser.add_argument("--workers", nargs="+", type=int, default=[2, 4, 8], help="the peers' best of these counts")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    corpora = {*given.corpora, *(["speech"] if "local" in given.parts else [])}
-    for corpus in corpora:
-        if not (shards(given.data, corpus, "parquet") and shards(given.data, corpus, "tar.zst")):
-            parser.error(f"{given.data / corpus} needs .parquet and .tar.zst shards")
+    corpora.build(given.data)
     table = Table("", "Rows a second", "Result", "Target")
     with tempfile.TemporaryDirectory() as name, served(name) as url:
-        lay_out(given.data, corpora, Path(name))
+        lay_out(given.data, Path(name))
         for part in given.parts:
             for row in PARTS[part](Path(name), url, given):
                 table.add_row(*row)

@@ -13,6 +13,8 @@ import contenders  # noqa: E402
 import torch  # noqa: E402
 from jobs import Job  # noqa: E402
 
+TRIAL_SECONDS = 3
+
 
 def fingerprint(batch):
     """Adds up over batches to the same number, whatever their order and padding, if the rows are the same."""
@@ -21,12 +23,14 @@ def fingerprint(batch):
     return 0.0
 
 
-def epoch(batches, check):
+def epoch(batches, request):
     start, first, rows, total = time.perf_counter(), None, 0, 0.0
     for batch in batches:
         first = first or time.perf_counter() - start
         rows += len(batch)
-        total += fingerprint(batch) if check else 0
+        total += fingerprint(batch) if request == "check" else 0
+        if request == "try" and time.perf_counter() - start > first + TRIAL_SECONDS:
+            break
     return {"seconds": time.perf_counter() - start, "first": first, "rows": rows, "fingerprint": total}
 
 
@@ -39,4 +43,4 @@ if __name__ == "__main__":
     batches = getattr(contenders, name)(Job.on(root, corpus), int(workers), variant)
     print("{}", file=answers)
     for line in sys.stdin:
-        print(json.dumps(epoch(batches, line.strip() == "check")), file=answers)
+        print(json.dumps(epoch(batches, line.strip())), file=answers)

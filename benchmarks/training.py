@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 import time
 from functools import partial
 from itertools import chain, islice
@@ -46,7 +47,7 @@ def waiting(job):
     first, before = next(batches), loader.stats().waited
     seconds, between, _ = timed(chain([first], batches), lambda: time.sleep(step))
     blocked = loader.stats().waited - before
-    return f"{blocked / seconds:.2%} waiting, {between / seconds:.1%} between steps of {step * 1e3:.2f} ms"
+    return blocked / seconds, between / seconds, step
 
 
 def spin(count):
@@ -56,8 +57,9 @@ def spin(count):
     return total
 
 
-def slowdown(job):
+def slowdown(job, switch_interval):
     """Each run's time is divided by its steps' own CPU time, as a shared machine's speed drifts between runs."""
+    sys.setswitchinterval(switch_interval)
     start = time.thread_time()
     spin(2_000_000)
     step = partial(spin, int(2_000_000 * 0.01 / (time.thread_time() - start)))
@@ -91,8 +93,15 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
     root = parser.parse_args().data
     corpora.build(root)
+    usual = sys.getswitchinterval()
     for corpus in ("text", "speech"):
-        print(f"{corpus}, a step of twice the loader's time: {waiting(Job.on(root, corpus))}", flush=True)
-        print(f"{corpus}, a Python step of 10 ms, over preloaded batches: {slowdown(Job.on(root, corpus))}", flush=True)
+        job = Job.on(root, corpus)
+        blocked, between, step = sorted(waiting(job) for _ in range(3))[1]
+        print(f"{corpus}: {blocked:.2%} waiting, {between:.1%} between steps of {step * 1e3:.2f} ms", flush=True)
+        for interval in (0.0002, usual):
+            print(
+                f"{corpus}, a Python step of 10 ms, switch interval {interval:g} s: {slowdown(job, interval)}",
+                flush=True,
+            )
     print(f"taking a ready batch: {taking(Job.on(root, 'text')) * 1e6:.1f} µs")
     print(f"real tokens in packed rows of 2,048: {packed_share(Job.on(root, 'text')):.2%}")

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 
-from streamload.columns import Array, Indices
+from streamload.columns import LONG_ROW, Array, Indices
 
 LARGEST = 2**31 - 1
 """The bytes that a buffer or a gap may have."""
@@ -75,5 +75,7 @@ def _joined(views: Array, sources: list[pa.Buffer]) -> Array:
     if not (total := int(views[:, _SIZE].sum())):
         return np.zeros(0, np.uint8)
     array = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *sources])
-    joined = pyarrow.compute.cast(array, pa.large_binary(), memory_pool=pa.system_memory_pool())
+    # Long spans give buffers of very unequal sizes. In glibc's heap, aligned ones leave holes that keep growing.
+    memory = pa.default_memory_pool() if total >= LONG_ROW * len(views) else pa.system_memory_pool()
+    joined = pyarrow.compute.cast(array, pa.large_binary(), memory_pool=memory)
     return np.require(np.frombuffer(joined.buffers()[2], np.uint8, total), requirements="W")

@@ -1,9 +1,11 @@
 """Rows are freed as they are used. In a reference cycle they would wait for the collector, which counts no bytes."""
 
 import gc
+import time
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 
 import streamload as sl
@@ -41,3 +43,13 @@ def test_no_cycle_holds_the_rows_of_a_mix_or_beside_a_skipped_one(tmp_path):
     data = written(tmp_path, "arrow")
     skipping = data.map(lambda row: {**row, "id": 1 // (row["id"] % 9)}, on_error="skip")
     assert left_to_the_collector(sl.Loader(sl.mix([data, skipping], weights=[1, 2]), batch_size=4)) < 300_000
+
+
+def test_overlapping_windows_are_made_ahead_by_their_own_size_and_not_that_of_their_source():
+    sampler = sl.SequenceSampler(500, batch_size=32, along="x")
+    before = psutil.Process().memory_info().rss
+    with sl.Loader([{"x": np.ones((30_000, 64), np.float32)}], sampler=sampler, workers=2) as loader:
+        batches = iter(loader)
+        assert [next(batches)["x"].nbytes for _ in range(40)] == [4_096_000] * 40
+        time.sleep(0.5)
+        assert psutil.Process().memory_info().rss - before < 200_000_000

@@ -17,7 +17,6 @@ from pyarrow import types
 
 from streamload.columns import Array
 from streamload.errors import StreamloadError
-from streamload.formats.arrow_columns import MEMORY
 from streamload.formats.parquet_footer import ColumnChunk
 from streamload.formats.thrift import Wanted, struct, varint
 from streamload.storage.file import Bytes
@@ -164,7 +163,8 @@ def _stored_pages(read: Callable[[int, int], Bytes], start: int, stop: int) -> I
 def _unpacked(data: memoryview, size: int, codec: int) -> memoryview:
     if _CODECS[codec] is None:
         return data
-    return memoryview(pa.decompress(data, size, _CODECS[codec], memory_pool=MEMORY)).cast("B")
+    # Not into Arrow's aligned buffers: glibc reuses those poorly, and its heap would keep growing.
+    return memoryview(pa.decompress(data, size, _CODECS[codec], asbytes=True))
 
 
 @lru_cache(256)
