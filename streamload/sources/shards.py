@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import posixpath
-import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, replace
@@ -16,9 +15,10 @@ import numpy as np
 from streamload.block import Block, Key, origins
 from streamload.columns import MISSING, Column, Objects
 from streamload.errors import StreamloadError
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Reader, ReadOptions, Rows, Shard, Unit
 from streamload.run import Run
 from streamload.sources.catalog import REMEMBERED, Catalog, Opened
+from streamload.sources.cutter import Cutter
 from streamload.sources.line import Line, spread
 from streamload.sources.lined import LinedSupply
 from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
@@ -215,13 +215,13 @@ class ShardSupply(LinedSupply):
                 fetch = partial(_fetch, decode, whole, file, unit) if self.remote else None
                 yield Piece(start, stop, partial(decode, partial(whole, file)), fetch)
                 continue
-            cutter = _Cutter(run, opened.reader, number, await file.fetch(unit.ranges), start, stop)
+            cutter = Cutter(run, opened.reader, number, await file.fetch(unit.ranges), start, stop)
             async with aclosing(self._cut(run, shard, cutter, decode, low, high)) as pieces:
                 async for piece in pieces:
                     yield piece
 
     async def _cut(
-        self, run: Run, shard: int, cutter: "_Cutter", decode: Callable[..., Loaded], low: int, high: int
+        self, run: Run, shard: int, cutter: Cutter, decode: Callable[..., Loaded], low: int, high: int
     ) -> AsyncGenerator[Piece, None]:
         threads = self._catalog.threads(run, shard)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
@@ -300,33 +300,3 @@ async def _fetch(
     decode: Callable[..., Loaded], whole: Callable[[File], Rows], file: File, unit: Unit
 ) -> Callable[[], Loaded]:
     return partial(decode, partial(whole, await file.fetch(unit.ranges)))
-
-
-class _Cutter:
-    """Steps through a unit's chunks on any thread, and gives each its range of the shard's fractions."""
-
-    def __init__(self, run: Run, reader: Reader, unit: int, file: File, start: int, stop: int) -> None:
-        self._run, self._chunks = run, reader.chunks(unit, file)
-        self._start, self.position, self.stop = start, start, stop
-        self._counted = reader.units[unit].rows is not None
-        self._lock = threading.Lock()
-
-    def next_past(self, low: int) -> tuple[int, Chunk | None]:
-        """The next chunk that ends after `low`, and where it starts."""
-        width = self.stop - self._start
-        with self._lock, self._run.tally.timed("decode"):
-            while not self._run.stopped.is_set():
-                start, chunk = self.position, next(self._chunks, None)
-                if chunk is None or chunk.end >= 1:
-                    self.position = self.stop
-                    return start, chunk
-                # Leave room for chunks that a decompressor gives after it has taken all its input.
-                end = min(int(chunk.end * width), width - (1 if self._counted else width >> 14))
-                self.position = min(max(self._start + end, start + (width >> 30) + 1), self.stop - 1)
-                if self.position > low:
-                    return start, chunk
-        return self.position, None
-
-    def close(self) -> None:
-        with self._lock:
-            self._chunks.close()
