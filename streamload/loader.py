@@ -49,7 +49,7 @@ class Loader:
         dtype: The dtype of floating fields. A finite value that would become infinite is an error.
         pin_memory: Give pinned host tensors, where there is a GPU. A CUDA `device` pins anyway.
         workers: Threads that decode and collate. By default, this rank's share of the cores, from 2 to 8.
-        prefetch: Batches made ahead. By default about 4 MB of them for each worker. With 0, a live source is read only on demand.
+        prefetch: Batches made ahead; by default, some MB for each worker. With 0, a live source is read on demand.
         ranks: This process's share of the data. By default from torch.distributed.
         steps: Every pass has exactly this many batches, and the next goes on from there, through any epochs.
         timeout: The seconds to wait for one batch before raising `LoaderTimeoutError`.
