@@ -184,7 +184,7 @@ def dataloader_items(job, workers, _):
 def _tokenizing():
     from corpora import tokenizer
 
-    encode = tokenizer().encode_batch_fast
+    encode = tokenizer().encode_batch
     return lambda texts: [each.ids for each in encode(texts)]
 
 

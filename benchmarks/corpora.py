@@ -33,7 +33,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 def tokenizer():
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained("openai-community/gpt2")
+    return Tokenizer.from_pretrained("openai-community/gpt2").compile()
 
 
 def fashion(part):
