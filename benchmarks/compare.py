@@ -71,7 +71,11 @@ JOBS = {
     "costly-items": ("images", ITEMS),
     "tokenizing": (
         "prose",
-        [("streamload", "streamload_tokenizing", "", [CORES]), ("the tokenizer alone", "tokenizer_alone", "", [CORES])],
+        [
+            (f"{label}, {result}", name, result, [CORES])
+            for result in ("lists", "arrays")
+            for label, name in (("streamload", "streamload_tokenizing"), ("the tokenizer alone", "tokenizer_alone"))
+        ],
     ),
 }
 

@@ -181,17 +181,19 @@ def dataloader_items(job, workers, _):
     )
 
 
-def _tokenizing():
+def _tokenizing(result):
     from corpora import tokenizer
 
     encode = tokenizer().encode_batch
+    if result == "arrays":
+        return lambda texts: [np.from_dlpack(each.ids_dlpack) for each in encode(texts)]
     return lambda texts: [each.ids for each in encode(texts)]
 
 
-def streamload_tokenizing(job, workers, _):
+def streamload_tokenizing(job, workers, result):
     import streamload as sl
 
-    tokenize = _tokenizing()
+    tokenize = _tokenizing(result)
     data = sl.read(job.files("parquet")).map(lambda columns: {"tokens": tokenize(columns["text"])}, batched=True)
     loader = sl.Loader(
         data, sampler=sl.BucketSampler("tokens", batch_size=job.batch_size), shuffle=True, workers=workers
@@ -199,9 +201,9 @@ def streamload_tokenizing(job, workers, _):
     return Generated(lambda: (batch["tokens"] for batch in loader))
 
 
-def tokenizer_alone(job, workers, _):
+def tokenizer_alone(job, workers, result):
     import pyarrow.parquet as pq
 
-    tokenize = _tokenizing()
+    tokenize = _tokenizing(result)
     texts = pq.read_table(job.files("parquet"))["text"].to_pylist()
     return Generated(lambda: (tokenize(texts[start : start + 2048]) for start in range(0, len(texts), 2048)))
