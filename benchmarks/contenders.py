@@ -105,8 +105,9 @@ def litdata(job, workers, _):
 
 
 def mosaic(job, workers, _):
-    # Its ready-made datasets, which no job uses, import torchvision, and that would bring another build of torch.
-    sys.modules.update({f"streaming.{name}": MagicMock() for name in ("vision", "text", "multimodal")})
+    # No job uses these parts. They import transformers and torchvision, which would bring another build of torch.
+    unused = ("vision", "text", "multimodal", "base.dataloader")
+    sys.modules.update({f"streaming.{name}": MagicMock() for name in unused})
     from streaming import MDSWriter, StreamingDataset
 
     folder = job.folder.parent / "converted" / f"{job.folder.name}-mds"
