@@ -1,7 +1,7 @@
 """Runs the same jobs on streamload and its peers, in turns, and reports the median of each.
 
-Each contender is a process that stays alive for its job. Short trials choose its worker count. Its first whole epoch is
-not timed: it checks that all give the same rows, and samples the memory of the whole process tree.
+Each loader runs with each of its worker counts, in a process that stays alive for the job, and its best count is shown.
+The first epoch is not timed: it checks that all give the same rows, and samples the memory of the whole process tree.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import corpora
@@ -120,12 +120,6 @@ class Contender:
         print(request, file=self._process.stdin)
         return self._answer()
 
-    def trial(self):
-        """Rows a second, once its workers have started."""
-        self._ask("try")
-        answer = self._ask("try")
-        return answer["rows"] / answer["seconds"]
-
     def check(self):
         done, sizes, idle = threading.Event(), [0], self._resident()
 
@@ -164,29 +158,27 @@ class Contender:
         }
 
 
-def at_its_best(root, corpus, name, variant, counts):
-    def rate(workers):
-        # Alone, since a loader that was left in the middle of an epoch reads on for a while.
-        with closing(Contender(root, corpus, name, variant, workers)) as candidate:
-            return candidate.trial()
-
-    return Contender(root, corpus, name, variant, max(counts, key=rate) if len(counts) > 1 else counts[0])
-
-
 def compare(root, job, rounds, only):
     corpus, entries = JOBS[job]
-    field = {label: at_its_best(root, corpus, *rest) for label, *rest in entries if not only or only in label}
-    checks = {label: contender.check() for label, contender in field.items()}
-    first = next(iter(checks.values()))
-    for label, (rows, fingerprint) in checks.items():
+    field = [
+        (label, Contender(root, corpus, name, variant, workers))
+        for label, name, variant, counts in entries
+        if not only or only in label
+        for workers in counts
+    ]
+    checks = [(label, contender.check()) for label, contender in field]
+    _, first = checks[0]
+    for label, (rows, fingerprint) in checks:
         if rows != first[0] or (fingerprint and not math.isclose(fingerprint, first[1], rel_tol=1e-9)):
             sys.exit(f"{label} gave other rows: {rows, fingerprint} against {first}")
     for _ in range(rounds):
-        for contender in field.values():
+        for _, contender in field:
             contender.run()
-    for contender in field.values():
+    for _, contender in field:
         contender.close()
-    return {label: contender.summary() for label, contender in field.items()}
+    summaries = [(label, contender.summary()) for label, contender in field]
+    # Of those with the same label, the last stays.
+    return dict(sorted(summaries, key=lambda item: item[1]["rate"]))
 
 
 def table(job, results):

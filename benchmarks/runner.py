@@ -13,8 +13,6 @@ import contenders  # noqa: E402
 import torch  # noqa: E402
 from jobs import Job  # noqa: E402
 
-TRIAL_SECONDS = 3
-
 
 def fingerprint(batch):
     """Adds up over batches to the same number, whatever their order and padding, if the rows are the same."""
@@ -29,8 +27,6 @@ def epoch(batches, request):
         first = first or time.perf_counter() - start
         rows += len(batch)
         total += fingerprint(batch) if request == "check" else 0
-        if request == "try" and time.perf_counter() - start > first + TRIAL_SECONDS:
-            break
     return {"seconds": time.perf_counter() - start, "first": first, "rows": rows, "fingerprint": total}
 
 
