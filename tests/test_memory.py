@@ -53,3 +53,14 @@ def test_overlapping_windows_are_made_ahead_by_their_own_size_and_not_that_of_th
         assert [next(batches)["x"].nbytes for _ in range(40)] == [4_096_000] * 40
         time.sleep(0.5)
         assert psutil.Process().memory_info().rss - before < 200_000_000
+
+
+def test_padded_and_widened_batches_are_made_ahead_by_their_own_size_and_not_that_of_their_rows():
+    rows = [{"tokens": np.ones(4_000 if index % 32 == 0 else 4, np.uint16)} for index in range(20_000)]
+    tracemalloc.start()
+    try:
+        with sl.Loader(rows, batch_size=32, workers=2) as loader:
+            assert [batch["tokens"].nbytes for batch in loader] == [1_024_000] * 625
+        assert tracemalloc.get_traced_memory()[1] < 100_000_000
+    finally:
+        tracemalloc.stop()

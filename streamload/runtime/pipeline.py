@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Pipeline:
     handover: Handover
     prefetch: int | None
     endless: bool
+    _made_bytes: int = field(default=0, init=False)
+    _made_batches: int = field(default=0, init=False)
 
     async def run(self, run: Run) -> None:
         run.rank = self.team.rank
@@ -75,7 +77,9 @@ class Pipeline:
     def _sizes(self, run: Run, pool: Planned, stride: Stride) -> tuple[int, int]:
         """How many batches go in a job, and how many may be made ahead of the caller."""
         feed = self.planner.feed
-        batch_bytes = max(1.0, pool.nbytes / len(pool.plans))
+        # Padding and wider types can make a batch many times larger than its rows. Up to twice is let pass, for speed.
+        made_bytes = self._made_bytes / max(1, self._made_batches)
+        batch_bytes = max(1.0, pool.nbytes / len(pool.plans), made_bytes / 2)
         size = 1 if feed.late or feed.live else int(max(1, min(_JOB_BYTES / batch_bytes, _MOST_BATCHES_A_JOB)))
         if self.planner.collator.runs_user_code or not self.handover.taken:
             size = min(size, stride.size if self.planner.collator.runs_user_code else 8)
@@ -98,6 +102,8 @@ class Pipeline:
             if plan.packing:  # A split sample counts where it begins.
                 count = int((plan.packing.starts == 0).sum())
             ready.append(Ready(batch, (part.position, step), count, count if part.repeats else plan.repeated, arrival))
+        self._made_bytes += delivery.sent_bytes
+        self._made_batches += len(plans)
         seconds = time.perf_counter() - start
         stride.record(len(plans), seconds)
         run.tally.spend("collate", seconds)

@@ -95,6 +95,7 @@ class Delivery:
     def __init__(self, route: Route) -> None:
         self._route = route
         self.pins = route.cuda is not None
+        self.sent_bytes = 0
         self._copies: list[torch.Tensor] = []
 
     def buffer(self, count: int, dtype: np.dtype[Any]) -> Buffer:
@@ -107,6 +108,7 @@ class Delivery:
 
     def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Cuts the buffer into consecutive tensors of these shapes, and starts them on their way."""
+        self.sent_bytes += buffer.array.nbytes
         sizes = list(map(math.prod, shapes))
         if buffer.pinned is None:
             return self._to_device(host_tensors(buffer.array, shapes))
