@@ -2,6 +2,7 @@
 
 Rates are bytes that reach the device. Each loader also runs under a step that keeps the GPU busy for twice as long as
 a bare copy takes: if copies overlap with compute, an epoch takes no longer than its steps.
+The clock starts at the first batch, so keep --batches far above the 32 that 16 workers may have made by then.
 """
 
 import argparse
