@@ -30,7 +30,7 @@ class Planned:
     rest: Carry
     dropped: int
     nbytes: int
-    """About what all its batches take."""
+    """About what the rows of all its batches take, before padding and widening."""
     layout: Layout
     assemble: Assembler | None
     """None where late maps must run first."""
