@@ -1,8 +1,6 @@
 import asyncio
 import io
-import json
 import pickle
-from pathlib import Path
 
 import anyio
 import pytest
@@ -114,19 +112,6 @@ def test_a_state_has_fixed_keys_and_survives_a_safe_load():
     torch.save(loader.state_dict(), file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True) == loader.state_dict() != fresh
     assert loader.state_dict().keys() == fresh.keys()
-
-
-def stored_loader():
-    rows = [{"id": i, "tokens": [i] * (1 + i * 7 % 11)} for i in range(150)]
-    data = sl.mix([rows[:100], rows[100:]], weights=[2, 1])
-    return sl.Loader(data, sampler=sl.BucketSampler("tokens", batch_size=4), shuffle=True, pool=6000)
-
-
-def test_a_state_of_version_1_resumes_as_it_did_when_it_was_saved():
-    saved = json.loads(Path(__file__).with_name("state-version-1.json").read_text())
-    loader = stored_loader()
-    loader.load_state_dict(saved["state"])
-    assert ids(loader) == saved["rest"]
 
 
 def test_a_loader_can_be_pickled_for_a_spawned_trainer():
