@@ -104,11 +104,16 @@ class Ragged:
         return cls([values], np.zeros(len(bounds) - 1, np.int64), bounds[:-1] - bounds[0], np.diff(bounds), plain=plain)
 
     @classmethod
+    def from_lengths(cls, values: Array, lengths: Indices, *, plain: bool = False) -> Self:
+        """The rows lie end to end in a contiguous array."""
+        return cls([values], np.zeros(len(lengths), np.int64), np.cumsum(lengths) - lengths, lengths, plain=plain)
+
+    @classmethod
     def from_arrays(cls, arrays: Sequence[Array], *, plain: bool = False) -> Self:
         """From at least one array, all of one dtype and with the same shape after the first axis."""
         lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
         if sum(array.nbytes for array in arrays) < LONG_ROW * len(arrays):
-            return cls.from_offsets(np.concatenate(arrays), np.append(0, np.cumsum(lengths)), plain=plain)
+            return cls.from_lengths(np.ascontiguousarray(np.concatenate(arrays)), lengths, plain=plain)
         chunks = [np.ascontiguousarray(array) for array in arrays]
         return cls(chunks, np.arange(len(chunks)), np.zeros_like(lengths), lengths, plain=plain)
 

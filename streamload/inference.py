@@ -1,6 +1,5 @@
 """Finds the numbers and arrays among Python values."""
 
-import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from streamload.columns import BFLOAT16, Array, Column, Fixed, Objects, Ragged, common_dtype, is_numeric
+from streamload.kernels.integers import join_integer_lists
 
 _NUMBERS = {int, float, bool}
 
@@ -73,14 +73,15 @@ def infer(column: Column) -> Column:
         numbers = _numbers(values, kinds)
         return column if numbers is None else Fixed(numbers, plain=True)
     if kinds == {list}:
-        flat = list(chain.from_iterable(values))
-        numbers = _integers(flat)
-        if numbers is None and (inner := set(map(type, flat))) <= _NUMBERS:
-            numbers = _numbers(flat, inner) if flat else None
-            if numbers is None:
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if not lengths.any():
+            return column
+        if (numbers := join_integer_lists(values, lengths)) is None:
+            flat = list(chain.from_iterable(values))
+            if (inner := set(map(type, flat))) <= _NUMBERS and (numbers := _numbers(flat, inner)) is None:
                 return column
         if numbers is not None:
-            return Ragged.from_offsets(numbers, np.cumsum([0, *map(len, values)]), plain=True)
+            return Ragged.from_lengths(numbers, lengths, plain=True)
     if (column.nested and any(issubclass(kind, tuple) for kind in kinds)) or (arrays := as_arrays(values)) is None:
         return column
     shapes = {array.shape[1:] if array.ndim else None for array in arrays}
@@ -93,12 +94,4 @@ def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
     dtype = np.float64 if float in kinds else np.int64 if int in kinds else np.bool_
     with suppress(OverflowError):  # An integer beyond int64 stays as it was written.
         return np.fromiter(values, dtype, len(values))
-    return None
-
-
-def _integers(values: list[Any]) -> Array | None:
-    """The usual case, such as token ids: `struct` checks and converts them in one pass, three times as fast."""
-    if values and type(values[0]) is int:
-        with suppress(struct.error, TypeError):
-            return np.frombuffer(bytearray(struct.Struct(f"{len(values)}q").pack(*values)), np.int64)
     return None

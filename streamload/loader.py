@@ -16,6 +16,7 @@ from streamload.collate.rules import check_dtype
 from streamload.dataset import as_dataset
 from streamload.epoch.ranks import Ranks
 from streamload.epoch.state import Saved
+from streamload.kernels import extension
 from streamload.runtime.engine import Config, Engine
 from streamload.runtime.iterators import AsyncBatches, Batches
 from streamload.samplers.batch import BatchSampler, Items
@@ -104,6 +105,7 @@ class Loader:
             steps=arguments.optional_integer("steps", steps),
             timeout=None if timeout is None else arguments.number("timeout", timeout),
         )
+        extension.warn_once_if_missing()
         self.__setstate__((config, Saved(0, 0), False))
 
     def __getstate__(self) -> tuple[Config, Saved, bool]:

@@ -16,6 +16,8 @@ import anyio
 import torch
 from threadpoolctl import ThreadpoolController
 
+from streamload.kernels.recycler import Recycler
+
 T = TypeVar("T")
 
 
@@ -58,8 +60,8 @@ def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | Non
 class Workers:
     """Daemon threads, started as needed. Unlike an executor's, a stuck one does not hold up the interpreter's exit."""
 
-    def __init__(self, count: int, name: str) -> None:
-        self.count, self._name = count, name
+    def __init__(self, count: int, name: str, recycler: Recycler | None = None) -> None:
+        self.count, self._name, self._recycler = count, name, recycler
         self._jobs: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
         self._numbers = itertools.count()
         self._threads: list[threading.Thread] = []
@@ -83,6 +85,8 @@ class Workers:
 
     def _work(self) -> None:
         _use_one_core()
+        if self._recycler:
+            self._recycler.serve_this_thread()
         while self._do_next():
             pass
 
@@ -104,6 +108,7 @@ class Workers:
         return True
 
     def stop(self) -> None:
+        self._recycler = None
         for _ in self._threads:
             self._jobs.put((-1, next(self._numbers), None))
 

@@ -9,6 +9,7 @@ import torch
 from streamload import BatchSampler, BucketSampler, Loader, read
 from streamload.cli.source import Source, reads_source
 from streamload.cli.terminal import counted, print_json, print_table, progress, say
+from streamload.kernels import extension
 
 
 @click.command()
@@ -48,14 +49,16 @@ def bench(
                 break
         elapsed, stats = time.perf_counter() - start, loader.stats()
     stages = dict(sorted(stats.busy.items(), key=lambda stage: -stage[1]))
+    kernel = extension.description()
     if as_json:
         rates = {"rows_per_second": stats.rows / elapsed, "first_batch_seconds": first, "padding": stats.padding}
         counts = {"rows": stats.rows, "batches": stats.batches, "seconds": elapsed, "whole_epoch": whole}
-        print_json(rates | counts | {"busy_seconds": stages, "slowest_stage": stats.slowest})
+        print_json(rates | counts | {"busy_seconds": stages, "slowest_stage": stats.slowest, "kernel": kernel})
         return
     say(f"{stats.rows / elapsed:,.0f} rows a second: {counted(stats.rows, 'row')} in {elapsed:.2f} s")
     if first is not None:
         say(f"The first batch came after {first:.2f} s. Padding: {stats.padding:.1%}")
+    say(f"Kernel: {kernel}")
     say()
     print_table(["stage", "busy (s)"], ([name, f"{busy:.3f}"] for name, busy in stages.items()), right=[1])
     say(f"Slowest stage: {stats.slowest}")

@@ -14,11 +14,12 @@ from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
 from streamload.columns import Column, Fixed, Ragged, is_floating
+from streamload.dtypes import numpy_dtype
 from streamload.inference import infer
+from streamload.kernels.spans import CastError, cast
 from streamload.samplers.batch import Items
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sampler import Sampler
-from streamload.transfer.cast import CastError, cast, numpy_dtype
 
 
 class Collator:

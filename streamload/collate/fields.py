@@ -8,9 +8,9 @@ import torch
 
 from streamload.block import Block, Describe, Key
 from streamload.columns import BFLOAT16, MISSING, Column, Objects, is_floating
+from streamload.dtypes import numpy_dtype
 from streamload.errors import FieldError
 from streamload.inference import as_array, is_untyped
-from streamload.transfer.cast import numpy_dtype
 
 Layout: TypeAlias = dict[str, str]
 """What each field became in the epoch's earlier pools: a dtype and number of axes, `LIST` or `NESTED`."""

@@ -10,10 +10,9 @@ from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job
-from streamload.collate.spans import lay_spans
-from streamload.columns import ranges
+from streamload.columns import Ragged
+from streamload.kernels.spans import copy_spans, holds
 from streamload.samplers.pack import PackSampler
-from streamload.transfer.cast import CastError, holds
 
 IGNORED_LABEL = -100
 
@@ -27,6 +26,7 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
         stored = np.dtype(np.int64) if name == "labels" and not holds(column.dtype, IGNORED_LABEL) else column.dtype
         dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.step_shape))
     shape, area = (sampler.batch_size, sampler.length), sampler.batch_size * sampler.length
+    positions = np.arange(sampler.length, dtype=np.int64)
 
     def build(job: Job) -> dict[Key, list[Any]]:
         packings = [plan.packing for plan in job.plans if plan.packing]
@@ -40,16 +40,16 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
         for name, column in columns.items():
             spans = column.take(job.rows)
             spans = replace(spans, starts=spans.starts + starts * spans.step, lengths=lengths)
-            try:
-                buffer = lay_spans(spans, slots, total, dtypes[name], pads[name].value, job.delivery)
-            except CastError as error:
-                raise fields.error(name, job.rows[error.index], str(error)) from None
+            buffer = job.delivery.buffer((total, *spans.step_shape), dtypes[name])
+            job.copy(name, fields, spans, slots, buffer.array, pads[name].value)
             if name == "labels":
-                buffer.array.reshape(total, -1)[slots] = IGNORED_LABEL
+                buffer.array[slots] = IGNORED_LABEL
             outputs[name] = job.delivery.send(buffer, [(*shape, *spans.step_shape)] * count)
         borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
         sizes = np.diff(borders)
-        outputs["position_ids"] = job.delivery.send_array(ranges(np.zeros_like(sizes), sizes), [shape] * count)
+        buffer, zeros = job.delivery.buffer((total,), positions.dtype), np.zeros_like(sizes)
+        copy_spans(Ragged([positions], zeros, zeros, sizes), borders[:-1], buffer.array)
+        outputs["position_ids"] = job.delivery.send(buffer, [shape] * count)
         firsts = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
         totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(firsts)]
         for side in "qk":

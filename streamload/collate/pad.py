@@ -12,16 +12,17 @@ from streamload import arguments
 from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
-from streamload.collate.spans import lay_spans
-from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, ranges
+from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
+from streamload.dtypes import numpy_dtype
 from streamload.errors import FieldError
-from streamload.gather import Buffers
 from streamload.inference import as_array, as_arrays, infer
-from streamload.transfer.cast import CastError, cast_into, holds, numpy_dtype
+from streamload.kernels import recycler
+from streamload.kernels.spans import CastError, cast, holds
 from streamload.transfer.delivery import Buffer, host_tensors
 
 Sizes: TypeAlias = int | Sequence[int | None] | None
 Shape: TypeAlias = tuple[int, ...]
+_BOOL = np.dtype(np.bool_)
 
 
 def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
@@ -37,8 +38,7 @@ def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
         if not numbers:
             fields.refuse(name, column)
         column = Fixed(column.values[:, None])
-    spans = column.ragged() if isinstance(column, Fixed) else column
-    return replace(spans, chunks=Buffers(spans.chunks))
+    return column.ragged() if isinstance(column, Fixed) else column
 
 
 class Pad(Rule):
@@ -120,24 +120,24 @@ class Pad(Rule):
             column = fields.column(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
         spans = as_ragged(name, fields)
-        return self._bind_spans(name, fields, spans, spans.take)
+        return self._bind_spans(name, fields, spans.dtype, spans.step_shape, lambda job: spans.take(job.rows))
 
-    def _bind_spans(self, name: Key, fields: Fields, like: Ragged, select: Callable[[Indices], Ragged]) -> Builder:
-        dtype, step = self.padded_dtype(name, fields, like.dtype, 1 + len(like.step_shape)), like.step_shape
+    def _bind_spans(
+        self, name: Key, fields: Fields, stored: np.dtype[Any], step: Shape, select: Callable[[Job], Ragged]
+    ) -> Builder:
+        dtype = self.padded_dtype(name, fields, stored, 1 + len(step))
 
         def build(job: Job) -> dict[Key, list[Any]]:
-            spans = select(job.rows)
+            spans = select(job)
             lengths, widths = self._measure(spans.lengths[:, None], job)
             spans, row_widths = replace(spans, lengths=lengths[:, 0]), np.repeat(widths[:, 0], job.counts)
             ends = np.cumsum(row_widths)
             slots = ends - (spans.lengths if self._left else row_widths)
-            try:
-                delivery = job.delivery if job.batch_first else None
-                buffer = lay_spans(spans, slots, int(ends[-1]), dtype, self.value, delivery)
-            except CastError as error:
-                raise fields.error(name, job.rows[error.index], str(error)) from None
+            buffer = _buffer(job, (int(ends[-1]), *step), dtype)
+            mask = _buffer(job, (int(ends[-1]),), _BOOL) if self.mask else None
+            job.copy(name, fields, spans, slots, buffer.array, self.value, mask.array if mask else None)
             shapes = [(count, width, *step) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)]
-            return self._outputs(name, job, buffer, shapes, lengths, widths)
+            return self._outputs(name, job, buffer, shapes, mask, lengths, widths)
 
         return build
 
@@ -159,7 +159,7 @@ class Pad(Rule):
             padded = np.tile(sizes[0], (len(widths), 1))
             padded[:, axes] = widths
             shapes = [(count, *shape) for count, shape in zip(job.counts, padded.tolist(), strict=True)]
-            buffer = _buffer(job, sum(map(math.prod, shapes)), dtype)
+            buffer = _buffer(job, (sum(map(math.prod, shapes)),), dtype)
             buffer.array[:] = self.value
             targets = (target for batch in _views(buffer.array, shapes) for target in batch)
             for row, target, kept in zip(job.rows.tolist(), targets, lengths.tolist(), strict=True):
@@ -168,10 +168,11 @@ class Pad(Rule):
                     source[axis] = slice(size)
                     place[axis] = slice(target.shape[axis] - size, None) if self._left else slice(size)
                 try:
-                    cast_into(target[tuple(place)], arrays[row][tuple(source)])
+                    target[tuple(place)] = cast(arrays[row][tuple(source)], dtype)
                 except CastError as error:
                     raise fields.error(name, row, str(error)) from None
-            return self._outputs(name, job, buffer, shapes, lengths, widths, _jagged(values, job, axes))
+            mask = self._axes_mask(job, lengths, widths, _jagged(values, job, axes)) if self.mask else None
+            return self._outputs(name, job, buffer, shapes, mask, lengths, widths)
 
         return build
 
@@ -193,33 +194,28 @@ class Pad(Rule):
         job: Job,
         buffer: Buffer,
         shapes: list[Shape],
+        mask: Buffer | None,
         lengths: Indices,
         widths: Indices,
-        holes: dict[int, Array] | None = None,
     ) -> dict[Key, list[Any]]:
         outputs: dict[Key, list[Any]] = {name: _send(job, buffer, shapes)}
-        if self.mask:
-            outputs[self.mask] = self._masks(job, lengths, widths, holes or {})
+        if self.mask and mask:
+            outputs[self.mask] = _send(job, mask, _mask_shapes(job, widths))
         if self.lengths:
             shapes = [(count,) if len(self.axes) == 1 else (count, len(self.axes)) for count in job.counts]
             outputs[self.added(name)[-1]] = host_tensors(lengths.flatten(), shapes)
         return outputs
 
-    def _masks(self, job: Job, lengths: Indices, widths: Indices, holes: dict[int, Array]) -> list[Any]:
-        shapes = [(count, *shape) for count, shape in zip(job.counts, widths.tolist(), strict=True)]
-        buffer = _buffer(job, sum(map(math.prod, shapes)), np.dtype(bool))
-        if len(self.axes) == 1:
-            runs = np.stack([lengths[:, 0], np.repeat(widths[:, 0], job.counts) - lengths[:, 0]], axis=1)
-            pattern = np.tile([not self._left, self._left], len(runs))
-            buffer.array[:] = np.repeat(pattern, (runs[:, ::-1] if self._left else runs).reshape(-1))
-            return _send(job, buffer, shapes)
+    def _axes_mask(self, job: Job, lengths: Indices, widths: Indices, holes: dict[int, Array]) -> Buffer:
+        shapes = _mask_shapes(job, widths)
+        buffer = _buffer(job, (sum(map(math.prod, shapes)),), _BOOL)
         buffer.array[:] = False
         masks = (mask for batch in _views(buffer.array, shapes) for mask in batch)
         for index, (mask, kept) in enumerate(zip(masks, lengths.tolist(), strict=True)):
             sides = zip(kept, mask.shape, strict=True)
             place = tuple(slice(width - size, None) if self._left else slice(size) for size, width in sides)
             mask[place] = holes[index][tuple(map(slice, kept))] if index in holes else True
-        return _send(job, buffer, shapes)
+        return buffer
 
 
 class Concat(Pad):
@@ -242,33 +238,36 @@ class Concat(Pad):
                 raise fields.error(field, 0, f"{problem}{parts[0].step_shape}, so Concat cannot join them")
         dtype = common_dtype({part.dtype for part in parts if part.lengths.any()} or {parts[0].dtype})
 
-        def select(rows: Indices) -> Ragged:
-            spans = [part.take(rows) for part in parts]
+        def select(job: Job) -> Ragged:
+            spans = [part.take(job.rows) for part in parts]
             offsets = np.append(0, np.cumsum(sum(part.lengths for part in spans)))
-            joined, slots = np.empty((offsets[-1], *parts[0].step_shape), dtype), offsets[:-1]
+            joined, slots = recycler.empty((int(offsets[-1]), *parts[0].step_shape), dtype), offsets[:-1]
             for part in spans:
-                steps = int(part.lengths.sum())
-                dense = lay_spans(part, np.cumsum(part.lengths) - part.lengths, steps, part.dtype, 0).array
-                joined[ranges(slots, part.lengths)] = dense.reshape(steps, *part.step_shape)
+                job.copy(name, fields, part, slots, joined)
                 slots = slots + part.lengths
             return Ragged.from_offsets(joined, offsets)
 
-        return self._bind_spans(name, fields, select(np.empty(0, np.int64)), select)
+        return self._bind_spans(name, fields, dtype, parts[0].step_shape, select)
 
 
-def _buffer(job: Job, count: int, dtype: np.dtype[Any]) -> Buffer:
-    return job.delivery.buffer(count, dtype) if job.batch_first else Buffer(np.empty(count, dtype))
+def _buffer(job: Job, shape: Shape, dtype: np.dtype[Any]) -> Buffer:
+    """Memory to pad into. Batches with time first are transposed on their way out, so theirs is only a scratch."""
+    return job.delivery.buffer(shape, dtype) if job.batch_first else Buffer(recycler.empty(shape, dtype))
 
 
-def _views(flat: Array, shapes: list[Shape]) -> list[Array]:
-    parts = np.split(flat, np.cumsum(list(map(math.prod, shapes)))[:-1])
+def _mask_shapes(job: Job, widths: Indices) -> list[Shape]:
+    return [(count, *shape) for count, shape in zip(job.counts, widths.tolist(), strict=True)]
+
+
+def _views(array: Array, shapes: list[Shape]) -> list[Array]:
+    parts = np.split(array.reshape(-1), np.cumsum(list(map(math.prod, shapes)))[:-1])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> list[Any]:
     if job.batch_first:
         return job.delivery.send(buffer, shapes)
-    transposed = job.delivery.buffer(buffer.array.size, buffer.array.dtype)
+    transposed = job.delivery.buffer(buffer.array.shape, buffer.array.dtype)
     swapped = [(second, first, *rest) for first, second, *rest in shapes]
     for target, batch in zip(_views(transposed.array, swapped), _views(buffer.array, shapes), strict=True):
         target[:] = batch.swapaxes(0, 1)

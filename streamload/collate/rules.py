@@ -12,12 +12,12 @@ import torch
 
 from streamload.block import Block, Key
 from streamload.collate.fields import Fields
-from streamload.collate.spans import lay_spans
-from streamload.columns import MISSING, Fixed, Indices, Objects, Ragged
+from streamload.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
+from streamload.dtypes import numpy_dtype
 from streamload.inference import infer
+from streamload.kernels.spans import CastError, copy_spans
 from streamload.plan import Plan
 from streamload.stats import Tally
-from streamload.transfer.cast import CastError, cast, numpy_dtype
 from streamload.transfer.delivery import Delivery
 
 
@@ -43,6 +43,22 @@ class Job:
     @cached_property
     def samples(self) -> list[list[Any]]:
         return self.split(self.block.take(self.rows).to_samples())
+
+    def copy(
+        self,
+        name: Key,
+        fields: Fields,
+        spans: Ragged,
+        slots: Indices,
+        out: Array,
+        fill: float | None = None,
+        mask: Array | None = None,
+    ) -> None:
+        """Runs `copy_spans` with a span for each of the job's rows. An error names the row."""
+        try:
+            copy_spans(spans, slots, out, fill, mask)
+        except CastError as error:
+            raise fields.error(name, self.rows[error.index], str(error)) from None
 
 
 Builder: TypeAlias = Callable[[Job], dict[Key, list[Any]]]
@@ -81,35 +97,37 @@ class Stack(Rule):
             fields.refuse(name, column, ragged_axes=())
         axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.step_shape)
         dtype = fields.dtype(name, column.dtype, axes, self.dtype)
+        values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
         def build(job: Job) -> dict[Key, list[Any]]:
-            try:
-                if isinstance(column, Ragged):
-                    return {name: self._stack_spans(name, fields, column, dtype, job)}
-                values = cast(column.values[job.rows], dtype)
-            except CastError as error:
-                raise fields.error(name, job.rows[error.index], str(error)) from None
-            return {name: job.delivery.send_array(values, [(count, *values.shape[1:]) for count in job.counts])}
+            if values is not None:  # Each row is one step of the column's array.
+                spans = Ragged([values], np.zeros_like(job.rows), job.rows, np.ones_like(job.rows))
+                shapes = [(count, *spans.step_shape) for count in job.counts]
+            else:
+                assert isinstance(column, Ragged)
+                spans = column.take(job.rows)
+                shapes = _stacked_shapes(name, fields, spans, job)
+            ends = np.cumsum(spans.lengths)
+            buffer = job.delivery.buffer((int(ends[-1]), *spans.step_shape), dtype)
+            job.copy(name, fields, spans, ends - spans.lengths, buffer.array)
+            return {name: job.delivery.send(buffer, shapes)}
 
         return build
 
-    def _stack_spans(self, name: Key, fields: Fields, column: Ragged, dtype: np.dtype[Any], job: Job) -> list[Any]:
-        spans, firsts = column.take(job.rows), np.repeat(job.bounds[:-1], job.counts)
-        if (differs := spans.lengths != spans.lengths[firsts]).any():
-            row, step = int(np.argmax(differs)), spans.step_shape
-            raise fields.error(
-                name,
-                job.rows[row],
-                f"its shape is {(int(spans.lengths[row]), *step)}, but that of "
-                f"{fields.describe(fields.block.origin[job.rows[firsts[row]]])} is "
-                f"{(int(spans.lengths[firsts[row]]), *step)}; Stack() needs equal shapes, and Pad() does not",
-            )
-        ends = np.cumsum(spans.lengths)
-        buffer = lay_spans(spans, ends - spans.lengths, int(ends[-1]), dtype, 0, job.delivery)
-        lengths = spans.lengths[job.bounds[:-1]].tolist()
-        return job.delivery.send(
-            buffer, [(*shape, *spans.step_shape) for shape in zip(job.counts, lengths, strict=True)]
+
+def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[tuple[int, ...]]:
+    """The shape of each batch. It is an error if the rows of one differ in length."""
+    firsts, step = np.repeat(job.bounds[:-1], job.counts), spans.step_shape
+    if (differs := spans.lengths != spans.lengths[firsts]).any():
+        row = int(np.argmax(differs))
+        raise fields.error(
+            name,
+            job.rows[row],
+            f"its shape is {(int(spans.lengths[row]), *step)}, but that of "
+            f"{fields.describe(fields.block.origin[job.rows[firsts[row]]])} is "
+            f"{(int(spans.lengths[firsts[row]]), *step)}; Stack() needs equal shapes, and Pad() does not",
         )
+    return [(*shape, *step) for shape in zip(job.counts, spans.lengths[job.bounds[:-1]].tolist(), strict=True)]
 
 
 class List(Rule):

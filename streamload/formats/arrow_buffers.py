@@ -25,6 +25,11 @@ def offset_dtype(kind: Any) -> np.dtype[Any]:
     return np.dtype(np.int64 if large else np.int32)
 
 
+def number_dtype(kind: Any) -> np.dtype[Any]:
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
+
+
 def offsets_of(array: Any) -> Array:
     """Of lists or texts."""
     dtype = offset_dtype(array.type)
@@ -47,8 +52,7 @@ def numbers(array: Any) -> Array:
     """A view where possible. What it has for a null is arbitrary."""
     if types.is_boolean(kind := array.type):
         return _bits(array, 1)
-    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-    dtype = np.dtype(f"{letter}{kind.bit_width // 8}")
+    dtype = number_dtype(kind)
     if not len(array):
         return np.zeros(0, dtype)
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)

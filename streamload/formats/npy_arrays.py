@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamload.columns import BFLOAT16, Array, Fixed, Indices, Ragged, is_numeric
-from streamload.gather import LARGEST, Buffers, gather
+from streamload.kernels.spans import concatenated
 from streamload.storage.file import Bytes
 
 MAGIC = b"\x93NUMPY"
@@ -113,9 +113,9 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     numbers, places = data[: len(data) // item * item].view(first.dtype), (starts + first.size) // item
     if not first.shape:
         return Fixed(numbers[places])
-    if (total := int(sizes.sum())) < _WORTH_A_VIEW * len(sizes) and len(data) <= LARGEST:
-        joined = gather(Buffers([data]), np.zeros_like(starts), starts + first.size, sizes - first.size)
-        values = joined.view(first.dtype).reshape(-1, *first.shape[1:])
+    if (total := int(sizes.sum())) < _WORTH_A_VIEW * len(sizes):
+        joined = concatenated(Ragged([numbers], np.zeros_like(places), places, lengths * width), first.dtype)
+        values = joined.reshape(-1, *first.shape[1:])
         return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
     spans = zip(places.tolist(), lengths.tolist(), strict=True)
     arrays = [numbers[place : place + length * width].reshape(length, *first.shape[1:]) for place, length in spans]

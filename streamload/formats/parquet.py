@@ -15,7 +15,7 @@ from streamload.errors import ShardError
 from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.parquet_footer import ColumnChunk, RowGroup, row_groups
-from streamload.formats.parquet_pages import UnusualError, has_long_rows, long_rows
+from streamload.formats.parquet_lists import ListColumn, UnusualError
 from streamload.formats.parquet_source import Source
 from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
@@ -59,6 +59,16 @@ class ParquetReader(Reader):
             self._schema = pa.schema([field for name in self._names for field in schema if field.name == name])
             self._leaf_names = {leaf: paths[leaf][0] for leaf in self._leaves}
             self._index(file, row_groups(stored), len(paths))
+            self._lists = self._list_columns()
+
+    def _list_columns(self) -> dict[int, ListColumn]:
+        if len(self._names) < len(self._schema):  # Several columns have one name.
+            return {}
+        found = {
+            leaf: ListColumn.of(self._schema.field(name), self._metadata.schema.column(leaf))
+            for leaf, name in self._leaf_names.items()
+        }
+        return {leaf: lists for leaf, lists in found.items() if lists}
 
     def _index(self, file: File, groups: list[RowGroup], leaves: int) -> None:
         units, first = [], 0
@@ -106,8 +116,8 @@ class ParquetReader(Reader):
             spans = [column.range for column in group.columns.values()]
             ranges = [(start, stop) for start, stop in spans if stop - start <= buffer_size]
             streamed = [(start, stop) for start, stop in spans if stop - start > buffer_size]
-        with self._open(file, ranges, streamed, buffer_size) as (reader, source):
-            for batch in self._batches(reader, source, group, step):
+        with self._open(file, ranges, streamed) as source:
+            for batch in self._batches(source, buffer_size, group, step):
                 first, done = group.first + done, done + batch.num_rows
                 if done > group.rows:
                     break
@@ -116,40 +126,39 @@ class ParquetReader(Reader):
             _check_rows(group, done)
 
     def _decode_whole(self, group: _Group, file: File, ranges: Sequence[Range]) -> Rows:
-        with self._open(file, ranges, (), 0) as (reader, source):
-            if self._long_columns(group):
-                table = pa.Table.from_batches(list(self._batches(reader, source, group, group.rows)))
+        with self._open(file, ranges, ()) as source:
+            if self._native_columns(group):
+                batches = list(self._batches(source, 0, group, group.rows))
+                table = batches[0] if len(batches) == 1 else pa.Table.from_batches(batches)
             else:
+                reader = self._reader(source, 0)
                 table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
             _check_rows(group, table.num_rows)
         return self._convert(table, group.first)
 
-    def _long_columns(self, group: _Group) -> dict[int, Any]:
-        """The fields, by leaf, whose pages are worth decoding without pyarrow."""
-        if len(set(self._schema.names)) < len(self._schema):
-            return {}
-        fields = {leaf: self._schema.field(name) for leaf, name in self._leaf_names.items()}
-        return {leaf: field for leaf, field in fields.items() if has_long_rows(field, group.columns[leaf], group.rows)}
+    def _native_columns(self, group: _Group) -> dict[int, ListColumn]:
+        """The columns, by leaf, whose pages are worth decoding without pyarrow."""
+        return {leaf: lists for leaf, lists in self._lists.items() if lists.suits(group.columns[leaf])}
 
-    def _batches(self, reader: Any, source: Source, group: _Group, step: int) -> Iterator[Any]:
+    def _batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[Any]:
         def by_pyarrow(leaves: list[int]) -> Any:
+            reader = self._reader(source, buffer_size)
             return reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
 
         done = 0
-        if long := self._long_columns(group):
-            levels = {leaf: self._metadata.schema.column(leaf).max_definition_level for leaf in long}
+        if native := self._native_columns(group):
             own = {
-                field.name: long_rows(source.read_at, group.columns[leaf], field.type, levels[leaf], group.rows, step)
-                for leaf, field in long.items()
+                self._leaf_names[leaf]: lists.arrays(source.read_at, group.columns[leaf], group.rows, step)
+                for leaf, lists in native.items()
             }
-            rest = [leaf for leaf in self._leaves if leaf not in long]
+            rest = [leaf for leaf in self._leaves if leaf not in native]
             others = iter(by_pyarrow(rest) if rest else ())
             try:
                 for _ in range(0, group.rows, step):
                     batch = next(others, None)
                     if rest and batch is None:
                         return
-                    arrays = [next(own[name]) if name in own else batch[name] for name in self._schema.names]  # type: ignore[index]
+                    arrays = [next(own[name]) if name in own else batch[name] for name in self._names]  # type: ignore[index]
                     yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
                     done += 1
                 return
@@ -162,19 +171,23 @@ class ParquetReader(Reader):
             batch.validate(full=True)
             return to_rows(self._name, batch, first, self._options.limits)
 
+    def _reader(self, source: Source, buffer_size: int) -> Any:
+        reader = pq.ParquetReader(MEMORY)
+        reader.open(
+            pa.PythonFile(source, mode="r"),
+            metadata=self._metadata,
+            buffer_size=buffer_size,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        return reader
+
     @contextmanager
-    def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range], buffer_size: int) -> Iterator[Any]:
-        source, reader = Source(file, ranges, streamed), pq.ParquetReader(MEMORY)
+    def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> Iterator[Source]:
+        source = Source(file, ranges, streamed)
         try:
             with as_damage(self._name, pa.ArrowException):
-                reader.open(
-                    pa.PythonFile(source, mode="r"),
-                    metadata=self._metadata,
-                    buffer_size=buffer_size,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                )
-                yield reader, source
+                yield source
         except ShardError as error:
             raise source.error or error from error.__cause__
         finally:

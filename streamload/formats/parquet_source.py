@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from streamload.errors import StreamloadError
 from streamload.storage.file import Bytes, File, Range
 
+REREAD = 512
+"""How far a read may reach back into the one before it, for a reader that has looked ahead at a page header."""
+
 
 class _Pages:
     """A remote column chunk that pyarrow reads in order. A read for each page would wait a round trip for each."""
@@ -12,15 +15,24 @@ class _Pages:
     def __init__(self, file: File, start: int, stop: int) -> None:
         self.position, self.stop = start, stop
         self._pieces, self._piece = file.stream(start, stop), memoryview(b"")
+        self._last = b""
 
-    def read(self, size: int) -> Bytes:
+    def has(self, start: int, size: int) -> bool:
+        return self.position - len(self._last) <= start <= self.position and start + size <= self.stop
+
+    def read(self, start: int, size: int) -> Bytes:
+        again = self._last[len(self._last) - (self.position - start) :][:size]
+        parts: list[Bytes] = [again] if again else []
+        if not (size := size - len(again)):
+            return again
         self.position += size
-        parts = []
         while size:
             self._piece = self._piece or memoryview(next(self._pieces))
             parts.append(self._piece[:size])
             self._piece, size = self._piece[size:], size - len(parts[-1])
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        data = parts[0] if len(parts) == 1 else b"".join(parts)
+        self._last = bytes(data[-REREAD:])
+        return data
 
     def close(self) -> None:
         self._pieces.close()
@@ -54,8 +66,8 @@ class Source:
                 return memoryview(data)[start - first : start - first + size]
         try:
             for pages in self._streams:
-                if pages.position == start and start + size <= pages.stop:
-                    return pages.read(size)
+                if pages.has(start, size):
+                    return pages.read(start, size)
             return self._file.read(start, start + size)
         except StreamloadError as error:  # pyarrow may wrap it in an error of its own
             self.error = error

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 
 from streamload.caller import CallerLoop
+from streamload.kernels.recycler import Recycler
 from streamload.run import Run
 from streamload.stats import Tally, log
 from streamload.workers import EscapedError, Tasks, Workers
@@ -63,7 +64,8 @@ class LoopThread:
             nonlocal failure
             loop, tasks, here = asyncio.get_running_loop(), Tasks(), CallerLoop()
             loop.set_exception_handler(_unheard)
-            pools.extend([Workers(workers, "worker"), Workers(_IO_THREADS, "io")])
+            recycler = Recycler()
+            pools.extend([Workers(workers, "worker", recycler), Workers(_IO_THREADS, "io", recycler)])
             failure = RuntimeError("the loader was closed during this pass")
             async with AsyncExitStack() as stack:
                 run = Run(

@@ -13,9 +13,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from streamload.columns import Array
+from streamload.dtypes import as_tensor, numpy_dtype
 from streamload.errors import FieldError
 from streamload.inference import as_array
-from streamload.transfer.cast import CastError, as_tensor, cast_into, numpy_dtype
+from streamload.kernels import recycler
+from streamload.kernels.spans import CastError, cast_into
 from streamload.transfer.cuda import Cuda
 
 
@@ -66,10 +68,11 @@ class Router:
 
 @dataclass(slots=True)
 class Buffer:
-    """Flat host memory for one field of several batches. It is filled once, and never written after it is sent."""
+    """Host memory for one field of several batches. It is never written while a batch refers to it."""
 
     array: Array
     pinned: torch.Tensor | None = None
+    """The same memory as a flat tensor, where it is pinned."""
 
 
 class Arrival:
@@ -94,24 +97,24 @@ class Delivery:
 
     def __init__(self, route: Route) -> None:
         self._route = route
-        self.pins = route.cuda is not None
         self.sent_bytes = 0
         self._copies: list[torch.Tensor] = []
 
-    def buffer(self, count: int, dtype: np.dtype[Any]) -> Buffer:
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         if self._route.cuda is None:
-            return Buffer(np.empty(count, dtype))
-        pinned = self._route.cuda.pinned((count,), as_tensor(np.empty(0, dtype)).dtype)
+            return Buffer(recycler.empty(shape, dtype))
+        # Torch recycles pinned memory itself, and knows when a copy still reads it.
+        pinned = self._route.cuda.pinned((math.prod(shape),), as_tensor(np.empty(0, dtype)).dtype)
         array = as_array(pinned)
         assert array is not None
-        return Buffer(array, pinned)
+        return Buffer(array.reshape(shape), pinned)
 
     def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Cuts the buffer into consecutive tensors of these shapes, and starts them on their way."""
         self.sent_bytes += buffer.array.nbytes
-        sizes = list(map(math.prod, shapes))
         if buffer.pinned is None:
-            return self._to_device(host_tensors(buffer.array, shapes))
+            return self._to_device(host_tensors(buffer.array.reshape(-1), shapes))
+        sizes = list(map(math.prod, shapes))
         # Views made by torch, unlike those made through numpy, are known to its pinned allocator.
         return self._to_device(
             [part.view(shape) for part, shape in zip(torch.split(buffer.pinned, sizes), shapes, strict=True)]
@@ -120,9 +123,9 @@ class Delivery:
     def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Like `send`, for an array that nothing else holds."""
         if self._route.cuda is None:
-            return self.send(Buffer(values.reshape(-1)), shapes)
-        buffer = self.buffer(values.size, values.dtype)
-        buffer.array[:] = values.reshape(-1)
+            return self.send(Buffer(values), shapes)
+        buffer = self.buffer(values.shape, values.dtype)
+        buffer.array[:] = values
         return self.send(buffer, shapes)
 
     def _to_device(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -167,10 +170,10 @@ class Delivery:
             return tensor.to(self._route.device or tensor.device, dtype)
         if dtype == tensor.dtype and (self._route.cuda is None or tensor.is_pinned()):
             return self._to_device([tensor])[0]
-        buffer, values = self.buffer(tensor.numel(), numpy_dtype(dtype)), as_array(tensor)
+        buffer, values = self.buffer((tensor.numel(),), numpy_dtype(dtype)), as_array(tensor)
         assert values is not None
         try:
-            cast_into(buffer.array.reshape(values.shape or 1), values.reshape(values.shape or 1))
+            cast_into(buffer.array, values.reshape(values.shape or 1))
         except CastError as error:
             raise FieldError(f"{name}, at index {error.index}: {error}") from None
         return self.send(buffer, [tuple(tensor.shape)])[0]

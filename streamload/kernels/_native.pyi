@@ -1,0 +1,44 @@
+"""The functions of `native/module.c`. Each takes contiguous buffers, and lets go of the GIL for all but tiny ones."""
+
+from typing import Any
+
+INSTRUCTIONS: str
+"""The instruction set that was chosen for this processor: "AVX2", "NEON" or "plain C"."""
+
+def can_cast(source_type: str, target_type: str, /) -> bool:
+    """Whether `copy_spans` has a loop for the two dtypes of these names."""
+
+def copy_spans(
+    source_type: str,
+    target_type: str,
+    chunks: list[Any],
+    chunk: Any,
+    starts: Any,
+    lengths: Any,
+    slots: Any,
+    stride: int,
+    width: int,
+    steps: int,
+    out: Any,
+    fill: bytes | None,
+    mask: Any,
+    /,
+) -> int:
+    """Does the work of `spans.copy_spans`. It returns the number of the first span that overflows, or -1."""
+
+def find_levels(data: Any, bits: int, count: int, below: int, places: Any, levels: Any, /) -> int:
+    """Counts those of a Parquet page's levels that are less than `below`, and notes as many as the two arrays hold."""
+
+def look_up_indices(
+    data: Any, bits: int, dictionary: Any, entry_size: int, out: Any, cursor: tuple[int, int], /
+) -> tuple[int, int]:
+    """Fills `out` with the dictionary's entries at a Parquet page's next indices, and returns the cursor after them.
+
+    The cursor at the start of a page is `(0, 0)`.
+    """
+
+def parse_integer_lines(text: Any, literals: list[bytes], comma: bytes, values: Any, counts: Any, /) -> bool:
+    """Does the work of `integers.parse_integer_lines`. It returns false if the text does not follow the literals."""
+
+def copy_integer_lists(rows: list[Any], out: Any, /) -> bool:
+    """Fills an int64 array with the members of lists. It returns false unless they are so many ints that fit."""

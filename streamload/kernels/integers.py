@@ -1,0 +1,33 @@
+"""Turns integers in JSON text or in Python lists into int64 arrays. Tokens usually come as one of these."""
+
+from typing import Any
+
+import numpy as np
+
+from streamload.columns import Array, Indices, Ragged
+from streamload.kernels import extension, recycler, reference
+from streamload.kernels.spans import concatenated
+
+_INT64 = np.dtype(np.int64)
+
+
+def parse_integer_lines(text: Array, lines: int, literals: list[bytes], comma: bytes) -> list[Ragged] | None:
+    """Parses lines in which a field of integers, with commas between them, stands between each two literals.
+
+    It gives a column for each field, or None if the text is anything else or has an integer of over 18 digits.
+    """
+    counts = np.empty((lines, len(literals) - 1), _INT64)
+    values = recycler.empty((len(text) // 2 + 1,), _INT64)
+    kernel = extension.native if extension.available() else reference
+    if not kernel.parse_integer_lines(text, literals, comma, values, counts):
+        return None
+    starts, zeros = np.cumsum(counts).reshape(counts.shape) - counts, np.zeros(lines, _INT64)
+    fields = (Ragged([values], zeros, *spans) for spans in zip(starts.T, counts.T.copy(), strict=True))
+    return [Ragged.from_lengths(concatenated(field, _INT64), field.lengths, plain=True) for field in fields]
+
+
+def join_integer_lists(rows: list[Any], lengths: Indices) -> Indices | None:
+    """The members of all the lists, or None if one is not a Python int that fits int64."""
+    values = recycler.empty((int(lengths.sum()),), _INT64)
+    kernel = extension.native if extension.available() else reference
+    return values if kernel.copy_integer_lists(rows, values) else None

@@ -1,0 +1,208 @@
+/* The Python module around the inner loops. It uses the stable ABI and the buffer protocol alone, so one build serves
+ * every Python from 3.11 on, and every version of numpy and torch. `../_native.pyi` documents the functions. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+/* Work on fewer bytes is over sooner than the GIL could be taken back after letting it go. */
+enum { WORTH_THE_GIL = 1 << 16 };
+
+#define WITHOUT_THE_GIL(bytes, statement)                                               \
+    do {                                                                                \
+        PyThreadState *saved = (bytes) >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;   \
+        statement;                                                                      \
+        if (saved) PyEval_RestoreThread(saved);                                         \
+    } while (0)
+
+static const Halves *halves;
+
+/* The buffers that one call has borrowed. Once borrowing has failed, an exception is set and it does nothing more. */
+typedef struct {
+    Py_buffer *views;
+    size_t count;
+    bool failed;
+} Borrowed;
+
+static Borrowed room_for(size_t buffers) {
+    Borrowed borrowed = {PyMem_Calloc(buffers, sizeof(Py_buffer)), 0, false};
+    if (!borrowed.views) borrowed.failed = !PyErr_NoMemory();
+    return borrowed;
+}
+
+/* The object's contiguous bytes. None has no bytes, and NULL for their address. */
+static Bytes borrow(Borrowed *borrowed, PyObject *object, int flags) {
+    if (borrowed->failed || object == Py_None) return (Bytes){NULL, 0};
+    Py_buffer *view = &borrowed->views[borrowed->count];
+    if ((borrowed->failed = !object || PyObject_GetBuffer(object, view, flags))) return (Bytes){NULL, 0};
+    borrowed->count++;
+    return (Bytes){view->buf, (size_t)view->len};
+}
+
+static void require(Borrowed *borrowed, bool condition, const char *message) {
+    if (borrowed->failed || condition) return;
+    PyErr_SetString(PyExc_ValueError, message);
+    borrowed->failed = true;
+}
+
+static void *allocate(Borrowed *borrowed, size_t count, size_t size) {
+    void *memory = borrowed->failed ? NULL : PyMem_Calloc(count, size);
+    if (!borrowed->failed && !memory) borrowed->failed = !PyErr_NoMemory();
+    return memory;
+}
+
+/* Releases the buffers, and tells whether the call has succeeded. */
+static bool give_back(Borrowed *borrowed) {
+    while (borrowed->count) PyBuffer_Release(&borrowed->views[--borrowed->count]);
+    PyMem_Free(borrowed->views);
+    return !borrowed->failed;
+}
+
+static PyObject *py_can_cast(PyObject *module, PyObject *args) {
+    const char *source, *target;
+    Cast cast;
+    if (!PyArg_ParseTuple(args, "ss", &source, &target)) return NULL;
+    return PyBool_FromLong(find_cast(halves, source, target, &cast));
+}
+
+static PyObject *py_copy_spans(PyObject *module, PyObject *args) {
+    PyObject *chunk_list, *indices[4], *out, *fill_value, *mask_out;
+    const char *source_type, *target_type;
+    Py_ssize_t stride, width, steps;
+    if (!PyArg_ParseTuple(args, "ssO!OOOOnnnOOO", &source_type, &target_type, &PyList_Type, &chunk_list, &indices[0],
+                          &indices[1], &indices[2], &indices[3], &stride, &width, &steps, &out, &fill_value, &mask_out))
+        return NULL;
+    size_t chunk_count = (size_t)PyList_Size(chunk_list);
+    Borrowed borrowed = room_for(7 + chunk_count);
+    Bytes arrays[4];
+    for (int i = 0; i < 4; i++) {
+        arrays[i] = borrow(&borrowed, indices[i], PyBUF_SIMPLE);
+        require(&borrowed, arrays[i].size == arrays[0].size && arrays[i].size % 8 == 0, "the spans' arrays differ in size");
+    }
+    Bytes values = borrow(&borrowed, out, PyBUF_WRITABLE), mask = borrow(&borrowed, mask_out, PyBUF_WRITABLE);
+    Bytes fill = borrow(&borrowed, fill_value, PyBUF_SIMPLE);
+    Cast cast;
+    require(&borrowed, find_cast(halves, source_type, target_type, &cast), "there is no such cast");
+    require(&borrowed, stride > 0 && steps >= 0 && width >= 0 && width <= PY_SSIZE_T_MAX / 8, "a size is out of range");
+    if (!borrowed.failed) {
+        bool fits = !width || (size_t)steps <= values.size / cast.target_size / (size_t)width;
+        require(&borrowed, fits && (!mask.data || (size_t)steps <= mask.size), "the target is too small");
+        require(&borrowed, !fill.data || fill.size == cast.target_size, "the fill is not one value");
+    }
+
+    /* A pool may have thousands of chunks, of which one job needs few. The others keep a size of 0. */
+    size_t count = arrays[0].size / 8;
+    Bytes *chunks = allocate(&borrowed, chunk_count + 1, sizeof(Bytes));
+    bool *is_borrowed = allocate(&borrowed, chunk_count + 1, sizeof(bool));
+    for (size_t i = 0; i < count && !borrowed.failed; i++) {
+        uint64_t chunk = (uint64_t)load_int64(arrays[0].data, i);
+        if (chunk >= chunk_count || is_borrowed[chunk]) continue;
+        chunks[chunk] = borrow(&borrowed, PyList_GetItem(chunk_list, (Py_ssize_t)chunk), PyBUF_SIMPLE);
+        is_borrowed[chunk] = true;
+    }
+
+    int64_t outcome = COPIED;
+    if (!borrowed.failed) {
+        Spans spans = {chunks,         chunk_count, arrays[0].data, arrays[1].data, arrays[2].data,
+                       arrays[3].data, count,       (size_t)stride, (size_t)width};
+        Target target = {values.data, (size_t)steps, fill.data, mask.data};
+        WITHOUT_THE_GIL(values.size, outcome = copy_spans(&spans, &cast, &target));
+        require(&borrowed, outcome != OUT_OF_BOUNDS, "a span lies outside its buffer, or overlaps the one before it");
+    }
+    PyMem_Free(chunks);
+    PyMem_Free(is_borrowed);
+    return give_back(&borrowed) ? PyLong_FromLongLong(outcome) : NULL;
+}
+
+static PyObject *py_find_levels(PyObject *module, PyObject *args) {
+    PyObject *encoded, *places_out, *levels_out;
+    unsigned char bits, below;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "ObnbOO", &encoded, &bits, &count, &below, &places_out, &levels_out)) return NULL;
+    Borrowed borrowed = room_for(3);
+    Bytes data = borrow(&borrowed, encoded, PyBUF_SIMPLE);
+    Bytes places = borrow(&borrowed, places_out, PyBUF_WRITABLE), levels = borrow(&borrowed, levels_out, PyBUF_WRITABLE);
+    require(&borrowed, data.data && count >= 0 && places.size / 8 == levels.size, "a size is out of range");
+    int64_t found = 0;
+    if (!borrowed.failed)
+        WITHOUT_THE_GIL(data.size, found = find_levels(data, bits, (size_t)count, below, places.data, levels.data, levels.size));
+    require(&borrowed, found >= 0, "the levels of a page are damaged");
+    return give_back(&borrowed) ? PyLong_FromLongLong(found) : NULL;
+}
+
+static PyObject *py_look_up_indices(PyObject *module, PyObject *args) {
+    PyObject *encoded, *entries, *out;
+    unsigned char bits, entry_size;
+    Py_ssize_t offset, used;
+    if (!PyArg_ParseTuple(args, "ObObO(nn)", &encoded, &bits, &entries, &entry_size, &out, &offset, &used)) return NULL;
+    RunCursor cursor = {(size_t)offset, (size_t)used};
+    Borrowed borrowed = room_for(3);
+    Bytes data = borrow(&borrowed, encoded, PyBUF_SIMPLE), dictionary = borrow(&borrowed, entries, PyBUF_SIMPLE);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    bool sound = false;
+    if (!borrowed.failed && data.data)
+        WITHOUT_THE_GIL(target.size, sound = look_up_indices(data, bits, dictionary, entry_size, target, &cursor));
+    require(&borrowed, sound, "the dictionary indices of a page are damaged");
+    return give_back(&borrowed) ? Py_BuildValue("nn", (Py_ssize_t)cursor.offset, (Py_ssize_t)cursor.used) : NULL;
+}
+
+static PyObject *py_parse_integer_lines(PyObject *module, PyObject *args) {
+    PyObject *text_in, *literal_list, *comma, *values_out, *counts_out;
+    if (!PyArg_ParseTuple(args, "OO!OOO", &text_in, &PyList_Type, &literal_list, &comma, &values_out, &counts_out))
+        return NULL;
+    size_t literal_count = (size_t)PyList_Size(literal_list);
+    Borrowed borrowed = room_for(4 + literal_count);
+    Bytes text = borrow(&borrowed, text_in, PyBUF_SIMPLE), values = borrow(&borrowed, values_out, PyBUF_WRITABLE);
+    Bytes counts = borrow(&borrowed, counts_out, PyBUF_WRITABLE);
+    require(&borrowed, text.data && literal_count > 1, "there is no text, or no field");
+    Bytes *literals = allocate(&borrowed, literal_count, sizeof(Bytes));
+    for (size_t i = 0; i < literal_count && !borrowed.failed; i++)
+        literals[i] = borrow(&borrowed, PyList_GetItem(literal_list, (Py_ssize_t)i), PyBUF_SIMPLE);
+    Template template = {literals, literal_count - 1, borrow(&borrowed, comma, PyBUF_SIMPLE)};
+    bool parsed = false;
+    if (!borrowed.failed) WITHOUT_THE_GIL(text.size, parsed = parse_integer_lines(text, &template, values, counts));
+    PyMem_Free(literals);
+    return give_back(&borrowed) ? PyBool_FromLong(parsed) : NULL;
+}
+
+/* It holds the GIL, and runs no Python code, so no list can change under it. */
+static PyObject *py_copy_integer_lists(PyObject *module, PyObject *args) {
+    PyObject *rows, *out;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &rows, &out)) return NULL;
+    Borrowed borrowed = room_for(1);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    size_t filled = 0;
+    bool copied = !borrowed.failed;
+    for (Py_ssize_t i = 0; copied && i < PyList_Size(rows); i++) {
+        PyObject *row = PyList_GetItem(rows, i);
+        Py_ssize_t length = PyList_CheckExact(row) ? PyList_Size(row) : -1;
+        copied = length >= 0 && (size_t)length <= target.size / 8 - filled;
+        for (Py_ssize_t j = 0; copied && j < length; j++) {
+            PyObject *member = PyList_GetItem(row, j);
+            int overflow = !PyLong_CheckExact(member);
+            if (!overflow) store_int64(target.data, filled++, PyLong_AsLongLongAndOverflow(member, &overflow));
+            copied = !overflow;
+        }
+    }
+    return give_back(&borrowed) ? PyBool_FromLong(copied && filled == target.size / 8) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"can_cast", py_can_cast, METH_VARARGS, NULL},
+    {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
+    {"find_levels", py_find_levels, METH_VARARGS, NULL},
+    {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
+    {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
+    {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    halves = fastest_halves();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
+    return module;
+}

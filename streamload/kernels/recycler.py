@@ -1,0 +1,79 @@
+"""Uses large buffers again once nothing refers to them.
+
+The system hands out fresh memory a page at a time, which costs several times as much as filling it, and the C library
+gives freed memory back too soon for a loader, which frees and needs a whole pool at a time.
+"""
+
+import math
+import threading
+import weakref
+from bisect import bisect_left, insort
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from streamload.columns import Array
+
+_SMALLEST, _LARGEST = 1 << 16, 1 << 27
+_SLACK = 1.25
+"""How much larger a buffer may be than what it is used for, and all buffers than the most that were in use at once."""
+_thread = threading.local()
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`, but from the recycler of this thread's pass, if it has one."""
+    size, recycler = math.prod(shape) * dtype.itemsize, getattr(_thread, "recycler", None)
+    if recycler is None or not _SMALLEST <= size <= _LARGEST:
+        return np.empty(shape, dtype)
+    return recycler.lend(size).view(dtype).reshape(shape)  # type: ignore[no-any-return]
+
+
+class _Loan:
+    """The owner of a lent buffer in numpy's eyes. Every array and tensor on that memory keeps it alive."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "buffer")
+
+    def __init__(self, buffer: Array, size: int) -> None:
+        self.buffer = buffer
+        self.__array_interface__ = {**buffer.__array_interface__, "shape": (size,)}
+
+
+class Recycler:
+    """The buffers of one pass. Those that are still lent when it ends are freed like any other memory."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lent: dict[weakref.ref[_Loan], Array] = {}
+        self._returned: deque[weakref.ref[_Loan]] = deque()
+        self._idle: list[Array] = []
+        """Sorted by size."""
+        self._lent_bytes = self._idle_bytes = self._most_lent_bytes = 0
+
+    def serve_this_thread(self) -> None:
+        _thread.recycler = self
+
+    def lend(self, size: int) -> Array:
+        """So many bytes, with any content."""
+        with self._lock:
+            while self._returned:
+                buffer = self._lent.pop(self._returned.popleft())
+                insort(self._idle, buffer, key=len)
+                self._lent_bytes -= len(buffer)
+                self._idle_bytes += len(buffer)
+            buffer = self._take(size)
+            self._lent_bytes += len(buffer)
+            self._most_lent_bytes = max(self._most_lent_bytes, self._lent_bytes)
+            while self._idle and self._lent_bytes + self._idle_bytes > _SLACK * self._most_lent_bytes:
+                self._idle_bytes -= len(self._idle.pop(0))
+            loan = _Loan(buffer, size)
+            # The callback is not Python code, so it takes no lock on the user's thread and cannot swallow a Ctrl-C.
+            self._lent[weakref.ref(loan, self._returned.append)] = buffer
+        return np.asarray(loan)
+
+    def _take(self, size: int) -> Array:
+        best = bisect_left(self._idle, size, key=len)
+        if best == len(self._idle) or len(self._idle[best]) > 2 * size:
+            return np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind too.
+        self._idle_bytes -= len(self._idle[best])
+        return self._idle.pop(best)

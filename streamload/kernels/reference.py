@@ -1,0 +1,95 @@
+"""The kernels in numpy and plain Python. For Parquet's pages, pyarrow plays this part.
+
+They run where the extension is not built or has no loop for a rare cast, and the tests compare the extension with them.
+"""
+
+import re
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from streamload.columns import BFLOAT16, Array, Indices, Ragged, is_floating, ranges
+from streamload.dtypes import as_tensor
+
+_INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
+_INTEGER = rb"-?(?:0|[1-9]\d{0,17}+)"
+
+
+class CastError(Exception):
+    """A value does not fit its new dtype. `index` is the number of its span, or its place along the first axis."""
+
+    def __init__(self, index: int, value: Any, dtype: np.dtype[Any]) -> None:
+        super().__init__(f"the value {value} overflows {dtype.name}")
+        self.index = index
+
+
+def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None, mask: Array | None) -> None:
+    """See `spans.copy_spans`."""
+    ends = slots + spans.lengths
+    views = spans.views() if ((spans.chunk >= 0) & (spans.chunk < len(spans.chunks))).all() else []
+    inside = list(map(len, views)) == spans.lengths.tolist() and (spans.starts[spans.lengths > 0] >= 0).all()
+    if not inside or (np.append(slots, len(out)) < np.append(0, ends)).any():
+        raise ValueError("a span lies outside its buffer, or overlaps the one before it")
+    try:
+        values = cast(np.concatenate([spans.chunks[0][:0], *views]), out.dtype)
+    except CastError as error:
+        error.index = int(np.searchsorted(np.cumsum(spans.lengths), error.index, side="right"))
+        raise
+    places = ranges(slots, spans.lengths)
+    if fill is not None:
+        out[:] = fill
+    out[places] = values
+    if mask is not None:
+        mask[:] = False
+        mask[places] = True
+
+
+def cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    """The values in another dtype. It is a `CastError` if that changes one by more than rounding."""
+    if values.dtype == dtype:
+        return values
+    out = np.empty(values.shape, dtype)
+    if dtype in _INFINITY_BITS and is_floating(values.dtype) and values.itemsize <= 8:
+        # Torch's rounding is the one to match, and numpy's differs from it for float64.
+        as_tensor(out).copy_(as_tensor(np.require(values, requirements=["C", "A", "W"])))
+        bits = _INFINITY_BITS[dtype]
+        if out.view(np.int16).max(initial=0) < bits and out.view(np.uint16).max(initial=0) < bits | 0x8000:
+            return out
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(out, values, casting="unsafe")
+    with np.errstate(invalid="ignore"):
+        if is_floating(dtype) or dtype.kind == "c":
+            wrong = np.isinf(out) & np.isfinite(values)
+        else:
+            wrong = out != (np.trunc(values) if is_floating(values.dtype) else values)
+    if wrong.any():
+        place = np.unravel_index(np.argmax(wrong), wrong.shape)
+        raise CastError(int(place[0]) if place else 0, values[place], dtype)
+    return out
+
+
+def parse_integer_lines(text: Array, literals: list[bytes], comma: bytes, values: Indices, counts: Indices) -> bool:
+    """See `_native.parse_integer_lines`."""
+    field = rb"(%b(?:%b%b)*)" % (_INTEGER, re.escape(comma), _INTEGER)
+    pattern = re.compile(field.join(map(re.escape, literals)))
+    matches = [pattern.fullmatch(line) for line in text.tobytes().split(b"\n")]
+    if len(matches) != len(counts) or not all(matches):
+        return False
+    fields = [each for match in matches if match for each in match.groups()]
+    counts.flat[:] = [each.count(b",") + 1 for each in fields]
+    values[: counts.sum()] = np.fromstring(b",".join(fields), np.int64, sep=",")
+    return True
+
+
+def copy_integer_lists(rows: list[Any], out: Indices) -> bool:
+    """See `_native.copy_integer_lists`."""
+    members = list(chain.from_iterable(rows))
+    if not set(map(type, members)) <= {int}:
+        return False
+    try:
+        out[:] = members
+    except OverflowError:
+        return False
+    return True

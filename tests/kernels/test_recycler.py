@@ -1,0 +1,60 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import streamload as sl
+from streamload.kernels.recycler import Recycler
+
+ROWS = [{"x": np.full((300 + index % 50, 64), index, np.float32)} for index in range(1200)]
+
+
+def address(array):
+    return array.__array_interface__["data"][0]
+
+
+def test_a_buffer_is_lent_again_only_when_its_last_view_is_gone():
+    recycler = Recycler()
+    array = recycler.lend(100_000)
+    first, view = address(array), torch.from_numpy(array[10:].reshape(-1, 10))[3]
+    del array
+    assert address(other := recycler.lend(100_000)) != first
+    del view
+    assert address(recycler.lend(90_000)) == first != address(other)
+
+
+def test_idle_buffers_of_sizes_that_are_no_longer_needed_are_freed():
+    recycler = Recycler()
+    tracemalloc.start()
+    try:
+        for size in range(100_000, 4_000_000, 100_000):
+            recycler.lend(size)
+        assert tracemalloc.get_traced_memory()[0] < 6_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda x: x, lambda x: x[1:, ::2], lambda x: x.numpy()[0], lambda x: torch.from_dlpack(x).detach()]
+)
+def test_a_held_batch_or_view_stays_valid_while_the_others_are_recycled(hold):
+    loader = sl.Loader(ROWS, batch_size=8, dtype=torch.float16, pool="4MB", prefetch=2)
+    held, addresses = [], []
+    for index, batch in enumerate(loader):
+        addresses.append(batch["x"].data_ptr())
+        if index % 10 == 0:
+            held.append((view := hold(batch["x"]), np.asarray(view).copy()))
+    list(loader)
+    assert len(set(addresses)) < len(addresses) / 2
+    assert all(np.array_equal(np.asarray(view), copy) for view, copy in held)
+
+
+def test_a_finished_pass_keeps_no_buffers():
+    loader = sl.Loader(ROWS, batch_size=8, dtype=torch.float16)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in loader) == 150
+        assert tracemalloc.get_traced_memory()[0] < 2_000_000
+    finally:
+        tracemalloc.stop()
