@@ -60,7 +60,12 @@ def _write(writer: Writer, stream: Iterator[tuple[int, dict[str, Any]]]) -> None
     help="The format to write.",
 )
 @click.option("--shard-size", default="256MB", show_default=True, metavar="SIZE", help="Before compression.")
-@click.option("--compression", default="default", metavar="NAME", help="zstd, none, or another that the format has.")
+@click.option(
+    "--compression",
+    default="default",
+    metavar="NAME",
+    help="zstd, none, or another that the format has. By default, Arrow and Parquet get zstd where it saves a fifth.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace the shards that streamload wrote to FOLDER before.")
 @click.option("--append", is_flag=True, help="Add to what FOLDER holds.")
 @click.option("--skip-damaged", is_flag=True, help="Go on after a damaged sample or shard, and list it.")

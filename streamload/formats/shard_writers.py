@@ -26,6 +26,11 @@ from streamload.storage.file import File, Range
 
 _STREAM_SPAN = 1 << 20
 _LARGE_COLUMN = 1 << 14
+DEFAULT = "default"
+"""The compression that a writer chooses by itself."""
+_LEAST_SAVING = 0.2
+"""Decompressing takes about half of a loader's time, so by default it has to save this share of the bytes."""
+_FEWEST_BYTES_JUDGED = 4096
 
 
 class ShardWriter(ABC):
@@ -33,10 +38,13 @@ class ShardWriter(ABC):
 
     suffix: ClassVar[str]
     compressions: ClassVar[dict[str | None, str]]
-    """What each adds to the suffix. The first is the default."""
+    """What each adds to the suffix."""
+    default: ClassVar[str | None] = "zstd"
+    """What `DEFAULT` stands for. Arrow and Parquet use it only where it pays."""
 
     def __init__(self, path: str, compression: str | None) -> None:
-        self.path, self._compression = path, compression
+        self.path, self._chooses = path, compression == DEFAULT
+        self._compression = self.default if self._chooses else compression
         self.rows = 0
 
     @abstractmethod
@@ -66,17 +74,33 @@ def _column_cuts(columns: list[Range]) -> list[int]:
     return [after[0] for before, after in pairwise(columns) if max(before[1] - before[0], after[1] - after[0]) > large]
 
 
+def _pays(compressed: int, uncompressed: int) -> bool:
+    # A few bytes hardly compress, and say nothing about the rows that follow them.
+    return uncompressed < _FEWEST_BYTES_JUDGED or compressed <= (1 - _LEAST_SAVING) * uncompressed
+
+
 class _Columnar(ShardWriter):
     _writer: Any = None
 
     @abstractmethod
-    def _open(self, schema: Any) -> Any: ...
+    def _open(self, sink: Any, schema: Any, compression: Any) -> Any: ...
+
+    @abstractmethod
+    def _choose_compression(self, trial: Any, batch: Any) -> Any:
+        """The compression for a shard, from its first batch and a reader of that batch as a compressed file."""
+
+    def _trial(self, batch: Any) -> Any:
+        sink = pa.BufferOutputStream()
+        with self._open(sink, batch.schema, self._compression) as writer:
+            writer.write_batch(batch)
+        return pa.BufferReader(sink.getvalue())
 
     def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
         batch = record_batch(samples, types)
         if self._writer is None:
+            compression = self._choose_compression(self._trial(batch), batch) if self._chooses else self._compression
             self._schema, self._sink = batch.schema, pa.OSFile(self.path, "wb")
-            self._writer = self._open(batch.schema)
+            self._writer = self._open(self._sink, batch.schema, compression)
         elif not batch.schema.equals(self._schema, check_metadata=True):
             return False
         self._writer.write_batch(batch)
@@ -93,9 +117,11 @@ class ArrowWriter(_Columnar):
     suffix = ".arrow"
     compressions: ClassVar = {"zstd": "", "lz4": "", None: ""}
 
-    def _open(self, schema: Any) -> Any:
-        options = pa.ipc.IpcWriteOptions(compression=self._compression, use_threads=False)
-        return pa.ipc.new_file(self._sink, schema, options=options)
+    def _open(self, sink: Any, schema: Any, compression: Any) -> Any:
+        return pa.ipc.new_file(sink, schema, options=pa.ipc.IpcWriteOptions(compression=compression, use_threads=False))
+
+    def _choose_compression(self, trial: Any, batch: Any) -> str | None:
+        return self._compression if _pays(trial.size(), pa.ipc.get_record_batch_size(batch)) else None
 
     def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
         tail = max(0, file.size - TAIL)
@@ -117,8 +143,17 @@ class ParquetWriter(_Columnar):
     suffix = ".parquet"
     compressions: ClassVar = {"zstd": "", "lz4": "", "gzip": "", "snappy": "", None: ""}
 
-    def _open(self, schema: Any) -> Any:
-        return pq.ParquetWriter(self._sink, schema, compression=self._compression or "none", use_dictionary=False)
+    def _open(self, sink: Any, schema: Any, compression: Any) -> Any:
+        return pq.ParquetWriter(sink, schema, compression=compression or "none", use_dictionary=False)
+
+    def _choose_compression(self, trial: Any, batch: Any) -> dict[str, str | None]:
+        group = pq.read_metadata(trial).row_group(0)
+        return {
+            column.path_in_schema: (
+                self._compression if _pays(column.total_compressed_size, column.total_uncompressed_size) else "none"
+            )
+            for column in map(group.column, range(group.num_columns))
+        }
 
     def _layout(self, file: File) -> tuple[list[int], dict[str, Any]]:
         cuts = [tail := max(0, file.size - TAIL)]
@@ -133,9 +168,9 @@ class _Sequential(ShardWriter):
         super().__init__(path, compression)
         self._file: BinaryIO = open(path, "wb")  # noqa: SIM115
         self._stream: Any = self._file
-        if compression == "zstd":
+        if self._compression == "zstd":
             self._stream = zstandard.ZstdCompressor(write_checksum=True).stream_writer(self._file)
-        elif compression == "gzip":
+        elif self._compression == "gzip":
             self._stream = gzip.GzipFile("", "wb", 6, self._file, mtime=0)
 
     def close(self) -> None:
@@ -166,6 +201,7 @@ class TarWriter(_Sequential):
 
     suffix = ".tar"
     compressions: ClassVar = {None: "", "zstd": ".zst", "gzip": ".gz"}
+    default = None
 
     def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
         self._stream.write(b"".join(samples))

@@ -10,7 +10,7 @@ from streamload.arguments import byte_size, choice, flag
 from streamload.errors import FieldError, StreamloadError
 from streamload.formats import tar_members
 from streamload.formats.field_types import NULL, FieldType, frozen, merged
-from streamload.formats.shard_writers import WRITERS, ShardWriter, TarWriter
+from streamload.formats.shard_writers import DEFAULT, WRITERS, ShardWriter, TarWriter
 from streamload.formats.tar import KEY
 from streamload.formats.written_folder import WrittenFolder
 
@@ -28,7 +28,8 @@ class Writer:
         folder: A local folder, made if it is missing.
         format: "arrow", "parquet", "jsonl" or "tar".
         shard_size: The size of a shard's samples before compression.
-        compression: "zstd", another that the format has, or None. By default zstd, but None for tar.
+        compression: "zstd", another that the format has, or None. By default tar is not compressed, JSONL has zstd,
+            and Arrow and Parquet have zstd where it saves at least a fifth.
         overwrite: On closing, remove what earlier writers left in the folder. Otherwise this adds to it.
     """
 
@@ -43,9 +44,10 @@ class Writer:
     ) -> None:
         self._format = WRITERS[choice("format", format, *WRITERS)]
         self._shard_size = byte_size("shard_size", shard_size)
-        self._compression = next(iter(self._format.compressions)) if compression == "default" else compression
-        if self._compression not in self._format.compressions:
+        codec = self._format.default if compression == DEFAULT else compression
+        if codec not in self._format.compressions:
             raise ValueError(f"compression for {format} must be one of {list(self._format.compressions)}")
+        self._compression, self._suffix = compression, self._format.suffix + self._format.compressions[codec]
         if "://" in os.fspath(folder):
             raise ValueError("folder must be local; upload it once it is written")
         self._folder = WrittenFolder(Path(folder).expanduser().absolute(), flag("overwrite", overwrite))
@@ -167,7 +169,7 @@ class Writer:
     def _flush(self) -> None:
         while self._batch:
             if self._shard is None:
-                name, path = self._folder.next_shard(self._format.suffix + self._format.compressions[self._compression])
+                name, path = self._folder.next_shard(self._suffix)
                 self._shard = name, self._format(str(path), self._compression)
             if self._shard[1].write(self._batch, self._types):
                 self._batch, self._batch_bytes = [], 0

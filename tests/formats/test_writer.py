@@ -287,3 +287,41 @@ def test_a_date_or_decimal_that_would_change_is_refused_and_the_writer_goes_on(t
 def test_a_tar_key_may_come_again_with_other_fields(tmp_path):
     rows = [{"__key__": "0", "a": "x", "b": "y"}, {"__key__": "1", "a": "x"}, {"__key__": "0", "a": "z"}]
     assert [row["a.txt"] for row in load(write(tmp_path, rows, format="tar"))] == ["x", "x", "z"]
+
+
+def features(rows=40):
+    """Floats that zstd shrinks by about a tenth, beside a text that it shrinks to almost nothing."""
+    rng = np.random.default_rng(0)
+    return [{"mel": rng.normal(size=(100, 80)).astype(np.float32), "text": "again " * 100} for _ in range(rows)]
+
+
+def codecs(shard):
+    group = pq.read_metadata(shard).row_group(0)
+    return [group.column(index).compression for index in range(group.num_columns)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["UNCOMPRESSED", "ZSTD"]),
+        ({"compression": "zstd"}, ["ZSTD"] * 2),
+        ({"compression": None}, ["UNCOMPRESSED"] * 2),
+    ],
+)
+def test_parquet_compresses_the_columns_where_it_pays_unless_told_otherwise(tmp_path, options, expected):
+    (shard,) = shards(write(tmp_path, features(), format="parquet", **options))
+    assert codecs(shard) == expected
+    assert exact(load(tmp_path)) == exact(features())
+
+
+def test_arrow_compresses_the_shards_where_it_pays_unless_told_otherwise(tmp_path):
+    def stored_as_it_is(folder, samples, **options):
+        (shard,) = shards(write(tmp_path / folder, samples, **options))
+        assert exact(load(tmp_path / folder)) == exact(samples)
+        return samples[-1]["mel"].tobytes() in shard.read_bytes()
+
+    rounded = [{"mel": sample["mel"].round()} for sample in features()]
+    assert stored_as_it_is("floats", features())
+    assert not stored_as_it_is("told to compress", features(), compression="zstd")
+    assert not stored_as_it_is("rounded", rounded)
+    assert stored_as_it_is("told not to", rounded, compression=None)
