@@ -19,8 +19,7 @@ SOURCE, SHARD, ROW, PART, LAP = range(5)
 
 
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
-    origin = np.empty((len(rows), 5), np.int64)
-    origin[:] = source, shard, 0, 0, lap
+    origin = np.array([[source, shard, 0, 0, lap]], np.int64).repeat(len(rows), axis=0)
     origin[:, ROW] = rows
     return origin
 
@@ -41,7 +40,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         parts = self.columns.values() if self.columns is not None else [Objects(self.samples or [])]
-        return self.origin.nbytes + sum(part.nbytes for part in parts)
+        return self.origin.nbytes + sum([part.nbytes for part in parts])
 
     @property
     def spanned_bytes(self) -> int:

@@ -20,6 +20,8 @@ LONG_ROW = 4096
 OBJECT_BYTES = 48
 """What Python adds to each string."""
 _MANY_CHUNKS = 128
+_COUNTING, _ZEROS = np.arange(1 << 16), np.zeros(1 << 16, np.int64)
+_COUNTING.flags.writeable = _ZEROS.flags.writeable = False
 _PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
@@ -37,6 +39,11 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def counting(start: int, stop: int) -> Indices:
+    """Like `np.arange`, but maybe read-only. That lets go of the GIL even for one number, and then waits for it."""
+    return _COUNTING[start:stop] if stop <= len(_COUNTING) else np.arange(start, stop)
 
 
 def ranges(starts: Indices, lengths: Indices, step: int = 1) -> Indices:
@@ -99,14 +106,21 @@ class Ragged:
     @classmethod
     def from_offsets(cls, values: Array, offsets: Array, *, plain: bool = False) -> Self:
         """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
-        bounds = offsets.astype(np.int64)
-        values = np.ascontiguousarray(values[bounds[0] : bounds[-1]])
-        return cls([values], np.zeros(len(bounds) - 1, np.int64), bounds[:-1] - bounds[0], np.diff(bounds), plain=plain)
+        bounds, first = offsets.astype(np.int64, copy=False), offsets.item(0)
+        values = np.ascontiguousarray(values[first : offsets.item(-1)])
+        starts = bounds[:-1] - first if first else bounds[:-1]
+        return cls.from_spans(values, starts, bounds[1:] - bounds[:-1], plain=plain)
 
     @classmethod
     def from_lengths(cls, values: Array, lengths: Indices, *, plain: bool = False) -> Self:
         """The rows lie end to end in a contiguous array."""
-        return cls([values], np.zeros(len(lengths), np.int64), np.cumsum(lengths) - lengths, lengths, plain=plain)
+        return cls.from_spans(values, lengths.cumsum() - lengths, lengths, plain=plain)
+
+    @classmethod
+    def from_spans(cls, values: Array, starts: Indices, lengths: Indices, *, plain: bool = False) -> Self:
+        """Row `i` is `values[starts[i]:][:lengths[i]]`, of a contiguous array."""
+        chunk = _ZEROS[: len(starts)] if len(starts) <= len(_ZEROS) else np.zeros(len(starts), np.int64)
+        return cls([values], chunk, starts, lengths, plain=plain)
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[Array], *, plain: bool = False) -> Self:
@@ -130,7 +144,7 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return sum(chunk.nbytes for chunk in self.chunks) + self.lengths.nbytes
+        return sum([chunk.nbytes for chunk in self.chunks]) + self.lengths.nbytes
 
     @property
     def spanned_bytes(self) -> int:
@@ -138,7 +152,12 @@ class Ragged:
         return int(self.lengths.sum()) * self.dtype.itemsize * math.prod(self.step_shape)
 
     def take(self, rows: Indices) -> Self:
-        return replace(self, chunk=self.chunk[rows], starts=self.starts[rows], lengths=self.lengths[rows])
+        spans = self.chunk[rows], self.starts[rows], self.lengths[rows]
+        return type(self)(self.chunks, *spans, self.step, self.plain, self.fixed)
+
+    def with_chunks(self, chunks: list[Array]) -> Self:
+        """The same spans of other arrays."""
+        return type(self)(chunks, self.chunk, self.starts, self.lengths, self.step, self.plain, self.fixed)
 
     def views(self) -> list[Array]:
         chunks, step = self.chunks, self.step
@@ -234,7 +253,9 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
         columns = [column if column.step == 1 else Ragged.from_arrays(column.views()) for column in columns]
     chunks = [chunk for column in columns for chunk in column.chunks]
     bases = np.cumsum([0] + [len(column.chunks) for column in columns])
-    chunk = np.concatenate([column.chunk for column in columns]) + np.repeat(bases[:-1], list(map(len, columns)))
+    chunk = np.repeat(bases[:-1], list(map(len, columns)))
+    if len(chunks) > len(columns):
+        chunk += np.concatenate([column.chunk for column in columns])
     starts = np.concatenate([column.starts for column in columns])
     lengths = np.concatenate([column.lengths for column in columns])
     if len(chunks) > _MANY_CHUNKS and sum(column.spanned_bytes for column in columns) < LONG_ROW * len(lengths):

@@ -4,8 +4,6 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 log = logging.getLogger("streamload")
@@ -68,6 +66,18 @@ class Stats:
         )
 
 
+class _Stopwatch:
+    # It runs for every block, and a class costs a third of what `contextmanager` does.
+    def __init__(self, tally: "Tally", stage: str) -> None:
+        self._tally, self._stage = tally, stage
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._tally.spend(self._stage, time.perf_counter() - self._start)
+
+
 class Tally:
     """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's."""
 
@@ -96,13 +106,9 @@ class Tally:
         with self._lock:
             self._busy[stage] += seconds
 
-    @contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spend(stage, time.perf_counter() - start)
+    def timed(self, stage: str) -> "_Stopwatch":
+        """A context whose time counts as that stage's."""
+        return _Stopwatch(self, stage)
 
     def start_pass(self) -> None:
         self.end_pass()

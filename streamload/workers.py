@@ -1,7 +1,6 @@
 """Threads for blocking work, and tasks that run stages ahead of their readers."""
 
 import asyncio
-import itertools
 import math
 import queue
 import threading
@@ -10,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import anyio
 import torch
@@ -19,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 from streamload.kernels.recycler import Recycler
 
 T = TypeVar("T")
+_Job: TypeAlias = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class EscapedError(Exception):
@@ -62,22 +62,27 @@ class Workers:
 
     def __init__(self, count: int, name: str, recycler: Recycler | None = None) -> None:
         self.count, self._name, self._recycler = count, name, recycler
-        self._jobs: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
-        self._numbers = itertools.count()
+        self._urgent: deque[_Job] = deque()
+        self._ordinary: deque[_Job] = deque()
+        self._tickets: queue.SimpleQueue[None] = queue.SimpleQueue()
+        """One for each job. Threads wait here, which costs far less than waiting on a priority queue."""
+        self._choosing = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
+        self._stopped = False
         self._loop = asyncio.get_running_loop()
 
     def run(self, function: Callable[..., T], *args: Any, urgent: bool = False) -> asyncio.Future[T]:
         """Starts a job. Urgent ones, which the consumer needs next, go before the reading ahead."""
         future: asyncio.Future[T] = self._loop.create_future()
-        self._unfinished += 1
-        future.add_done_callback(self._finished)
-        self._jobs.put((0 if urgent else 1, next(self._numbers), (future, function, args)))
-        if len(self._threads) < min(self.count, self._unfinished):
-            thread = threading.Thread(target=self._work, name=f"streamload-{self._name}", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+        (self._urgent if urgent else self._ordinary).append((future, function, args))
+        self._tickets.put(None)
+        if len(self._threads) < self.count:
+            self._unfinished += 1
+            future.add_done_callback(self._finished)
+            if len(self._threads) < self._unfinished:
+                self._threads.append(threading.Thread(target=self._work, name=f"streamload-{self._name}", daemon=True))
+                self._threads[-1].start()
         return future
 
     def _finished(self, _: object) -> None:
@@ -92,10 +97,11 @@ class Workers:
 
     def _do_next(self) -> bool:
         # A method of its own, so that an idle thread holds no rows.
-        job = self._jobs.get()[2]
-        if job is None:
+        self._tickets.get()
+        if self._stopped:
             return False
-        future, function, args = job
+        with self._choosing:
+            future, function, args = (self._urgent or self._ordinary).popleft()
         if future.cancelled():
             return True
         result, failure = None, None
@@ -108,9 +114,9 @@ class Workers:
         return True
 
     def stop(self) -> None:
-        self._recycler = None
+        self._stopped, self._recycler = True, None
         for _ in self._threads:
-            self._jobs.put((-1, next(self._numbers), None))
+            self._tickets.put(None)
 
     def join(self, deadline: float) -> None:
         for thread in self._threads:
@@ -166,40 +172,56 @@ class Ahead(Generic[T]):
     """Runs an async generator in a task of its own. Its error arrives after the items before it."""
 
     def __init__(self, tasks: Tasks, stage: AsyncGenerator[T, None], depth: int) -> None:
-        self._ready: asyncio.Queue[tuple[T] | tuple[()] | Exception] = asyncio.Queue()
+        self._ready: deque[tuple[T] | tuple[()] | Exception] = deque()
         self._closed = False
-        self._room = asyncio.Semaphore(depth)
+        self._room = depth
+        # Either side waits only for the other, so two futures do what a queue and a semaphore would do more slowly.
+        self._loop = asyncio.get_running_loop()
+        self._asked: asyncio.Future[None] | None = None
+        self._arrived: asyncio.Future[None] | None = None
         self._task = tasks.start(self._pump(stage))
 
     async def _pump(self, stage: AsyncGenerator[T, None]) -> None:
         try:
             async with aclosing(stage):
                 while True:
-                    await self._room.acquire()
-                    self._ready.put_nowait((await anext(stage),))
+                    while self._room <= 0:
+                        self._asked = self._loop.create_future()
+                        await self._asked
+                    self._room -= 1
+                    self._put((await anext(stage),))
         except StopAsyncIteration:
-            self._ready.put_nowait(())
+            self._put(())
         except BaseException as error:
             if not self._closed:  # Else the error's traceback would keep the stage's rows in a cycle.
-                self._ready.put_nowait(_carried(error))
+                self._put(_carried(error))
+
+    def _put(self, item: tuple[T] | tuple[()] | Exception) -> None:
+        self._ready.append(item)
+        if self._arrived and not self._arrived.done():
+            self._arrived.set_result(None)
 
     def __aiter__(self) -> "Ahead[T]":
         return self
 
     async def __anext__(self) -> T:
         # Asking makes room for one item, so with a depth of 0 the stage runs only on demand.
-        self._room.release()
-        item = await self._ready.get()
-        if isinstance(item, Exception) or not item:
-            self._ready.put_nowait(item)
+        self._room += 1
+        if self._asked and not self._asked.done():
+            self._asked.set_result(None)
+        while not self._ready:
+            self._arrived = self._loop.create_future()
+            await self._arrived
+        item = self._ready[0]
+        if isinstance(item, Exception) or not item:  # It stays, for whoever asks again.
             raise item if isinstance(item, Exception) else StopAsyncIteration
+        self._ready.popleft()
         return item[0]
 
     def close(self) -> None:
         self._closed = True
         self._task.cancel()
-        while not self._ready.empty():
-            self._ready.get_nowait()
+        self._ready.clear()
 
 
 class Stride:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -98,7 +99,7 @@ class Collate:
 def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
     rows = zip(*outputs.values(), strict=True) if outputs else [()] * count
     if form is dict:
-        return [dict(zip(outputs, row, strict=True)) for row in rows]
+        return list(map(dict, map(zip, repeat(tuple(outputs)), rows)))
     if form is None and len(outputs) == 1:
         return [row[0] for row in rows]
     if form is not None and hasattr(form, "_fields") and list(outputs) == list(range(len(form._fields))):

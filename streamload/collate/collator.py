@@ -13,7 +13,7 @@ from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
-from streamload.columns import Column, Fixed, Ragged, is_floating
+from streamload.columns import Column, Fixed, Objects, Ragged, is_floating
 from streamload.dtypes import numpy_dtype
 from streamload.inference import infer
 from streamload.kernels.spans import CastError, cast
@@ -44,6 +44,7 @@ class Collator:
             or any(map(callable, (collate.sort_by, *vars(sampler).values())))
             or not type(sampler).__module__.startswith("streamload.")
         )
+        self._concatenates = _has(collate.rules, Concat)
         if isinstance(sampler, PackSampler):
             self._check_packing(sampler, late)
 
@@ -66,7 +67,8 @@ class Collator:
         if not self._typed_early or not len(block):
             return block
         block = block.by_field(describe)
-        return replace(block, columns={key: self._prepared(key, each) for key, each in (block.columns or {}).items()})
+        columns = {key: self._prepared(key, column) for key, column in (block.columns or {}).items()}
+        return Block(block.origin, columns, form=block.form, nested=block.nested)
 
     def _prepared(self, key: Key, column: Column) -> Column:
         rules = self._collate.rules
@@ -75,19 +77,19 @@ class Collator:
             return column
         column = infer(column)
         dtype = rule.dtype if rule and rule.dtype else self._floats
-        if dtype is None or not dtype.is_floating_point or not isinstance(column, Fixed | Ragged):
+        if dtype is None or not dtype.is_floating_point or isinstance(column, Objects) or self._concatenates:
             return column
-        narrow = numpy_dtype(dtype)
-        if not is_floating(column.dtype) or narrow.itemsize >= column.dtype.itemsize or _has(rules, Concat):
-            return column
-        if key == getattr(self._sampler, "by", None) and isinstance(column, Fixed):
+        narrow, stored = numpy_dtype(dtype), column.dtype
+        if not is_floating(stored) or narrow.itemsize >= stored.itemsize:
             return column
         try:
             if isinstance(column, Ragged):
-                return replace(column, chunks=[cast(chunk, narrow) for chunk in column.chunks])
-            return replace(column, values=cast(column.values, narrow)) if column.values.ndim > 1 else column
+                return column.with_chunks([cast(chunk, narrow) for chunk in column.chunks])
+            if column.values.ndim > 1 and key != getattr(self._sampler, "by", None):
+                return Fixed(cast(column.values, narrow), column.plain)
         except CastError:
-            return column  # Collation names the row, if it is not cut off or dropped.
+            pass  # Collation names the row, if it is not cut off or dropped.
+        return column
 
     def bind(self, block: Block, describe: Describe, layout: Layout) -> Assembler:
         """Checks a pool's fields, and notes their types in `layout`."""

@@ -29,7 +29,7 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
     positions = np.arange(sampler.length, dtype=np.int64)
 
     def build(job: Job) -> dict[Key, list[Any]]:
-        packings = [plan.packing for plan in job.plans if plan.packing]
+        packings = job.packings
         starts = np.concatenate([packing.starts for packing in packings])
         lengths = np.concatenate([packing.lengths for packing in packings])
         slots = np.concatenate([packing.slots + index * area for index, packing in enumerate(packings)])
@@ -47,8 +47,8 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
             outputs[name] = job.delivery.send(buffer, [(*shape, *spans.step_shape)] * count)
         borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
         sizes = np.diff(borders)
-        buffer, zeros = job.delivery.buffer((total,), positions.dtype), np.zeros_like(sizes)
-        copy_spans(Ragged([positions], zeros, zeros, sizes), borders[:-1], buffer.array)
+        buffer = job.delivery.buffer((total,), positions.dtype)
+        copy_spans(Ragged.from_spans(positions, np.zeros_like(sizes), sizes), borders[:-1], buffer.array)
         outputs["position_ids"] = job.delivery.send(buffer, [shape] * count)
         firsts = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
         totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(firsts)]

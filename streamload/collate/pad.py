@@ -184,7 +184,7 @@ class Pad(Rule):
         widths = np.maximum.reduceat(lengths, job.bounds[:-1], axis=0)
         for axis, (fixed, step) in enumerate(zip(self._length, self._multiple, strict=True)):
             widths[:, axis] = fixed or -(-widths[:, axis] // (step or 1)) * (step or 1)
-        job.tally.add("real steps", int(lengths.prod(axis=1).sum()))
+        job.tally.add("real steps", int((lengths if len(self.axes) == 1 else lengths.prod(axis=1)).sum()))
         job.tally.add("steps", int(widths.prod(axis=1) @ job.counts))
         return lengths, widths
 

@@ -16,7 +16,7 @@ from streamload.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
 from streamload.dtypes import numpy_dtype
 from streamload.inference import infer
 from streamload.kernels.spans import CastError, copy_spans
-from streamload.plan import Plan
+from streamload.plan import Packing
 from streamload.stats import Tally
 from streamload.transfer.delivery import Delivery
 
@@ -26,7 +26,7 @@ class Job:
     """Several batches of one pool. They are built together, since small batches cost more in calls than in bytes."""
 
     block: Block
-    plans: list[Plan]
+    packings: list[Packing]
     rows: Indices
     counts: list[int]
     delivery: Delivery
@@ -101,7 +101,7 @@ class Stack(Rule):
 
         def build(job: Job) -> dict[Key, list[Any]]:
             if values is not None:  # Each row is one step of the column's array.
-                spans = Ragged([values], np.zeros_like(job.rows), job.rows, np.ones_like(job.rows))
+                spans = Ragged.from_spans(values, job.rows, np.ones_like(job.rows))
                 shapes = [(count, *spans.step_shape) for count in job.counts]
             else:
                 assert isinstance(column, Ragged)

@@ -166,7 +166,7 @@ class Beginning:
             for begun in (begun for begun in position.begun if not begun.borrowed):
                 planned = await pools.replay(begun)
                 offsets = np.full(len(planned.rows), np.iinfo(np.int64).max)
-                for plan in (planned.plans[index] for index in from_bits(begun.todo)):
+                for plan in map(planned.plans.plan, from_bits(begun.todo).tolist()):
                     # Rows that fill a batch come last in it, and were given before.
                     count = len(plan.rows) - (plan.repeated if fills else 0)
                     np.minimum.at(offsets, plan.rows[:count], plan.packing.starts[:count] if plan.packing else 0)

@@ -14,7 +14,7 @@ from streamload.columns import Indices
 from streamload.epoch.feed import Feed, Read
 from streamload.epoch.position import Recipe
 from streamload.epoch.rows import Carry, PoolRows
-from streamload.plan import Plan
+from streamload.plan import Packing, Plan, PlanTable
 from streamload.run import Run
 from streamload.samplers.sampler import Pool, Sampler
 
@@ -24,7 +24,7 @@ MOST_POOLS_WAITED = 8
 @dataclass
 class Planned:
     rows: PoolRows
-    plans: list[Plan]
+    plans: PlanTable
     """Their rows are places in `rows.block`."""
     by_size: bool
     rest: Carry
@@ -34,6 +34,24 @@ class Planned:
     layout: Layout
     assemble: Assembler | None
     """None where late maps must run first."""
+
+
+class _Yielded:
+    """The plans that a sampler has yielded, field by field, as `PlanTable` wants them."""
+
+    def __init__(self) -> None:
+        self.rows: list[Indices | Sequence[int]] = []
+        self.sizes: list[float | None] = []
+        self.repeated: list[int] = []
+        self.packings: list[Packing | None] = []
+        self.drops: list[bool] = []
+
+    def add(self, plan: Plan) -> None:
+        self.rows.append(plan.rows)
+        self.sizes.append(plan.size)
+        self.repeated.append(plan.repeated)
+        self.packings.append(plan.packing)
+        self.drops.append(bool(plan.drop))
 
 
 @dataclass(frozen=True)
@@ -62,9 +80,9 @@ class Planner:
                 planned.dropped += len(await self._sample(run, recipe, planned, rest[due], offsets, rng, last=True))
                 rest = rest[~due]
             planned.rest = await run.workers.run(planned.rows.carry, rest, offsets[rest], urgent=True)
-        planned.by_size = all(plan.size is not None for plan in planned.plans)
+        planned.by_size = None not in planned.plans.sizes
         if planned.by_size:
-            planned.plans.sort(key=lambda plan: plan.size or 0)
+            planned.plans = planned.plans.select(np.argsort(np.array(planned.plans.sizes), kind="stable").tolist())
         return planned
 
     def _gather(
@@ -80,7 +98,9 @@ class Planner:
             assemble = None
             if len(rows) and not self.feed.late:
                 assemble = self.collator.bind(rows.block, self.feed.describe, layout)
-            return Planned(rows, [], False, Carry.empty(), 0, rows.block.spanned_bytes, layout, assemble), order
+            return Planned(
+                rows, PlanTable.empty(), False, Carry.empty(), 0, rows.block.spanned_bytes, layout, assemble
+            ), order
 
     def _order(self, rows: PoolRows, reads: Sequence[Read], rng: np.random.Generator) -> Indices:
         order = np.arange(len(rows))
@@ -117,41 +137,43 @@ class Planner:
             shuffled=self.shuffle,
             live=self.feed.live,
             world_size=recipe.world,
-            offsets=offsets[order],
+            offsets=offsets.take(order),
             draws=recipe.draws,
         )
-        plans = []
-        async with aclosing(self.sampler.plans(pool)) as made:
-            async for plan in made:
-                plans.append(plan)
-                if not len(plans) % 1024:
-                    await asyncio.sleep(0)
+        yielded = _Yielded()
+        async with aclosing(self.sampler.plans(pool)) as plans:
+            async for plan in plans:
+                if not isinstance(plan, Plan):
+                    raise TypeError(
+                        f"{type(self.sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])"
+                    )
+                if len(plan.rows):
+                    yielded.add(plan)
+                    if not len(yielded.rows) % 1024:
+                        await asyncio.sleep(0)
         if len(order) < 4096:
-            return self._adopt(planned, plans, order, offsets)
-        return await pool.run(self._adopt, planned, plans, order, offsets)
+            return self._adopt(planned, yielded, order, offsets)
+        return await pool.run(self._adopt, planned, yielded, order, offsets)
 
-    def _adopt(self, planned: Planned, plans: list[Plan], order: Indices, offsets: Indices) -> Indices:
-        name = type(self.sampler).__name__
-        if not all(isinstance(plan, Plan) for plan in plans):
-            raise TypeError(f"{name}.plans must yield Plan objects, such as Plan([0, 1, 2])")
-        plans = [plan for plan in plans if len(plan.rows)]
-        if not plans:
+    def _adopt(self, planned: Planned, plans: _Yielded, order: Indices, offsets: Indices) -> Indices:
+        if not plans.rows:
             return order
-        rows = np.concatenate([plan.rows for plan in plans])
+        rows = np.concatenate(plans.rows)
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
+            name = type(self.sampler).__name__
             raise ValueError(f"{name} planned rows that are not among the pool's, which are 0 to {len(order) - 1}")
-        left = np.ones(len(order), bool)
+        left, rows = np.ones(len(order), bool), rows.astype(np.int64, copy=False)
         left[rows] = False
-        places, start, unfinished = order[rows], 0, None
-        for plan in plans:
-            own = places[start : (start := start + len(plan.rows))]
-            if plan.drop:
-                planned.dropped += len(own)
-                continue
-            planned.plans.append(Plan(own, size=plan.size, repeated=plan.repeated, packing=plan.packing))
-            unfinished = plan.packing and plan.packing.unfinished and (plan.rows[-1], plan.packing.unfinished)
-        if unfinished:
-            left[unfinished[0]], offsets[order[unfinished[0]]] = True, unfinished[1]
+        counts = np.fromiter(map(len, plans.rows), np.int64, len(plans.rows))
+        table = PlanTable(
+            order.take(rows), counts.cumsum() - counts, counts, plans.sizes, plans.repeated, plans.packings
+        )
+        kept = np.flatnonzero(np.logical_not(plans.drops)).tolist()
+        planned.plans += table if len(kept) == len(table) else table.select(kept)
+        planned.dropped += int(counts[plans.drops].sum())
+        if kept and (packing := plans.packings[kept[-1]]) and packing.unfinished:
+            row = plans.rows[kept[-1]][-1]
+            left[row], offsets[order[row]] = True, packing.unfinished
         return order[left]
 
     def _overdue(self, rows: PoolRows, rest: Indices) -> np.ndarray:

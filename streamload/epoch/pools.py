@@ -137,8 +137,8 @@ class Pools:
             read = await self._read(place)
             reads.append(read)
             place, weight = read.place, weight + read.weight
-            rows += sum(len(portion.rows) for portion in read.portions)
-            size += sum(portion.row_bytes * len(portion.rows) for portion in read.portions)
+            rows += sum([len(portion.rows) for portion in read.portions])
+            size += sum([portion.row_bytes * len(portion.rows) for portion in read.portions])
             if left is None:
                 most_reads = min(most_reads, _MOST_READS_OF_REPEATS if read.repeats else _MOST_READS)
             full = size >= limit or len(reads) >= most_reads
@@ -151,13 +151,16 @@ class Pools:
     def _is_enough(self, pools: int, size: float, reads: int, share: float, limit: int) -> bool:
         """Whether a pool should end below its limit, when it holds this share of what was left."""
         coming, growth = size / share, 1 << min(pools, 32)
-        fills = self._planner.sampler.fills()  # It needs the epoch's start.
         # Small first pools bring the first batch early. They double, so each lasts while the next one fills.
-        quick = self._feed.quick()
-        if (coming > limit or not (fills or quick)) and share < 2 / 3:
-            early = (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) * growth
-            if size >= early or (reads >= _FIRST_READS * growth and reads / share > 16 * _FIRST_READS and not quick):
-                return True
+        large = size >= (_FIRST_POOL // 4 if self._feed.costly else _FIRST_POOL) * growth
+        slow = reads >= _FIRST_READS * growth and reads / share > 16 * _FIRST_READS and not self._feed.quick()
+        # A sampler that fills its last batch needs the epoch's start.
+        if (
+            (large or slow)
+            and share < 2 / 3
+            and (coming > limit or not (self._planner.sampler.fills() or self._feed.quick()))
+        ):
+            return True
         # A small last pool would harm the model, so the rest are equal.
         return coming > limit and share * math.ceil(coming / limit) >= 1
 

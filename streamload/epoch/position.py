@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from streamload.columns import Indices
+from streamload.columns import Array, Indices
 from streamload.sources.supply import Address, Cursor
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -29,9 +29,9 @@ def from_bits(bits: int) -> Indices:
     return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
 
-def quantile(phase: float, step: int) -> float:
-    """The same on all ranks at one step, and spread evenly over any run of steps."""
-    return (phase + step * _GOLDEN) % 1
+def quantiles(phase: float, start: int, stop: int) -> Array:
+    """A number from 0 to 1 for each of these steps. It is the same on all ranks, and spread evenly over any run."""
+    return (phase + np.arange(start, stop) * _GOLDEN) % 1
 
 
 class Head(NamedTuple):
@@ -99,7 +99,8 @@ class Begun(NamedTuple):
         left: list[int] = from_bits(self.todo).tolist()
         if self.phase is None:
             return left
-        return [left.pop(int(quantile(self.phase, now) * len(left))) for now in range(step, step + len(left))]
+        places = quantiles(self.phase, step, step + len(left)) * np.arange(len(left), 0, -1)
+        return list(map(left.pop, places.astype(np.int64).tolist()))
 
 
 class Position(NamedTuple):

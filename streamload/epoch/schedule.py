@@ -8,11 +8,13 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from streamload.epoch.beginning import Beginning
 from streamload.epoch.exchange import Exchange, Progress, pauses
 from streamload.epoch.planning import Planned, Planner
 from streamload.epoch.pools import Pools
-from streamload.epoch.position import Position, quantile
+from streamload.epoch.position import Position, quantiles
 from streamload.epoch.ranks import Team
 from streamload.epoch.state import Saved
 from streamload.errors import RankError, StreamloadError
@@ -76,7 +78,7 @@ class Schedule:
                         yield Stretch(pool, plans[: int(count)], position, step, position.begun[0].borrowed)
                         step, plans = step + int(count), plans[int(count) :]
                 # Reading on after the end is only to count what is dropped.
-                self._run.tally.add("dropped", sum(len(pool.plans[index].rows) for index in plans))
+                self._run.tally.add("dropped", int(pool.plans.counts[plans].sum()))
                 if ended and (self._feed.once or self._feed.sharded or self._feed.data.stop):
                     break
                 del pool
@@ -203,8 +205,8 @@ class Schedule:
                 self._last = start, (await self._borrow(start.epoch))[1]
             position, pool = self._last
             count, phase = len(pool.plans), position.begun[0].phase if position.begun else None
-            plans = [now % count if phase is None else int(quantile(phase, now) * count) for now in range(step, end)]
-            yield Stretch(pool, plans, position, step, repeats=True)
+            plans = np.arange(step, end) % count if phase is None else quantiles(phase, step, end) * count
+            yield Stretch(pool, plans.astype(np.int64).tolist(), position, step, repeats=True)
             step = end
 
     def _warm(self, epoch: int) -> None:

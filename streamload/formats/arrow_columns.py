@@ -2,18 +2,19 @@
 
 import json
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from streamload.columns import BFLOAT16, Array, Column, Fixed, Objects, Ragged
+from streamload.columns import BFLOAT16, Array, Column, Fixed, Indices, Objects, Ragged, counting
 from streamload.formats import json_values
-from streamload.formats.arrow_buffers import is_text, numbers, offsets_of, presence, texts
-from streamload.formats.damage import check_size, too_deep
+from streamload.formats.arrow_buffers import is_text, number_dtype, numbers, offsets_of, presence, texts
+from streamload.formats.damage import as_damage, check_size, too_deep
 from streamload.formats.reader import Limits, Rows
 
 MEMORY = pa.system_memory_pool()
@@ -42,7 +43,61 @@ def to_rows(name: str, batch: Any, first: int, limits: Limits, backing: int = 0)
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks(MEMORY)
         column = _column(array, field, limits)
         columns[field.name] = _copied(column) if backing and 2 * column.nbytes < backing else column
-    return Rows(columns, np.arange(first, first + batch.num_rows))
+    return Rows(columns, counting(first, first + batch.num_rows))
+
+
+@dataclass(frozen=True, slots=True)
+class NumberLayout:
+    """A field whose stored numbers, if none is null, are a column just as they lie.
+
+    Readers that cut such values out of a file themselves make the column with this, and need no Arrow array between.
+    """
+
+    dtype: np.dtype[Any]
+    step_shape: tuple[int, ...]
+    ragged: bool
+    """A row is a list of any number of steps. Otherwise it is one step."""
+    plain: bool
+
+    @classmethod
+    def of(cls, field: Any) -> Self | None:
+        hints, ragged, shape = _hints(field), _is_list(field.type), []
+        kind = field.type.value_type if ragged else field.type
+        while types.is_fixed_size_list(kind):
+            shape.append(kind.list_size)
+            kind = kind.value_type
+        if b"list" in hints or 0 in shape or not (types.is_integer(kind) or types.is_floating(kind)):
+            return None
+        dtype = BFLOAT16 if b"bfloat16" in hints and kind.bit_width == 16 else number_dtype(kind)
+        return cls(dtype, tuple(shape), ragged, b"plain" in hints)
+
+    def column(self, data: Any, offsets: Indices | None) -> Column:
+        """From a buffer of values and, if the rows are ragged, their bounds in steps, which start at 0."""
+        values = np.frombuffer(data, self.dtype).reshape(-1, *self.step_shape)
+        values = values if values.flags.aligned else values.copy()
+        return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)
+
+
+def mixed_rows(name: str, parts: Sequence[tuple[Any, Any]], first: int, count: int, limits: Limits) -> Rows:
+    """From each field with its values, which are a column already or an Arrow array that is yet to be validated."""
+    columns = {field.name: values for field, values in parts}
+    if sum([values.nbytes for _, values in parts]) > int(limits.sample):
+        for row in range(count):
+            size = sum(_row_bytes(values, row) for _, values in parts)
+            check_size(name, f"row {first + row}", size, limits)
+    if arrays := [(field, values) for field, values in parts if not isinstance(values, Fixed | Ragged)]:
+        fields, values = zip(*arrays, strict=True)
+        with as_damage(name, pa.ArrowException):
+            batch = pa.RecordBatch.from_arrays(list(values), schema=pa.schema(fields))
+            batch.validate(full=True)
+            columns.update(to_rows(name, batch, first, limits).columns)
+    return Rows(columns, counting(first, first + count))
+
+
+def _row_bytes(values: Any, row: int) -> int:
+    if isinstance(values, Ragged):
+        return values.take(np.array([row])).spanned_bytes
+    return int((values.values[row] if isinstance(values, Fixed) else values.slice(row, 1)).nbytes)
 
 
 def _copied(column: Column) -> Column:
@@ -93,7 +148,8 @@ def _members(array: Any) -> tuple[Any, Array]:
         size = array.type.list_size
         return array.values.slice(array.offset * size, len(array) * size), np.arange(len(array) + 1) * size
     offsets = offsets_of(array)
-    return array.values.slice(offsets[0], offsets[-1] - offsets[0]), offsets - offsets[0]
+    first = offsets.item(0)
+    return array.values.slice(first, offsets.item(-1) - first), offsets - first if first else offsets
 
 
 def _dense(array: Any) -> Array | None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +11,7 @@ from pyarrow import types
 
 from streamload.columns import OBJECT_BYTES
 from streamload.formats.arrow_buffers import is_text
-from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
+from streamload.formats.arrow_columns import MEMORY, NumberLayout, check_schema, to_rows
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.ipc_messages import Batch, parse_message
 from streamload.formats.reader import Chunk, ReadOptions, Rows
@@ -91,6 +91,7 @@ class BatchDecoder:
         self.names = select(name, self.schema.names, options)
         self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
         self.everything = len(self.chosen) == len(self.schema)
+        self._reordered = options.columns is not None and self.names != [self.schema.names[i] for i in self.chosen]
         fields = None if self.everything else self.chosen
         self._read_options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         check_schema([self.schema.field(index) for index in self.chosen], options.limits)
@@ -101,14 +102,19 @@ class BatchDecoder:
         plain = not any(_has_dictionary(self.schema.field(index).type) for index in self.chosen)
         self._sliceable = plain and bool(self._nodes) and not parse_message(self._message).big_endian
 
+    @cached_property
+    def fields(self) -> list[tuple[Any, NumberLayout | None]]:
+        """The chosen fields in stored order, each with its layout if it has plain numbers."""
+        return [(field, NumberLayout.of(field)) for field in map(self.schema.field, self.chosen)]
+
     def reads_in_slices(self, decoded: int) -> bool:
         return self._sliceable and decoded > HUGE
 
-    def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[list[int]]]]:
+    def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[Range]]]:
         """Each stored array with its length and its buffers. Nothing where the layout is not known."""
-        buffers, used = batch.buffers.tolist(), 0
+        buffers, used = batch.buffers, 0
         if len(batch.nodes) == len(self._nodes) and len(buffers) == sum(node.buffers for node in self._nodes):
-            for node, length in zip(self._nodes, batch.nodes[:, 0].tolist(), strict=True):
+            for node, (length, _) in zip(self._nodes, batch.nodes, strict=True):
                 yield node, length, buffers[used : used + node.buffers]
                 used += node.buffers
 
@@ -129,7 +135,7 @@ class BatchDecoder:
         """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
         if batch.codec:
             chosen = [own for node, _, own in self.buffers(batch) if node.column in self.chosen]
-            for start, length in (each for own in chosen for each in own) if chosen else batch.buffers.tolist():
+            for start, length in (each for own in chosen for each in own) if chosen else batch.buffers:
                 claim = int.from_bytes(body[start : start + min(8, length)], "little", signed=True)
                 check_size(self._name, "a row", claim // max(1, batch.rows), self._options.limits)
                 if claim > length * BEST_RATIO:
@@ -143,10 +149,7 @@ class BatchDecoder:
         source = pa.BufferReader(b"".join(parts)) if small else pa.PythonFile(_Parts(parts), mode="r")
         table = pa.ipc.open_stream(source, options=self._read_options, memory_pool=MEMORY).read_all()
         table.validate(full=True)
-        return self.ordered(table)
-
-    def ordered(self, table: Any) -> Any:
-        return table if self._options.columns is None else table.select(self.names)
+        return table.select(self.names) if self._reordered else table
 
     def rows(self, table: Any, first: int, backing: int) -> Rows:
         with as_damage(self._name, pa.ArrowException):

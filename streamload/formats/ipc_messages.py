@@ -2,51 +2,57 @@
 
 import struct
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from streamload.columns import Indices
 from streamload.storage.file import Bytes
 
 MAGIC = b"ARROW1"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 _CONTINUATION = b"\xff" * 4
-_BLOCK = np.dtype([("offset", "<i8"), ("metadata", "<i4"), ("padding", "<i4"), ("body", "<i8")])
-_PAIR = np.dtype(("<i8", 2))
+_BLOCK, _PAIR = struct.Struct("<qi4xq"), struct.Struct("<qq")
+_MOST_FIELDS = 4
+"""Of any table, only the first so many fields are needed here."""
 
 
 class _Table:
+    """A flatbuffer table, whose fields are known by their numbers. Reading outside the data is a ValueError."""
+
     def __init__(self, data: Bytes, pointer: int) -> None:
         self._data = data
-        self.position = pointer + self._at("I", pointer)
-        self._slots = self.position - self._at("i", self.position)
+        self.position = pointer + self._at("<I", pointer)[0]
+        slots = self.position - self._at("<i", self.position)[0]
+        self._offsets = self._at(f"<{min(_MOST_FIELDS, max(0, self._at('<H', slots)[0] - 3) // 2)}H", slots + 4)
+        self._offsets += (0,) * _MOST_FIELDS
 
-    def _at(self, code: str, position: int) -> int:
-        if not 0 <= position <= len(self._data) - struct.calcsize(code):
-            raise ValueError("Arrow's metadata points outside itself")
-        return int(struct.unpack_from("<" + code, self._data, position)[0])
-
-    def _find(self, slot: int) -> int:
-        offset = self._at("H", self._slots + 4 + 2 * slot) if 4 + 2 * slot < self._at("H", self._slots) else 0
-        return offset and self.position + offset
+    def _at(self, code: str, position: int) -> tuple[int, ...]:
+        try:
+            if position >= 0:
+                return struct.unpack_from(code, self._data, position)
+        except struct.error:
+            pass
+        raise ValueError("Arrow's metadata points outside itself")
 
     def number(self, slot: int, code: str) -> int:
-        return self._at(code, position) if (position := self._find(slot)) else 0
+        return self._at(code, self.position + offset)[0] if (offset := self._offsets[slot]) else 0
 
     def has(self, slot: int) -> bool:
-        return bool(self._find(slot))
+        return bool(self._offsets[slot])
 
     def table(self, slot: int) -> "_Table":
-        if not (position := self._find(slot)):
+        if not (offset := self._offsets[slot]):
             raise ValueError("a part of Arrow's metadata is missing")
-        return _Table(self._data, position)
+        return _Table(self._data, self.position + offset)
 
-    def vector(self, slot: int, dtype: np.dtype[Any]) -> Any:
-        if not (position := self._find(slot)):
-            return np.empty(0, dtype)
-        position += self._at("I", position)
-        return np.frombuffer(self._data, dtype, self._at("I", position), position + 4).copy()
+    def vector(self, slot: int, member: struct.Struct) -> list[Any]:
+        """A vector of structs, each as a tuple."""
+        if not (offset := self._offsets[slot]):
+            return []
+        position = self.position + offset + self._at("<I", self.position + offset)[0]
+        stop = position + 4 + self._at("<I", position)[0] * member.size
+        if stop > len(self._data):
+            raise ValueError("Arrow's metadata points outside itself")
+        return list(member.iter_unpack(self._data[position + 4 : stop]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +75,9 @@ class Footer:
 @dataclass(frozen=True, slots=True)
 class Batch:
     rows: int
-    nodes: Indices
+    nodes: list[tuple[int, int]]
     """A length and a count of nulls for each array, parents first."""
-    buffers: Indices
+    buffers: list[tuple[int, int]]
     """An offset into the body and a stored length for each buffer."""
     codec: str | None
 
@@ -96,21 +102,21 @@ def metadata_size(prefix: Bytes) -> tuple[int, int]:
 
 def parse_message(data: Bytes) -> Message:
     root = _Table(data[metadata_size(data[:8])[0] :], 0)
-    kind, body = root.number(1, "B"), root.number(3, "q")
+    kind, body = root.number(1, "<B"), root.number(3, "<q")
     if body < 0 or kind not in (SCHEMA, DICTIONARY, BATCH):
         raise ValueError("a message is neither a schema, a dictionary nor a record batch")
     header = root.table(2)
     if kind == SCHEMA:
-        return Message(kind, body, big_endian=bool(header.number(0, "h")))
+        return Message(kind, body, big_endian=bool(header.number(0, "<h")))
     if kind == BATCH:
         return Message(kind, body, _batch(header, body))
-    return Message(kind, body, _batch(header.table(1), body), header.number(0, "q"), bool(header.number(2, "B")))
+    return Message(kind, body, _batch(header.table(1), body), header.number(0, "<q"), bool(header.number(2, "<B")))
 
 
 def _batch(header: _Table, body: int) -> Batch:
-    codec = ("lz4", "zstd")[header.table(3).number(0, "B")] if header.has(3) else None
-    rows, nodes, buffers = header.number(0, "q"), header.vector(1, _PAIR), header.vector(2, _PAIR)
-    if rows < 0 or (nodes < 0).any() or (buffers < 0).any() or (buffers[:, 1] > body - buffers[:, 0]).any():
+    codec = ("lz4", "zstd")[header.table(3).number(0, "<B")] if header.has(3) else None
+    rows, nodes, buffers = header.number(0, "<q"), header.vector(1, _PAIR), header.vector(2, _PAIR)
+    if min(0, rows, *chain(*nodes, *buffers)) < 0 or max(map(sum, buffers), default=0) > body:
         raise ValueError("a buffer lies outside its record batch")
     return Batch(rows, nodes, buffers, codec)
 
@@ -118,13 +124,13 @@ def _batch(header: _Table, body: int) -> Batch:
 def parse_footer(footer: bytes, file_size: int) -> Footer:
     root = _Table(footer, 0)
     dictionaries, batches = (
-        [Block(start, start + size, start + size + body) for start, size, _, body in root.vector(slot, _BLOCK).tolist()]
+        [Block(start, start + size, start + size + body) for start, size, body in root.vector(slot, _BLOCK)]
         for slot in (2, 3)
     )
     if not all(0 < block.start < block.body <= block.stop <= file_size for block in dictionaries + batches):
         raise ValueError("a record batch lies outside the file")
     # A message that points at the footer's own schema: one that pyarrow wrote anew would renumber the dictionaries.
     slots = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
-    table = struct.pack("<ihBxI4x", 12, root.number(0, "h"), SCHEMA, 8 + root.table(1).position)
+    table = struct.pack("<ihBxI4x", 12, root.number(0, "<h"), SCHEMA, 8 + root.table(1).position)
     message = slots + table + footer + bytes(-len(footer) % 8)
     return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches)

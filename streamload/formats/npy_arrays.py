@@ -114,7 +114,7 @@ def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged
     if not first.shape:
         return Fixed(numbers[places])
     if (total := int(sizes.sum())) < _WORTH_A_VIEW * len(sizes):
-        joined = concatenated(Ragged([numbers], np.zeros_like(places), places, lengths * width), first.dtype)
+        joined = concatenated(Ragged.from_spans(numbers, places, lengths * width), first.dtype)
         values = joined.reshape(-1, *first.shape[1:])
         return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
     spans = zip(places.tolist(), lengths.tolist(), strict=True)

@@ -1,18 +1,18 @@
 """Parquet. A row group is a unit; a large one is decoded page by page."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamload.columns import OBJECT_BYTES
 from streamload.errors import ShardError
-from streamload.formats.arrow_columns import MEMORY, check_schema, to_rows
+from streamload.formats.arrow_columns import MEMORY, check_schema, mixed_rows, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.parquet_footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet_lists import ListColumn, UnusualError
@@ -25,6 +25,8 @@ _MAGIC = b"PAR1"
 _WIDTHS = dict(enumerate([1, 4, 8, 8, 4, 8]))
 """By physical type: boolean, int32, int64, int96, float and double."""
 _PAGE = 1 << 20
+_Batch: TypeAlias = tuple[int, Callable[[int], Rows]]
+"""How many rows it has, and a function that decodes them, given the number of the first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,16 +58,17 @@ class ParquetReader(Reader):
             check_schema([field for field in schema if field.name in self._names], options.limits)
             paths = footer.column_paths
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
-            self._schema = pa.schema([field for name in self._names for field in schema if field.name == name])
+            self._fields = [(name, field) for name in self._names for field in schema if field.name == name]
             self._leaf_names = {leaf: paths[leaf][0] for leaf in self._leaves}
             self._index(file, row_groups(stored), len(paths))
             self._lists = self._list_columns()
 
     def _list_columns(self) -> dict[int, ListColumn]:
-        if len(self._names) < len(self._schema):  # Several columns have one name.
+        if len(self._names) < len(self._fields):  # Several columns have one name.
             return {}
+        fields = dict(self._fields)
         found = {
-            leaf: ListColumn.of(self._schema.field(name), self._metadata.schema.column(leaf))
+            leaf: ListColumn.of(fields[name], self._metadata.schema.column(leaf))
             for leaf, name in self._leaf_names.items()
         }
         return {leaf: lists for leaf, lists in found.items() if lists}
@@ -117,54 +120,59 @@ class ParquetReader(Reader):
             ranges = [(start, stop) for start, stop in spans if stop - start <= buffer_size]
             streamed = [(start, stop) for start, stop in spans if stop - start > buffer_size]
         with self._open(file, ranges, streamed) as source:
-            for batch in self._batches(source, buffer_size, group, step):
-                first, done = group.first + done, done + batch.num_rows
+            for count, decode in self._batches(source, buffer_size, group, step):
+                first, done = group.first + done, done + count
                 if done > group.rows:
                     break
-                if batch.num_rows:
-                    yield Chunk(done / group.rows, partial(self._convert, batch, first))
+                if count:
+                    yield Chunk(done / group.rows, partial(decode, first))
             _check_rows(group, done)
 
     def _decode_whole(self, group: _Group, file: File, ranges: Sequence[Range]) -> Rows:
         with self._open(file, ranges, ()) as source:
-            if self._native_columns(group):
-                batches = list(self._batches(source, 0, group, group.rows))
-                table = batches[0] if len(batches) == 1 else pa.Table.from_batches(batches)
-            else:
+            found = next(self._native_batches(source, 0, group, group.rows), None)
+            if found is None:
                 reader = self._reader(source, 0)
                 table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
-            _check_rows(group, table.num_rows)
-        return self._convert(table, group.first)
+                found = table.num_rows, partial(self._convert, table)
+            _check_rows(group, found[0])
+        return found[1](group.first)
 
-    def _native_columns(self, group: _Group) -> dict[int, ListColumn]:
-        """The columns, by leaf, whose pages are worth decoding without pyarrow."""
-        return {leaf: lists for leaf, lists in self._lists.items() if lists.suits(group.columns[leaf])}
-
-    def _batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[Any]:
-        def by_pyarrow(leaves: list[int]) -> Any:
-            reader = self._reader(source, buffer_size)
-            return reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
-
+    def _batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[_Batch]:
         done = 0
-        if native := self._native_columns(group):
-            own = {
-                self._leaf_names[leaf]: lists.arrays(source.read_at, group.columns[leaf], group.rows, step)
-                for leaf, lists in native.items()
-            }
-            rest = [leaf for leaf in self._leaves if leaf not in native]
-            others = iter(by_pyarrow(rest) if rest else ())
-            try:
-                for _ in range(0, group.rows, step):
-                    batch = next(others, None)
-                    if rest and batch is None:
-                        return
-                    arrays = [next(own[name]) if name in own else batch[name] for name in self._names]  # type: ignore[index]
-                    yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
-                    done += 1
+        for batch in self._native_batches(source, buffer_size, group, step):
+            yield batch
+            done += 1
+        if done * step < group.rows:
+            for rows in islice(self._arrow_batches(source, buffer_size, group, step, self._leaves), done, None):
+                yield rows.num_rows, partial(self._convert, rows)
+
+    def _native_batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[_Batch]:
+        """The batches from the start of a row group, for as long as the native kernel can decode its lists."""
+        native = {leaf: lists for leaf, lists in self._lists.items() if lists.suits(group.columns[leaf])}
+        if not native:
+            return
+        own = {
+            self._leaf_names[leaf]: lists.arrays(source.read_at, group.columns[leaf], group.rows, step)
+            for leaf, lists in native.items()
+        }
+        rest = [leaf for leaf in self._leaves if leaf not in native]
+        others = self._arrow_batches(source, buffer_size, group, step, rest) if rest else iter(())
+        for start in range(0, group.rows, step):
+            count, batch = min(step, group.rows - start), next(others, None)
+            if rest and (batch is None or batch.num_rows != count):
                 return
+            try:
+                parts = [(field, next(own[name]) if name in own else batch[name]) for name, field in self._fields]  # type: ignore[index]
             except UnusualError:
-                pass
-        yield from islice(by_pyarrow(self._leaves), done, None)
+                return
+            yield count, partial(mixed_rows, self._name, parts, count=count, limits=self._options.limits)
+
+    def _arrow_batches(
+        self, source: Source, buffer_size: int, group: _Group, step: int, leaves: list[int]
+    ) -> Iterator[Any]:
+        reader = self._reader(source, buffer_size)
+        yield from reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
 
     def _convert(self, batch: Any, first: int) -> Rows:
         with as_damage(self._name, pa.ArrowException):

@@ -18,6 +18,7 @@ from pyarrow import types
 from streamload.columns import Array, Indices
 from streamload.errors import StreamloadError
 from streamload.formats.arrow_buffers import number_dtype, offset_dtype
+from streamload.formats.arrow_columns import NumberLayout
 from streamload.formats.damage import NOT_DECODABLE
 from streamload.formats.parquet_footer import ColumnChunk
 from streamload.formats.parquet_pages import CODECS, Page, ReadAt, data_pages
@@ -62,6 +63,7 @@ class ListColumn:
     """The definition level of a value."""
     empty: int
     """The definition level of a row without values."""
+    layout: NumberLayout | None
 
     @classmethod
     def of(cls, field: Any, leaf: Any) -> Self | None:
@@ -73,14 +75,14 @@ class ListColumn:
         if not (types.is_integer(kind) or types.is_floating(kind)) or not 0 < len(lists) == leaf.max_repetition_level:
             return None
         ragged = 1 + max((axis for axis, each in enumerate(lists) if not types.is_fixed_size_list(each)), default=0)
-        return cls(tuple(lists), ragged, leaf.max_definition_level, int(field.nullable))
+        return cls(tuple(lists), ragged, leaf.max_definition_level, int(field.nullable), NumberLayout.of(field))
 
     def suits(self, column: ColumnChunk) -> bool:
         known = (column.physical_type, self.lists[-1].value_type) in _STORED and column.codec in CODECS
         return known and column.values >= _FEWEST_VALUES and extension.available()
 
     def arrays(self, read: ReadAt, column: ColumnChunk, rows: int, step: int) -> Iterator[Any]:
-        """Arrow arrays of `step` rows each. It raises `UnusualError` at the first that it cannot make."""
+        """Columns or Arrow arrays of `step` rows each. It raises `UnusualError` at the first that it cannot make."""
         try:
             yield from self._arrays(read, column, rows, step)
         except StreamloadError:
@@ -128,14 +130,16 @@ class ListColumn:
         return places - np.searchsorted(holes, places), levels, page.entries - len(holes)
 
     def _array(self, values: Array, starts: Indices, levels: Array) -> Any:
-        array = pa.Array.from_buffers(self.lists[-1].value_type, len(values), [None, pa.py_buffer(values)])
-        for kind in reversed(self.lists[self.ragged :]):
-            array = pa.Array.from_buffers(kind, len(array) // kind.list_size, [None], children=[array])
         bounds = np.append(starts, len(values))
         if (width := math.prod(kind.list_size for kind in self.lists[self.ragged :])) != 1:
             bounds, rest = np.divmod(bounds, width)
             if not width or rest.any():
                 raise ValueError("a list of a fixed size has another")
+        if self.layout and self.layout.ragged:
+            return self.layout.column(values, bounds)
+        array = pa.Array.from_buffers(self.lists[-1].value_type, len(values), [None, pa.py_buffer(values)])
+        for kind in reversed(self.lists[self.ragged :]):
+            array = pa.Array.from_buffers(kind, len(array) // kind.list_size, [None], children=[array])
         # Going outwards, `bounds` has for each entry of `levels` how many members of the current axis lie before it.
         for axis in reversed(range(1, self.ragged)):
             begins = (levels >= 0) & (levels <= axis)

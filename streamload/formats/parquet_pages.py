@@ -41,7 +41,7 @@ class Page:
 
 def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: np.dtype[Any]) -> Iterator[Page]:
     """`stored` is the values' type in the file, where small integers take four bytes. Anything odd is a ValueError."""
-    codec, dictionary = CODECS[column.codec], None
+    codec, dictionary = pa.Codec(name) if (name := CODECS[column.codec]) else None, None
     for header, body in _stored_pages(read, *column.range):
         kind, size = header[_KIND], header[_SIZE]
         if not 0 <= size <= column.uncompressed:
@@ -85,13 +85,13 @@ def _stored_pages(read: ReadAt, start: int, stop: int) -> Iterator[tuple[Any, me
 class _Content:
     """The decompressed bytes of a page, to be taken in order."""
 
-    def __init__(self, body: memoryview, size: int, codec: str | None) -> None:
+    def __init__(self, body: memoryview, size: int, codec: Any) -> None:
         self._left, self._whole, self._stream = size, body, None
-        if codec == "zstd" and size > _AT_ONCE:
+        if size > _AT_ONCE and codec and codec.name == "zstd":
             self._stream = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
         elif codec:
             # Not into Arrow's aligned buffers: glibc reuses those poorly, and its heap would keep growing.
-            self._whole = memoryview(pa.decompress(body, size, codec, asbytes=True))
+            self._whole = memoryview(codec.decompress(body, size, asbytes=True))
 
     def take(self, size: int) -> Bytes:
         data: Bytes = b""

@@ -8,6 +8,9 @@ INSTRUCTIONS: str
 def can_cast(source_type: str, target_type: str, /) -> bool:
     """Whether `copy_spans` has a loop for the two dtypes of these names."""
 
+def cast(source_type: str, target_type: str, values: Any, out: Any, /) -> bool:
+    """Casts all the values into `out`. It returns false if one overflows."""
+
 def copy_spans(
     source_type: str,
     target_type: str,
@@ -42,3 +45,9 @@ def parse_integer_lines(text: Any, literals: list[bytes], comma: bytes, values: 
 
 def copy_integer_lists(rows: list[Any], out: Any, /) -> bool:
     """Fills an int64 array with the members of lists. It returns false unless they are so many ints that fit."""
+
+def read_file(path: bytes, offset: int, out: Any, /) -> tuple[int, int, int, int]:
+    """Reads into `out`, and returns how many bytes it got, the file's size, and when that was last modified.
+
+    The time is in seconds and nanoseconds. The function is missing on Windows.
+    """

@@ -21,8 +21,8 @@ def parse_integer_lines(text: Array, lines: int, literals: list[bytes], comma: b
     kernel = extension.native if extension.available() else reference
     if not kernel.parse_integer_lines(text, literals, comma, values, counts):
         return None
-    starts, zeros = np.cumsum(counts).reshape(counts.shape) - counts, np.zeros(lines, _INT64)
-    fields = (Ragged([values], zeros, *spans) for spans in zip(starts.T, counts.T.copy(), strict=True))
+    starts = np.cumsum(counts).reshape(counts.shape) - counts
+    fields = (Ragged.from_spans(values, *spans) for spans in zip(starts.T, counts.T.copy(), strict=True))
     return [Ragged.from_lengths(concatenated(field, _INT64), field.lengths, plain=True) for field in fields]
 
 

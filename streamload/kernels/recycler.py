@@ -26,17 +26,16 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     size, recycler = math.prod(shape) * dtype.itemsize, getattr(_thread, "recycler", None)
     if recycler is None or not _SMALLEST <= size <= _LARGEST:
         return np.empty(shape, dtype)
-    return recycler.lend(size).view(dtype).reshape(shape)  # type: ignore[no-any-return]
+    return np.ndarray(shape, dtype, recycler.lend(size))
 
 
 class _Loan:
     """The owner of a lent buffer in numpy's eyes. Every array and tensor on that memory keeps it alive."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "buffer")
+    __slots__ = ("__array_struct__", "__weakref__", "buffer")
 
-    def __init__(self, buffer: Array, size: int) -> None:
-        self.buffer = buffer
-        self.__array_interface__ = {**buffer.__array_interface__, "shape": (size,)}
+    def __init__(self, buffer: Array) -> None:
+        self.buffer, self.__array_struct__ = buffer, buffer.__array_struct__
 
 
 class Recycler:
@@ -54,7 +53,7 @@ class Recycler:
         _thread.recycler = self
 
     def lend(self, size: int) -> Array:
-        """So many bytes, with any content."""
+        """At least so many bytes, with any content."""
         with self._lock:
             while self._returned:
                 buffer = self._lent.pop(self._returned.popleft())
@@ -66,7 +65,7 @@ class Recycler:
             self._most_lent_bytes = max(self._most_lent_bytes, self._lent_bytes)
             while self._idle and self._lent_bytes + self._idle_bytes > _SLACK * self._most_lent_bytes:
                 self._idle_bytes -= len(self._idle.pop(0))
-            loan = _Loan(buffer, size)
+            loan = _Loan(buffer)
             # The callback is not Python code, so it takes no lock on the user's thread and cannot swallow a Ctrl-C.
             self._lent[weakref.ref(loan, self._returned.append)] = buffer
         return np.asarray(loan)

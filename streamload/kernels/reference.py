@@ -3,6 +3,7 @@
 They run where the extension is not built or has no loop for a rare cast, and the tests compare the extension with them.
 """
 
+import os
 import re
 from itertools import chain
 from typing import Any
@@ -93,3 +94,11 @@ def copy_integer_lists(rows: list[Any], out: Indices) -> bool:
     except OverflowError:
         return False
     return True
+
+
+def read_file(path: bytes, offset: int, out: Array) -> tuple[int, int, int, int]:
+    """See `_native.read_file`."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        count, status = file.readinto(out.data), os.fstat(file.fileno())
+    return count, status.st_size, *divmod(status.st_mtime_ns, 10**9)

@@ -12,8 +12,6 @@ from streamload.kernels.reference import CastError
 
 __all__ = ["CastError", "cast", "cast_into", "concatenated", "copy_spans", "holds"]
 
-_ZERO = np.zeros(1, np.int64)
-
 
 def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = None, mask: Array | None = None) -> None:
     """Casts span `i` into `out[slots[i]:]`, in one pass and without the GIL.
@@ -63,12 +61,9 @@ def cast(values: Array, dtype: np.dtype[Any]) -> Array:
 
 def cast_into(out: Array, values: Array) -> None:
     """Fills a contiguous array with as many values. A `CastError` has the place along the first axis as its index."""
-    flat = np.ascontiguousarray(values).reshape(-1)
-    try:
-        copy_spans(Ragged([flat], _ZERO, _ZERO, np.array([len(flat)])), _ZERO, out.reshape(-1))
-    except CastError:
-        reference.cast(values, out.dtype)
-        raise
+    types = _native_types(values.dtype, out.dtype) if extension.available() else None
+    if types is None or not extension.native.cast(*types, np.ascontiguousarray(values), out):
+        out.reshape(values.shape)[...] = reference.cast(values, out.dtype)  # After an overflow, it finds the value.
 
 
 def holds(dtype: np.dtype[Any], value: float) -> bool:

@@ -5,18 +5,25 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from streamload.epoch.position import Position
 from streamload.transfer.delivery import Arrival
 
 
-class Ready(NamedTuple):
-    batch: Any
-    place: tuple[Position, int]
-    rows: int
-    repeated: int
+@dataclass(slots=True)
+class Ready:
+    """The batches of one job, for consecutive steps, with how many samples each has and how many of those repeat."""
+
+    batches: list[Any]
+    rows: list[int]
+    repeated: list[int]
+    position: Position
+    step: int
+    """The step of the first batch."""
     arrival: Arrival | None
+    taken: int = 0
 
 
 class Handover:
@@ -61,8 +68,8 @@ class Handover:
         if count < 0:
             self._wake_pipeline()
 
-    def put(self, batches: list[Ready]) -> None:
-        self.ready.extend(batches)
+    def put(self, ready: Ready) -> None:
+        self.ready.append(ready)
         self._notify()
 
     def end(self, error: BaseException | None) -> None:
@@ -77,14 +84,21 @@ class Handover:
 
     # The caller's side.
 
-    def take(self) -> Ready:
-        ready = self.ready.popleft()
-        self.earlier, self.place, self.waiting_since = self.place, ready.place, None
+    def take(self) -> tuple[Any, int, int]:
+        """The next batch, its number of samples, and how many of those are repeats."""
+        ready = self.ready[0]
+        index = ready.taken
+        batch, ready.batches[index], ready.taken = ready.batches[index], None, index + 1
+        if ready.taken == len(ready.batches):
+            self.ready.popleft()
+        self.earlier, self.place, self.waiting_since = self.place, (ready.position, ready.step + ready.taken), None
         self.taken += 1
         if self.taken >= self._wake_at:
             self._wake_at = float("inf")
             self._wake_pipeline()
-        return ready
+        if ready.arrival:
+            ready.arrival.hand_over()
+        return batch, ready.rows[index], ready.repeated[index]
 
     def ask(self, wake: Callable[[], None], since: float) -> bool:
         """Whether the caller must wait. If so, `wake` is called, on another thread, when there is news."""

@@ -49,9 +49,7 @@ class _Pass:
         handover = active.handover
         ended = handover.ended  # Read first, so that batches put just before the end are seen.
         if handover.ready:
-            batch, _, rows, repeated, arrival = handover.take()
-            if arrival:
-                arrival.hand_over()
+            batch, rows, repeated = handover.take()
             tally = engine.tally
             tally.batches, tally.rows, tally.repeated = tally.batches + 1, tally.rows + rows, tally.repeated + repeated
             engine.used = True

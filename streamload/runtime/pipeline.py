@@ -45,14 +45,15 @@ class Pipeline:
         # Credits bound the jobs, so the queue between these two tasks needs no bound of its own.
         with run.tasks.ahead(self._jobs(run, schedule), 1 << 30) as jobs:
             async for job in jobs:
-                self.handover.put(await job)
-                del job
+                if ready := await job:
+                    self.handover.put(ready)
+                del job, ready
         while schedule.warming and not schedule.warming.done():
             await asyncio.wait([schedule.warming], timeout=_WARMING_SECONDS)
             if self.handover.waiting_since is not None:
                 break
 
-    async def _jobs(self, run: Run, schedule: Schedule) -> AsyncGenerator[Awaitable[list[Ready]], None]:
+    async def _jobs(self, run: Run, schedule: Schedule) -> AsyncGenerator[Awaitable[Ready | None], None]:
         feed, stride = self.planner.feed, Stride(_MOST_BATCHES_A_JOB)
         async with aclosing(schedule.stretches(self.saved)) as stretches:
             while True:
@@ -90,18 +91,19 @@ class Pipeline:
             max(2, min(size * (at_once + 2), 2 * self.planner.pool_bytes / batch_bytes))
         )
 
-    def _collate(self, run: Run, part: Stretch, stride: Stride) -> list[Ready]:
+    def _collate(self, run: Run, part: Stretch, stride: Stride) -> Ready:
         start, pool = time.perf_counter(), part.pool
         assert pool.assemble
-        plans = [pool.plans[index] for index in part.plans]
-        rows, counts = np.concatenate([plan.rows for plan in plans]), [len(plan.rows) for plan in plans]
-        delivery = Delivery(self.route)
-        batches = pool.assemble(Job(pool.rows.block, plans, rows, counts, delivery, run.tally))
-        arrival, ready = delivery.finish(), []
-        for step, (batch, plan, count) in enumerate(zip(batches, plans, counts, strict=True), part.step + 1):
-            if plan.packing:  # A split sample counts where it begins.
-                count = int((plan.packing.starts == 0).sum())
-            ready.append(Ready(batch, (part.position, step), count, count if part.repeats else plan.repeated, arrival))
+        plans, delivery = pool.plans.select(part.plans), Delivery(self.route)
+        counts, packings = plans.counts.tolist(), [packing for packing in plans.packings if packing]
+        batches = pool.assemble(Job(pool.rows.block, packings, plans.all_rows(), counts, delivery, run.tally))
+        if packings:  # A split sample counts where it begins.
+            counts = [
+                int((packing.starts == 0).sum()) if packing else count
+                for packing, count in zip(plans.packings, counts, strict=True)
+            ]
+        repeated = counts if part.repeats else plans.repeated
+        ready = Ready(batches, counts, repeated, part.position, part.step, delivery.finish())
         self._made_bytes += delivery.sent_bytes
         self._made_batches += len(plans)
         seconds = time.perf_counter() - start
@@ -109,26 +111,26 @@ class Pipeline:
         run.tally.spend("collate", seconds)
         return ready
 
-    async def _collate_late(self, run: Run, part: Stretch) -> list[Ready]:
+    async def _collate_late(self, run: Run, part: Stretch) -> Ready | None:
         plans, (index,) = part.pool.plans, part.plans
-        block = await self._map_late(run, part, plans[index])
-        repeated = len(block) if part.repeats else min(len(block), plans[index].repeated)
+        block = await self._map_late(run, part, plans.plan(index))
+        repeated = len(block) if part.repeats else min(len(block), plans.repeated[index])
         if not len(block) and not self.endless and (self.team.world == 1 or self.team.uneven == "exact"):
             self.handover.issue(-1)
-            return []
+            return None
         # Here a batch that lost all its samples must still be a step, so the pool's next batch stands in.
-        for stand_in in [*plans[index + 1 :], *plans[:index]] if not len(block) else ():
+        for stand_in in map(plans.plan, [*range(index + 1, len(plans)), *range(index)]) if not len(block) else ():
             if repeated := len(block := await self._map_late(run, part, stand_in, counted=False)):
                 break
         if not len(block):
             raise StreamloadError("a late map or filter left no sample of a whole pool, so this step has no batch")
 
-        def collate() -> list[Ready]:
+        def collate() -> Ready:
             with run.tally.timed("collate"):
                 delivery = Delivery(self.route)
                 assemble = self.planner.collator.bind(block, self.planner.feed.describe, {})
-                (batch,) = assemble(Job(block, [], np.arange(len(block)), [len(block)], delivery, run.tally))
-                return [Ready(batch, (part.position, part.step + 1), len(block), repeated, delivery.finish())]
+                batches = assemble(Job(block, [], np.arange(len(block)), [len(block)], delivery, run.tally))
+                return Ready(batches, [len(block)], [repeated], part.position, part.step, delivery.finish())
 
         return await run.workers.run(collate, urgent=True)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from streamload.samplers.sampler import Pool, Sampler
 
 
 def _by_length(rows: Indices, lengths: Array) -> Indices:
-    keys = lengths[rows]
+    keys = lengths.take(rows)
     if keys.dtype.kind == "i" and len(keys) and keys.max() < 2**16:
         keys = keys.astype(np.uint16)  # numpy sorts these by radix
-    return rows[np.argsort(keys, kind="stable")]
+    return rows.take(np.argsort(keys, kind="stable"))
 
 
 class BucketSampler(Sampler):
@@ -59,16 +59,15 @@ class BucketSampler(Sampler):
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         for plan in await pool.run(self._plan, pool, await pool.lengths(self.by)):
+            if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
+                plan.size = None
             yield plan
 
-    def _plan(self, pool: Pool, lengths: Array) -> list[Plan]:
+    def _plan(self, pool: Pool, lengths: Array) -> Iterator[Plan]:
         buckets = members(np.searchsorted(self.boundaries, lengths)) if self.boundaries else [np.arange(len(lengths))]
-        cut = self._by_rows if self.max_tokens is None else self._by_tokens
-        plans = [plan for rows in buckets for plan in cut(pool, rows, lengths)]
-        if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
-            for plan in plans:
-                plan.size = None
-        return plans
+        if self.max_tokens is None:
+            return chain(*[self._by_rows(pool, rows, lengths) for rows in buckets])
+        return chain(*[list(self._by_tokens(pool, rows, lengths)) for rows in buckets])
 
     def _by_rows(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
         size = self.batch_size or 1
@@ -78,14 +77,13 @@ class BucketSampler(Sampler):
         ordered = _by_length(
             rows[: len(rows) - spare] if pool.last else np.delete(rows, pool.latest(rows, spare)), lengths
         )
-        for batch, longest in zip(
-            full_batches(ordered, size), lengths[ordered[size - 1 :: size]].tolist(), strict=True
-        ):
-            yield Plan(batch, size=longest)
+        short = []
         if pool.last and rest:
-            plan = short_batch((rows if spare else ordered)[-rest:], size, self.last_batch, rows[:size])
-            plan.size = lengths[plan.rows].max()
-            yield plan
+            short.append(short_batch((rows if spare else ordered)[-rest:], size, self.last_batch, rows[:size]))
+            short[0].size = lengths[short[0].rows].max()
+        # The plans are made as they are asked for, so that thousands of them never wait for the garbage collector.
+        batches = zip(full_batches(ordered, size), lengths[ordered[size - 1 :: size]].tolist(), strict=True)
+        return chain((Plan(batch, size=longest) for batch, longest in batches), short)
 
     def _by_tokens(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
         budget, ordered = self.max_tokens or 1, _by_length(rows, lengths)

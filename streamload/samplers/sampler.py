@@ -55,7 +55,7 @@ class Pool:
     async def lengths(self, by: measure.By, *aligned: str | int) -> Array:
         """Each row's length by a field, a dotted path or a function. Any `aligned` fields must be as long."""
         found = await self.run(measure.aligned_lengths, self._block, [by, *aligned], self._describe)
-        return found[self._order]
+        return found.take(self._order)
 
     async def keys(self, by: measure.By) -> tuple[Indices, list[Any]]:
         """A small integer for each row's group, and the key that each integer stands for."""

@@ -49,10 +49,11 @@ class Line:
 
     def weight_before(self, x: int) -> float:
         _, part, fraction = locate(x)
-        if part >= len(self):
+        if part >= len(self.shards):
             return float(self._totals[-1])
-        low, high = int(self.lows[part]), int(self.highs[part])
-        return float(self._totals[part] + self.weights[part] * min(1.0, max(0.0, (fraction - low) / (high - low))))
+        low, high = self.lows.item(part), self.highs.item(part)
+        share = 0.0 if fraction <= low else 1.0 if fraction >= high else (fraction - low) / (high - low)
+        return self._totals.item(part) + self.weights.item(part) * share  # type: ignore[no-any-return]
 
     def weight(self, span: Span) -> float:
         return self.weight_before(span[1]) - self.weight_before(span[0])

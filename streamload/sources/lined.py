@@ -94,15 +94,16 @@ class LinedSupply(Supply):
 
         try:
             while True:
-                coming = _parts(lines, spans)
-                for span, rest in islice(coming, cursor.width - len(lanes)):
-                    lanes.append((*span, span[0]))
-                    spans = rest
+                if not readers or (spans and len(lanes) < cursor.width):
+                    coming = _parts(lines, spans)
+                    for span, rest in islice(coming, cursor.width - len(lanes)):
+                        lanes.append((*span, span[0]))
+                        spans = rest
+                    for span in [*(lane[:2] for lane in lanes), *(span for span, _ in islice(coming, upcoming))]:
+                        open_lane(span)
                 if not lanes:
                     return
-                for span in [*(lane[:2] for lane in lanes), *(span for span, _ in islice(coming, upcoming))]:
-                    open_lane(span)
-                turn = min(range(len(lanes)), key=lambda i: _progress(lanes[i])) if cursor.even else 0
+                turn = _least_advanced(lanes) if cursor.even else 0
                 x, stop, began = lanes.pop(turn)
                 piece = await anext(readers[stop])
                 if piece.start < x or piece.stop > stop:
@@ -112,7 +113,10 @@ class LinedSupply(Supply):
                     lanes.append((piece.stop, stop, began))
                 else:
                     await _close(readers.pop(stop))
-                yield piece, cursor._replace(lanes=tuple(lanes), spans=spans)
+                yield (
+                    piece,
+                    Cursor(cursor.rank, cursor.world, spans, tuple(lanes), cursor.width, cursor.even, cursor.lap),
+                )
         finally:
             for reader in readers.values():
                 await _close(reader)
@@ -164,9 +168,9 @@ def _parts(lines: dict[int, Line], spans: tuple[Span, ...]) -> Iterator[tuple[Sp
             yield part, spans
 
 
-def _progress(lane: tuple[int, int, int]) -> float:
-    x, stop, began = lane
-    return (x - began) / (stop - began)
+def _least_advanced(lanes: list[tuple[int, int, int]]) -> int:
+    progress = [(x - began) / (stop - began) for x, stop, began in lanes]
+    return progress.index(min(progress))
 
 
 async def _close(reader: Ahead[Piece] | AsyncGenerator[Piece, None]) -> None:

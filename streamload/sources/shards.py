@@ -228,9 +228,6 @@ class ShardSupply(LinedSupply):
         at_once = run.shared.get((self, "lanes"), 0) >= run.workers.count
         at_once &= not self.settings.transformed
 
-        turns: Turns = run.shared.setdefault(Turns, Turns(run.workers.count))
-
-        @turns.taken()
         def next_piece() -> Piece:
             start, chunk = cutter.next_past(low)
             load = partial(decode, chunk.decode) if chunk else _nothing
@@ -239,6 +236,8 @@ class ShardSupply(LinedSupply):
             loaded = load().prepared(self.settings.prepare)
             return Piece(start, cutter.position, lambda: loaded, instant=True)
 
+        if threads is run.io:
+            next_piece = run.shared.setdefault(Turns, Turns(run.workers.count)).taken()(next_piece)
         try:
             while cutter.position < min(high, cutter.stop):
                 try:

@@ -4,12 +4,13 @@ import glob
 import os
 from pathlib import Path
 
+import numpy as np
+
 from streamload.errors import NotFoundError, StorageError
+from streamload.kernels import extension, recycler, reference
 from streamload.storage.file import Bytes, Entry, File
 
-
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}"
+_BYTE = np.dtype(np.uint8)
 
 
 def _failure(path: str, error: OSError) -> StorageError:
@@ -55,19 +56,21 @@ class LocalFile(File):
     """Opens the file for each read, so that no ending of a pass can leave it open."""
 
     def __init__(self, entry: Entry) -> None:
-        self.name, self._path = entry.name, entry.url
+        self.name, self._path = entry.name, os.fsencode(entry.url)
         try:
             status = os.stat(self._path)
         except OSError as error:
             raise _failure(self.name, error) from None
-        self.size, self.version = status.st_size, _version(status)
+        self.size, self.version = status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
+        self._status = [status.st_size, *divmod(status.st_mtime_ns, 10**9)]
 
     def read(self, start: int, stop: int) -> Bytes:
+        out = recycler.empty((max(0, min(stop, self.size) - start),), _BYTE)
+        read_file = getattr(extension.native, "read_file", reference.read_file)
         try:
-            with open(self._path, "rb", buffering=4096) as file:
-                if _version(os.fstat(file.fileno())) != self.version:
-                    raise StorageError(f"{self.name} changed while it was being read")
-                file.seek(start)
-                return file.read(max(0, min(stop, self.size) - start))
+            count, *status = read_file(self._path, min(start, self.size), out)
         except OSError as error:
             raise _failure(self.name, error) from None
+        if status != self._status:
+            raise StorageError(f"{self.name} changed while it was being read")
+        return out.data[:count].toreadonly()

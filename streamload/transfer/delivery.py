@@ -6,13 +6,14 @@ import math
 import threading
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from streamload.columns import Array
+from streamload.columns import BFLOAT16, Array
 from streamload.dtypes import as_tensor, numpy_dtype
 from streamload.errors import FieldError
 from streamload.inference import as_array
@@ -183,9 +184,9 @@ class Delivery:
 
 
 def host_tensors(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-    tensors, start = [], 0
-    for shape in shapes:
-        stop = start + math.prod(shape)
-        tensors.append(as_tensor(flat[start:stop].reshape(shape)))
-        start = stop
-    return tensors
+    """Consecutive tensors on the array's memory. Each has a storage of its own size, so it is saved or sent alone."""
+    stored, size = np.dtype(np.int16) if flat.dtype == BFLOAT16 else flat.dtype, flat.itemsize
+    offsets = accumulate([size * math.prod(shape) for shape in shapes], initial=0)
+    parts = zip(shapes, offsets, strict=False)
+    tensors = [torch.from_numpy(np.ndarray(shape, stored, flat, offset)) for shape, offset in parts]
+    return [tensor.view(torch.bfloat16) for tensor in tensors] if flat.dtype == BFLOAT16 else tensors

@@ -12,7 +12,7 @@ import numpy as np
 
 from streamload import measure
 from streamload.block import SHARD, Block, Describe, join
-from streamload.columns import Indices
+from streamload.columns import Indices, counting
 from streamload.run import Run
 from streamload.sources.supply import Address, Cursor, Loaded, Piece, Settings, Supply, rows_before
 from streamload.transforms.map import Map, Mapper
@@ -218,7 +218,7 @@ class Chain:
         if costs is not None and len(costs) != count:  # A filter after the mix: the rows left bear the whole cost.
             costs = np.full(count, max(1, int(costs.sum()) // max(1, count)))
         address, row_bytes = Address(piece.start, piece.mark), (loaded.nbytes or 0) / max(1, count)
-        portion = Portion(block, self._settings.index, address, np.arange(count), row_bytes, costs)
+        portion = Portion(block, self._settings.index, address, counting(0, count), row_bytes, costs)
         if piece.keep:
             low, high = (rows_before(x, piece.start, piece.stop, count) for x in piece.keep)
             portion = portion.take(np.arange(low, high))

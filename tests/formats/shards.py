@@ -41,7 +41,7 @@ class MemoryFile(LocalFile):
 
     def __init__(self, entry, data=None, piece=1 << 18):
         super().__init__(entry)
-        self.data = super().read(0, self.size) if data is None else data
+        self.data = bytes(super().read(0, self.size)) if data is None else data
         self.size, self.piece, self.reads = len(self.data), piece, []
 
     def read(self, start, stop):

@@ -90,6 +90,16 @@ typedef struct {
  * returns false if the data is damaged. */
 bool look_up_indices(Bytes data, unsigned bits, Bytes dictionary, size_t entry_size, Bytes target, RunCursor *cursor);
 
+/* files.c, which needs POSIX */
+
+typedef struct {
+    size_t count;
+    long long file_size, modified_seconds, modified_nanoseconds;
+} FileRead;
+
+/* Fills the target from an offset of the file, as far as that goes. It returns 0, or the system's error number. */
+int read_file(const char *path, int64_t offset, Bytes target, FileRead *result);
+
 /* json.c */
 
 /* The text around the integers of a line: `fields + 1` literals, with `comma` between the members of a list. */

@@ -4,6 +4,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <errno.h>
+
 #include "kernels.h"
 
 /* Work on fewer bytes is over sooner than the GIL could be taken back after letting it go. */
@@ -64,6 +66,21 @@ static PyObject *py_can_cast(PyObject *module, PyObject *args) {
     Cast cast;
     if (!PyArg_ParseTuple(args, "ss", &source, &target)) return NULL;
     return PyBool_FromLong(find_cast(halves, source, target, &cast));
+}
+
+static PyObject *py_cast(PyObject *module, PyObject *args) {
+    PyObject *values, *out;
+    const char *source_type, *target_type;
+    if (!PyArg_ParseTuple(args, "ssOO", &source_type, &target_type, &values, &out)) return NULL;
+    Borrowed borrowed = room_for(2);
+    Bytes source = borrow(&borrowed, values, PyBUF_SIMPLE), target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    Cast cast = {NULL, NULL, 1, 1};
+    require(&borrowed, find_cast(halves, source_type, target_type, &cast), "there is no such cast");
+    size_t count = source.size / cast.source_size;
+    require(&borrowed, count == target.size / cast.target_size, "the target has another size");
+    bool fits = true;
+    if (!borrowed.failed && count) WITHOUT_THE_GIL(target.size, fits = run_cast(&cast, source.data, target.data, count));
+    return give_back(&borrowed) ? PyBool_FromLong(fits) : NULL;
 }
 
 static PyObject *py_copy_spans(PyObject *module, PyObject *args) {
@@ -188,13 +205,34 @@ static PyObject *py_copy_integer_lists(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyBool_FromLong(copied && filled == target.size / 8) : NULL;
 }
 
+#ifndef _WIN32
+static PyObject *py_read_file(PyObject *module, PyObject *args) {
+    const char *path;
+    long long offset;
+    Py_buffer out;
+    if (!PyArg_ParseTuple(args, "yLw*", &path, &offset, &out)) return NULL;
+    FileRead result;
+    int error;
+    /* Even a small read may wait long for a disk or a network. */
+    WITHOUT_THE_GIL(WORTH_THE_GIL, error = read_file(path, offset, (Bytes){out.buf, (size_t)out.len}, &result));
+    PyBuffer_Release(&out);
+    if ((errno = error)) return PyErr_SetFromErrno(PyExc_OSError);
+    return Py_BuildValue("nLLL", (Py_ssize_t)result.count, result.file_size, result.modified_seconds,
+                         result.modified_nanoseconds);
+}
+#endif
+
 static PyMethodDef functions[] = {
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
+    {"cast", py_cast, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"find_levels", py_find_levels, METH_VARARGS, NULL},
     {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
     {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
+#ifndef _WIN32
+    {"read_file", py_read_file, METH_VARARGS, NULL},
+#endif
     {NULL, NULL, 0, NULL},
 };
 

@@ -3,18 +3,23 @@
 #include "kernels.h"
 
 /* Short rows lie all over a pool, and waiting for memory would take longer than copying them. */
-enum { PREFETCH_AHEAD = 6, PREFETCH_BYTES = 256, CACHE_LINE = 64 };
+enum { PREFETCH_AHEAD = 6, PREFETCH_BYTES = 1024, CACHE_LINE = 64 };
 
-static void prefetch_span(const Spans *spans, size_t index, size_t step_bytes) {
 #ifdef __GNUC__
+/* Unless it is inlined, GCC finds that it has no effect, and drops its calls. */
+__attribute__((always_inline)) static inline void prefetch_span(const Spans *spans, size_t index, size_t step_bytes) {
     if (index >= spans->count) return;
     uint64_t chunk = (uint64_t)load_int64(spans->chunk, index), start = (uint64_t)load_int64(spans->starts, index);
     if (chunk >= spans->chunk_count) return;
     /* The span is not checked yet, but a prefetch cannot fault. */
     uintptr_t address = (uintptr_t)spans->chunks[chunk].data + (uintptr_t)start * step_bytes;
-    for (size_t offset = 0; offset < PREFETCH_BYTES; offset += CACHE_LINE) __builtin_prefetch((void *)(address + offset));
-#endif
+    uint64_t size = (uint64_t)load_int64(spans->lengths, index) * step_bytes + CACHE_LINE - 1;
+    for (size_t offset = 0; offset < size && offset < PREFETCH_BYTES; offset += CACHE_LINE)
+        __builtin_prefetch((const void *)(address + offset));
 }
+#else
+static void prefetch_span(const Spans *spans, size_t index, size_t step_bytes) {}
+#endif
 
 static void fill_gap(const Target *target, size_t start, size_t stop, size_t value_size, size_t step_bytes, bool zero) {
     if (start == stop) return;

@@ -1,0 +1,49 @@
+/* Reads a range of a file in one call. From Python that takes four system calls, and each must wait to get the GIL
+ * back from the training loop. */
+
+#ifndef _WIN32
+
+#define _POSIX_C_SOURCE 200809L
+#define _DARWIN_C_SOURCE
+#define _FILE_OFFSET_BITS 64
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "kernels.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum { LARGEST_READ = 1 << 30 }; /* Some systems refuse 2 GB or more. */
+
+static int read_open_file(int descriptor, int64_t offset, Bytes target, FileRead *result) {
+    for (result->count = 0; result->count < target.size;) {
+        size_t size = target.size - result->count < LARGEST_READ ? target.size - result->count : LARGEST_READ;
+        ssize_t count = pread(descriptor, target.data + result->count, size, (off_t)((uint64_t)offset + result->count));
+        if (!count) break;
+        if (count < 0 && errno != EINTR) return errno;
+        if (count > 0) result->count += (size_t)count;
+    }
+    /* Asking last also shows a change that was made during the read. */
+    struct stat status;
+    if (fstat(descriptor, &status)) return errno;
+    result->file_size = status.st_size;
+    result->modified_seconds = status.st_mtim.tv_sec;
+    result->modified_nanoseconds = status.st_mtim.tv_nsec;
+    return 0;
+}
+
+int read_file(const char *path, int64_t offset, Bytes target, FileRead *result) {
+    int descriptor;
+    while ((descriptor = open(path, O_RDONLY | O_CLOEXEC)) < 0)
+        if (errno != EINTR) return errno;
+    int error = read_open_file(descriptor, offset, target, result);
+    close(descriptor);
+    return error;
+}
+
+#endif
