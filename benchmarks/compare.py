@@ -2,12 +2,14 @@
 
 Each loader runs with each of its worker counts, in a process that stays alive for the job, and its best count is shown.
 The first epoch is not timed: it checks that all give the same rows, and samples the memory of the whole process tree.
+Then each loader's list of shards is repeated until its epoch takes at least two seconds.
 """
 
 import argparse
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -25,6 +27,7 @@ HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0))
 THREADS = sorted({1, 2, CORES})
 PROCESSES = sorted({0, 2, CORES})
+SHORTEST_EPOCH = 2.0
 # Installed apart and without their dependencies: Mosaic needs an older numpy, and both ask for torchvision.
 OVERLAYS = {
     "mosaic": ["mosaicml-streaming", "numpy<2.2", "brotli", "catalogue", "cramjam", "python-snappy", "zstd"],
@@ -90,7 +93,7 @@ def overlay(root, name):
 
 class Contender:
     def __init__(self, root, corpus, name, variant, workers):
-        self.workers, self.runs, self.memory = workers, [], 0
+        self.workers, self.runs, self.memory, self._repeats = workers, [], 0, 1
         self._process = subprocess.Popen(
             [sys.executable, HERE / "runner.py", root, corpus, name, variant, str(workers)],
             stdin=subprocess.PIPE,
@@ -117,7 +120,7 @@ class Contender:
         return self._total(lambda process: process.memory_full_info().pss)
 
     def _ask(self, request):
-        print(request, file=self._process.stdin)
+        print(request, self._repeats, file=self._process.stdin)
         return self._answer()
 
     def check(self):
@@ -135,12 +138,21 @@ class Contender:
             done.set()
             watcher.join()
         self.memory = max(sizes) - idle
+        self._rows = answer["rows"]
         return answer["rows"], answer["fingerprint"]
+
+    def lengthen(self):
+        # The margin is for a machine whose speed drifts.
+        while (seconds := self._ask("run")["seconds"]) < 1.2 * SHORTEST_EPOCH:
+            self._repeats = math.ceil(self._repeats * 1.4 * SHORTEST_EPOCH / seconds)
 
     def run(self):
         before = self._total(lambda process: sum(process.cpu_times()[:4]))
         answer = self._ask("run")
-        self.runs.append({**answer, "cpu": self._total(lambda process: sum(process.cpu_times()[:4])) - before})
+        if answer["rows"] != self._rows * self._repeats:
+            sys.exit(f"{self._process.args[2:]} gave {answer['rows']} rows, not {self._repeats} times {self._rows}")
+        used = self._total(lambda process: sum(process.cpu_times()[:4])) - before
+        self.runs.append({**answer, "cpu": used / self._repeats})
 
     def close(self):
         self._process.communicate()
@@ -163,7 +175,7 @@ def compare(root, job, rounds, only):
     field = [
         (label, Contender(root, corpus, name, variant, workers))
         for label, name, variant, counts in entries
-        if not only or only in label
+        if re.search(only, label)
         for workers in counts
     ]
     checks = [(label, contender.check()) for label, contender in field]
@@ -171,6 +183,8 @@ def compare(root, job, rounds, only):
     for label, (rows, fingerprint) in checks:
         if rows != first[0] or (fingerprint and not math.isclose(fingerprint, first[1], rel_tol=1e-9)):
             sys.exit(f"{label} gave other rows: {rows, fingerprint} against {first}")
+    for _, contender in field:
+        contender.lengthen()
     for _ in range(rounds):
         for _, contender in field:
             contender.run()
@@ -210,7 +224,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=HERE / "data")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--only", help="run the contenders whose label has this in it")
+    parser.add_argument("--only", default="", help="run the contenders whose label matches this regular expression")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the tokens and speech jobs")
     arguments = parser.parse_args()

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from unittest.mock import MagicMock
 
@@ -93,7 +94,7 @@ def litdata(job, workers, _):
     import litdata
     from litdata.streaming import Cache
 
-    folder = job.folder.parent / "converted" / f"{job.folder.name}-litdata"
+    folder = job.converted("litdata")
     if not (folder / "index.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         writer = Cache(str(folder), chunk_bytes="64MB", compression="zstd")
@@ -110,7 +111,7 @@ def mosaic(job, workers, _):
     sys.modules.update({f"streaming.{name}": MagicMock() for name in unused})
     from streaming import MDSWriter, StreamingDataset
 
-    folder = job.folder.parent / "converted" / f"{job.folder.name}-mds"
+    folder = job.converted("mds")
     if not (folder / "index.json").exists():
         with MDSWriter(out=str(folder), columns={job.field: "ndarray"}, compression="zstd") as writer:
             for row in _all_rows(job):
@@ -123,9 +124,11 @@ def datasets(job, workers, _):
     import datasets
 
     datasets.disable_progress_bars()
-    cache = job.folder.parent / "converted" / f"{job.folder.name}-datasets"
-    dataset = datasets.Dataset.from_parquet(job.files("parquet"), cache_dir=str(cache), columns=[job.field])
-    tables = dataset.with_format("arrow")  # Its numpy format is several times slower.
+    once = replace(job, repeats=1)
+    cache = str(once.converted("datasets"))
+    dataset = datasets.Dataset.from_parquet(once.files("parquet"), cache_dir=cache, columns=[job.field])
+    # Its numpy format is several times slower.
+    tables = datasets.concatenate_datasets([dataset] * job.repeats).with_format("arrow")
 
     def batches():
         order = np.random.default_rng(torch.initial_seed() - getattr(torch.utils.data.get_worker_info(), "id", 0))

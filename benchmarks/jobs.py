@@ -24,14 +24,20 @@ class Job:
     dtype: torch.dtype
     peer_pool: int
     """The rows that a peer sorts at a time."""
+    repeats: int = 1
+    """How often each shard is listed, to make an epoch longer."""
 
     @classmethod
-    def on(cls, root, corpus):
+    def on(cls, root, corpus, repeats=1):
         own = {"speech": ("mel", 32, torch.float16, 512), "images": ("png", 64, torch.uint8, 4096)}
-        return cls(Path(root, corpus), *own.get(corpus, ("tokens", 64, torch.int64, 4096)))
+        return cls(Path(root, corpus), *own.get(corpus, ("tokens", 64, torch.int64, 4096)), repeats)
 
     def files(self, suffix):
-        return [str(path) for path in sorted(self.folder.glob(f"*.{suffix}"))]
+        return [str(path) for path in sorted(self.folder.glob(f"*.{suffix}"))] * self.repeats
+
+    def converted(self, name):
+        """Where a peer keeps the corpus in its own format."""
+        return self.folder.parent / "converted" / f"{self.folder.name}-{name}-{self.repeats}"
 
     def column(self, path):
         if path.endswith(".parquet"):
@@ -117,7 +123,7 @@ class Pictures(torch.utils.data.Dataset):
         import tarfile
 
         self.pngs = []
-        for path in job.files("tar")[:4]:
+        for path in job.files("tar")[: 4 * job.repeats]:
             with tarfile.open(path) as tar:
                 self.pngs += [tar.extractfile(member).read() for member in tar if member.name.endswith(".png")]
 

@@ -1,10 +1,14 @@
-"""One contender in a process of its own. It runs an epoch for each line on its input, and answers in JSON."""
+"""One contender in a process of its own. It runs an epoch for each line on its input, and answers in JSON.
+
+A line is "check" or "run", and how often the epoch lists each shard.
+"""
 
 import json
 import os
 import sys
 import time
 import warnings
+from functools import lru_cache
 
 os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", HF_DATASETS_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true")
 warnings.simplefilter("ignore")
@@ -36,7 +40,12 @@ if __name__ == "__main__":
     os.dup2(2, 1)
     if not name.startswith("streamload"):
         torch.set_num_threads(1)  # Peers are faster so.
-    batches = getattr(contenders, name)(Job.on(root, corpus), int(workers), variant)
+
+    @lru_cache(maxsize=1)
+    def batches(repeats):
+        return getattr(contenders, name)(Job.on(root, corpus, repeats), int(workers), variant)
+
+    batches(1)
     print("{}", file=answers)
-    for line in sys.stdin:
-        print(json.dumps(epoch(batches, line.strip())), file=answers)
+    for request, repeats in map(str.split, sys.stdin):
+        print(json.dumps(epoch(batches(int(repeats)), request)), file=answers)

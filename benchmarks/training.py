@@ -58,15 +58,17 @@ def spin(count):
 
 
 def slowdown(job, switch_interval):
-    """Each run's time is divided by its steps' own CPU time, as a shared machine's speed drifts between runs."""
+    """The loop's wall time over its steps' own CPU time, which holds still where a shared machine's speed drifts."""
     sys.setswitchinterval(switch_interval)
     start = time.thread_time()
     spin(2_000_000)
     step = partial(spin, int(2_000_000 * 0.01 / (time.thread_time() - start)))
-    alone, _, alone_cpu = timed(list(islice(loader_for(job), 200)), step)
     # With a smaller pool, the small token corpus is still being read while the steps run.
-    beside, _, beside_cpu = timed(loader_for(job, pool="16MB" if job.field == "tokens" else "64MB"), step)
-    return f"{(beside / beside_cpu) / (alone / alone_cpu) - 1:.1%} slower"
+    pool = "16MB" if job.field == "tokens" else "64MB"
+    runs = [timed(islice(loader_for(job, pool=pool), 1000), step) for _ in range(3)]
+    return (
+        f"wall time is {statistics.median(seconds / computing for seconds, _, computing in runs):.3f} of its CPU time"
+    )
 
 
 def taking(job):
