@@ -1,7 +1,7 @@
 """Cuts a rank's rows into pools, and makes the pools of a saved position again."""
 
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 
 import numpy as np
 
@@ -75,9 +75,7 @@ class Pools:
             raise StateError(_CHANGED)
         return planned
 
-    async def after(
-        self, position: Position, rank: int, world: int, nearing_end: Callable[[], None] = lambda: None
-    ) -> AsyncGenerator[tuple[Position, Planned], None]:
+    async def after(self, position: Position, rank: int, world: int) -> AsyncGenerator[tuple[Position, Planned], None]:
         """Each pool that has batches to give, with the position in which it is the first begun one."""
         carry = await self.recall(position.waiting)
         while position.begun:
@@ -90,15 +88,10 @@ class Pools:
             position = position._replace(step=position.planned, begun=position.begun[1:], waiting=carry.waiting)
             del planned
         phase = _phase(self._planner.seed, self._epoch)
-        whole = await self._feed.left(self._run, self._epoch, position.place)
         while (len(carry) or not position.place.exhausted) and position.draws != 0:
             left = await self._feed.left(self._run, self._epoch, position.place)
-            if whole and left is not None and left < whole / 4:
-                nearing_end()
             reads, share = await self._fill(position, carry, left)
             place = reads[-1].place if reads else position.place
-            if place.exhausted:
-                nearing_end()
             draws = self._draws(position.draws, share, reads, place)
             seed = (self._planner.seed, self._epoch, rank, position.deals, position.pools, 2)
             recipe = Recipe(

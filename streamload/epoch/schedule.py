@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,7 +50,6 @@ class Schedule:
         self._uneven = "exact" if endless or team.world == 1 else team.uneven
         self._beginning = Beginning(planner, run, team, equal_epochs=not endless)
         self._last: tuple[Position, Planned] | None = None
-        self.warming: asyncio.Task[None] | None = None
 
     async def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
         return await self._run.thread(self, "ranks").run(method, *args)
@@ -112,7 +111,7 @@ class Schedule:
             end = position.step
             async with (
                 aclosing(Pools(self._planner, self._run, position.epoch)) as pools,
-                aclosing(pools.after(position, rank, world, lambda now=position: self._warm(now.epoch + 1))) as own,  # type: ignore[misc]
+                aclosing(pools.after(position, rank, world)) as own,
             ):
                 async for reached, pool in own:
                     end = await self._announce(reached)
@@ -208,15 +207,3 @@ class Schedule:
             plans = np.arange(step, end) % count if phase is None else quantiles(phase, step, end) * count
             yield Stretch(pool, plans.astype(np.int64).tolist(), position, step, repeats=True)
             step = end
-
-    def _warm(self, epoch: int) -> None:
-        async def warm() -> None:
-            with suppress(StreamloadError):  # The next epoch will meet the fault itself.
-                place = await self._feed.start(self._run, epoch, self._team.rank, self._team.world)
-                for supply, (cursor, _) in zip(self._feed.supplies, self._feed.cursors(place), strict=True):
-                    if supply.remote:
-                        await supply.warm(self._run, epoch, cursor)
-
-        supplies = self._feed.supplies
-        if not self.warming and not self._endless and not self._feed.once and any(each.remote for each in supplies):
-            self.warming = self._run.tasks.start(warm())

@@ -1,6 +1,5 @@
 """One pass: turns the schedule's plans into batches, in worker threads, and hands them over in order."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
@@ -23,7 +22,6 @@ from streamload.transfer.delivery import Delivery, Route
 from streamload.workers import Stride
 
 _JOB_BYTES, _MOST_BATCHES_A_JOB = 4_000_000, 256
-_WARMING_SECONDS = 0.1
 
 
 @dataclass(kw_only=True)
@@ -48,10 +46,6 @@ class Pipeline:
                 if ready := await job:
                     self.handover.put(ready)
                 del job, ready
-        while schedule.warming and not schedule.warming.done():
-            await asyncio.wait([schedule.warming], timeout=_WARMING_SECONDS)
-            if self.handover.waiting_since is not None:
-                break
 
     async def _jobs(self, run: Run, schedule: Schedule) -> AsyncGenerator[Awaitable[Ready | None], None]:
         feed, stride = self.planner.feed, Stride(_MOST_BATCHES_A_JOB)

@@ -66,12 +66,10 @@ class LinedSupply(Supply):
     async def left(self, run: Run, epoch: int, cursor: Cursor) -> float:
         return sum([(await self.line(run, epoch, locate(span[0])[0])).weight(span) for span in _spans(cursor)])
 
-    async def parts(
-        self, run: Run, epoch: int, cursor: Cursor, most: int | None = None
-    ) -> AsyncIterator[tuple[int, int, int]]:
+    async def parts(self, run: Run, epoch: int, cursor: Cursor) -> AsyncIterator[tuple[int, int, int]]:
         """The shard and the range of fractions of each part to come."""
         lines = await self._lines_of(run, epoch, cursor)
-        for (start, stop), _ in islice(_parts(lines, tuple(_spans(cursor))), most):
+        for (start, stop), _ in _parts(lines, tuple(_spans(cursor))):
             lap, part, low = locate(start)
             yield int(lines[lap].shards[part]), low, low + stop - start
 

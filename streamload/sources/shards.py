@@ -265,20 +265,6 @@ class ShardSupply(LinedSupply):
         }
         return Loaded(Block(origins(self.settings.index, shard, rows.numbers, lap), columns), rows.skipped)
 
-    async def warm(self, run: Run, epoch: int, cursor: Cursor) -> None:
-        # A small share, since the next epoch may never come.
-        budget = min(self.settings.pool // 4, run.tally.count("bytes") // 25)
-        async for shard, low, _ in self.parts(run, epoch, cursor, most=self.settings.lanes):
-            opened = await self._catalog.open(run, shard)
-            unit = next((u for _, u, _, stop in self._units(opened, epoch, 0, shard) if stop > low), None)
-            if unit is None:
-                continue
-            ranges = unit.ranges or ([(0, min(unit.size // 25, budget // cursor.width))] if unit.rows is None else [])
-            await (await self._catalog.file(run, shard)).keep(ranges)
-            budget -= sum(stop - start for start, stop in ranges)
-            if budget <= 0:
-                return
-
 
 def _bounds(units: Sequence[Unit]) -> list[int]:
     counted = all(unit.rows is not None for unit in units)

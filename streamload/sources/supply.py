@@ -187,9 +187,6 @@ class Supply(ABC):
         """The stored rows to come, if known. Unless `cheaply`, it may open many shards to find out."""
         return None
 
-    async def warm(self, run: Run, epoch: int, cursor: Cursor) -> None:  # noqa: B027
-        """Fetches the first bytes that a later pass will need."""
-
     def release(self, x: int) -> None:  # noqa: B027
         """No block before this coordinate will be asked for again."""
 

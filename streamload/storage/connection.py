@@ -11,9 +11,7 @@ from streamload.storage.cache import CacheFolder, Key
 from streamload.storage.client import Client, Target
 from streamload.storage.download import Download
 from streamload.storage.file import Entry, File
-from streamload.storage.kept import Kept
 from streamload.storage.options import Options
-from streamload.storage.ranges import Pieces
 from streamload.storage.remote import ReadAhead, RemoteFile, Source
 from streamload.storage.services.service import Service
 from streamload.storage.spool import Spools
@@ -24,11 +22,10 @@ logger = logging.getLogger("streamload")
 
 
 class Connection:
-    def __init__(self, options: Options, cache: CacheFolder | None = None, inherited: Kept | None = None) -> None:
+    def __init__(self, options: Options, cache: CacheFolder | None = None) -> None:
         self.tasks = Tasks()
         self.client = Client(options, self.tasks)
-        self.kept = Kept(options.read_ahead)
-        self._options, self._cache, self._inherited = options, cache, inherited
+        self._options, self._cache = options, cache
         self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead)
         self._warned = False
 
@@ -69,12 +66,11 @@ class Connection:
             entry.name,
             size,
             download,
-            kept=self._inherited.take(key) if self._inherited and key else Pieces(),
             cache=(cache, key) if cache and key else None,
             tasks=self.tasks,
             part_size=self._options.part_size,
         )
-        return RemoteFile(source, self.tasks, self._read_ahead, self._options.part_size, self.kept, key)
+        return RemoteFile(source, self.tasks, self._read_ahead, self._options.part_size)
 
     async def close(self) -> None:
         """Runs to its end however the caller is cancelled."""

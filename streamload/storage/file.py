@@ -53,6 +53,3 @@ class File(ABC):
     async def fetch(self, ranges: Sequence[Range]) -> "File":
         """This file with the ranges at hand, so that reading inside them does not wait for a network."""
         return self
-
-    async def keep(self, ranges: Sequence[Range]) -> None:  # noqa: B027
-        """Fetches the ranges for the next pass, which gets them once from memory."""

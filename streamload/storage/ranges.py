@@ -45,19 +45,3 @@ class Pieces:
             if stop <= offset + len(data):
                 return data[start - offset : stop - offset]
         return None
-
-    def copy_into(self, start: int, out: memoryview) -> list[Range]:
-        """Copies what is here, and returns the ranges that are not."""
-        position, stop, gaps = start, start + len(out), []
-        for offset, data in self.pieces:
-            first, last = max(offset, position), min(offset + len(data), stop)
-            if first < last:
-                if first > position:
-                    gaps.append((position, first))
-                out[first - start : last - start] = data[first - offset : last - offset]
-                position = last
-        return [*gaps, (position, stop)] if position < stop else gaps
-
-    def without_finished(self, start: int, stop: int) -> "Pieces":
-        """Leaves out the pieces whose end this range reaches."""
-        return Pieces((offset, data) for offset, data in self.pieces if not start < offset + len(data) <= stop)

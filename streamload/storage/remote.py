@@ -1,22 +1,17 @@
 """Remote objects as files: many ranges at once, from memory, the cache or the network."""
 
 import copy
-import logging
 from collections import deque
 from collections.abc import Generator, Sequence
 from functools import partial
 
 import numpy as np
 
-from streamload.errors import StorageError
 from streamload.storage.cache import CacheFolder, Key
 from streamload.storage.download import Download
 from streamload.storage.file import Bytes, File, Range
-from streamload.storage.kept import Kept
 from streamload.storage.ranges import Pieces, coalesce, split
 from streamload.storage.tasks import Request, Tasks
-
-logger = logging.getLogger("streamload")
 
 _FIRST_WINDOW = 1 << 19
 _SMALLEST_PART = 1 << 17
@@ -58,29 +53,24 @@ class Source:
         size: int,
         download: Download,
         *,
-        kept: Pieces,
         cache: tuple[CacheFolder, Key] | None,
         tasks: Tasks,
         part_size: int,
     ) -> None:
         self.name, self.size, self.version = name, size, download.version
         self.head = Pieces([(0, memoryview(download.head))])
-        self._download, self._kept, self._cache = download, kept, cache
+        self._download, self._cache = download, cache
         self._tasks, self._part_size = tasks, part_size
 
     async def load(self, ranges: Sequence[Range]) -> Pieces:
         pieces, parts = [], []
         for start, stop in coalesce(ranges, self.size):
-            data = self._kept.find(start, stop)
-            if data is None:
-                # Unlike a bytearray, this is not cleared first, and takes no memory until it is written.
-                data = np.empty(stop - start, np.uint8).data
-                parts += [
-                    partial(self._fill, low, data[low - start : high - start])
-                    for gap in self._kept.copy_into(start, data)
-                    for low, high in split(*gap, self._part_size)
-                ]
-            self._kept = self._kept.without_finished(start, stop)
+            # Unlike a bytearray, this is not cleared first, and takes no memory until it is written.
+            data = np.empty(stop - start, np.uint8).data
+            parts += [
+                partial(self._fill, low, data[low - start : high - start])
+                for low, high in split(start, stop, self._part_size)
+            ]
             pieces.append((start, data.toreadonly()))
         await self._tasks.gather(self.name, parts)
         return Pieces(pieces)
@@ -97,12 +87,10 @@ class Source:
 
 
 class RemoteFile(File):
-    def __init__(
-        self, source: Source, tasks: Tasks, read_ahead: ReadAhead, part_size: int, kept: Kept, key: Key | None
-    ) -> None:
+    def __init__(self, source: Source, tasks: Tasks, read_ahead: ReadAhead, part_size: int) -> None:
         self.name, self.size, self.version = source.name, source.size, source.version
         self._source, self._tasks, self._read_ahead = source, tasks, read_ahead
-        self._part_size, self._kept, self._key = part_size, kept, key
+        self._part_size = part_size
         self._at_hand = source.head
 
     def read(self, start: int, stop: int) -> Bytes:
@@ -151,14 +139,6 @@ class RemoteFile(File):
         fetched = copy.copy(self)
         fetched._at_hand = self._at_hand | await self._source.load(self._missing(ranges))
         return fetched
-
-    async def keep(self, ranges: Sequence[Range]) -> None:
-        if self._key is None:
-            return
-        try:
-            self._kept.put(self._key, await self._source.load(self._kept.reserve(coalesce(ranges, self.size))))
-        except StorageError as error:
-            logger.debug("left for the next pass to read: %s", error)
 
     def _missing(self, ranges: Sequence[Range]) -> list[Range]:
         within = ((start, min(stop, self.size)) for start, stop in ranges)

@@ -15,7 +15,6 @@ from streamload.errors import DeniedError, NotFoundError
 from streamload.storage import local, patterns
 from streamload.storage.cache import Cache, CacheFolder, object_key
 from streamload.storage.file import Entry, File
-from streamload.storage.kept import Kept
 from streamload.storage.options import Options
 from streamload.storage.services import Services
 from streamload.storage.tasks import run_blocking
@@ -60,16 +59,12 @@ class Store:
         self.options = Options.parse(options)
         self.cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._services = Services(self.options)
-        self._kept: Kept | None = None
         self._created = time.time()
         self._listed: set[str] = set()
         self._listed_lately = True
 
     def __repr__(self) -> str:
         return f"Store({self.options}, {self.cache})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kept": None}
 
     def list(self, path: str) -> list[Listing]:
         """What a file, folder, glob, brace pattern or URL stands for. Blocks. Raises if nothing matches."""
@@ -121,9 +116,8 @@ class Store:
         """Leaving ends every request, and makes reads that threads are blocked in raise."""
 
         def connect() -> "Connection":
-            inherited, self._kept = self._kept, None
             cache = CacheFolder(self.cache, self._listed, self._created) if self.cache else None
-            return self._connection(cache, inherited)
+            return self._connection(cache)
 
         # Later passes ask again, so that a new loader reads a replaced object as it would a replaced file.
         session, self._listed_lately = Session(self._services, connect, self._listed_lately), False
@@ -131,13 +125,12 @@ class Store:
             yield session
         finally:
             if session.connection:
-                self._kept = session.connection.kept
                 await session.connection.close()
 
-    def _connection(self, cache: CacheFolder | None = None, inherited: Kept | None = None) -> "Connection":
+    def _connection(self, cache: CacheFolder | None = None) -> "Connection":
         from streamload.storage.connection import Connection
 
-        return Connection(self.options, cache, inherited)
+        return Connection(self.options, cache)
 
     def _list_remote(self, urls: Sequence[Url]) -> Sequence[Listing]:
         async def list_all() -> Sequence[Listing]:

@@ -147,28 +147,6 @@ def test_paused_streams_stay_within_the_read_ahead(server):
     with_files(Store({"read_ahead": "2MB"}), f"{server.url}/a.bin", pause)
 
 
-def test_kept_bytes_serve_the_next_pass_once_unless_the_object_changed(server, url):
-    store = Store()
-    [entry] = entries(store, url)
-
-    def one_pass(keep):
-        async def main():
-            async with store.connect() as session:
-                file = await session.open(entry)
-                server.requests.clear()
-                data, asked = await in_thread(streamed, file), server.sent
-                await file.keep(keep)
-                return data, asked
-
-        return run(main)
-
-    assert one_pass([(0, 1_000_000)]) == (DATA, 3_000_000)
-    assert one_pass([]) == (DATA, 2_000_000)
-    assert one_pass([(0, 1_000_000)]) == (DATA, 3_000_000)
-    (server.root / "a.bin").write_bytes(DATA[::-1])
-    assert one_pass([]) == (DATA[::-1], 3_000_000)
-
-
 @pytest.mark.parametrize("ending", ["leave", "scope", "task"])
 @pytest.mark.parametrize("after", [None, 10])
 @pytest.mark.parametrize("secure", [False, True])
