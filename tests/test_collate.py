@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import streamload as sl
-from tests.support import plain
+from tests.support import plain, write
 
 Pair = namedtuple("Pair", "x y")
 ROWS = [{"a": [1, 2, 3], "b": [4], "y": 0}, {"a": [5], "b": [6, 7], "y": 1}]
@@ -215,3 +215,22 @@ def test_a_batch_is_the_users_to_keep_and_to_change():
     held[0]["x"] += 1000
     assert torch.cat([batch["x"][:, 0] for batch in held]).tolist() == [1000, 1001, *range(2, 100)]
     assert next(iter(loader))["x"][0, 0] == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([[1.0], [0.5] * 30 + [None, 2.0]], r"row 1 of .*: it has a null at \[30\], which is how pandas saves NaN"),
+        ([[[1.0, 2.0]], [[1.0, 2.0], [3.0, None]]], r"row 1 of .*: it has a null at \[1, 1\]"),
+        ([[[4]], [[1, 2], [3]]], r"row 1 of .*: its members differ in length; Pad\(axes=\(0, 1\)\)"),
+    ],
+)
+def test_a_row_that_is_no_array_is_refused_with_the_cause(tmp_path, values, message):
+    with pytest.raises(sl.FieldError, match=message):
+        list(sl.Loader(write(tmp_path, [{"x": value} for value in values], shards=1), batch_size=2))
+
+
+def test_nulls_among_floats_become_nan_as_the_error_advises(tmp_path):
+    data = sl.read(write(tmp_path, [{"x": [1.0]}, {"x": [None, 2.0]}], shards=1))
+    (batch,) = sl.Loader(data.map(lambda row: np.array(row["x"], np.float32)), batch_size=2)
+    torch.testing.assert_close(batch, torch.tensor([[1.0, 0.0], [torch.nan, 2.0]]), equal_nan=True)

@@ -74,8 +74,7 @@ class Fields:
         model = as_array(values[first])
         for row, value in enumerate(values):
             if (array := as_array(value)) is None:
-                what = "missing" if value is MISSING else f"{value!r:.60}, not a number or an array of numbers"
-                raise self.error(name, row, f"it is {what}; List() takes any values")
+                raise self.error(name, row, f"{_why_no_array(value)}; List() takes any values")
             if model is not None and not (is_untyped(value) and model.ndim):
                 shapes = [
                     [n for axis, n in enumerate(each.shape) if axis not in ragged_axes] for each in (array, model)
@@ -89,6 +88,27 @@ class Fields:
                         "Pad(axes=...) pads the axes that differ, and List() takes any values",
                     )
         raise self.error(name, first, "it is a single number, which cannot be padded; use Stack()")
+
+
+def _why_no_array(value: Any) -> str:
+    if value is MISSING:
+        return "it is missing"
+    if index := _first_null(value):
+        return (
+            f"it has a null at {index}, which is how pandas saves NaN; "
+            "a map that calls np.array(value, np.float32) turns nulls into NaN"
+        )
+    if isinstance(value, list) and value and all(getattr(as_array(member), "ndim", 0) for member in value):
+        return "its members differ in length; Pad(axes=(0, 1)) pads both axes"
+    return f"it is {value!r:.60}, not a number or an array of numbers"
+
+
+def _first_null(value: Any) -> list[int]:
+    """The index, along each axis, of the first None inside nested lists. It is empty if there is none."""
+    for index, member in enumerate(value if isinstance(value, list) else ()):
+        if member is None or _first_null(member):
+            return [index, *_first_null(member)]
+    return []
 
 
 def is_list(column: Objects) -> bool:
