@@ -58,7 +58,7 @@ def spin(count):
 
 
 def slowdown(job, switch_interval):
-    """The loop's wall time over its steps' own CPU time, which holds still where a shared machine's speed drifts."""
+    """Wall time over the steps' own CPU time, which holds still where a shared machine's speed drifts."""
     sys.setswitchinterval(switch_interval)
     start = time.thread_time()
     spin(2_000_000)
@@ -66,9 +66,9 @@ def slowdown(job, switch_interval):
     # With a smaller pool, the small token corpus is still being read while the steps run.
     pool = "16MB" if job.field == "tokens" else "64MB"
     runs = [timed(islice(loader_for(job, pool=pool), 1000), step) for _ in range(3)]
-    return (
-        f"wall time is {statistics.median(seconds / computing for seconds, _, computing in runs):.3f} of its CPU time"
-    )
+    steps = statistics.median((seconds - between) / computing for seconds, between, computing in runs)
+    loop = statistics.median(seconds / computing for seconds, _, computing in runs)
+    return f"the steps take {steps:.3f} of their CPU time, and {loop:.3f} with the time between them"
 
 
 def taking(job):

@@ -16,8 +16,8 @@ import numpy as np
 from streamload.columns import Array
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 27
-_SLACK = 1.25
-"""How much larger a buffer may be than what it is used for, and all buffers than the most that were in use at once."""
+_SLACK = 1.05
+"""How much more memory all buffers may take than the most that were in use at once."""
 _thread = threading.local()
 
 
