@@ -23,9 +23,9 @@ from memory import megabytes
 import streamload as sl
 
 SWITCHES = {
-    "Parquet pages": ("streamload.formats.parquet_lists.ListColumn.suits", False),
-    "JSON integers": ("streamload.formats.jsonl.parse_integers", None),
-    "Arrow slices": ("streamload.formats.ipc_batches.BatchDecoder.reads_in_slices", False),
+    "Parquet pages": ("streamload.formats.parquet.lists.ListColumn.suits", False),
+    "JSON integers": ("streamload.formats.jsonl.file.parse_integers", None),
+    "Arrow slices": ("streamload.formats.arrow.batches.BatchDecoder.reads_in_slices", False),
 }
 """The function that chooses each path, and the answer that turns the path off."""
 CASES = [

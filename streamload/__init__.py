@@ -4,7 +4,7 @@ from streamload.collate.collate import Collate
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import List, Stack
 from streamload.dataset import Dataset, mix, read, wrap
-from streamload.epoch.ranks import Ranks
+from streamload.distributed.ranks import Ranks
 from streamload.errors import (
     FieldError,
     LoaderTimeoutError,
@@ -17,18 +17,18 @@ from streamload.errors import (
     WorkerError,
 )
 from streamload.formats.reader import Limits
-from streamload.formats.writer import Writer
 from streamload.loader import Loader
-from streamload.plan import Plan
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler
 from streamload.samplers.bucket import BucketSampler
 from streamload.samplers.group import GroupSampler
 from streamload.samplers.pack import PackSampler
+from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, Sampler
 from streamload.samplers.sequence import SequenceSampler
 from streamload.stats import Stats
 from streamload.storage.cache import Cache
+from streamload.writing.writer import Writer
 
 __all__ = [
     "BalancedSampler",

@@ -8,16 +8,16 @@ from typing import Any, Literal, TypeAlias
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from streamload import arguments
-from streamload.block import Key
-from streamload.formats.discover import discover
-from streamload.formats.names import kind_of
+from streamload.data.block import Key
+from streamload.data.measure import By, check_by
+from streamload.formats.discovery.discover import discover
+from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Limits, ReadOptions
-from streamload.measure import By, check_by
 from streamload.sources.iterable import Streamed
 from streamload.sources.live import Live
 from streamload.sources.sequence import Indexed
 from streamload.sources.shards import Shards
-from streamload.sources.supply import Source
+from streamload.sources.source import Source
 from streamload.storage.cache import Cache
 from streamload.storage.store import Store
 from streamload.transforms.chain import Step, Weigh

@@ -11,11 +11,11 @@ import anyio
 import torch
 
 from streamload import arguments
+from streamload.checkpoint.state import Saved
 from streamload.collate.collator import Collator
 from streamload.collate.rules import check_dtype
 from streamload.dataset import as_dataset
-from streamload.epoch.ranks import Ranks
-from streamload.epoch.state import Saved
+from streamload.distributed.ranks import Ranks
 from streamload.kernels import extension
 from streamload.runtime.engine import Config, Engine
 from streamload.runtime.iterators import AsyncBatches, Batches

@@ -14,8 +14,8 @@ from streamload.cli.scan import Scan, samples, scanning
 from streamload.cli.source import Source, reads_source
 from streamload.cli.terminal import counted, print_json, progress, say
 from streamload.errors import FieldError, NotFoundError, ShardError
-from streamload.formats.shard_writers import WRITERS
-from streamload.formats.writer import Writer
+from streamload.writing.shard_writers import WRITERS
+from streamload.writing.writer import Writer
 
 
 def _read(scan: Scan, skip: bool, skipped: list[str]) -> Generator[tuple[int, dict[str, Any]], None, None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import MISSING, Column, Fixed, Indices, Ragged
+from streamload.data.columns import MISSING, Column, Fixed, Indices, Ragged
 
 _SHOWN_ITEMS, _SHOWN_LETTERS, _SHOWN_DEPTH = 8, 120, 4
 

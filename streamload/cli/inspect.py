@@ -14,8 +14,8 @@ from streamload.cli.fields import Field, preview
 from streamload.cli.scan import OpenShard, Scan, samples, scanning
 from streamload.cli.source import Source, reads_source
 from streamload.cli.terminal import counted, print_json, print_table, progress, say
-from streamload.columns import Ragged
-from streamload.formats.names import kind_of
+from streamload.data.columns import Ragged
+from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Rows
 
 _READ_BYTES = 200_000_000

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamload.cli.source import Source
-from streamload.columns import MISSING
+from streamload.data.columns import MISSING
 from streamload.errors import FieldError
-from streamload.formats.discover import discover
-from streamload.formats.flat_arrays import FlatArrayReader
+from streamload.formats.discovery.discover import discover
 from streamload.formats.reader import Reader, ReadOptions, Rows, Shard
+from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.storage.file import Entry, File
 from streamload.storage.store import Session, Store
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from streamload.cli.terminal import reporting
-from streamload.formats.names import READERS
+from streamload.formats.discovery.names import READERS
 from streamload.formats.reader import Limits
 
 

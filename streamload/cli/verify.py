@@ -10,8 +10,8 @@ from streamload.cli.scan import Scan, scanning
 from streamload.cli.source import Source, reads_source
 from streamload.cli.terminal import FAILED, counted, print_json, progress, say
 from streamload.errors import FieldError, ShardError, StorageError
-from streamload.formats.checksums import CheckedReader
 from streamload.formats.reader import Shard
+from streamload.formats.written.checksums import CheckedReader
 
 _LISTED = 5
 

@@ -7,15 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload import arguments, measure
-from streamload.block import Block, Key
+from streamload import arguments
 from streamload.collate.fields import LIST, NESTED, Fields, is_list, is_structure
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
-from streamload.columns import MISSING, Array, Fixed, Objects
+from streamload.data import measure
+from streamload.data.block import Block, Key
+from streamload.data.columns import MISSING, Array, Fixed, Objects
 from streamload.errors import FieldError
-from streamload.inference import infer
 from streamload.stats import log
+from streamload.transforms.infer_dtypes import infer
 
 Rules: TypeAlias = dict[Key, "Rule | Rules | None"]
 Assembler: TypeAlias = Callable[[Job], list[Any]]

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamload.block import Block, Describe, Key
 from streamload.collate.collate import Assembler, Collate, Rules
 from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
-from streamload.columns import Column, Fixed, Objects, Ragged, is_floating
-from streamload.dtypes import numpy_dtype
-from streamload.inference import infer
+from streamload.data.block import Block, Describe, Key
+from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
+from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, cast
 from streamload.samplers.batch import Items
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sampler import Sampler
+from streamload.transforms.infer_dtypes import infer
 
 
 class Collator:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job
-from streamload.columns import Ragged
+from streamload.data.block import Key
+from streamload.data.columns import Ragged
 from streamload.kernels.spans import copy_spans, holds
 from streamload.samplers.pack import PackSampler
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from streamload import arguments
-from streamload.block import Key
 from streamload.collate.fields import Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
-from streamload.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
-from streamload.dtypes import numpy_dtype
+from streamload.data.block import Key
+from streamload.data.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
+from streamload.data.dtypes import numpy_dtype
 from streamload.errors import FieldError
-from streamload.inference import as_array, as_arrays, infer
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast, holds
 from streamload.transfer.delivery import Buffer, host_tensors
+from streamload.transforms.infer_dtypes import as_array, as_arrays, infer
 
 Sizes: TypeAlias = int | Sequence[int | None] | None
 Shape: TypeAlias = tuple[int, ...]

@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from streamload.block import Block, Key
 from streamload.collate.fields import Fields
-from streamload.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
-from streamload.dtypes import numpy_dtype
-from streamload.inference import infer
+from streamload.data.block import Block, Key
+from streamload.data.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
+from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, copy_spans
-from streamload.plan import Packing
+from streamload.samplers.plan import Packing
 from streamload.stats import Tally
 from streamload.transfer.delivery import Delivery
+from streamload.transforms.infer_dtypes import infer
 
 
 @dataclass

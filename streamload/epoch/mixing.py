@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from streamload.epoch.feed import Feed, Read
+from streamload.concurrency.context import Run
 from streamload.epoch.position import Head, MixCursor, Place, Track, from_bits, to_bits
-from streamload.run import Run
-from streamload.sources.supply import Address, Cursor, locate
+from streamload.epoch.stream import Feed, Read
+from streamload.sources.source import Address, Cursor, locate
 from streamload.transforms.chain import Portion
 
 # A rank may have no row of a tiny source. After so many empty laps, it goes on without it.

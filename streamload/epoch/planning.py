@@ -10,12 +10,12 @@ import numpy as np
 from streamload.collate.collate import Assembler
 from streamload.collate.collator import Collator
 from streamload.collate.fields import Layout
-from streamload.columns import Indices
-from streamload.epoch.feed import Feed, Read
+from streamload.concurrency.context import Run
+from streamload.data.columns import Indices
 from streamload.epoch.position import Recipe
 from streamload.epoch.rows import Carry, PoolRows
-from streamload.plan import Packing, Plan, PlanTable
-from streamload.run import Run
+from streamload.epoch.stream import Feed, Read
+from streamload.samplers.plan import Packing, Plan, PlanTable
 from streamload.samplers.sampler import Pool, Sampler
 
 MOST_POOLS_WAITED = 8

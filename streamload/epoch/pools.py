@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
-from streamload.epoch.feed import Read
+from streamload.concurrency.context import Run
 from streamload.epoch.planning import Planned, Planner
 from streamload.epoch.position import BLOCK, PLACE, Begun, Place, Position, Recipe, Waiting
 from streamload.epoch.rows import Carry
+from streamload.epoch.stream import Read
 from streamload.errors import StateError
-from streamload.run import Run
 from streamload.transforms.chain import Portion
 
 _FIRST_POOL, _FIRST_READS = 8_000_000, 16

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from streamload.columns import Array, Indices
-from streamload.sources.supply import Address, Cursor
+from streamload.data.columns import Array, Indices
+from streamload.sources.source import Address, Cursor
 
 _GOLDEN = (5**0.5 - 1) / 2
 # The columns of `Waiting.table`.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamload.block import Block, join
-from streamload.columns import Array, Indices
+from streamload.data.block import Block, join
+from streamload.data.columns import Array, Indices
 from streamload.epoch.position import AGE, BLOCK, OFFSET, PLACE, Waiting
-from streamload.sources.supply import Address
+from streamload.sources.source import Address
 from streamload.transforms.chain import Portion
 
 

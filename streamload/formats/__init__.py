@@ -1,1 +1,1 @@
-"""Bytes to columns and back, one format a file."""
+"""Turns the bytes of a shard into columns. Each format has a package of its own."""

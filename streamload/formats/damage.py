@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from streamload.columns import Column, Indices
+from streamload.data.columns import Column, Indices
 from streamload.errors import FieldError, ShardError, StreamloadError
 from streamload.formats.reader import Limits, ReadOptions, Rows
 from streamload.storage.file import Bytes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import BFLOAT16, Array, Fixed, Indices, Ragged, is_numeric
+from streamload.data.columns import BFLOAT16, Array, Fixed, Indices, Ragged, is_numeric
 from streamload.kernels.spans import concatenated
 from streamload.storage.file import Bytes
 

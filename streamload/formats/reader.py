@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from streamload.arguments import byte_size, integer
-from streamload.columns import Column, Indices
+from streamload.data.columns import Column, Indices
 from streamload.storage.file import Entry, File, Range
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from streamload.columns import Indices
+from streamload.data.columns import Indices
 from streamload.formats.reader import ReadOptions
 from streamload.storage.file import Bytes, File, Range
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import Array, Indices, Ragged
+from streamload.data.columns import Array, Indices, Ragged
 from streamload.kernels import extension, recycler, reference
 from streamload.kernels.spans import concatenated
 

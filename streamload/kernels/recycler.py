@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import Array
+from streamload.data.columns import Array
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 27
 _SLACK = 1.05

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import BFLOAT16, Array, Indices, Ragged, is_floating, ranges
-from streamload.dtypes import as_tensor
+from streamload.data.columns import BFLOAT16, Array, Indices, Ragged, is_floating, ranges
+from streamload.data.dtypes import as_tensor
 
 _INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
 _INTEGER = rb"-?(?:0|[1-9]\d{0,17}+)"

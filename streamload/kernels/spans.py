@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.columns import Array, Indices, Ragged, is_floating
+from streamload.data.columns import Array, Indices, Ragged, is_floating
 from streamload.kernels import extension, recycler, reference
 from streamload.kernels.reference import CastError
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from streamload.caller import CallerLoop
+from streamload.checkpoint import state
+from streamload.checkpoint.restore import Beginning, check_restorable
+from streamload.checkpoint.state import Saved
 from streamload.collate.collator import Collator
+from streamload.concurrency.context import Run
+from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.dataset import Dataset
-from streamload.epoch import state
-from streamload.epoch.beginning import Beginning, check_restorable
-from streamload.epoch.exchange import Exchange, loader_key
-from streamload.epoch.feed import Feed
+from streamload.distributed.ranks import Ranks, Team
+from streamload.distributed.sync import Exchange, loader_key
 from streamload.epoch.mixing import MixFeed
 from streamload.epoch.planning import Planner
-from streamload.epoch.ranks import Ranks, Team
-from streamload.epoch.state import Saved
+from streamload.epoch.stream import Feed
 from streamload.errors import LoaderTimeoutError, StateError
-from streamload.run import Run
-from streamload.runtime.handover import Handover
+from streamload.runtime.batch_queue import Handover
+from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.pipeline import Pipeline
-from streamload.runtime.thread import LoopThread
 from streamload.samplers.sampler import Sampler
 from streamload.stats import Tally
 from streamload.transfer.delivery import Router

@@ -10,7 +10,7 @@ from typing import Any, Self
 import anyio
 import anyio.lowlevel
 
-from streamload.caller import CallerLoop
+from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.errors import LoaderTimeoutError
 from streamload.runtime.engine import Active, Engine
 

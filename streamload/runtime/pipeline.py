@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamload.block import SOURCE, Block, join
+from streamload.checkpoint.state import Saved
 from streamload.collate.rules import Job
-from streamload.epoch.exchange import Exchange
+from streamload.concurrency.context import Run
+from streamload.concurrency.workers import Stride
+from streamload.data.block import SOURCE, Block, join
+from streamload.distributed.ranks import Team
+from streamload.distributed.sync import Exchange
 from streamload.epoch.planning import Planned, Planner
-from streamload.epoch.ranks import Team
-from streamload.epoch.schedule import Schedule, Stretch
-from streamload.epoch.state import Saved
 from streamload.errors import StreamloadError
-from streamload.plan import Plan
-from streamload.run import Run
-from streamload.runtime.handover import Handover, Ready
+from streamload.runtime.batch_queue import Handover, Ready
+from streamload.runtime.schedule import Schedule, Stretch
+from streamload.samplers.plan import Plan
 from streamload.transfer.delivery import Delivery, Route
-from streamload.workers import Stride
 
 _JOB_BYTES, _MOST_BATCHES_A_JOB = 4_000_000, 256
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from streamload import arguments
-from streamload.columns import Array, Indices
+from streamload.data.columns import Array, Indices
 from streamload.dataset import Dataset
 from streamload.errors import FieldError
-from streamload.plan import Plan
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch
 from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes
+from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, Sampler
 
 

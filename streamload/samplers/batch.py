@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from streamload import arguments
-from streamload.columns import Indices
-from streamload.plan import Plan
+from streamload.data.columns import Indices
+from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, Sampler
 
 LastBatch: TypeAlias = Literal["normal", "drop", "fill"]

@@ -7,11 +7,11 @@ from itertools import chain, pairwise
 import numpy as np
 
 from streamload import arguments
-from streamload.columns import Array, Indices
-from streamload.measure import By, check_by
-from streamload.plan import Plan
+from streamload.data.columns import Array, Indices
+from streamload.data.measure import By, check_by
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import members
+from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, Sampler
 
 

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload import arguments
-from streamload.columns import Array, Indices
+from streamload.data.columns import Array, Indices
+from streamload.data.measure import By, check_by
 from streamload.dataset import Dataset
-from streamload.measure import By, check_by
-from streamload.plan import Plan
 from streamload.samplers.batch import LastBatch, check_last_batch, full_batches, short_batch
+from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, Sampler
 from streamload.sources.sequence import Indexed
 

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from streamload import arguments
-from streamload.block import Key
-from streamload.columns import Indices, ranges
+from streamload.data.block import Key
+from streamload.data.columns import Indices, ranges
 from streamload.errors import FieldError
-from streamload.plan import Packing, Plan
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.group import members
+from streamload.samplers.plan import Packing, Plan
 from streamload.samplers.sampler import Pool, Sampler
 
 

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamload import measure
-from streamload.block import ROW, Block, Describe
-from streamload.columns import Array, Indices
+from streamload.concurrency.context import Run
+from streamload.data import measure
+from streamload.data.block import ROW, Block, Describe
+from streamload.data.columns import Array, Indices
 from streamload.dataset import Dataset
-from streamload.plan import Plan
-from streamload.run import Run
+from streamload.samplers.plan import Plan
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from streamload.block import Key
+from streamload.data.block import Key
+from streamload.data.measure import By
 from streamload.dataset import Dataset, checked_windows
-from streamload.measure import By
 from streamload.samplers.batch import BatchSampler, LastBatch
 
 

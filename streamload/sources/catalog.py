@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from streamload.concurrency.context import Run
+from streamload.concurrency.workers import Workers
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
 from streamload.formats.reader import Reader, ReadOptions, Shard, Unit
-from streamload.run import Run
 from streamload.storage.file import File
 from streamload.storage.store import Session, Store
-from streamload.workers import Workers
 
 REMEMBERED = 128
 """Up to this many shards, their indexes stay in memory."""

@@ -2,8 +2,8 @@
 
 import threading
 
+from streamload.concurrency.context import Run
 from streamload.formats.reader import Chunk, Reader
-from streamload.run import Run
 from streamload.storage.file import File
 
 

@@ -13,11 +13,11 @@ from typing import Any, cast
 
 import torch
 
+from streamload.concurrency.context import Run
 from streamload.errors import StateError
-from streamload.run import Run
 from streamload.sources.sequence import Loading, tell_epoch
-from streamload.sources.striped import StripedSupply, Taken
-from streamload.sources.supply import ONE, Cursor, Piece, Settings, Source, coordinate, locate
+from streamload.sources.source import ONE, Cursor, Piece, Settings, Source, coordinate, locate
+from streamload.sources.unsized import StripedSupply, Taken
 
 
 @dataclass(frozen=True, eq=False)

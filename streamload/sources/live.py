@@ -9,10 +9,10 @@ from typing import Any
 
 import anyio
 
-from streamload.caller import CallerLoop
-from streamload.run import Run
-from streamload.sources.striped import StripedSupply, Taken
-from streamload.sources.supply import ONE, Cursor, Settings, Source, locate
+from streamload.concurrency.context import Run
+from streamload.concurrency.loop_bridge import CallerLoop
+from streamload.sources.source import ONE, Cursor, Settings, Source, locate
+from streamload.sources.unsized import StripedSupply, Taken
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from streamload.block import SHARD, Block, origins
-from streamload.calls import load_items
-from streamload.columns import Objects
-from streamload.processes import Processes
-from streamload.run import Run
-from streamload.sources.line import Line, spread
-from streamload.sources.lined import LinedSupply
-from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
+from streamload.concurrency.context import Run
+from streamload.concurrency.processes import Processes
+from streamload.concurrency.worker_main import load_items
+from streamload.data.block import SHARD, Block, origins
+from streamload.data.columns import Objects
+from streamload.sources.order import Line, spread
+from streamload.sources.sized import LinedSupply
+from streamload.sources.source import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 

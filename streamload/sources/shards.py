@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from streamload.block import Block, Key, origins
-from streamload.columns import MISSING, Column, Objects
+from streamload.concurrency.context import Run
+from streamload.concurrency.cpu_slots import Turns
+from streamload.data.block import Block, Key, origins
+from streamload.data.columns import MISSING, Column, Objects
 from streamload.errors import StreamloadError
 from streamload.formats.reader import Reader, ReadOptions, Rows, Shard, Unit
-from streamload.run import Run
 from streamload.sources.catalog import REMEMBERED, Catalog, Opened
 from streamload.sources.cutter import Cutter
-from streamload.sources.line import Line, spread
-from streamload.sources.lined import LinedSupply
-from streamload.sources.supply import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
+from streamload.sources.order import Line, spread
+from streamload.sources.sized import LinedSupply
+from streamload.sources.source import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Store
-from streamload.turns import Turns
 
 FEW = 32
 """Up to this many shards are all opened at the start, and their blocks shuffled as one. More are opened as read."""

@@ -8,9 +8,9 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from streamload.concurrency.cpu_slots import waiting
+from streamload.concurrency.workers import Workers
 from streamload.errors import StorageError
-from streamload.turns import waiting
-from streamload.workers import Workers
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, T]]

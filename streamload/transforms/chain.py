@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload import measure
-from streamload.block import SHARD, Block, Describe, join
-from streamload.columns import Indices, counting
-from streamload.run import Run
-from streamload.sources.supply import Address, Cursor, Loaded, Piece, Settings, Supply, rows_before
+from streamload.concurrency.context import Run
+from streamload.concurrency.workers import Stride
+from streamload.data import measure
+from streamload.data.block import SHARD, Block, Describe, join
+from streamload.data.columns import Indices, counting
+from streamload.sources.source import Address, Cursor, Loaded, Piece, Settings, Supply, rows_before
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.windows import Context, Windows
-from streamload.workers import Stride
 
 COST_UNIT = 1024
 """The cost of one sample or token in a mix. Costs are integers, so that a restored mix makes the same choices."""

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.block import PART, Block, Describe, Key
-from streamload.calls import call_each
-from streamload.columns import MISSING, Column, Fixed, Objects
+from streamload.concurrency.context import Run
+from streamload.concurrency.processes import Processes
+from streamload.concurrency.worker_main import call_each
+from streamload.data.block import PART, Block, Describe, Key
+from streamload.data.columns import MISSING, Column, Fixed, Objects
 from streamload.errors import FieldError
-from streamload.inference import as_array, infer
-from streamload.processes import Processes
-from streamload.run import Run
+from streamload.transforms.infer_dtypes import as_array, infer
 
 _SLICE_ROWS = 512
 _Outcome: TypeAlias = tuple[list[Any], dict[int, Exception]]

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamload import measure
-from streamload.block import PART, ROW, Block, Describe, Key, join
-from streamload.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, compact, ranges
+from streamload.data import measure
+from streamload.data.block import PART, ROW, Block, Describe, Key, join
+from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, compact, ranges
 from streamload.errors import FieldError
-from streamload.inference import infer
+from streamload.transforms.infer_dtypes import infer
 
 
 class Context(NamedTuple):

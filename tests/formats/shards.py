@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 import zstandard
 
 import streamload as sl
-from streamload.columns import MISSING
-from streamload.formats.discover import discover
+from streamload.data.columns import MISSING
+from streamload.formats.discovery.discover import discover
 from streamload.formats.reader import ReadOptions
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Store

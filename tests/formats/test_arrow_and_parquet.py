@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 import streamload as sl
-from streamload.formats import ipc_batches
-from streamload.formats.arrow_columns import MEMORY
+from streamload.formats.arrow import batches as ipc_batches
+from streamload.formats.arrow.columns import MEMORY
 from tests.formats.shards import MemoryFile, arrow, chunks, decoded, exact, load, parquet, saved, shard_at
 
 WRITERS = {

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import streamload as sl
-from streamload.formats import ipc_batches
+from streamload.formats.arrow import batches as ipc_batches
 from tests.formats.shards import (
     MemoryFile,
     decoded,

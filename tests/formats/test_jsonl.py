@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamload as sl
-from streamload.columns import Fixed, Objects, Ragged
+from streamload.data.columns import Fixed, Objects, Ragged
 from tests.formats.shards import MemoryFile, chunks, decoded, exact, jsonl, load, saved, shard_at
 
 SAMPLES = [{"id": row, "text": f"a\u2028b\x85{row}", "tokens": [row, 1]} for row in range(30)]

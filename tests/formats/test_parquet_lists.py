@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamload as sl
-from streamload.formats import parquet, parquet_lists
+from streamload.formats.parquet import file as parquet
+from streamload.formats.parquet import lists as parquet_lists
 from streamload.kernels import extension
 from tests.formats.shards import chunks, decoded, exact, shard_at
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from streamload.dtypes import as_tensor
-from streamload.inference import as_array
+from streamload.data.dtypes import as_tensor
+from streamload.transforms.infer_dtypes import as_array
 
 
 def hard_float32(dtype):

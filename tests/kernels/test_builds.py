@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamload.columns import BFLOAT16
+from streamload.data.columns import BFLOAT16
 from tests.kernels.floats import by_torch, hard_float32, same_bits
 
 ROOT = Path(__file__).parents[2]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from streamload.columns import BFLOAT16
+from streamload.data.columns import BFLOAT16
 from streamload.kernels import extension, reference
 from streamload.kernels.spans import CastError, cast
 from tests.kernels.floats import by_torch, hard_float32, same_bits

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamload.columns import BFLOAT16, Ragged
+from streamload.data.columns import BFLOAT16, Ragged
 from streamload.kernels import extension, reference
 from streamload.kernels.spans import CastError, copy_spans
 

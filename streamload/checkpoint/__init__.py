@@ -1,0 +1,1 @@
+"""Saved states: their format, and how a pass goes on from one."""

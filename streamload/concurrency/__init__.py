@@ -1,0 +1,1 @@
+"""The threads, tasks and processes on which a pass runs."""

@@ -1,0 +1,1 @@
+"""Rows in memory: blocks, their columns and their dtypes."""

@@ -1,0 +1,1 @@
+"""Arrow IPC files and streams, and Arrow's arrays as columns."""

@@ -1,0 +1,164 @@
+"""Decodes single record batches of Arrow IPC, and tells from their metadata what that takes."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from streamload.data.columns import OBJECT_BYTES
+from streamload.formats.arrow.buffers import is_text
+from streamload.formats.arrow.columns import MEMORY, NumberLayout, check_schema, to_rows
+from streamload.formats.arrow.messages import Batch, parse_message
+from streamload.formats.damage import as_damage, check_size, select
+from streamload.formats.reader import Chunk, ReadOptions, Rows
+from streamload.formats.spans import merged, rows_per_chunk
+from streamload.storage.file import Bytes, Range
+
+HUGE = 6_000_000
+"""A larger batch is not decoded whole, if it can be helped."""
+BEST_RATIO = 1 << 15
+"""The most that zstd, and so any codec of Arrow's, can compress."""
+_TEXT_RATIO = 3
+_WORTH_JOINING = 1 << 20
+
+
+def storage_type(kind: Any) -> Any:
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def _has_dictionary(kind: Any) -> bool:
+    kind = storage_type(kind)
+    return types.is_dictionary(kind) or any(_has_dictionary(kind.field(i).type) for i in range(kind.num_fields))
+
+
+@dataclass(frozen=True, slots=True)
+class _Node:
+    """One array among those that a column is stored as."""
+
+    column: int
+    buffers: int
+    bits: int
+    text: bool = False
+
+
+def _nodes(kind: Any, column: int) -> Iterator[_Node]:
+    kind = storage_type(kind)
+    if types.is_null(kind):
+        yield _Node(column, 0, 64)
+    elif is_text(kind):
+        yield _Node(column, 3, 8 * OBJECT_BYTES, text=True)
+    elif types.is_struct(kind) or types.is_fixed_size_list(kind):
+        yield _Node(column, 1, 0)
+    elif types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
+        yield _Node(column, 2, 64)
+    elif types.is_nested(kind) or types.is_run_end_encoded(kind) or kind in (pa.string_view(), pa.binary_view()):
+        raise NotImplementedError
+    else:
+        yield _Node(column, 2, max(8, kind.bit_width))
+    for child in range(kind.num_fields):
+        yield from _nodes(kind.field(child).type, column)
+
+
+class _Parts:
+    """Consecutive pieces of a stream as pyarrow reads them, uncopied. No read spans two pieces."""
+
+    closed = False
+
+    def __init__(self, parts: Sequence[Bytes]) -> None:
+        self._parts = deque(memoryview(part) for part in parts if len(part))
+
+    def read(self, size: int) -> Bytes:
+        if not self._parts or not size:
+            return b""
+        if len(part := self._parts.popleft()) > size:
+            self._parts.appendleft(part[size:])
+        return part[:size]
+
+    def close(self) -> None:
+        self._parts.clear()
+
+
+class BatchDecoder:
+    """For the batches that follow one schema message."""
+
+    def __init__(self, name: str, schema_message: Bytes, options: ReadOptions) -> None:
+        self._name, self._message, self._options = name, bytes(schema_message), options
+        self.schema = pa.ipc.open_stream(self._message).schema
+        self.names = select(name, self.schema.names, options)
+        self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
+        self.everything = len(self.chosen) == len(self.schema)
+        self._reordered = options.columns is not None and self.names != [self.schema.names[i] for i in self.chosen]
+        fields = None if self.everything else self.chosen
+        self._read_options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        check_schema([self.schema.field(index) for index in self.chosen], options.limits)
+        try:
+            self._nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
+        except NotImplementedError:  # unions and views: their batches are read whole
+            self._nodes = []
+        plain = not any(_has_dictionary(self.schema.field(index).type) for index in self.chosen)
+        self._sliceable = plain and bool(self._nodes) and not parse_message(self._message).big_endian
+
+    @cached_property
+    def fields(self) -> list[tuple[Any, NumberLayout | None]]:
+        """The chosen fields in stored order, each with its layout if it has plain numbers."""
+        return [(field, NumberLayout.of(field)) for field in map(self.schema.field, self.chosen)]
+
+    def reads_in_slices(self, decoded: int) -> bool:
+        return self._sliceable and decoded > HUGE
+
+    def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[Range]]]:
+        """Each stored array with its length and its buffers. Nothing where the layout is not known."""
+        buffers, used = batch.buffers, 0
+        if len(batch.nodes) == len(self._nodes) and len(buffers) == sum(node.buffers for node in self._nodes):
+            for node, (length, _) in zip(self._nodes, batch.nodes, strict=True):
+                yield node, length, buffers[used : used + node.buffers]
+                used += node.buffers
+
+    def needs(self, batch: Batch, body: int) -> tuple[list[Range], int]:
+        """The ranges of the body that the chosen columns lie in, and about how large they are once decoded."""
+        ratio = _TEXT_RATIO if batch.codec else 1
+        if not (arrays := list(self.buffers(batch))):
+            return [(0, body)], body * ratio
+        arrays = [array for array in arrays if array[0].column in self.chosen]
+        size = sum(length * node.bits // 8 + (own[2][1] * ratio if node.text else 0) for node, length, own in arrays)
+        check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
+        ranges = merged(((start, start + length) for *_, own in arrays for start, length in own), gap=64)
+        # Reading a little that is not needed costs less than piecing the body together.
+        whole = self.everything or 16 * sum(stop - start for start, stop in ranges) >= 15 * body
+        return [(0, body)] if whole else ranges, size
+
+    def check_claims(self, batch: Batch, body: Bytes) -> None:
+        """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
+        if batch.codec:
+            chosen = [own for node, _, own in self.buffers(batch) if node.column in self.chosen]
+            for start, length in (each for own in chosen for each in own) if chosen else batch.buffers:
+                claim = int.from_bytes(body[start : start + min(8, length)], "little", signed=True)
+                check_size(self._name, "a row", claim // max(1, batch.rows), self._options.limits)
+                if claim > length * BEST_RATIO:
+                    raise ValueError("a compressed buffer claims more bytes than it can hold")
+
+    def read(self, parts: Sequence[Bytes]) -> Any:
+        """The chosen columns of these messages, dictionaries and record batches, as one table."""
+        parts = [self._message, *parts]
+        # Each read of a Python file waits for the GIL, which costs more than copying a small batch.
+        small = sum(map(len, parts)) < _WORTH_JOINING
+        source = pa.BufferReader(b"".join(parts)) if small else pa.PythonFile(_Parts(parts), mode="r")
+        table = pa.ipc.open_stream(source, options=self._read_options, memory_pool=MEMORY).read_all()
+        table.validate(full=True)
+        return table.select(self.names) if self._reordered else table
+
+    def rows(self, table: Any, first: int, backing: int) -> Rows:
+        with as_damage(self._name, pa.ArrowException):
+            return to_rows(self._name, table, first, self._options.limits, backing)
+
+    def slices(self, table: Any, first: int, decoded: int) -> Iterator[Chunk]:
+        """A large batch that had to be decoded whole, as chunks that end at shares of its rows."""
+        count = table.num_rows
+        step = rows_per_chunk(decoded, count, self._options)
+        for start in range(0, count, step):
+            decode = partial(self.rows, table.slice(start, step), first + start, 4 * decoded)
+            yield Chunk(min(start + step, count) / count, decode)

@@ -1,0 +1,277 @@
+"""Arrow's arrays as columns. Numbers are viewed where they lie; no Python runs per row for them."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from streamload.data.columns import BFLOAT16, Array, Column, Fixed, Indices, Objects, Ragged, counting
+from streamload.formats import json_values
+from streamload.formats.arrow.buffers import is_text, number_dtype, numbers, offsets_of, presence, texts
+from streamload.formats.damage import as_damage, check_size, too_deep
+from streamload.formats.reader import Limits, Rows
+
+MEMORY = pa.system_memory_pool()
+"""The allocator that numpy uses too, so that each can reuse what the other has freed."""
+
+HINT = b"streamload"
+"""The key in a field's metadata under which `Writer` says what Arrow's types cannot: words with spaces between."""
+
+
+def check_schema(fields: list[Any], limits: Limits) -> None:
+    level = [field.type for field in fields]
+    for _ in range(limits.nesting):
+        if not (level := [kind.field(child).type for kind in level for child in range(kind.num_fields)]):
+            return
+    raise too_deep(limits)
+
+
+def to_rows(name: str, batch: Any, first: int, limits: Limits, backing: int = 0) -> Rows:
+    """`backing` is the size of the allocation that the batch's buffers are parts of, if they share one."""
+    if batch.get_total_buffer_size() > int(limits.sample) and batch.nbytes > int(limits.sample):
+        for row in range(batch.num_rows):
+            check_size(name, f"row {first + row}", batch.slice(row, 1).nbytes, limits)
+    columns = {}
+    for field, array in zip(batch.schema, batch.columns, strict=True):
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks(MEMORY)
+        column = _column(array, field, limits)
+        columns[field.name] = _copied(column) if backing and 2 * column.nbytes < backing else column
+    return Rows(columns, counting(first, first + batch.num_rows))
+
+
+@dataclass(frozen=True, slots=True)
+class NumberLayout:
+    """A field whose stored numbers, if none is null, are a column just as they lie.
+
+    Readers that cut such values out of a file themselves make the column with this, and need no Arrow array between.
+    """
+
+    dtype: np.dtype[Any]
+    step_shape: tuple[int, ...]
+    ragged: bool
+    """A row is a list of any number of steps. Otherwise it is one step."""
+    plain: bool
+
+    @classmethod
+    def of(cls, field: Any) -> Self | None:
+        hints, ragged, shape = _hints(field), _is_list(field.type), []
+        kind = field.type.value_type if ragged else field.type
+        while types.is_fixed_size_list(kind):
+            shape.append(kind.list_size)
+            kind = kind.value_type
+        if b"list" in hints or 0 in shape or not (types.is_integer(kind) or types.is_floating(kind)):
+            return None
+        dtype = BFLOAT16 if b"bfloat16" in hints and kind.bit_width == 16 else number_dtype(kind)
+        return cls(dtype, tuple(shape), ragged, b"plain" in hints)
+
+    def column(self, data: Any, offsets: Indices | None) -> Column:
+        """From a buffer of values and, if the rows are ragged, their bounds in steps, which start at 0."""
+        values = np.frombuffer(data, self.dtype).reshape(-1, *self.step_shape)
+        values = values if values.flags.aligned else values.copy()
+        return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)
+
+
+def mixed_rows(name: str, parts: Sequence[tuple[Any, Any]], first: int, count: int, limits: Limits) -> Rows:
+    """From each field with its values, which are a column already or an Arrow array that is yet to be validated."""
+    columns = {field.name: values for field, values in parts}
+    if sum([values.nbytes for _, values in parts]) > int(limits.sample):
+        for row in range(count):
+            size = sum(_row_bytes(values, row) for _, values in parts)
+            check_size(name, f"row {first + row}", size, limits)
+    if arrays := [(field, values) for field, values in parts if not isinstance(values, Fixed | Ragged)]:
+        fields, values = zip(*arrays, strict=True)
+        with as_damage(name, pa.ArrowException):
+            batch = pa.RecordBatch.from_arrays(list(values), schema=pa.schema(fields))
+            batch.validate(full=True)
+            columns.update(to_rows(name, batch, first, limits).columns)
+    return Rows(columns, counting(first, first + count))
+
+
+def _row_bytes(values: Any, row: int) -> int:
+    if isinstance(values, Ragged):
+        return values.take(np.array([row])).spanned_bytes
+    return int((values.values[row] if isinstance(values, Fixed) else values.slice(row, 1)).nbytes)
+
+
+def _copied(column: Column) -> Column:
+    if isinstance(column, Fixed):
+        return replace(column, values=column.values.copy())
+    return replace(column, chunks=[each.copy() for each in column.chunks]) if isinstance(column, Ragged) else column
+
+
+def _hints(field: Any) -> list[bytes]:
+    metadata = field.metadata or {}
+    hints: list[bytes] = metadata.get(HINT, b"").split()
+    extension = getattr(field.type, "extension_name", "").encode() or metadata.get(b"ARROW:extension:name")
+    return [*hints, b"tensor"] if extension == b"arrow.variable_shape_tensor" else hints
+
+
+def _column(array: Any, field: Any, limits: Limits) -> Column:
+    hints = _hints(field)
+    column = None if b"list" in hints else numeric_column(array, bfloat16=b"bfloat16" in hints)
+    if column is None:
+        return Objects(_values(array, field, limits))
+    return replace(column, plain=True) if b"plain" in hints else column
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(types.is_list(kind) or types.is_large_list(kind))
+
+
+def _is_tensor(kind: Any) -> bool:
+    return isinstance(kind, pa.FixedShapeTensorType)
+
+
+def _plain_layout(array: Any) -> Any:
+    """The same values without the wrappings that only save space or add a name."""
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType) and not _is_tensor(kind) and kind.extension_name != "arrow.uuid":
+        return array.storage.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else _plain_layout(array.storage)
+    if types.is_dictionary(kind) and not is_text(kind.value_type):
+        return _plain_layout(array.dictionary_decode())
+    if types.is_list_view(kind) or types.is_large_list_view(kind):
+        offsets = np.append(0, np.cumsum(array.value_lengths().fill_null(0).to_numpy(), dtype=np.int64))
+        return pa.LargeListArray.from_arrays(offsets, array.flatten(), mask=array.is_null())
+    return array
+
+
+def _members(array: Any) -> tuple[Any, Array]:
+    """The members of a list array's rows, and each row's bounds among them."""
+    if types.is_fixed_size_list(array.type):
+        size = array.type.list_size
+        return array.values.slice(array.offset * size, len(array) * size), np.arange(len(array) + 1) * size
+    offsets = offsets_of(array)
+    first = offsets.item(0)
+    return array.values.slice(first, offsets.item(-1) - first), offsets - first if first else offsets
+
+
+def _dense(array: Any) -> Array | None:
+    """The rows as one numpy array, if they are numbers of one shape without nulls."""
+    array = _plain_layout(array)
+    kind = array.type
+    if array.null_count:
+        return None
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return numbers(array)
+    if _is_tensor(kind):
+        if (flat := _dense(array.storage)) is None:
+            return None
+        axes = [0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))]
+        return np.ascontiguousarray(flat.reshape(len(array), *kind.shape).transpose(axes))
+    if not (types.is_fixed_size_list(kind) or _is_list(kind)):
+        return None
+    if types.is_fixed_size_list(kind):
+        size = kind.list_size
+        members = array.values.slice(array.offset * size, len(array) * size)
+    else:
+        members, offsets = _members(array)
+        size = len(members) // max(1, len(array))
+        if (np.diff(offsets) != size).any():
+            return None
+    values = _dense(members)
+    return None if values is None else values.reshape(len(array), size, *values.shape[1:])
+
+
+def numeric_column(array: Any, *, bfloat16: bool = False) -> Fixed | Ragged | None:
+    """None unless the rows are numbers, or arrays that differ in their first axis alone, without nulls."""
+    array = _plain_layout(array)
+    if array.null_count:
+        return None
+    if _is_list(array.type):
+        members, offsets = _members(array)
+        if (steps := _dense(members)) is None:
+            return None
+        return Ragged.from_offsets(steps.view(BFLOAT16) if bfloat16 else steps, offsets)
+    if (values := _dense(array)) is None:
+        return None
+    return Fixed(values.view(BFLOAT16) if bfloat16 else values)
+
+
+def python_values(array: Any) -> list[Any]:
+    values: list[Any]
+    if is_text(array.type):
+        values = texts(array)
+    elif types.is_dictionary(array.type):
+        words = [*python_values(array.dictionary), None]
+        indices = np.where(presence(array), numbers(array.indices).astype(np.int64), -1)
+        values = list(map(words.__getitem__, indices.tolist()))
+    elif types.is_temporal(array.type):
+        values = list(map(_moment, array))
+    else:
+        values = array.to_pylist()
+    return values
+
+
+def _moment(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):  # finer than a microsecond, or outside Python's years
+        kind = scalar.type
+        unit: Any = getattr(kind, "unit", "D" if types.is_date32(kind) else "ms")
+        return (np.datetime64 if types.is_timestamp(kind) or types.is_date(kind) else np.timedelta64)(
+            scalar.value, unit
+        )
+
+
+def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...] = ()) -> list[Any]:
+    """Each row as a user's function should see it."""
+    hints = (*inherited, *_hints(field))
+    array = _plain_layout(array)
+    kind = array.type
+    if b"json" in hints:
+        return [text and json_values.parse(text.encode(), limits) for text in python_values(array)]
+    if array.null_count and (types.is_nested(kind) or types.is_primitive(kind) or _is_tensor(kind)):
+        if array.null_count == len(array):
+            return [None] * len(array)
+        present = iter(_values(array.drop_null(), field, limits, inherited))
+        return [next(present) if there else None for there in presence(array).tolist()]
+    if b"list" not in hints and (column := numeric_column(array, bfloat16=b"bfloat16" in hints)) is not None:
+        return replace(column, plain=b"plain" in hints).tolist()
+    if b"tensor" in hints:
+        return _tensors(array, field, hints)
+    if types.is_struct(kind):
+        members = [_values(member, child, limits) for member, child in zip(array.flatten(), kind, strict=True)]
+        names = [child.name for child in kind]
+        return [dict(zip(names, row, strict=True)) for _, *row in zip(range(len(array)), *members, strict=True)]
+    if _is_list(kind) or types.is_fixed_size_list(kind):
+        flat, offsets = _members(array)
+        values = _values(flat, kind.value_field, limits, tuple(hint for hint in hints if hint != b"list"))
+        rows = [values[start:stop] for start, stop in pairwise(offsets.tolist())]
+        return rows if b"plain" in hints or b"list" in hints else list(map(_stacked, rows))
+    return python_values(array)
+
+
+def _stacked(row: list[Any]) -> Any:
+    """A row's value must not depend on the rows beside it, so one that could be an array is one."""
+    if not row or not all(isinstance(each, np.ndarray | np.number | int | float) for each in row):
+        return row
+    return np.array(row) if len({np.shape(each) for each in row}) == 1 else row
+
+
+def _tensors(array: Any, field: Any, hints: tuple[bytes, ...]) -> list[Array]:
+    data, shapes = numeric_column(array.field("data"), bfloat16=b"bfloat16" in hints), array.field("shape").to_pylist()
+    if data is None:
+        raise ValueError(f"a tensor in {field.name!r} holds nulls")
+    tensors = []
+    order = _permutation(field)
+    for values, shape in zip(data.tolist(), shapes, strict=True):
+        if b"complex" in hints:
+            values = values.view(f"c{2 * values.itemsize}")
+        if math.prod(shape) != len(values):
+            raise ValueError(f"a tensor in {field.name!r} has {len(values)} values for the shape {shape}")
+        tensors.append(values.reshape(shape).transpose(order).copy() if order else values.reshape(shape))
+    return tensors
+
+
+def _permutation(field: Any) -> list[int] | None:
+    # pyarrow has no class for this extension type, but writes its parameters into a serialised schema.
+    stored = pa.schema([field]).serialize().to_pybytes()
+    _, found, rest = stored.partition(b'"permutation":')
+    return json.loads(rest[: rest.index(b"]") + 1]) if found else None

@@ -1,0 +1,144 @@
+"""Arrow IPC files (Feather). A record batch is a unit."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamload.errors import ShardError
+from streamload.formats.arrow.batches import HUGE, BatchDecoder
+from streamload.formats.arrow.messages import BATCH, MAGIC, Batch, Block, parse_footer, parse_message
+from streamload.formats.arrow.slices import sliced_chunks
+from streamload.formats.arrow.stream import ArrowStreamReader
+from streamload.formats.damage import as_damage, damaged
+from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.spans import TAIL, is_single, merged, read_footer
+from streamload.storage.file import Bytes, File, Range
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    block: Block
+    first: int
+    rows: int
+    decoded: int
+    ranges: list[Range]
+    metadata: bytes | None
+    """None where the ranges are the whole message."""
+    batch: Batch | None = None
+
+
+def _batch(metadata: Bytes, block: Block) -> Batch:
+    message = parse_message(metadata)
+    if message.kind != BATCH or message.batch is None or message.body > block.stop - block.body:
+        raise ValueError("its footer points at something that is not a record batch")
+    return message.batch
+
+
+class ArrowReader(Reader):
+    """Files and streams share the suffix `.arrow`. A stream gives one unit, whose rows are not counted.
+
+    `Shard.info` may list the rows and decoded bytes of each batch, which spares reading their metadata.
+    """
+
+    indexed = True
+
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self._name, self._options = file.name, options
+        self._stream: Reader | None = None
+        tail = file.read(max(0, file.size - TAIL), file.size)
+        if file.size < 18 or tail[-len(MAGIC) :] != MAGIC:
+            head = bytes(tail[:6] if len(tail) == file.size else file.read(0, 6))
+            if head == MAGIC:
+                raise damaged(file.name, "it does not end with Arrow's footer")
+            if head.startswith(b"FEA1"):
+                raise ShardError(f"{file.name} is Feather version 1; save it again as version 2, which is Arrow IPC")
+            self._stream = ArrowStreamReader(shard, file, sidecars, options)
+            self.units = self._stream.units
+            return
+        with as_damage(file.name, pa.ArrowException):
+            footer = parse_footer(read_footer(file, tail, 4 + len(MAGIC)), file.size)
+            self._decoder = BatchDecoder(file.name, footer.schema, options)
+            self._dictionaries = [(block.start, block.stop) for block in footer.dictionaries]
+            if shard.info and self._decoder.everything and not self._dictionaries:
+                self._places = _recorded(footer.batches, shard.info)
+            else:
+                self._places = self._indexed(footer.batches, file)
+        self.units = [self._unit(place) for place in self._places]
+
+    def _indexed(self, blocks: list[Block], file: File) -> list[_Place]:
+        places, first = [], 0
+        found = file.read_many([(each.start, each.body) for each in blocks])
+        for block, metadata in zip(blocks, map(bytes, found), strict=True):
+            batch = _batch(metadata, block)
+            needed, decoded = self._decoder.needs(batch, block.stop - block.body)
+            ranges = [(block.body + start, block.body + stop) for start, stop in needed]
+            if batch.rows:
+                places.append(_Place(block, first, batch.rows, decoded, ranges, metadata, batch))
+            first += batch.rows
+        return places
+
+    def _unit(self, place: _Place) -> Unit:
+        size = place.block.stop - place.block.start
+        if is_single(place.decoded, place.rows, self._options):
+            return Unit(place.rows, size, merged([*self._dictionaries, *place.ranges]), single=True)
+        if self._decoder.reads_in_slices(place.decoded):
+            return Unit(place.rows, size, held=min(place.decoded, HUGE))
+        return Unit(
+            place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < HUGE else (), held=place.decoded
+        )
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        if self._stream is not None:
+            yield from self._stream.chunks(unit, file)
+        elif self.units[unit].single:
+            yield Chunk(1.0, partial(self._decode, self._places[unit], file))
+        elif self._decoder.reads_in_slices((place := self._places[unit]).decoded):
+            with as_damage(self._name, pa.ArrowException):
+                block = place.block
+                batch = place.batch or _batch(file.read(block.start, block.body), block)
+                yield from sliced_chunks(
+                    self._decoder, batch, file, block.body, place.first, place.decoded, self._options
+                )
+        else:
+            yield from self._decoder.slices(self._read(place, file)[0], place.first, place.decoded)
+
+    def _decode(self, place: _Place, file: File) -> Rows:
+        table, backing = self._read(place, file)
+        return self._decoder.rows(table, place.first, backing)
+
+    def _read(self, place: _Place, file: File) -> tuple[Any, int]:
+        """The batch, and the size of the memory that its buffers share."""
+        block = place.block
+        dictionaries, pieces = file.read_many(self._dictionaries), file.read_many(place.ranges)
+        with as_damage(self._name, pa.ArrowException):
+            metadata: Bytes | None = place.metadata
+            if metadata is None:
+                message = memoryview(pieces[0])
+                metadata, body = message[: block.body - block.start], message[block.body - block.start :]
+            elif place.ranges == [(block.body, block.stop)]:
+                body = memoryview(pieces[0])
+            else:
+                # The pages of the other columns are never touched, so they take no memory.
+                body = np.zeros(block.stop - block.body, np.uint8).data
+                for (start, stop), piece in zip(place.ranges, pieces, strict=True):
+                    body[start - block.body : stop - block.body] = memoryview(piece).cast("B")
+            batch = place.batch or _batch(metadata, block)
+            self._decoder.check_claims(batch, body)
+            table = self._decoder.read([*dictionaries, metadata, body])
+            if table.num_rows != place.rows:
+                raise ValueError(f"a record batch has {table.num_rows} rows in place of {place.rows}")
+        return table, 0 if batch.codec else len(body)
+
+
+def _recorded(blocks: list[Block], batches: Sequence[tuple[int, int]]) -> list[_Place]:
+    if len(blocks) != len(batches):
+        raise ValueError(f"it has {len(blocks)} record batches, and the manifest says {len(batches)}")
+    places, first = [], 0
+    for block, (rows, decoded) in zip(blocks, batches, strict=True):
+        places.append(_Place(block, first, rows, decoded, [(block.start, block.stop)], None))
+        first += rows
+    return places

@@ -1,0 +1,48 @@
+"""The formats by name, and which one a file's name stands for."""
+
+from functools import lru_cache
+
+from streamload.formats import compression
+from streamload.formats.arrow.file import ArrowReader
+from streamload.formats.jsonl.file import JsonlReader
+from streamload.formats.mds.file import MdsReader
+from streamload.formats.parquet.file import ParquetReader
+from streamload.formats.reader import Reader
+from streamload.formats.tar.file import TarReader
+from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.formats.tokens.megatron import MegatronReader
+
+TOKEN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
+READERS: dict[str, type[Reader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "jsonl": JsonlReader,
+    "tar": TarReader,
+    "megatron": MegatronReader,
+    "mds": MdsReader,
+    "npy": FlatArrayReader,
+    "llm.c": FlatArrayReader,
+    **dict.fromkeys(TOKEN_DTYPES, FlatArrayReader),
+}
+_WRAPPERS = frozenset([*compression.SUFFIXES, "br", "snappy"])
+_SUFFIXES = {
+    **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "arrows", "feather", "ipc", "arrow_file", "stream"], "arrow"),
+    **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "ldjson"], "jsonl"),
+    **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz", "tbz2"], "tar"),
+    **{each: each for each in ("mds", "npy", "bin", "idx", "json")},
+}
+
+
+def kind_of(name: str) -> str | None:
+    """A format, or the suffix where that does not tell enough: "bin", "idx" or "json"."""
+    rest, _, last = name.rpartition(".")
+    return _kind(rest.rpartition(".")[2], last) if last in _WRAPPERS or not last.islower() else _SUFFIXES.get(last)
+
+
+@lru_cache(maxsize=256)
+def _kind(inner: str, last: str) -> str | None:
+    inner, last = inner.lower(), last.lower()
+    if last in _SUFFIXES or last not in _WRAPPERS:
+        return _SUFFIXES.get(last)
+    return "jsonl" if inner == "json" else _SUFFIXES.get(inner)

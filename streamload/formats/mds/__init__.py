@@ -1,0 +1,1 @@
+"""MosaicML Streaming's MDS shards."""

@@ -1,0 +1,129 @@
+"""WebDataset's tar archives: neighbouring files with one name and different suffixes are a sample."""
+
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects
+from streamload.errors import ShardError
+from streamload.formats.content import Content, whole_stream
+from streamload.formats.damage import BadSamples, as_damage, check_size, too_large
+from streamload.formats.npy_arrays import parse_arrays
+from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.tar import fields as tar_fields
+from streamload.formats.tar.headers import BLOCK, members, walk
+from streamload.formats.tar.samples import Samples, SeenKeys, group
+from streamload.storage.file import File
+
+KEY = "__key__"
+_PASSED_OVER = 1 << 26
+"""Room for the headers, folders and hidden files among one sample's members."""
+
+
+class TarReader(Reader):
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self._name, self._options = file.name, options
+        self.units = [whole_stream(file, options)]
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        seen, first, share = SeenKeys(), 0, 0.0
+        with Content(file, self._options) as content, as_damage(self._name):
+            while share < 1:
+                data, samples = self._cut(content)
+                if (key := seen.add(samples)) is not None:
+                    raise ShardError(
+                        f"{self._name}: the files of the sample {key!r} lie apart, and must be next to each other. "
+                        "Repack it with `tar --sort=name`"
+                    )
+                share = content.share()
+                yield Chunk(share, partial(self._decode, data, samples, first))
+                first += len(samples.keys)
+
+    def _cut(self, content: Content) -> tuple[Array, Samples]:
+        """Takes whole samples. The last one seen is left, since more of its members may follow."""
+        found: list[int] = []
+        position, reach = 0, self._options.block_bytes
+        while True:
+            if not content.fill(max(reach, position) + BLOCK) and len(content) < position + BLOCK:
+                raise EOFError("it ends without tar's closing blocks")
+            stop = min(max(reach, position + 1), len(content) - BLOCK + 1)
+            position, size = walk(content.buffer, content.start, position, stop, found)
+            seen = members(np.frombuffer(content.peek(len(content)), np.uint8), found, content.taken)
+            samples = group(seen)
+            if size is None:
+                data = np.frombuffer(content.take(position), np.uint8)
+                _finish(content)
+                return data, samples
+            if (count := len(samples.keys) - 1) > 0:
+                # Headers that give a long name come before their member, so the cut is after the previous one.
+                last = np.searchsorted(samples.sample, count) - 1
+                end = int(samples.starts[last] + samples.sizes[last] + BLOCK - 1) // BLOCK * BLOCK
+                return np.frombuffer(content.take(end), np.uint8), samples.head(count)
+            what = f"sample {samples.keys[0]!r}" if samples.keys else "a member"
+            check_size(
+                self._name, what, max(size, int(samples.sizes.sum()), position - _PASSED_OVER), self._options.limits
+            )
+            if not samples.keys and len(seen.starts) > 1:  # nothing but files that are passed over
+                end = int(seen.starts[-2] + seen.sizes[-2] + BLOCK - 1) // BLOCK * BLOCK
+                return np.frombuffer(content.take(end), np.uint8), samples
+            reach = position + max(self._options.block_bytes // 4, BLOCK * len(found))
+
+    def _decode(self, data: Array, samples: Samples, first: int) -> Rows:
+        count, asked, limits = len(samples.keys), self._options.columns, self._options.limits
+        bad = BadSamples(self._name, self._options)
+        for row in np.flatnonzero(np.bincount(samples.sample, samples.sizes) > int(limits.sample)).tolist():
+            bad.report(row, f"sample {samples.keys[row]!r}", too_large(limits))
+        columns: dict[str, Column] = {}
+        for name in [KEY, *samples.fields] if asked is None else asked:
+            if name == KEY and count:
+                columns[name] = Objects(samples.keys)
+            elif name in samples.fields and len(own := np.flatnonzero(samples.field == samples.fields.index(name))):
+                columns[name] = self._column(name, data, samples, own, bad)
+        return bad.without(columns, np.arange(first, first + count))
+
+    def _column(self, name: str, data: Array, samples: Samples, own: Indices, bad: BadSamples) -> Column:
+        rows, starts, sizes = samples.sample[own], samples.starts[own], samples.sizes[own]
+        repeated = rows[1:][rows[1:] == rows[:-1]].tolist()
+        for row in repeated:
+            bad.report(row, f"sample {samples.keys[row]!r}", f"it has two files for the field {name!r}")
+        suffix, complete = tar_fields.suffix_of(name), len(rows) == len(samples.keys) and not repeated
+        if complete and suffix == "npy" and (column := parse_arrays(data, starts, sizes)) is not None:
+            return column
+        if complete and suffix in tar_fields.INTEGER and (column := _integers(data, starts, sizes)) is not None:
+            return column
+        view, spans = data.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        if complete and suffix not in tar_fields.DECODED and not self._options.allow_pickle:
+            return Objects([view[start:stop].tobytes() for start, stop in spans])
+        values: list[Any] = [MISSING] * len(samples.keys)
+        for row, (start, stop) in zip(rows.tolist(), spans, strict=True):
+            try:
+                values[row] = tar_fields.decode(name, view[start:stop], self._options)
+            except tar_fields.FAILURES as error:
+                bad.report(row, f"member {samples.keys[row] + '.' + name!r}", error)
+        return Objects(values)
+
+
+def _integers(data: Array, starts: Indices, sizes: Indices) -> Fixed | None:
+    """None unless each member is a few digits and nothing else."""
+    if sizes.min() < 1 or sizes.max() > 18:
+        return None
+    places = np.arange(sizes.max())
+    digits = (data[(starts + sizes - 1)[:, None] - places] - np.uint8(ord("0"))) * (places < sizes[:, None])
+    return Fixed(digits @ 10**places, plain=True) if digits.max() < 10 else None
+
+
+def _finish(content: Content) -> None:
+    """The walk stopped at something that is no header. Two blocks of zeros, and only zeros after them, are the end."""
+    end = content.taken
+    while content.fill(1):
+        if np.frombuffer(content.take(len(content)), np.uint8).any():
+            if not end:
+                raise ValueError("it does not start as a tar archive does")
+            raise ValueError(
+                f"there is no tar header at byte {end}, but more data follows. "
+                "If archives were joined with `cat`, join them with `tar --concatenate`"
+            )
+    if content.taken - end < 2 * BLOCK:
+        raise EOFError("it ends without tar's closing blocks")

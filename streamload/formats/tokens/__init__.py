@@ -1,0 +1,1 @@
+"""Files of raw tokens or arrays."""

@@ -1,0 +1,118 @@
+"""Files that are one array: flat token files (nanoGPT, llm.c) and `.npy`."""
+
+import math
+import struct
+from collections.abc import Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+from streamload.data.columns import Array, Column, Fixed, Objects, Ragged, is_numeric
+from streamload.errors import ShardError
+from streamload.formats import npy_arrays
+from streamload.formats.compression import named_codec
+from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
+from streamload.formats.npy_arrays import Header, native
+from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.storage.file import File, Range
+
+TOKENS = "tokens"
+_LLMC_HEADER = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+
+
+def _header(file: File, dtype: str | None) -> Header:
+    head = bytes(file.read(0, _LLMC_HEADER))
+    refuse_pointer(file.name, head)
+    if codec := named_codec(file.name):
+        raise ShardError(f"{file.name} is compressed with {codec}, and a flat array is read in place; unpack it")
+    if head.startswith(npy_arrays.MAGIC):
+        size = npy_arrays.header_size(head)
+        return npy_arrays.parse_header(head if size <= len(head) else file.read(0, size))
+    magic, version, count = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
+    if stored := _LLMC_DTYPES.get((magic, version)):
+        return Header(np.dtype(stored), (count,), False, _LLMC_HEADER)
+    if dtype is None:
+        raise ShardError(
+            f"{file.name} has no header of .npy or llm.c, and no Megatron .idx lies beside it. "
+            "If it is bare tokens, give their type: format='uint16' or the like"
+        )
+    if file.size % (width := np.dtype(dtype).itemsize):
+        raise damaged(file.name, f"its {file.size} bytes are not a whole number of {dtype} tokens")
+    return Header(np.dtype(dtype).newbyteorder("<"), (file.size // width,), False, 0)
+
+
+class FlatArrayReader(Reader):
+    """One axis is one sequence. With more, or with named fields, the first axis counts rows.
+
+    `Shard.info` is the dtype of a file that has no header.
+    """
+
+    indexed = True
+
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        with as_damage(file.name):
+            self._header = header = _header(file, shard.info)
+        if header.dtype.hasobject or not header.shape or not header.dtype.itemsize:
+            raise ShardError(
+                f"{file.name} holds {'a single value' if not header.shape else 'pickled objects'}, not rows"
+            )
+        if file.size != header.size + header.nbytes:
+            raise damaged(file.name, f"it has {file.size} bytes, and its header says {header.size + header.nbytes}")
+        self._names = select(file.name, header.dtype.names or [TOKENS], options)
+        self._sequence = len(header.shape) == 1 and is_numeric(header.dtype)
+        self._step = math.prod(header.shape[1:]) * header.dtype.itemsize
+        length = header.shape[0]
+        self.sequence_length = length if self._sequence else None
+        if self._sequence:
+            self._spans = _slices(length, self._step, options)
+            largest = max((stop - start for start, stop in self._spans), default=0) * self._step
+            check_size(
+                file.name, "its one sequence (windows and split packing read it in parts)", largest, options.limits
+            )
+        else:
+            check_size(file.name, "a row", self._step, options.limits)
+            if length and not self._step:
+                raise ShardError(f"{file.name} has the shape {header.shape}, so its rows hold nothing")
+            rows = max(1, options.block_bytes // max(1, self._step))
+            self._spans = [(start, min(start + rows, length)) for start in range(0, length, rows)]
+        self.units = [self._unit(start, stop) for start, stop in self._spans]
+
+    def _unit(self, start: int, stop: int) -> Unit:
+        ranges = () if self._header.fortran else self._ranges(start, stop)
+        return Unit(1 if self._sequence else stop - start, (stop - start) * self._step, ranges, single=True)
+
+    def _ranges(self, start: int, stop: int) -> list[Range]:
+        header, item = self._header, self._header.dtype.itemsize
+        if not header.fortran:
+            return [(header.size + start * self._step, header.size + stop * self._step)]
+        columns = range(header.size, header.size + header.nbytes, header.shape[0] * item)
+        return [(column + start * item, column + stop * item) for column in columns]
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        yield Chunk(1.0, partial(self._decode, unit, file))
+
+    def _decode(self, unit: int, file: File) -> Rows:
+        (start, stop), header = self._spans[unit], self._header
+        pieces = file.read_many(self._ranges(start, stop))
+        values = np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), header.dtype)
+        values = values.reshape((stop - start, *header.shape[1:]), order="F" if header.fortran else "C")
+        if self._sequence:
+            tokens = Ragged.from_offsets(native(values), np.array([0, len(values)]))
+            return Rows(dict.fromkeys(self._names, tokens), np.array([unit]))
+        with as_damage(file.name):
+            columns = {name: _column(values[name] if header.dtype.names else values) for name in self._names}
+        return Rows(columns, np.arange(start, stop))
+
+
+def _column(values: Array) -> Column:
+    return Fixed(native(values)) if is_numeric(values.dtype) else Objects(values.tolist())
+
+
+def _slices(length: int, width: int, options: ReadOptions) -> list[Range]:
+    if options.slices is None or not length:
+        return [(0, length)] if length else []
+    multiple, overlap = options.slices
+    step = max(1, options.block_bytes // width // multiple) * multiple
+    last = max(1, (length - overlap) // step) - 1
+    return [*((row * step, (row + 1) * step + overlap) for row in range(last)), (last * step, length)]

@@ -1,0 +1,1 @@
+"""What `Writer` stores beside and inside its shards, and how that is read back."""

@@ -1,0 +1,97 @@
+"""Finds the numbers and arrays among Python values."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamload.data.columns import BFLOAT16, Array, Column, Fixed, Objects, Ragged, common_dtype, is_numeric
+from streamload.kernels.integers import join_integer_lists
+
+_NUMBERS = {int, float, bool}
+
+
+def as_array(value: Any) -> Array | None:
+    """A number, tensor or rectangular list of numbers as an array, and None for anything else."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided:
+            return None
+        if value.dtype == torch.bfloat16:
+            return np.asarray(value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16))
+        return np.asarray(value.numpy(force=True))
+    if isinstance(value, list | tuple):
+        if value and isinstance(value[0], torch.Tensor):
+            value = [as_array(member) for member in value]
+        elif value and isinstance(value[0], str | bytes | dict):
+            return None
+    elif not isinstance(value, np.ndarray | np.generic | int | float | complex):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    if not is_numeric(array.dtype):
+        return None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def is_untyped(value: Any) -> bool:
+    """An empty list, which fits arrays of any dtype and shape."""
+    return isinstance(value, list | tuple) and not value
+
+
+def as_arrays(values: Sequence[Any]) -> list[Array] | None:
+    """The values as arrays of one dtype, or None if one of them is no array."""
+    alike = set(map(type, values)) == {np.ndarray} and len(set(map(attrgetter("dtype"), values))) == 1
+    if alike and as_array(values[0]) is values[0]:  # Nothing to convert in one, so nothing in any.
+        return list(values)
+    arrays = []
+    for value in values:
+        if (array := as_array(value)) is None:
+            return None
+        arrays.append(array)
+    typed = [array for array, value in zip(arrays, values, strict=True) if array.size or not is_untyped(value)]
+    dtypes = {array.dtype for array in typed}
+    if len(typed) == len(arrays) and len(dtypes) == 1:
+        return arrays
+    dtype = common_dtype(dtypes) if dtypes else np.dtype(np.int64)
+    empty = np.empty((0, *(typed[0].shape[1:] if typed else ())), dtype)
+    return [empty if is_untyped(v) else array.astype(dtype) for array, v in zip(arrays, values, strict=True)]
+
+
+def infer(column: Column) -> Column:
+    """`Fixed` for numbers, `Ragged` for arrays that differ in their first axis alone, else the column itself."""
+    if not isinstance(column, Objects) or not column.values:
+        return column
+    values = column.values
+    kinds = set(map(type, values))
+    if kinds <= _NUMBERS:
+        numbers = _numbers(values, kinds)
+        return column if numbers is None else Fixed(numbers, plain=True)
+    if kinds == {list}:
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if not lengths.any():
+            return column
+        if (numbers := join_integer_lists(values, lengths)) is None:
+            flat = list(chain.from_iterable(values))
+            if (inner := set(map(type, flat))) <= _NUMBERS and (numbers := _numbers(flat, inner)) is None:
+                return column
+        if numbers is not None:
+            return Ragged.from_lengths(numbers, lengths, plain=True)
+    if (column.nested and any(issubclass(kind, tuple) for kind in kinds)) or (arrays := as_arrays(values)) is None:
+        return column
+    shapes = {array.shape[1:] if array.ndim else None for array in arrays}
+    if len(shapes) > 1:
+        return column
+    return Fixed(np.array(arrays)) if None in shapes else Ragged.from_arrays(arrays, plain=kinds == {list})
+
+
+def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
+    dtype = np.float64 if float in kinds else np.int64 if int in kinds else np.bool_
+    with suppress(OverflowError):  # An integer beyond int64 stays as it was written.
+        return np.fromiter(values, dtype, len(values))
+    return None

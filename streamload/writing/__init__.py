@@ -1,0 +1,1 @@
+"""Writes samples to shards."""

@@ -1,0 +1,142 @@
+"""States and folders that a release saved still mean what they meant. `save.py` tells how they were made."""
+
+import dataclasses
+import json
+import shutil
+import tarfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import streamload as sl
+from streamload.cli import main
+from tests.checkpoint.released.cases import CASES, WRITER_FORMATS, WRITTEN, exact, summary
+
+HERE = Path(__file__).parent
+
+
+def references_of(path):
+    with tarfile.open(path) as archive:
+        return json.load(archive.extractfile(archive.next()))["cases"]
+
+
+RELEASES = {path.name.removesuffix(".tar.xz"): references_of(path) for path in sorted(HERE.glob("*.tar.xz"))}
+SAVED = [(release, name) for release, references in RELEASES.items() for name in references]
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    for release in RELEASES:
+        with tarfile.open(HERE / f"{release}.tar.xz") as archive:
+            for member in archive:
+                (path := folder / release / member.name).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(archive.extractfile(member).read())
+    return folder
+
+
+def restore(unpacked, release, name):
+    return summary(CASES[name].rest(unpacked / release, RELEASES[release][name]["states"]))
+
+
+# Two tests look at each restore, and one run serves both.
+restored = cache(restore)
+
+
+def test_every_case_has_a_reference_and_every_reference_a_case():
+    assert {name for _, name in SAVED} == CASES.keys()
+
+
+@pytest.mark.parametrize(("release", "name"), SAVED)
+def test_a_released_state_gives_the_samples_that_were_left(unpacked, release, name):
+    """No release may change this, even one that corrects the order."""
+    assert restored(unpacked, release, name)["samples"] == RELEASES[release][name]["samples"]
+
+
+@pytest.mark.parametrize(("release", "name"), SAVED)
+def test_a_released_state_gives_the_same_batches_in_the_same_order(unpacked, release, name):
+    got, expected = restored(unpacked, release, name), RELEASES[release][name]
+    assert got["order"] == expected["order"]
+    assert got["values"] == expected["values"]
+
+
+def test_a_state_of_version_1_resumes_as_it_did_when_it_was_saved():
+    saved = json.loads((HERE / "state-version-1.json").read_text())
+    rows = [{"id": i, "tokens": [i] * (1 + i * 7 % 11)} for i in range(150)]
+    data = sl.mix([rows[:100], rows[100:]], weights=[2, 1])
+    loader = sl.Loader(data, sampler=sl.BucketSampler("tokens", batch_size=4), shuffle=True, pool=6000)
+    loader.load_state_dict(saved["state"])
+    assert [i for batch in loader for i in batch["id"].tolist()] == saved["rest"]
+
+
+def samples_in(folder):
+    with sl.Loader(sl.read(folder), batch_size=64, collate=list) as loader:
+        return [sample for batch in loader for sample in batch]
+
+
+@pytest.mark.parametrize("format", WRITER_FORMATS)
+@pytest.mark.parametrize("release", RELEASES)
+class TestAFolderFromAReleasedWriter:
+    def test_holds_exactly_the_written_samples(self, unpacked, release, format):
+        samples = samples_in(unpacked / release / f"written-{format}")
+        if format == "tar":  # A tar adds a key to each sample, and a suffix to most fields.
+            samples = [
+                {name.split(".")[0]: value for name, value in each.items() if name != "__key__"} for each in samples
+            ]
+        assert exact(samples) == exact(WRITTEN)
+
+    def test_passes_its_checksums(self, unpacked, release, format):
+        result = CliRunner().invoke(main, ["verify", "--json", str(unpacked / release / f"written-{format}")])
+        expected = {"ok": True, "shards": 3, "with_checksums": 3, "rows": len(WRITTEN)}
+        assert expected.items() <= json.loads(result.stdout).items()
+
+    def test_fails_its_checksums_once_a_byte_is_changed(self, unpacked, release, format, tmp_path):
+        folder = shutil.copytree(unpacked / release / f"written-{format}", tmp_path / "changed")
+        shard = min(folder.glob("part-*"))
+        data = bytearray(shard.read_bytes())
+        data[len(data) // 2] ^= 1
+        shard.write_bytes(data)
+        with pytest.raises(sl.ShardError, match=f"{shard.name}.*checksum"):
+            samples_in(folder)
+
+
+def change(monkeypatch, what):
+    """This is all that these tests know of the internals. When that code moves, follow it here."""
+    from streamload.epoch import pools
+    from streamload.epoch import stream as feed
+    from streamload.formats.jsonl import file as jsonl
+
+    def larger_blocks(*arguments, real=feed._settings, **options):
+        settings = real(*arguments, **options)
+        return dataclasses.replace(settings, block_bytes=settings.block_bytes * 13 // 10)
+
+    changes = {
+        "block size": (feed, "_settings", larger_blocks),
+        "jsonl chunk size": (jsonl, "_LARGEST_CHUNK", jsonl._LARGEST_CHUNK * 3 // 4),
+        "first pool size": (pools, "_FIRST_POOL", pools._FIRST_POOL * 3 // 4),
+    }
+    monkeypatch.setattr(*changes[what])
+
+
+@pytest.mark.parametrize(
+    ("what", "name", "part"),
+    [
+        ("block size", "parquet, one large row group", "samples"),
+        ("block size", "arrow, a batch read in slices", "samples"),
+        ("block size", "jsonl.zst, text", "samples"),
+        ("block size", "list", "samples"),
+        ("block size", "written arrow", "samples"),
+        ("block size", "default pool, arrow", "samples"),
+        ("jsonl chunk size", "default pool, jsonl", "samples"),
+        ("first pool size", "default pool, arrow", "order"),
+    ],
+)
+def test_a_change_to_a_size_that_states_depend_on_is_noticed(unpacked, monkeypatch, what, name, part):
+    change(monkeypatch, what)
+    try:
+        got = restore(unpacked, "0.1.0", name)[part]
+    except sl.StateError:  # The loader may notice by itself, which fails the tests above as well.
+        got = None
+    assert got != RELEASES["0.1.0"][name][part]

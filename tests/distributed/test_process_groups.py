@@ -1,0 +1,96 @@
+import json
+from collections import Counter
+
+import pytest
+
+import streamload as sl
+from tests import cases
+from tests.distributed.launch import results
+from tests.support import batches, contents, through_json
+
+NAMES = ["filter", "token budget", "jsonl.zst", "parquet", "pack split", "episode windows", "skipping map", "group"]
+NAMES += ["stateful iterable", "many streams", "skipped damage", "balanced", "mix", "steps"]
+EXACT = [name for name in NAMES if name not in cases.INEXACT]
+pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("process groups")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def three(folder):
+    return results("job_cases.py", 3, folder, "first", *NAMES)
+
+
+@pytest.fixture(scope="module")
+def four(folder, three):
+    (folder / "states.json").write_text(json.dumps({name: three[0][f"{name}/fill"]["state"] for name in NAMES}))
+    return results("job_cases.py", 4, folder, "resized")
+
+
+@pytest.fixture(scope="module")
+def everything(folder):
+    made = cases.build(folder / "alone")
+    return lambda name: contents(through_json(batches(sl.Loader(made[name]()[0], **made[name]()[1]))))
+
+
+def without_repeats(ranks):
+    """Filling repeats whole batches."""
+    return list({json.dumps(batch): batch for own in ranks for batch in own}.values())
+
+
+@pytest.mark.parametrize("name", [f"{name}/fill" for name in NAMES] + [f"{name}/drop" for name in NAMES[:4]])
+def test_ranks_take_equal_steps_and_rank_0s_state_restores_them_all(three, name):
+    assert len({len(rank[name]["whole"]) for rank in three}) == 1
+    for rank in three:
+        assert rank[name]["rest"] == rank[name]["whole"][3:]
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_filling_loses_no_sample(three, everything, name):
+    assert contents(without_repeats(rank[f"{name}/fill"]["whole"] for rank in three)) == everything(name)
+
+
+@pytest.mark.parametrize("name", NAMES[:4])
+def test_stats_count_what_equal_steps_drop_and_repeat(three, everything, name):
+    total = everything(name).total()
+    fill, drop = ([rank[f"{name}/{uneven}"]["stats"] for rank in three] for uneven in ("fill", "drop"))
+    assert sum(stats["rows"] - stats["repeated"] for stats in fill) == total
+    assert sum(stats["rows"] + stats["dropped"] for stats in drop) == total
+    assert contents(batch for rank in three for batch in rank[f"{name}/drop"]["whole"]) <= everything(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_rank_0s_state_gives_the_rest_of_the_epoch_on_more_ranks(three, four, everything, name):
+    assert len({len(rank[name]) for rank in four}) == 1
+    if name in EXACT:
+        given = [rank[f"{name}/fill"]["whole"][:3] for rank in three] + [rank[name] for rank in four]
+        assert contents(without_repeats(given)) == everything(name)
+
+
+def test_a_loader_built_before_the_process_group_finds_it(three):
+    assert all(rank["early"] == rank["token budget/fill"]["whole"] for rank in three)
+
+
+def test_the_state_survives_a_distributed_checkpoint(three):
+    assert all(rank["checkpoint"]["rest"] == rank["checkpoint"]["whole"][3:] != [] for rank in three)
+
+
+def test_ranks_without_data_repeat_another_ranks_batches(three):
+    ids = [Counter(i for batch in rank["lopsided"]["fill"] for i in batch["id"][2]) for rank in three]
+    assert ids[0] == ids[1] == ids[2] == Counter(range(100, 130))
+
+
+def test_an_epoch_that_drop_empties_is_an_error_on_every_rank(three):
+    assert all("without a batch" in rank["lopsided"]["drop"] for rank in three)
+
+
+def test_a_silent_peer_is_an_error_that_names_it(three):
+    assert "rank 1, 2 did not reach step 1 within 0.5 s" in three[0]["silent"]
+
+
+def test_peers_in_other_groups_get_the_same_batches(four, everything):
+    assert four[0]["groups"] == four[1]["groups"] != four[2]["groups"] == four[3]["groups"]
+    assert contents(without_repeats([four[0]["groups"], four[2]["groups"]])) == everything("filter")

@@ -1,0 +1,32 @@
+import psutil
+import pytest
+
+from tests.distributed.launch import results, torchrun
+from tests.support import eventually, samples, write
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def test_a_job_killed_with_sigkill_resumes_to_the_same_weights(tmp_path):
+    data = write(tmp_path / "data", samples(300), "jsonl.zst")
+    for name in ("unbroken", "killed"):
+        (tmp_path / name).mkdir()
+    unbroken = results("job_kill.py", 2, tmp_path / "unbroken", data)
+    job = torchrun("job_kill.py", 2, tmp_path / "killed", data, 10)
+    eventually((tmp_path / "killed" / "standing").exists, 120)
+    for process in [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]:
+        process.kill()
+    job.communicate()
+    resumed = results("job_kill.py", 2, tmp_path / "killed", data)
+    assert resumed[0]["first_step"] == 8
+    assert resumed[0]["weights"] == resumed[1]["weights"] == unbroken[0]["weights"]
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "huggingface"])
+def test_a_trainer_resumes_from_its_own_checkpoint_with_the_same_samples(trainer, tmp_path):
+    ranks = results("job_trainers.py", 2, tmp_path, trainer)
+    assert {i for rank in ranks for batch in rank[0][0] for i in batch} == set(range(8, 64))
+    for rank in ranks:
+        for unbroken, resumed in rank:
+            for step, seen in resumed.items():
+                assert seen == unbroken[int(step) :] != [], step
