@@ -37,7 +37,7 @@ class Field:
         if isinstance(column, Fixed):
             self.types[_array_type(column.dtype, column.values.shape[1:], column.plain)] += len(column)
         elif isinstance(column, Ragged):
-            self.types[_array_type(column.dtype, ("*", *column.step_shape), column.plain)] += len(column)
+            self.types[_array_type(column.dtype, ("*", *column.element_shape), column.plain)] += len(column)
             self.lengths.append(column.lengths)
             self.paddable = True
         else:

@@ -12,7 +12,7 @@ from streamload.cli.source import Source
 from streamload.data.columns import MISSING
 from streamload.errors import FieldError
 from streamload.formats.discovery.discover import discover
-from streamload.formats.reader import Reader, ReadOptions, Rows, Shard
+from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.storage.file import Entry, File
 from streamload.storage.store import Session, Store
@@ -20,7 +20,7 @@ from streamload.storage.store import Session, Store
 
 @dataclass(frozen=True, slots=True)
 class OpenShard:
-    reader: Reader
+    reader: FormatReader
     file: File
 
     @property

@@ -24,7 +24,7 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
     dtypes = {}
     for name, column in columns.items():
         stored = np.dtype(np.int64) if name == "labels" and not holds(column.dtype, IGNORED_LABEL) else column.dtype
-        dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.step_shape))
+        dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.element_shape))
     shape, area = (sampler.batch_size, sampler.length), sampler.batch_size * sampler.length
     positions = np.arange(sampler.length, dtype=np.int64)
 
@@ -39,12 +39,12 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
         outputs: dict[Key, list[Any]] = {}
         for name, column in columns.items():
             spans = column.take(job.rows)
-            spans = replace(spans, starts=spans.starts + starts * spans.step, lengths=lengths)
-            buffer = job.delivery.buffer((total, *spans.step_shape), dtypes[name])
+            spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
+            buffer = job.delivery.buffer((total, *spans.element_shape), dtypes[name])
             job.copy(name, fields, spans, slots, buffer.array, pads[name].value)
             if name == "labels":
                 buffer.array[slots] = IGNORED_LABEL
-            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.step_shape)] * count)
+            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.element_shape)] * count)
         borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
         sizes = np.diff(borders)
         buffer = job.delivery.buffer((total,), positions.dtype)

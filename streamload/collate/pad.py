@@ -120,7 +120,7 @@ class Pad(Rule):
             column = fields.column(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
         spans = as_ragged(name, fields)
-        return self._bind_spans(name, fields, spans.dtype, spans.step_shape, lambda job: spans.take(job.rows))
+        return self._bind_spans(name, fields, spans.dtype, spans.element_shape, lambda job: spans.take(job.rows))
 
     def _bind_spans(
         self, name: Key, fields: Fields, stored: np.dtype[Any], step: Shape, select: Callable[[Job], Ragged]
@@ -233,21 +233,21 @@ class Concat(Pad):
             return self._bind_axes(name, fields, [np.concatenate(parts, self.axes[0]) for parts in samples])
         parts = [as_ragged(field, fields, numbers=True) for field in self.fields]
         for field, part in zip(self.fields, parts, strict=True):
-            if part.step_shape != parts[0].step_shape:
-                problem = f"its steps have the shape {part.step_shape}, and those of {self.fields[0]!r} have "
-                raise fields.error(field, 0, f"{problem}{parts[0].step_shape}, so Concat cannot join them")
+            if part.element_shape != parts[0].element_shape:
+                problem = f"its steps have the shape {part.element_shape}, and those of {self.fields[0]!r} have "
+                raise fields.error(field, 0, f"{problem}{parts[0].element_shape}, so Concat cannot join them")
         dtype = common_dtype({part.dtype for part in parts if part.lengths.any()} or {parts[0].dtype})
 
         def select(job: Job) -> Ragged:
             spans = [part.take(job.rows) for part in parts]
             offsets = np.append(0, np.cumsum(sum(part.lengths for part in spans)))
-            joined, slots = recycler.empty((int(offsets[-1]), *parts[0].step_shape), dtype), offsets[:-1]
+            joined, slots = recycler.empty((int(offsets[-1]), *parts[0].element_shape), dtype), offsets[:-1]
             for part in spans:
                 job.copy(name, fields, part, slots, joined)
                 slots = slots + part.lengths
             return Ragged.from_offsets(joined, offsets)
 
-        return self._bind_spans(name, fields, dtype, parts[0].step_shape, select)
+        return self._bind_spans(name, fields, dtype, parts[0].element_shape, select)
 
 
 def _buffer(job: Job, shape: Shape, dtype: np.dtype[Any]) -> Buffer:

@@ -95,20 +95,20 @@ class Stack(Rule):
         column = infer(fields.column(name))
         if isinstance(column, Objects):
             fields.refuse(name, column, ragged_axes=())
-        axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.step_shape)
+        axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.element_shape)
         dtype = fields.dtype(name, column.dtype, axes, self.dtype)
         values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
         def build(job: Job) -> dict[Key, list[Any]]:
             if values is not None:  # Each row is one step of the column's array.
                 spans = Ragged.from_spans(values, job.rows, np.ones_like(job.rows))
-                shapes = [(count, *spans.step_shape) for count in job.counts]
+                shapes = [(count, *spans.element_shape) for count in job.counts]
             else:
                 assert isinstance(column, Ragged)
                 spans = column.take(job.rows)
                 shapes = _stacked_shapes(name, fields, spans, job)
             ends = np.cumsum(spans.lengths)
-            buffer = job.delivery.buffer((int(ends[-1]), *spans.step_shape), dtype)
+            buffer = job.delivery.buffer((int(ends[-1]), *spans.element_shape), dtype)
             job.copy(name, fields, spans, ends - spans.lengths, buffer.array)
             return {name: job.delivery.send(buffer, shapes)}
 
@@ -117,7 +117,7 @@ class Stack(Rule):
 
 def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[tuple[int, ...]]:
     """The shape of each batch. It is an error if the rows of one differ in length."""
-    firsts, step = np.repeat(job.bounds[:-1], job.counts), spans.step_shape
+    firsts, step = np.repeat(job.bounds[:-1], job.counts), spans.element_shape
     if (differs := spans.lengths != spans.lengths[firsts]).any():
         row = int(np.argmax(differs))
         raise fields.error(

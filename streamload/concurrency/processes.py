@@ -10,11 +10,11 @@ from typing import Any
 
 import cloudpickle
 
-from streamload.concurrency import worker_main as calls
+from streamload.concurrency import worker_main
 from streamload.concurrency.context import Run
 from streamload.errors import WorkerError
 
-cloudpickle.register_pickle_by_value(calls)
+cloudpickle.register_pickle_by_value(worker_main)
 
 
 class Processes:
@@ -58,7 +58,7 @@ class Processes:
                     raise
                 self._executor = loky.ProcessPoolExecutor(
                     self._count,
-                    initializer=_ByValue(calls.prepare_process),
+                    initializer=_ByValue(worker_main.prepare_process),
                     initargs=(os.getpid(), work),
                     env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
                 )
@@ -93,4 +93,4 @@ class _ByValue:
         return pickle.loads, (self._pickled,)
 
 
-_DO_WORK = _ByValue(calls.do_work)
+_DO_WORK = _ByValue(worker_main.do_work)

@@ -154,7 +154,7 @@ def _trim(column: Column) -> Column:
     if len(column.chunks) > 1:
         used, chunk = np.unique(column.chunk, return_inverse=True)
         return replace(column, chunks=[column.chunks[index] for index in used], chunk=chunk)
-    start, stop = column.starts.min(), (column.starts + column.lengths * column.step).max()
+    start, stop = column.starts.min(), (column.starts + column.lengths * column.stride).max()
     return replace(column, chunks=[column.chunks[0][start:stop]], starts=column.starts - start)
 
 

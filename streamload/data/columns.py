@@ -98,7 +98,7 @@ class Ragged:
     chunk: Indices
     starts: Indices
     lengths: Indices
-    step: int = 1
+    stride: int = 1
     plain: bool = False
     fixed: bool = False
     """Every row has the same length by construction."""
@@ -139,7 +139,7 @@ class Ragged:
         return self.chunks[0].dtype
 
     @property
-    def step_shape(self) -> tuple[int, ...]:
+    def element_shape(self) -> tuple[int, ...]:
         return self.chunks[0].shape[1:]
 
     @property
@@ -149,18 +149,18 @@ class Ragged:
     @property
     def spanned_bytes(self) -> int:
         """What the rows take once copied out, which is more than `nbytes` where they overlap."""
-        return int(self.lengths.sum()) * self.dtype.itemsize * math.prod(self.step_shape)
+        return int(self.lengths.sum()) * self.dtype.itemsize * math.prod(self.element_shape)
 
     def take(self, rows: Indices) -> Self:
         spans = self.chunk[rows], self.starts[rows], self.lengths[rows]
-        return type(self)(self.chunks, *spans, self.step, self.plain, self.fixed)
+        return type(self)(self.chunks, *spans, self.stride, self.plain, self.fixed)
 
     def with_chunks(self, chunks: list[Array]) -> Self:
         """The same spans of other arrays."""
-        return type(self)(chunks, self.chunk, self.starts, self.lengths, self.step, self.plain, self.fixed)
+        return type(self)(chunks, self.chunk, self.starts, self.lengths, self.stride, self.plain, self.fixed)
 
     def views(self) -> list[Array]:
-        chunks, step = self.chunks, self.step
+        chunks, step = self.chunks, self.stride
         spans = zip(self.chunk.tolist(), self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [chunks[chunk][start : start + length * step : step] for chunk, start, length in spans]
 
@@ -242,15 +242,15 @@ def concatenate(columns: Sequence[Column]) -> Column:
             return Fixed(np.concatenate(fixed), typed[0].plain)
         if all(values.ndim > 1 for values in fixed):
             ragged = [column.ragged() if isinstance(column, Fixed) else column for column in typed]
-            if len({column.step_shape for column in ragged}) == 1:
+            if len({column.element_shape for column in ragged}) == 1:
                 return _concatenate_ragged(ragged)
     nested = any(isinstance(column, Objects) and column.nested for column in columns)
     return Objects(list(chain.from_iterable(column.tolist() for column in columns)), nested)
 
 
 def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
-    if len({column.step for column in columns}) > 1:
-        columns = [column if column.step == 1 else Ragged.from_arrays(column.views()) for column in columns]
+    if len({column.stride for column in columns}) > 1:
+        columns = [column if column.stride == 1 else Ragged.from_arrays(column.views()) for column in columns]
     chunks = [chunk for column in columns for chunk in column.chunks]
     bases = np.cumsum([0] + [len(column.chunks) for column in columns])
     chunk = np.repeat(bases[:-1], list(map(len, columns)))
@@ -262,4 +262,4 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
         starts += np.cumsum([0, *map(len, chunks)])[chunk]
         chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
     fixed = all(column.fixed for column in columns) and bool((lengths == lengths[:1]).all())
-    return Ragged(chunks, chunk, starts, lengths, columns[0].step, columns[0].plain, fixed)
+    return Ragged(chunks, chunk, starts, lengths, columns[0].stride, columns[0].plain, fixed)

@@ -90,7 +90,7 @@ class Unit:
 @dataclass(frozen=True, slots=True)
 class Shard:
     entry: Entry
-    reader: "type[Reader]"
+    reader: "type[FormatReader]"
     rows: int | None = None
     """Known without opening the shard, from a manifest or an index."""
     sidecars: tuple[Entry, ...] = ()
@@ -99,7 +99,7 @@ class Shard:
     """What discovery has to tell the reader."""
 
 
-class Reader(ABC):
+class FormatReader(ABC):
     """An opened shard. It keeps no file, so it serves many passes and several threads at once.
 
     Damage is a `ShardError` that names the shard. A column that the shard's schema lacks is a `FieldError`

@@ -31,9 +31,9 @@ def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = N
     chunk, starts, lengths, slots = (
         np.ascontiguousarray(each, np.int64) for each in (spans.chunk, spans.starts, spans.lengths, slots)
     )
-    width, filler = math.prod(spans.step_shape), None if fill is None else np.full(1, fill, out.dtype).tobytes()
+    width, filler = math.prod(spans.element_shape), None if fill is None else np.full(1, fill, out.dtype).tobytes()
     span = extension.native.copy_spans(
-        *types, spans.chunks, chunk, starts, lengths, slots, spans.step, width, len(out), out, filler, mask
+        *types, spans.chunks, chunk, starts, lengths, slots, spans.stride, width, len(out), out, filler, mask
     )
     if span >= 0:
         try:
@@ -45,7 +45,7 @@ def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = N
 
 def concatenated(spans: Ragged, dtype: np.dtype[Any]) -> Array:
     """The spans end to end, in a new array of this dtype."""
-    out = recycler.empty((int(spans.lengths.sum()), *spans.step_shape), dtype)
+    out = recycler.empty((int(spans.lengths.sum()), *spans.element_shape), dtype)
     copy_spans(spans, np.cumsum(spans.lengths) - spans.lengths, out)
     return out
 

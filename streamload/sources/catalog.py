@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from streamload.concurrency.context import Run
 from streamload.concurrency.workers import Workers
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
-from streamload.formats.reader import Reader, ReadOptions, Shard, Unit
+from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.storage.file import File
 from streamload.storage.store import Session, Store
 
@@ -20,7 +20,7 @@ _SEARCHED_BYTES = 256_000_000
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    reader: Reader | None
+    reader: FormatReader | None
     units: dict[int, Unit]
     """Those that may hold rows, by their number in the reader."""
     damage: str | None = None
@@ -124,7 +124,7 @@ class Catalog:
                     f"the columns are {', '.join(map(repr, sorted(self._seen_fields)))}"
                 )
 
-    def _note_fields(self, run: Run, reader: Reader, file: File, wanted: set[str], most: int) -> int:
+    def _note_fields(self, run: Run, reader: FormatReader, file: File, wanted: set[str], most: int) -> int:
         count = 0
         for unit in range(len(reader.units)):
             with closing(reader.chunks(unit, file)) as chunks:

@@ -3,14 +3,14 @@
 import threading
 
 from streamload.concurrency.context import Run
-from streamload.formats.reader import Chunk, Reader
+from streamload.formats.reader import Chunk, FormatReader
 from streamload.storage.file import File
 
 
 class Cutter:
     """Steps through a unit's chunks on any thread, and gives each its range of the shard's fractions."""
 
-    def __init__(self, run: Run, reader: Reader, unit: int, file: File, start: int, stop: int) -> None:
+    def __init__(self, run: Run, reader: FormatReader, unit: int, file: File, start: int, stop: int) -> None:
         self._run, self._chunks = run, reader.chunks(unit, file)
         self._start, self.position, self.stop = start, start, stop
         self._counted = reader.units[unit].rows is not None

@@ -17,7 +17,7 @@ from streamload.concurrency.cpu_slots import Turns
 from streamload.data.block import Block, Key, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.errors import StreamloadError
-from streamload.formats.reader import Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.sources.catalog import REMEMBERED, Catalog, Opened
 from streamload.sources.cutter import Cutter
 from streamload.sources.order import Line, spread
@@ -276,7 +276,7 @@ def _nothing(damage: str | None = None) -> Loaded:
     return Loaded(Block(np.empty((0, 5), np.int64), {}), [damage] if damage else [])
 
 
-def _whole(reader: Reader, unit: int, file: File) -> Rows:
+def _whole(reader: FormatReader, unit: int, file: File) -> Rows:
     with closing(reader.chunks(unit, file)) as chunks:
         return next(chunks).decode()
 

@@ -73,8 +73,8 @@ class Windows:
 
     def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:
         if isinstance(column, Ragged):
-            starts, step = column.starts[rows] + starts * column.step, column.step * self.dilation
-            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, step=step, fixed=False)
+            starts, step = column.starts[rows] + starts * column.stride, column.stride * self.dilation
+            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, stride=step, fixed=False)
         spans = zip(rows.tolist(), starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
         values = column.tolist()
         return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
@@ -115,7 +115,7 @@ class Windows:
         if isinstance(steps, Ragged) and (steps.lengths == steps.lengths[0]).all():
             dense = compact(steps)
             assert isinstance(dense, Ragged)
-            values = np.concatenate(dense.chunks).reshape(len(steps), steps.lengths[0], *steps.step_shape)
+            values = np.concatenate(dense.chunks).reshape(len(steps), steps.lengths[0], *steps.element_shape)
             steps = Fixed(values, steps.plain)
         if isinstance(steps, Fixed):
             chunks = [np.ascontiguousarray(steps.values)]

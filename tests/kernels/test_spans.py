@@ -18,7 +18,7 @@ def spans_of(chunks, rows, step=1):
 
 
 def outcome(function, spans, slots, steps, dtype, fill):
-    out, mask = np.ones((steps, *spans.step_shape), dtype), np.ones(steps, bool)
+    out, mask = np.ones((steps, *spans.element_shape), dtype), np.ones(steps, bool)
     try:
         function(spans, np.array(slots, np.int64), out, fill, mask)
     except ValueError as error:
@@ -45,15 +45,15 @@ def test_an_overflow_names_its_span_and_only_copied_values_count(kernel):
 @settings(max_examples=400)
 @given(
     cast=st.sampled_from(CASTS),
-    step_shape=st.sampled_from([(), (3,), (2, 9), (0,)]),
+    element_shape=st.sampled_from([(), (3,), (2, 9), (0,)]),
     step=st.integers(1, 3),
     rows=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 20), st.integers(0, 20), st.integers(0, 9)), max_size=12),
     fill=st.sampled_from([None, 0, 1]),
     rest=st.integers(0, 40),
 )
-def test_the_extension_agrees_with_the_reference(cast, step_shape, step, rows, fill, rest):
+def test_the_extension_agrees_with_the_reference(cast, element_shape, step, rows, fill, rest):
     rng = np.random.default_rng(0)
-    chunks = [(100 * rng.random((size, *step_shape))).astype(cast[0]) for size in (80, 90, 100)]
+    chunks = [(100 * rng.random((size, *element_shape))).astype(cast[0]) for size in (80, 90, 100)]
     spans = spans_of(chunks, [row[:3] for row in rows], step)
     ends = np.cumsum([0, *(length + gap for *_, length, gap in rows)])
     arguments = spans, ends[1:] - spans.lengths, ends[-1] + rest, cast[1], fill

@@ -54,7 +54,7 @@ class NumberLayout:
     """
 
     dtype: np.dtype[Any]
-    step_shape: tuple[int, ...]
+    element_shape: tuple[int, ...]
     ragged: bool
     """A row is a list of any number of steps. Otherwise it is one step."""
     plain: bool
@@ -73,7 +73,7 @@ class NumberLayout:
 
     def column(self, data: Any, offsets: Indices | None) -> Column:
         """From a buffer of values and, if the rows are ragged, their bounds in steps, which start at 0."""
-        values = np.frombuffer(data, self.dtype).reshape(-1, *self.step_shape)
+        values = np.frombuffer(data, self.dtype).reshape(-1, *self.element_shape)
         values = values if values.flags.aligned else values.copy()
         return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)
 

@@ -14,7 +14,7 @@ from streamload.formats.arrow.messages import BATCH, MAGIC, Batch, Block, parse_
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer
 from streamload.storage.file import Bytes, File, Range
 
@@ -38,7 +38,7 @@ def _batch(metadata: Bytes, block: Block) -> Batch:
     return message.batch
 
 
-class ArrowReader(Reader):
+class ArrowReader(FormatReader):
     """Files and streams share the suffix `.arrow`. A stream gives one unit, whose rows are not counted.
 
     `Shard.info` may list the rows and decoded bytes of each batch, which spares reading their metadata.
@@ -48,7 +48,7 @@ class ArrowReader(Reader):
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
-        self._stream: Reader | None = None
+        self._stream: FormatReader | None = None
         tail = file.read(max(0, file.size - TAIL), file.size)
         if file.size < 18 or tail[-len(MAGIC) :] != MAGIC:
             head = bytes(tail[:6] if len(tail) == file.size else file.read(0, 6))

@@ -137,7 +137,7 @@ class _Array:
         steps, leaf = rows if offsets is None else offsets.item(-1), self
         while leaf._children:
             leaf = leaf._children[0]
-        if (size := steps * math.prod(layout.step_shape) * layout.dtype.itemsize) > rows * int(self._limits.sample):
+        if (size := steps * math.prod(layout.element_shape) * layout.dtype.itemsize) > rows * int(self._limits.sample):
             raise too_large(self._limits)
         return layout.column(leaf._buffers[1].take(size), offsets)
 

@@ -11,14 +11,14 @@ from streamload.formats.arrow.messages import BATCH, MAGIC, SCHEMA, Batch, Messa
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.spans import is_single
 from streamload.storage.file import Bytes, File
 
 _LARGEST_METADATA = 1 << 28
 
 
-class ArrowStreamReader(Reader):
+class ArrowStreamReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]

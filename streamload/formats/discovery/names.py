@@ -7,13 +7,13 @@ from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.jsonl.file import JsonlReader
 from streamload.formats.mds.file import MdsReader
 from streamload.formats.parquet.file import ParquetReader
-from streamload.formats.reader import Reader
+from streamload.formats.reader import FormatReader
 from streamload.formats.tar.file import TarReader
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.formats.tokens.megatron import MegatronReader
 
 TOKEN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
-READERS: dict[str, type[Reader]] = {
+READERS: dict[str, type[FormatReader]] = {
     "parquet": ParquetReader,
     "arrow": ArrowReader,
     "jsonl": JsonlReader,

@@ -19,7 +19,7 @@ from streamload.formats.damage import BadSamples, check_nesting, too_large
 from streamload.formats.json_values import LONG_INTEGER, parse_exactly
 from streamload.formats.jsonl.columns import parse_regular
 from streamload.formats.jsonl.integers import parse_integers
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
 
 _LARGEST_CHUNK = 800_000
@@ -38,7 +38,7 @@ class _Lines:
     """As an editor counts them."""
 
 
-class JsonlReader(Reader):
+class JsonlReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         # Parsing takes many times the text's size, and many shards are open at once.
         options = replace(options, block_bytes=min(options.block_bytes, _LARGEST_CHUNK))

@@ -15,7 +15,7 @@ from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size, damaged, select
 from streamload.formats.mds import values as mds_values
 from streamload.formats.mds.values import Schema
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, cut_by_size
 from streamload.storage.file import Bytes, File
 
@@ -87,7 +87,7 @@ class _Head:
             return mds_values.decode(self._name, self._schema, self._chosen, data, offsets, first, self._options)
 
 
-class MdsReader(Reader):
+class MdsReader(FormatReader):
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -110,7 +110,7 @@ def is_packed(name: str) -> bool:
     return bool(named_codec(name)) or name.rpartition(".")[2] in _WHOLE_CODECS
 
 
-class PackedMdsReader(Reader):
+class PackedMdsReader(FormatReader):
     """A shard that is compressed as a whole. `Shard.info` is its size before compression, where an index tells it."""
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -17,7 +17,7 @@ from streamload.formats.damage import as_damage, check_size, damaged, refuse_poi
 from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet.input import Source
 from streamload.formats.parquet.lists import ListColumn, UnusualError
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
 from streamload.storage.file import File, Range
 
@@ -39,7 +39,7 @@ class _Group:
     """By leaf, of those asked for."""
 
 
-class ParquetReader(Reader):
+class ParquetReader(FormatReader):
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -11,7 +11,7 @@ from streamload.errors import ShardError
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import BadSamples, as_damage, check_size, too_large
 from streamload.formats.npy_arrays import parse_arrays
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.tar import fields as tar_fields
 from streamload.formats.tar.headers import BLOCK, members, walk
 from streamload.formats.tar.samples import Samples, SeenKeys, group
@@ -22,7 +22,7 @@ _PASSED_OVER = 1 << 26
 """Room for the headers, folders and hidden files among one sample's members."""
 
 
-class TarReader(Reader):
+class TarReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]

@@ -13,7 +13,7 @@ from streamload.formats import npy_arrays
 from streamload.formats.compression import named_codec
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.npy_arrays import Header, native
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.storage.file import File, Range
 
 TOKENS = "tokens"
@@ -42,7 +42,7 @@ def _header(file: File, dtype: str | None) -> Header:
     return Header(np.dtype(dtype).newbyteorder("<"), (file.size // width,), False, 0)
 
 
-class FlatArrayReader(Reader):
+class FlatArrayReader(FormatReader):
     """One axis is one sequence. With more, or with named fields, the first axis counts rows.
 
     `Shard.info` is the dtype of a file that has no header.

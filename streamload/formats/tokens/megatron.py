@@ -11,7 +11,7 @@ from streamload.data.columns import Array, Ragged
 from streamload.errors import ShardError
 from streamload.formats.damage import check_size, damaged, select
 from streamload.formats.npy_arrays import native
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import cut_by_size
 from streamload.formats.tokens.flat_arrays import TOKENS
 from streamload.storage.file import File
@@ -47,7 +47,7 @@ def _read_index(index: File, data: File) -> tuple[np.dtype[Any], Array]:
     return dtype, lengths
 
 
-class MegatronReader(Reader):
+class MegatronReader(FormatReader):
     """A row is a sequence of the index. Their lengths stay in memory, at four bytes each."""
 
     indexed = True

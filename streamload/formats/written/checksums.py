@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 
 from streamload.formats.damage import as_damage, damaged
-from streamload.formats.reader import Chunk, Reader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.spans import merged
 from streamload.formats.written.field_types import FieldType
 from streamload.formats.written.json_arrays import restored
@@ -61,11 +61,11 @@ class _CheckedFile(File):
                         span, first = span + 1, first + size
 
 
-class CheckedReader(Reader):
+class CheckedReader(FormatReader):
     """Around the format's own reader. `Shard.info` is that reader's class and the shard's `Record`."""
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
-        reader: type[Reader] = shard.info[0]
+        reader: type[FormatReader] = shard.info[0]
         self._record: Record = shard.info[1]
         self._name, self._bounds = file.name, [0, *accumulate(self._record.spans)]
         if file.size != self._bounds[-1]:

@@ -101,8 +101,8 @@ def frozen(value: Any) -> tuple[Any, FieldType, int]:
 
 
 @lru_cache(maxsize=256)
-def _array_type(dtype: np.dtype[Any], axes: int, step_shape: tuple[int, ...]) -> FieldType:
-    return FieldType("array", dtype.name, (None, *step_shape) if axes else ())
+def _array_type(dtype: np.dtype[Any], axes: int, element_shape: tuple[int, ...]) -> FieldType:
+    return FieldType("array", dtype.name, (None, *element_shape) if axes else ())
 
 
 def _other_type(value: Any) -> FieldType:

@@ -32,7 +32,7 @@ def restored(column: Column, kind: FieldType) -> Column:
     if kind.kind == "array" and (dtype := kind.numpy_dtype).kind != "c":
         if isinstance(column, Fixed):
             return Fixed(column.values.astype(dtype))
-        if isinstance(column, Ragged) and len(column.step_shape) == len(kind.shape) - 1:
+        if isinstance(column, Ragged) and len(column.element_shape) == len(kind.shape) - 1:
             chunks = [chunk.astype(dtype) for chunk in column.chunks]
             return Ragged(chunks, column.chunk, column.starts, column.lengths)
     return Objects([_restored(value, kind) for value in column.tolist()])
