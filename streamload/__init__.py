@@ -23,8 +23,8 @@ from streamload.samplers.batch import BatchSampler
 from streamload.samplers.bucket import BucketSampler
 from streamload.samplers.group import GroupSampler
 from streamload.samplers.pack import PackSampler
-from streamload.samplers.plan import Plan
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.plan import Packing, Plan
+from streamload.samplers.sampler import Needs, Pool, Sampler
 from streamload.samplers.sequence import SequenceSampler
 from streamload.stats import Stats
 from streamload.storage.cache import Cache
@@ -44,8 +44,10 @@ __all__ = [
     "List",
     "Loader",
     "LoaderTimeoutError",
+    "Needs",
     "NotFoundError",
     "PackSampler",
+    "Packing",
     "Pad",
     "Plan",
     "Pool",

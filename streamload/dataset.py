@@ -13,15 +13,16 @@ from streamload.data.measure import By, check_by
 from streamload.formats.discovery.discover import discover
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Limits, ReadOptions
-from streamload.sources.iterable import Streamed
-from streamload.sources.live import Live
-from streamload.sources.sequence import Indexed
-from streamload.sources.shards import Shards
+from streamload.sources.iterable import IterableSource
+from streamload.sources.live import LiveSource
+from streamload.sources.sequence import SequenceSource
+from streamload.sources.shards import ShardSource
 from streamload.sources.source import Source
 from streamload.storage.cache import Cache
 from streamload.storage.store import Store
-from streamload.transforms.chain import Step, Weigh
+from streamload.transforms.chain import Transform
 from streamload.transforms.map import Map
+from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -30,8 +31,10 @@ OnError: TypeAlias = Literal["raise", "skip"]
 
 @dataclass(frozen=True)
 class Branch:
+    """One source of a data set, with its transforms and its share of a mix."""
+
     source: Source
-    steps: tuple[Step, ...] = ()
+    transforms: tuple[Transform, ...] = ()
     weight: float = 1.0
 
 
@@ -44,7 +47,10 @@ class Dataset:
     """When a mix ends. None if this is no mix."""
 
     def __repr__(self) -> str:
-        parts = (".".join([f"<{each.source!r}>", *(step.identity() for step in each.steps)]) for each in self.branches)
+        parts = (
+            ".".join([f"<{branch.source!r}>", *(each.identity() for each in branch.transforms)])
+            for branch in self.branches
+        )
         return f"Dataset({', '.join(parts)})"
 
     def map(
@@ -108,18 +114,22 @@ class Dataset:
         """
         return self.then(checked_windows(size, stride, dilation, along, by, partial))
 
-    def then(self, step: Step) -> "Dataset":
-        return replace(self, branches=tuple(replace(each, steps=_append(each.steps, step)) for each in self.branches))
+    def then(self, transform: Transform) -> "Dataset":
+        """This data set with one more transform on each of its sources."""
+        branches = (replace(each, transforms=_append(each.transforms, transform)) for each in self.branches)
+        return replace(self, branches=tuple(branches))
 
 
-def _append(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
-    if isinstance(step, Map) and any(each.late for each in steps):
-        step = replace(step, late=True)
-    if isinstance(step, Windows) and any(each.late for each in steps):
+def _append(transforms: tuple[Transform, ...], transform: Transform) -> tuple[Transform, ...]:
+    if isinstance(transform, Map) and any(each.late for each in transforms):
+        transform = replace(transform, late=True)
+    if isinstance(transform, Windows) and any(each.late for each in transforms):
         raise ValueError("windows must come before a late map, since the sampler has to see them")
-    if isinstance(step, Windows) and steps and isinstance(steps[-1], Weigh):  # Windows are formed before mixing.
-        return *steps[:-1], step, steps[-1]
-    return *steps, step
+    if (
+        isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
+    ):  # Windows are formed before mixing.
+        return *transforms[:-1], transform, transforms[-1]
+    return *transforms, transform
 
 
 def _map(
@@ -127,7 +137,7 @@ def _map(
 ) -> Map:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {fn!r}")
-    step = Map(
+    transform = Map(
         function=fn,
         filters=filters,
         batched=arguments.flag("batched", batched),
@@ -137,14 +147,15 @@ def _map(
         late=arguments.flag("late", late),
         skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
     )
-    if step.processes and step.is_async:
+    if transform.processes and transform.is_async:
         raise ValueError("an async function cannot run in processes; its calls overlap by concurrency=")
-    return step
+    return transform
 
 
 def checked_windows(
     size: int, stride: int, dilation: int, along: Key | Sequence[Key] | None, by: By | None, partial: bool
 ) -> Windows:
+    """The transform for `Dataset.windows`, after checking its arguments."""
     if along is not None and by is not None:
         raise ValueError("give along= for windows inside a sample, or by= for windows over rows, not both")
     return Windows(
@@ -199,7 +210,7 @@ def read(
     )
     store = Store(storage, cache)
     shards = discover([os.fspath(path) for path in listed], store, format)
-    return Dataset((Branch(Shards(tuple(shards), store, options)),))
+    return Dataset((Branch(ShardSource(tuple(shards), store, options)),))
 
 
 def wrap(
@@ -225,15 +236,15 @@ def wrap(
     arguments.flag("sharded", sharded)
     indexed = hasattr(source, "__getitem__") and not isinstance(source, IterableDataset)
     if indexed and order is not None and not (isinstance(order, Sized) and isinstance(source, Sized)):
-        return Dataset((Branch(Streamed(order, sharded, source, processes)),))
+        return Dataset((Branch(IterableSource(order, sharded, source, processes)),))
     if indexed and isinstance(source, Sized):
-        return Dataset((Branch(Indexed(source, order, sharded, processes)),))
+        return Dataset((Branch(SequenceSource(source, order, sharded, processes)),))
     if order is not None or processes:
         raise ValueError(f"order= and processes= need a source that can be indexed, not a {type(source).__name__}")
     if isinstance(source, Iterable):
-        return Dataset((Branch(Streamed(source, sharded)),))
+        return Dataset((Branch(IterableSource(source, sharded)),))
     if isinstance(source, AsyncIterable):
-        return Dataset((Branch(Live(source, sharded)),))
+        return Dataset((Branch(LiveSource(source, sharded)),))
     raise TypeError(f"cannot load from a {type(source).__name__}: it has no length and index, and is not iterable")
 
 
@@ -275,9 +286,9 @@ def mix(
     weigh = Weigh(None if by is None else check_by(by))
     branches = []
     for dataset, share in zip(map(as_dataset, datasets), shares, strict=True):
-        if dataset.stop not in (None, stop) or (dataset.stop and weigh not in dataset.branches[0].steps):
+        if dataset.stop not in (None, stop) or (dataset.stop and weigh not in dataset.branches[0].transforms):
             raise ValueError("a mix inside a mix must have the same by= and stop=")
         for branch in dataset.branches:
-            steps = branch.steps if dataset.stop else (*branch.steps, weigh)
-            branches.append(Branch(branch.source, steps, branch.weight * share / sum(shares)))
+            transforms = branch.transforms if dataset.stop else (*branch.transforms, weigh)
+            branches.append(Branch(branch.source, transforms, branch.weight * share / sum(shares)))
     return Dataset(tuple(branches), stop)

@@ -29,6 +29,17 @@ class StateError(StreamloadError, ValueError):
     """A state cannot be taken from this loader, or does not belong to it."""
 
 
+class ReplayError(StateError):
+    """The pool that a saved position stands in came out differently when it was read again."""
+
+    def __str__(self) -> str:
+        return (
+            "the state's pool cannot be made again: the data has changed, or a function, an order= or a sampler is "
+            "not repeatable, so going on would lose or repeat samples. Draw random numbers in map(random=True), or "
+            "give up the rest of this epoch with loader.set_epoch(loader.epoch + 1)"
+        )
+
+
 class RankError(StreamloadError):
     """The ranks cannot be kept in step."""
 

@@ -1,4 +1,4 @@
-"""The public handle."""
+"""`Loader`, which checks its arguments and leaves the work to its engine."""
 
 import os
 import threading
@@ -11,14 +11,15 @@ import anyio
 import torch
 
 from streamload import arguments
-from streamload.checkpoint.state import Saved
+from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collator import Collator
 from streamload.collate.rules import check_dtype
 from streamload.dataset import as_dataset
 from streamload.distributed.ranks import Ranks
+from streamload.epoch.config import Config
 from streamload.kernels import extension
-from streamload.runtime.engine import Config, Engine
-from streamload.runtime.iterators import AsyncBatches, Batches
+from streamload.runtime.engine import Engine
+from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
 from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.sampler import Sampler
 from streamload.stats import Stats
@@ -75,6 +76,7 @@ class Loader:
         steps: int | None = None,
         timeout: float | None = None,
     ) -> None:
+        batched_items = sampler is None and batch_size is None
         if sampler is None:
             sampler = Items() if batch_size is None else BatchSampler(batch_size)
         elif not isinstance(sampler, Sampler):
@@ -88,14 +90,14 @@ class Loader:
         if not isinstance(ranks, Ranks | None):
             raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
         dataset = sampler.prepare(as_dataset(data))
-        late = any(step.late for branch in dataset.branches for step in branch.steps)
+        late = any(each.late for branch in dataset.branches for each in branch.transforms)
         config = Config(
             data=dataset,
             sampler=sampler,
-            collator=Collator(collate, sampler, dtype, late),
+            collator=Collator(collate, sampler, dtype, late_maps=late, batched_items=batched_items),
             shuffle=arguments.flag("shuffle", shuffle),
             seed=arguments.integer("seed", seed, 0),
-            pool=arguments.byte_size("pool", pool),
+            pool_bytes=arguments.byte_size("pool", pool),
             device=check_device(device),
             dtype=dtype,
             pin_memory=arguments.flag("pin_memory", pin_memory),
@@ -106,15 +108,15 @@ class Loader:
             timeout=None if timeout is None else arguments.number("timeout", timeout),
         )
         extension.warn_once_if_missing()
-        self.__setstate__((config, Saved(0, 0), False))
+        self.__setstate__((config, Checkpoint(0, 0), False))
 
-    def __getstate__(self) -> tuple[Config, Saved, bool]:
-        return self._own.config, self._own.place(), self._own.used
+    def __getstate__(self) -> tuple[Config, Checkpoint, bool]:
+        return self._own.config, self._own.checkpoint(), self._own.pass_has_batches
 
-    def __setstate__(self, state: tuple[Config, Saved, bool]) -> None:
-        config, saved, used = state
-        self._own = Engine(config, saved)
-        self._own.used = used
+    def __setstate__(self, state: tuple[Config, Checkpoint, bool]) -> None:
+        config, start, pass_has_batches = state
+        self._own = Engine(config, start)
+        self._own.pass_has_batches = pass_has_batches
         # Weakly, since the engine may lead back to this loader, through a bound method or an error's traceback.
         weakref.finalize(self, _release, weakref.WeakMethod(self._own.release))
 
@@ -124,11 +126,11 @@ class Loader:
             self.__setstate__(self.__getstate__())
         return self._own
 
-    def __iter__(self) -> Batches:
-        return Batches(self, self._engine)
+    def __iter__(self) -> BatchIterator:
+        return BatchIterator(self, self._engine)
 
-    def __aiter__(self) -> AsyncBatches:
-        return AsyncBatches(self, self._engine)
+    def __aiter__(self) -> AsyncBatchIterator:
+        return AsyncBatchIterator(self, self._engine)
 
     def __len__(self) -> int:
         """The batches of a whole epoch on this rank. Raises `TypeError` unless that is known exactly."""
@@ -162,7 +164,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck, and where."""
-        return self._engine.tally.stats()
+        return self._engine.counters.stats()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -68,8 +68,8 @@ class Stats:
 
 class _Stopwatch:
     # It runs for every block, and a class costs a third of what `contextmanager` does.
-    def __init__(self, tally: "Tally", stage: str) -> None:
-        self._tally, self._stage = tally, stage
+    def __init__(self, counters: "Counters", stage: str) -> None:
+        self._tally, self._stage = counters, stage
 
     def __enter__(self) -> None:
         self._start = time.perf_counter()
@@ -78,7 +78,7 @@ class _Stopwatch:
         self._tally.spend(self._stage, time.perf_counter() - self._start)
 
 
-class Tally:
+class Counters:
     """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's."""
 
     def __init__(self) -> None:
@@ -130,7 +130,7 @@ class Tally:
             seconds=self._elapsed(),
             waited=self.waited,
             busy=busy,
-            padding=1 - counts["real steps"] / counts["steps"] if counts["steps"] else 0.0,
+            padding=1 - counts["real elements"] / counts["elements"] if counts["elements"] else 0.0,
             skipped=counts["skipped"],
             filtered=counts["filtered"],
             dropped=counts["dropped"],

@@ -1,6 +1,6 @@
 """A loader's `collate=`, made ready for its sampler."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,17 +16,27 @@ from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
 from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, cast
-from streamload.samplers.batch import Items
-from streamload.samplers.pack import PackSampler
+from streamload.samplers.plan import Packing
 from streamload.samplers.sampler import Sampler
 from streamload.transforms.infer_dtypes import infer
 
 
 class Collator:
-    def __init__(self, collate: Any, sampler: Sampler, floats: torch.dtype | None, late: bool) -> None:
-        self._sampler, self._floats = sampler, floats
+    """Casts blocks as they are read, where that is safe, and binds the rules of collation to each pool.
+
+    Args:
+        floats: The loader's `dtype`.
+        late_maps: Maps run between the sampler and collation.
+        batched_items: Each item is a batch already.
+    """
+
+    def __init__(
+        self, collate: Any, sampler: Sampler, floats: torch.dtype | None, *, late_maps: bool, batched_items: bool
+    ) -> None:
+        self._sampler_name, self._needs, self._floats = type(sampler).__name__, sampler.needs(), floats
+        self._late_maps, self._batched_items = late_maps, batched_items
         self._function: Callable[[list[Any]], Any] | None = None
-        if isinstance(collate, Rule):  # for samples that are bare values
+        if isinstance(collate, Rule):  # A rule alone is for samples that are bare values.
             collate = {0: collate}
         if collate is None or isinstance(collate, Mapping):
             collate = Collate(collate)
@@ -35,42 +45,43 @@ class Collator:
                 raise TypeError(f"collate must be a dict of rules, a Collate or a function, not {collate!r}")
             self._function, collate = collate, Collate()
         self._collate: Collate = collate
-        self.runs_user_code = late or bool(self._function) or _has(collate.rules, Function)
-        # Where no user's code sees the samples again, they can become typed, cast columns as soon as they are read.
-        self._typed_early = not (
+        self.runs_user_code = late_maps or bool(self._function) or _has(collate.rules, Function)
+        measures = self._needs.measures
+        self._samples_are_seen = (
             self.runs_user_code
-            or isinstance(sampler, Items)
+            or batched_items
             or _has(collate.rules, List)
-            or any(map(callable, (collate.sort_by, *vars(sampler).values())))
-            or not type(sampler).__module__.startswith("streamload.")
+            or measures is None
+            or any(map(callable, (collate.sort_by, *measures)))
         )
+        """A user's code gets the samples after they were read, so they must stay as they are until then."""
         self._concatenates = _has(collate.rules, Concat)
-        if isinstance(sampler, PackSampler):
-            self._check_packing(sampler, late)
+        if self._needs.packs:
+            self._check_packing(self._needs.packs)
 
-    def _check_packing(self, sampler: PackSampler, late: bool) -> None:
+    def _check_packing(self, packed: Sequence[Key]) -> None:
         collate = self._collate
-        if late:
-            raise ValueError("PackSampler needs the final lengths, so it cannot follow a late map")
+        if self._late_maps:
+            raise ValueError(f"{self._sampler_name} needs the final lengths, so it cannot follow a late map")
         simple = all(
-            rule is None or (name in sampler.by and type(rule) is Pad and not rule.cuts and not rule.added(name))
+            rule is None or (name in packed and type(rule) is Pad and not rule.cuts and not rule.added(name))
             for name, rule in collate.rules.items()
         )
         if self._function or not simple or collate.sort_by is not None or not collate.batch_first:
             raise ValueError(
-                "PackSampler makes its own batches; collate may only give its fields Pad(value=, dtype=), "
+                f"{self._sampler_name} makes its own batches; collate may only give its fields Pad(value=, dtype=), "
                 "leave out a field with None, and name targets"
             )
 
-    def prepare(self, block: Block, describe: Describe) -> Block:
-        """Does for one block what would else be done for the whole pool, where it also takes more memory."""
-        if not self._typed_early or not len(block):
+    def cast_early(self, block: Block, describe: Describe) -> Block:
+        """A block with typed columns and narrowed floats, if nobody can tell. Pools then take less time and memory."""
+        if self._samples_are_seen or not len(block):
             return block
         block = block.by_field(describe)
-        columns = {key: self._prepared(key, column) for key, column in (block.columns or {}).items()}
+        columns = {key: self._cast_column(key, column) for key, column in (block.columns or {}).items()}
         return Block(block.origin, columns, form=block.form, nested=block.nested)
 
-    def _prepared(self, key: Key, column: Column) -> Column:
+    def _cast_column(self, key: Key, column: Column) -> Column:
         rules = self._collate.rules
         rule = rules.get(key)
         if isinstance(rule, dict) or (key in rules and rule is None):
@@ -85,21 +96,33 @@ class Collator:
         try:
             if isinstance(column, Ragged):
                 return column.with_chunks([cast(chunk, narrow) for chunk in column.chunks])
-            if column.values.ndim > 1 and key != getattr(self._sampler, "by", None):
+            # Single numbers may be lengths, and a measured array may be a group's key, so those stay exact.
+            if column.values.ndim > 1 and key not in (self._needs.measures or ()):
                 return Fixed(cast(column.values, narrow), column.plain)
         except CastError:
             pass  # Collation names the row, if it is not cut off or dropped.
         return column
 
-    def bind(self, block: Block, describe: Describe, layout: Layout) -> Assembler:
-        """Checks a pool's fields, and notes their types in `layout`."""
+    def packed_fields(self, packings: Sequence[Packing | None]) -> Sequence[Key] | None:
+        """The fields that a pool's plans pack, if any. It is an error if they differ, or `collate=` does not fit."""
+        if not packings:
+            return self._needs.packs
+        if len({each and (*each.fields, *each.shape) for each in packings}) > 1:
+            raise ValueError(f"{self._sampler_name} must give all its plans a Packing of the same fields and shape")
+        if packings[0] is None:
+            return None
+        self._check_packing(packings[0].fields)
+        return packings[0].fields
+
+    def bind(self, block: Block, describe: Describe, layout: Layout, packed: Sequence[Key] | None) -> Assembler:
+        """Checks a pool's fields, notes their types in `layout`, and gives the function that makes its batches."""
         fields = Fields(block, describe, layout, self._floats)
-        if isinstance(self._sampler, Items):
+        if self._batched_items:
             return lambda job: [self._item(job, fields, index) for index in range(len(job.counts))]
-        if isinstance(self._sampler, PackSampler):
+        if packed:
             rules = self._collate.rules
             pads = {name: rule for name, rule in rules.items() if isinstance(rule, Pad)}
-            build = bind_packed(self._sampler, pads, replace(fields, block=block.by_field(describe)))
+            build = bind_packed(packed, pads, replace(fields, block=block.by_field(describe)))
             return lambda job: self._collate.shape(
                 {name: values for name, values in build(job).items() if rules.get(name, True)}, dict, len(job.counts)
             )
@@ -111,13 +134,15 @@ class Collator:
         return self._collate.bind(fields)
 
     def _item(self, job: Job, fields: Fields, index: int) -> Any:
+        """The batch for an item that is one already. A list is a batch's samples, and is collated."""
         (item,) = job.samples[index]
         if not isinstance(item, list) or not item:
             return job.delivery.send_any(item)
         block = Block(job.block.origin[np.full(len(item), job.rows[index])], samples=item, nested=True)
         assemble = self._bind_samples(replace(fields, block=block, layout={}))
-        return assemble(Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.tally))[0]
+        return assemble(Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.counters))[0]
 
 
 def _has(rules: Rules, kind: type) -> bool:
+    """Whether a rule of this kind is among the rules, at any depth."""
     return any(_has(rule, kind) if isinstance(rule, dict) else isinstance(rule, kind) for rule in rules.values())

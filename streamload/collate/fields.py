@@ -8,9 +8,9 @@ import torch
 
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import BFLOAT16, MISSING, Column, Objects, is_floating
-from streamload.data.dtypes import numpy_dtype
+from streamload.data.dtypes import as_array, numpy_dtype
 from streamload.errors import FieldError
-from streamload.transforms.infer_dtypes import as_array, is_untyped
+from streamload.transforms.infer_dtypes import is_untyped
 
 Layout: TypeAlias = dict[str, str]
 """What each field became in the epoch's earlier pools: a dtype and number of axes, `LIST` or `NESTED`."""

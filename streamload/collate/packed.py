@@ -1,5 +1,6 @@
 """The fields of a packed batch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -10,42 +11,44 @@ from streamload.collate.fields import Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job
 from streamload.data.block import Key
-from streamload.data.columns import Ragged
+from streamload.data.columns import Indices, Ragged
 from streamload.kernels.spans import copy_spans, holds
-from streamload.samplers.pack import PackSampler
 
 IGNORED_LABEL = -100
 
 
-def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> Builder:
-    """A rule may set a field's pad value and dtype."""
-    columns = {name: as_ragged(name, fields) for name in sampler.by}
+def bind_packed(names: Sequence[Key], rules: dict[Key, Pad], fields: Fields) -> Builder:
+    """The builder of packed batches of these fields. A rule may set a field's pad value and dtype."""
+    columns = {name: as_ragged(name, fields) for name in names}
     pads = {name: rules.get(name) or Pad(value=IGNORED_LABEL if name == "labels" else 0) for name in columns}
     dtypes = {}
     for name, column in columns.items():
         stored = np.dtype(np.int64) if name == "labels" and not holds(column.dtype, IGNORED_LABEL) else column.dtype
         dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.element_shape))
-    shape, area = (sampler.batch_size, sampler.length), sampler.batch_size * sampler.length
-    positions = np.arange(sampler.length, dtype=np.int64)
 
     def build(job: Job) -> dict[Key, list[Any]]:
         packings = job.packings
+        rows, length = shape = packings[0].shape
+        area, positions = rows * length, np.arange(length, dtype=np.int64)
         starts = np.concatenate([packing.starts for packing in packings])
         lengths = np.concatenate([packing.lengths for packing in packings])
         slots = np.concatenate([packing.slots + index * area for index, packing in enumerate(packings)])
         count, total = len(packings), len(packings) * area
-        job.tally.add("real steps", int(lengths.sum()))
-        job.tally.add("steps", total)
+        _check_segments(job, starts, lengths, slots, area, length)
+        job.counters.add("real elements", int(lengths.sum()))
+        job.counters.add("elements", total)
         outputs: dict[Key, list[Any]] = {}
         for name, column in columns.items():
             spans = column.take(job.rows)
+            if (beyond := starts + lengths > spans.lengths).any():
+                raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
             spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
             buffer = job.delivery.buffer((total, *spans.element_shape), dtypes[name])
             job.copy(name, fields, spans, slots, buffer.array, pads[name].value)
             if name == "labels":
                 buffer.array[slots] = IGNORED_LABEL
             outputs[name] = job.delivery.send(buffer, [(*shape, *spans.element_shape)] * count)
-        borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, sampler.length)]))
+        borders = np.unique(np.concatenate([slots, slots + lengths, np.arange(0, total + 1, length)]))
         sizes = np.diff(borders)
         buffer = job.delivery.buffer((total,), positions.dtype)
         copy_spans(Ragged.from_spans(positions, np.zeros_like(sizes), sizes), borders[:-1], buffer.array)
@@ -59,3 +62,13 @@ def bind_packed(sampler: PackSampler, rules: dict[Key, Pad], fields: Fields) -> 
         return outputs
 
     return build
+
+
+def _check_segments(job: Job, starts: Indices, lengths: Indices, slots: Indices, area: int, length: int) -> None:
+    """Raises unless the segments of a user's packings lie in order, each inside one row of its own batch."""
+    if not len(starts) == len(lengths) == len(slots) == len(job.rows):
+        raise ValueError("a Packing needs one start, one length and one slot for each row of its plan")
+    stops, batches = slots + lengths, np.repeat(np.arange(len(job.counts)), job.counts)
+    outside = (np.minimum(starts, lengths) < 0) | (slots // area != batches) | (slots % length + lengths > length)
+    if outside.any() or (stops[:-1] > slots[1:]).any():
+        raise ValueError("the segments of a Packing must follow each other, and each must lie inside one row")

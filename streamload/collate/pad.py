@@ -13,12 +13,12 @@ from streamload.collate.fields import Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
 from streamload.data.block import Key
 from streamload.data.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
-from streamload.data.dtypes import numpy_dtype
+from streamload.data.dtypes import as_array, numpy_dtype
 from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast, holds
 from streamload.transfer.delivery import Buffer, host_tensors
-from streamload.transforms.infer_dtypes import as_array, as_arrays, infer
+from streamload.transforms.infer_dtypes import as_arrays, infer
 
 Sizes: TypeAlias = int | Sequence[int | None] | None
 Shape: TypeAlias = tuple[int, ...]
@@ -184,8 +184,8 @@ class Pad(Rule):
         widths = np.maximum.reduceat(lengths, job.bounds[:-1], axis=0)
         for axis, (fixed, step) in enumerate(zip(self._length, self._multiple, strict=True)):
             widths[:, axis] = fixed or -(-widths[:, axis] // (step or 1)) * (step or 1)
-        job.tally.add("real steps", int((lengths if len(self.axes) == 1 else lengths.prod(axis=1)).sum()))
-        job.tally.add("steps", int(widths.prod(axis=1) @ job.counts))
+        job.counters.add("real elements", int((lengths if len(self.axes) == 1 else lengths.prod(axis=1)).sum()))
+        job.counters.add("elements", int(widths.prod(axis=1) @ job.counts))
         return lengths, widths
 
     def _outputs(

@@ -16,7 +16,7 @@ from streamload.data.columns import MISSING, Array, Fixed, Indices, Objects, Rag
 from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, copy_spans
 from streamload.samplers.plan import Packing
-from streamload.stats import Tally
+from streamload.stats import Counters
 from streamload.transfer.delivery import Delivery
 from streamload.transforms.infer_dtypes import infer
 
@@ -30,7 +30,7 @@ class Job:
     rows: Indices
     counts: list[int]
     delivery: Delivery
-    tally: Tally
+    counters: Counters
     batch_first: bool = True
 
     def split(self, values: list[Any]) -> list[list[Any]]:

@@ -1,37 +1,55 @@
-"""The threads, tasks and counts of one pass."""
+"""What the stages of one pass share, and how a longer-lived object keeps something for one pass."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Generic, TypeVar
 
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.concurrency.workers import Tasks, Workers
-from streamload.stats import Tally
+from streamload.concurrency.tasks import Tasks
+from streamload.concurrency.workers import Workers
+from streamload.stats import Counters
+
+T = TypeVar("T")
 
 
-@dataclass(kw_only=True)
-class Run:
-    """What the stages of one pass share. It belongs to that pass's loop."""
+@dataclass(kw_only=True, eq=False)
+class PassContext:
+    """The threads, tasks and counters of one pass. All of them end with it."""
 
     workers: Workers
+    """Threads for work that keeps a core busy."""
     io: Workers
-    """For calls that wait more than they work."""
+    """Threads for calls that wait more than they work."""
     tasks: Tasks
-    tally: Tally
-    stack: AsyncExitStack
+    counters: Counters
+    cleanup: AsyncExitStack
+    """It is unwound when the pass ends, after its tasks have."""
     stopped: threading.Event
+    """Set once the pass is ending. Long loops in worker threads check it."""
     caller: CallerLoop | None
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    extra_workers: list[Workers] = field(default_factory=list)
+    """The event loop on which the caller runs `async for`, if it does."""
     rank: int = 0
-    wanted: int = 1
-    """How many more rows a live source must give before there can be a batch."""
+    rows_wanted: int = 1
+    """How many more rows the current pool needs for one batch. A live source takes no more than that."""
+    own_threads: list[Workers] = field(default_factory=list)
 
-    def thread(self, owner: Hashable, name: str) -> Workers:
-        """One thread for all of an owner's calls."""
-        if (owner, name) not in self.shared:
-            self.extra_workers.append(Workers(1, name))
-            self.shared[owner, name] = self.extra_workers[-1]
-        return self.shared[owner, name]  # type: ignore[no-any-return]
+    def own_thread(self, name: str) -> Workers:
+        """A new single thread, for calls that must keep their order or stay on one thread."""
+        self.own_threads.append(Workers(1, name))
+        return self.own_threads[-1]
+
+
+class PerPass(Generic[T]):
+    """Holds one value for each running pass, such as its open files. Use it on the pass's event loop alone."""
+
+    def __init__(self) -> None:
+        self._values: dict[PassContext, T] = {}
+
+    def get(self, context: PassContext, make: Callable[[], T]) -> T:
+        """This pass's value, which is made at the first call and dropped when the pass ends."""
+        if context not in self._values:
+            self._values[context] = make()
+            context.cleanup.callback(self._values.pop, context)
+        return self._values[context]

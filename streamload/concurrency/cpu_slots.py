@@ -4,30 +4,33 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_own = threading.local()
+_thread = threading.local()
 
 
-class Turns:
+class CpuSlots:
+    """A limit on how many threads compute at once."""
+
     def __init__(self, count: int) -> None:
         self._free = threading.Semaphore(count)
 
     @contextmanager
     def taken(self) -> Iterator[None]:
+        """Holds a slot for this thread, except while it is `waiting`."""
         with self._free:
-            _own.turn = self._free
+            _thread.slots = self._free
             try:
                 yield
             finally:
-                _own.turn = None
+                _thread.slots = None
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Gives up this thread's turn meanwhile, if it has one."""
-    if turn := getattr(_own, "turn", None):
-        turn.release()
+    """Gives up this thread's slot meanwhile, if it holds one."""
+    if slots := getattr(_thread, "slots", None):
+        slots.release()
     try:
         yield
     finally:
-        if turn:
-            turn.acquire()
+        if slots:
+            slots.acquire()

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class CallerLoop:
-    """The loop that is running when this is made."""
+    """A handle on the event loop that is running when this is made. Its `token` identifies that loop."""
 
     def __init__(self) -> None:
         self._trio: Any = None

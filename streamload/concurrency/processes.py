@@ -11,44 +11,45 @@ from typing import Any
 import cloudpickle
 
 from streamload.concurrency import worker_main
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext, PerPass
 from streamload.errors import WorkerError
 
 cloudpickle.register_pickle_by_value(worker_main)
 
 
 class Processes:
-    """They start at the first call and serve later passes too, since starting one can take seconds."""
+    """Worker processes that run one function. They serve later passes too, since starting one can take seconds."""
 
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
         self._executor: Any = None
         self._submitted: list[Future[tuple[bytes, float]]] = []
         self._lock = threading.Lock()
+        self._cleanup_registered: PerPass[object] = PerPass()
 
-    async def call(self, run: Run, stage: str, *args: Any) -> Any:
+    async def call(self, context: PassContext, stage: str, *args: Any) -> Any:
+        """Calls the function in one of the processes, and counts its time as that stage's."""
         import loky
 
-        if self not in run.shared:
-            run.shared[self] = run.stack.callback(self._end_pass)
+        self._cleanup_registered.get(context, lambda: context.cleanup.callback(self._end_pass))
         try:
-            submitted = await run.workers.run(self._submit, run, args)
+            submitted = await context.workers.run(self._submit, context, args)
             # Cancelling loky's future would race with its own shutdown.
             pickled, seconds = await asyncio.shield(asyncio.wrap_future(submitted))
         except loky.BrokenProcessPool as error:
             raise WorkerError(f"a worker process of {stage} died, perhaps killed for lack of memory") from error
-        run.tally.spend(stage, seconds)
-        result, failure = await run.workers.run(pickle.loads, pickled)
+        context.counters.spend(stage, seconds)
+        result, failure = await context.workers.run(pickle.loads, pickled)
         if failure:
             raise failure
         return result
 
-    def _submit(self, run: Run, args: tuple[Any, ...]) -> "Future[tuple[bytes, float]]":
+    def _submit(self, context: PassContext, args: tuple[Any, ...]) -> "Future[tuple[bytes, float]]":
         import loky
 
         pickled = cloudpickle.dumps(args)
         with self._lock:
-            if run.stopped.is_set():
+            if context.stopped.is_set():
                 raise InterruptedError
             if self._executor is None:
                 try:
@@ -74,6 +75,7 @@ class Processes:
             self.close()
 
     def close(self) -> None:
+        """Kills the processes. The next call starts new ones."""
         with self._lock:
             executor, self._executor = self._executor, None
         if executor:

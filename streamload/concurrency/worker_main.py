@@ -46,6 +46,7 @@ def call_each(
 
 
 def load_items(items: Any, keys: Sequence[Any], stopped: Callable[[], bool] = bool) -> list[Any]:
+    """Indexes a map-style dataset with each key, or with all at once if it has `__getitems__`."""
     key: Any = None
     try:
         if callable(getattr(items, "__getitems__", None)):
@@ -66,6 +67,7 @@ def load_items(items: Any, keys: Sequence[Any], stopped: Callable[[], bool] = bo
 
 
 def _exit_with(parent: int) -> None:
+    """Ends this process once its parent has gone, even if that was killed."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
@@ -78,6 +80,8 @@ def _bare_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseExcepti
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a worker's results, with special care for tensors and exceptions."""
+
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
         # Torch's own pickling is slow, and sends the whole storage of a view.
@@ -94,6 +98,7 @@ class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def prepare_process(parent: int, pickled_work: bytes) -> None:
+    """Runs first in each worker process, and installs the function that `do_work` calls."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     work = cache(lambda: pickle.loads(pickled_work))

@@ -10,15 +10,20 @@ from streamload import arguments
 
 
 @dataclass(frozen=True)
-class Team:
-    """`Ranks` as they are at the start of a pass."""
+class RankInfo:
+    """What `Ranks` comes to at the start of a pass, with the rank and the world size looked up."""
 
     rank: int
-    world: int
+    world_size: int
     uneven: str
     timeout: float
     group: Any = None
     """The process group whose members are exactly these ranks, if there is one."""
+
+    @property
+    def equal_steps(self) -> bool:
+        """Whether there are several ranks that must all take the same number of steps in an epoch."""
+        return self.world_size > 1 and self.uneven != "exact"
 
 
 class Ranks:
@@ -54,8 +59,8 @@ class Ranks:
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group must be a process group that this process is in, not {group!r}")
 
-    def team(self) -> Team:
-        """Looked up anew for each pass, since a loader is often built before the process group."""
+    def info(self) -> RankInfo:
+        """The ranks as they are now. Each pass asks anew, since a loader is often built before the process group."""
         group = self.group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
         if group is not None:
             found = group.rank(), group.size()
@@ -64,4 +69,4 @@ class Ranks:
         else:
             found = 0, 1
         own = found if self.rank is None or self.world_size is None else (self.rank, self.world_size)
-        return Team(*own, self.uneven, self.timeout, group if own[1] == found[1] > 1 else None)
+        return RankInfo(*own, self.uneven, self.timeout, group if own[1] == found[1] > 1 else None)

@@ -1,1 +1,1 @@
-"""An epoch as pools: their order, ranks, and the position that replays them."""
+"""One rank's way through an epoch: its stream of rows, cut into pools and planned by the sampler."""

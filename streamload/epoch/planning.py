@@ -1,186 +1,157 @@
-"""Runs the sampler on one pool, and keeps the rows that it leaves within bounds."""
+"""Runs the sampler on one pool."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from streamload.collate.collate import Assembler
-from streamload.collate.collator import Collator
-from streamload.collate.fields import Layout
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.data.columns import Indices
-from streamload.epoch.position import Recipe
-from streamload.epoch.rows import Carry, PoolRows
-from streamload.epoch.stream import Feed, Read
-from streamload.samplers.plan import Packing, Plan, PlanTable
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.epoch.pool_size import overdue
+from streamload.epoch.position import OpenPool
+from streamload.epoch.rows import PoolRows
+from streamload.epoch.stream import RankStream, Read
+from streamload.samplers.plan import Plan, PlanTable
+from streamload.samplers.sampler import Pool
 
-MOST_POOLS_WAITED = 8
-
-
-@dataclass
-class Planned:
-    rows: PoolRows
-    plans: PlanTable
-    """Their rows are places in `rows.block`."""
-    by_size: bool
-    rest: Carry
-    dropped: int
-    nbytes: int
-    """About what the rows of all its batches take, before padding and widening."""
-    layout: Layout
-    assemble: Assembler | None
-    """None where late maps must run first."""
+_FEWEST_ROWS_FOR_A_THREAD = 4096
+_PLANS_BETWEEN_PAUSES = 1024
 
 
-class _Yielded:
-    """The plans that a sampler has yielded, field by field, as `PlanTable` wants them."""
+class PlannedPool:
+    """A pool's rows with the sampler's plans for them. Make one with `plan`."""
 
-    def __init__(self) -> None:
-        self.rows: list[Indices | Sequence[int]] = []
-        self.sizes: list[float | None] = []
-        self.repeated: list[int] = []
-        self.packings: list[Packing | None] = []
-        self.drops: list[bool] = []
+    def __init__(self, stream: RankStream, recipe: OpenPool, rows: PoolRows) -> None:
+        self._stream, self._recipe, self.rows = stream, recipe, rows
+        self._rng = np.random.default_rng(recipe.seed)
+        self._packed = rows.packed()
+        self.nbytes = rows.block.spanned_bytes
+        """About what the rows of all its batches take, before padding and widening."""
+        self.plans = PlanTable.empty()
+        """Their rows are indices into `rows.block`. If all have a size, they are sorted by it."""
+        self.leftover = PoolRows.empty()
+        """The rows that wait for the next pool."""
+        self.dropped = 0
+        self.layout = dict(recipe.layout)
+        self.assemble: Assembler | None = None
+        """Makes its batches. It is None where late maps must run first."""
+        self._hash = xxhash.xxh3_64(_as_bytes(rows.block.origin))
 
-    def add(self, plan: Plan) -> None:
-        self.rows.append(plan.rows)
-        self.sizes.append(plan.size)
-        self.repeated.append(plan.repeated)
-        self.packings.append(plan.packing)
-        self.drops.append(bool(plan.drop))
+    @classmethod
+    async def plan(
+        cls, stream: RankStream, context: PassContext, recipe: OpenPool, waiting: PoolRows, reads: list[Read]
+    ) -> "PlannedPool":
+        """Joins the waiting rows and the reads, and plans them. It empties `reads`, so that their blocks can go."""
 
+        def gather() -> tuple[PlannedPool, Indices]:
+            with context.counters.timed("pool"):
+                new = [rows for read in reads for rows in read.rows]
+                pool = cls(stream, recipe, waiting.with_new(new))
+                pool._hash.update("".join([rows.fingerprint for rows in new]).encode())
+                order = pool._order(reads)
+                reads.clear()
+                return pool, order
 
-@dataclass(frozen=True)
-class Planner:
-    feed: Feed
-    sampler: Sampler
-    collator: Collator
-    seed: int
-    shuffle: bool
-    pool_bytes: int
+        pool, order = await context.workers.run(gather, urgent=True)
+        left = await pool._sample(context, order, last=recipe.last)
+        if recipe.last:
+            pool.dropped, left = pool.dropped + len(left), left[:0]
+        elif len(left) and (due := overdue(stream, pool.rows, left)).any():
+            unplanned = await pool._sample(context, left[due], last=True)
+            pool.dropped, left = pool.dropped + len(unplanned), left[~due]
+        await context.workers.run(pool._finish, context, left, urgent=True)
+        return pool
 
     @property
-    def permutes(self) -> bool:
-        return self.shuffle and not (self.feed.premixed and not self.sampler.needs_pool())
+    def sorted_by_size(self) -> bool:
+        return None not in self.plans.sizes
 
-    async def plan(self, run: Run, recipe: Recipe, carry: Carry, reads: list[Read]) -> Planned:
-        """Empties `reads`, so that their blocks can go once they are joined."""
-        rng = np.random.default_rng(recipe.seed)
-        planned, order = await run.workers.run(self._gather, run, recipe, carry, reads, rng, urgent=True)
-        offsets = planned.rows.offsets()
-        rest = await self._sample(run, recipe, planned, order, offsets, rng, recipe.last)
-        if recipe.last:
-            planned.dropped += len(rest)
-        elif len(rest):
-            if (due := self._overdue(planned.rows, rest)).any():
-                planned.dropped += len(await self._sample(run, recipe, planned, rest[due], offsets, rng, last=True))
-                rest = rest[~due]
-            planned.rest = await run.workers.run(planned.rows.carry, rest, offsets[rest], urgent=True)
-        planned.by_size = None not in planned.plans.sizes
-        if planned.by_size:
-            planned.plans = planned.plans.select(np.argsort(np.array(planned.plans.sizes), kind="stable").tolist())
-        return planned
+    @property
+    def digest(self) -> str:
+        """A hash of where its rows come from, of the fingerprints of their blocks, and of each plan's rows."""
+        return self._hash.hexdigest()
 
-    def _gather(
-        self, run: Run, recipe: Recipe, carry: Carry, reads: list[Read], rng: np.random.Generator
-    ) -> tuple[Planned, Indices]:
-        with run.tally.timed("pool"):
-            portions = [portion for read in reads for portion in read.portions]
-            rows = PoolRows(carry, portions)
-            order = self._order(rows, reads, rng)
-            reads.clear()
-            del portions
-            layout = dict(recipe.layout)
-            assemble = None
-            if len(rows) and not self.feed.late:
-                assemble = self.collator.bind(rows.block, self.feed.describe, layout)
-            return Planned(
-                rows, PlanTable.empty(), False, Carry.empty(), 0, rows.block.spanned_bytes, layout, assemble
-            ), order
-
-    def _order(self, rows: PoolRows, reads: Sequence[Read], rng: np.random.Generator) -> Indices:
-        order = np.arange(len(rows))
-        if self.permutes:
-            rng.shuffle(order[rows.carried :])
+    def _order(self, reads: Sequence[Read]) -> Indices:
+        """The order in which the sampler sees the rows. Those that have waited come first."""
+        order, start = np.arange(len(self.rows)), self.rows.first_new
+        if self._stream.shuffles_pools:
+            self._rng.shuffle(order[start:])
             return order
-        start = rows.carried
         for read in reads:
             if read.order is not None:
                 order[start : start + len(read.order)] = start + read.order
-            start += sum(len(portion.rows) for portion in read.portions)
+            start += sum(map(len, read.rows))
         return order
 
-    async def _sample(
-        self,
-        run: Run,
-        recipe: Recipe,
-        planned: Planned,
-        order: Indices,
-        offsets: Indices,
-        rng: np.random.Generator,
-        last: bool,
-    ) -> Indices:
-        """Adds the sampler's plans for these rows. Returns the rows left, and notes their offsets."""
+    async def _sample(self, context: PassContext, order: Indices, *, last: bool) -> Indices:
+        """Adds the sampler's plans for these rows, and returns the rows that it leaves."""
         if not len(order):
             return order
+        stream, sampler = self._stream, self._stream.config.sampler
         pool = Pool(
-            run,
-            planned.rows.block,
+            context,
+            self.rows.block,
             order,
-            self.feed.describe,
-            rng=rng,
+            stream.describe,
+            rng=self._rng,
             last=last,
-            shuffled=self.shuffle,
-            live=self.feed.live,
-            world_size=recipe.world,
-            offsets=offsets.take(order),
-            draws=recipe.draws,
+            shuffled=stream.config.shuffle,
+            live=stream.traits.live,
+            world_size=self._recipe.world_size,
+            offsets=self._packed.take(order),
+            draws=self._recipe.draws,
         )
-        yielded = _Yielded()
-        async with aclosing(self.sampler.plans(pool)) as plans:
+        details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.
+        async with aclosing(sampler.plans(pool)) as plans:
             async for plan in plans:
                 if not isinstance(plan, Plan):
-                    raise TypeError(
-                        f"{type(self.sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])"
-                    )
+                    raise TypeError(f"{type(sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])")
                 if len(plan.rows):
-                    yielded.add(plan)
-                    if not len(yielded.rows) % 1024:
+                    details += plan.rows, plan.size, plan.repeated, plan.packing, bool(plan.drop)
+                    if not len(details) % _PLANS_BETWEEN_PAUSES:
                         await asyncio.sleep(0)
-        if len(order) < 4096:
-            return self._adopt(planned, yielded, order, offsets)
-        return await pool.run(self._adopt, planned, yielded, order, offsets)
-
-    def _adopt(self, planned: Planned, plans: _Yielded, order: Indices, offsets: Indices) -> Indices:
-        if not plans.rows:
+        if not details:
             return order
-        rows = np.concatenate(plans.rows)
+        if len(order) < _FEWEST_ROWS_FOR_A_THREAD:
+            return self._add_plans(details, order)
+        return await pool.run(self._add_plans, details, order)
+
+    def _add_plans(self, details: list[Any], order: Indices) -> Indices:
+        plan_rows, sizes, repeated, packings, drops = (details[field::5] for field in range(5))
+        rows = np.concatenate(plan_rows)
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
-            name = type(self.sampler).__name__
+            name = type(self._stream.config.sampler).__name__
             raise ValueError(f"{name} planned rows that are not among the pool's, which are 0 to {len(order) - 1}")
         left, rows = np.ones(len(order), bool), rows.astype(np.int64, copy=False)
         left[rows] = False
-        counts = np.fromiter(map(len, plans.rows), np.int64, len(plans.rows))
-        table = PlanTable(
-            order.take(rows), counts.cumsum() - counts, counts, plans.sizes, plans.repeated, plans.packings
-        )
-        kept = np.flatnonzero(np.logical_not(plans.drops)).tolist()
-        planned.plans += table if len(kept) == len(table) else table.select(kept)
-        planned.dropped += int(counts[plans.drops].sum())
-        if kept and (packing := plans.packings[kept[-1]]) and packing.unfinished:
-            row = plans.rows[kept[-1]][-1]
-            left[row], offsets[order[row]] = True, packing.unfinished
+        counts = np.fromiter(map(len, plan_rows), np.int64, len(plan_rows))
+        table = PlanTable(order.take(rows), counts.cumsum() - counts, counts, sizes, repeated, packings)
+        kept = np.flatnonzero(np.logical_not(drops)).tolist()
+        self.plans += table if len(kept) == len(table) else table.select(kept)
+        self.dropped += int(counts[drops].sum())
+        if kept and (packing := packings[kept[-1]]) and packing.unfinished:
+            row = plan_rows[kept[-1]][-1]
+            left[row], self._packed[order[row]] = True, packing.unfinished
         return order[left]
 
-    def _overdue(self, rows: PoolRows, rest: Indices) -> np.ndarray:
-        """Which of the waiting rows, oldest first, must leave now."""
-        due = np.zeros(len(rest), bool)
-        if not self.feed.live:
-            due = rows.ages(rest) >= MOST_POOLS_WAITED
-        if len(rest) >= max(2, self.sampler.least_rows()):
-            due |= np.cumsum(rows.row_bytes(rest)[::-1])[::-1] > self.pool_bytes
-        return due
+    def _finish(self, context: PassContext, left: Indices) -> None:
+        with context.counters.timed("pool"):
+            if len(left):
+                self.leftover = self.rows.left_to_wait(left, self._packed[left])
+            if self.sorted_by_size:
+                self.plans = self.plans.select(np.argsort(np.array(self.plans.sizes), kind="stable").tolist())
+            for numbers in (self.plans.counts, self.plans.all_rows()):
+                self._hash.update(_as_bytes(numbers))
+            collator = self._stream.config.collator
+            packed = collator.packed_fields(self.plans.packings)
+            if len(self.rows) and not self._stream.late_maps:
+                self.assemble = collator.bind(self.rows.block, self._stream.describe, self.layout, packed)
+
+
+def _as_bytes(numbers: Indices) -> memoryview:
+    """The same bytes on every machine."""
+    return np.ascontiguousarray(numbers, "<i8").reshape(-1).data

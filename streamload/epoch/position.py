@@ -1,6 +1,7 @@
 """Where a rank stands in an epoch, in terms that let its pools be made again.
 
-Saved states hold these tuples by name and field order. Add fields at the end, with defaults.
+A `Position` holds a `StreamCursor` for all that is unread, and an `OpenPool` for each pool that is read but not yet
+delivered whole. None of them holds rows. `checkpoint/encoding.py` says how they are stored.
 """
 
 from collections.abc import Iterable
@@ -9,131 +10,136 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from streamload.data.columns import Array, Indices
-from streamload.sources.source import Address, Cursor
+from streamload.sources.cursor import Address, Cursor
 
-_GOLDEN = (5**0.5 - 1) / 2
-# The columns of `Waiting.table`.
-BLOCK, PLACE, OFFSET, AGE = range(4)
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+# These are the columns of `WaitingRows.table`.
+BLOCK, INDEX, PACKED, AGE = range(4)
+
+Bits: TypeAlias = int
+"""A set of small numbers, with one bit for each."""
 
 
-def to_bits(numbers: Iterable[int] | Indices) -> int:
-    """A set of small numbers as one integer."""
+def to_bits(numbers: Iterable[int] | Indices) -> Bits:
     members = np.asarray(numbers, np.int64)
     flags = np.zeros(members.max(initial=0) + 1, bool)
     flags[members] = True
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 
-def from_bits(bits: int) -> Indices:
+def from_bits(bits: Bits) -> Indices:
     packed = np.frombuffer(bits.to_bytes(bits.bit_length() // 8 + 1, "little"), np.uint8)
     return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
 
 def quantiles(phase: float, start: int, stop: int) -> Array:
-    """A number from 0 to 1 for each of these steps. It is the same on all ranks, and spread evenly over any run."""
-    return (phase + np.arange(start, stop) * _GOLDEN) % 1
+    """A number from 0 to 1 for each of these steps. It is the same on all ranks, and spread evenly over any stretch."""
+    return (phase + np.arange(start, stop) * _GOLDEN_RATIO) % 1
 
 
-class Head(NamedTuple):
-    """Rows of a block that a mix has read but not used."""
-
-    address: Address
-    rows: int
-
-
-class Track(NamedTuple):
-    """A mix's place in one source."""
+class MixShare(NamedTuple):
+    """What a mix knows of one of its sources, beside that source's cursor."""
 
     weight: float
-    cursor: Cursor
-    heads: tuple[Head, ...] = ()
     served: int = 0
+    """The cost of all the rows that the source has given."""
+    pending: tuple[tuple[Address, Bits], ...] = ()
+    """Blocks that lie before the cursor, with those of their rows that are still to come."""
 
 
-class MixCursor(NamedTuple):
-    tracks: tuple[Track, ...]
-    exhausted: bool = False
+class StreamCursor(NamedTuple):
+    """What a rank has yet to read of a data set: a cursor for each source, and in a mix a share for each."""
+
+    sources: tuple[Cursor, ...]
+    exhausted: bool
+    shares: tuple[MixShare, ...] = ()
 
 
-Place: TypeAlias = Cursor | MixCursor
-
-
-class Waiting(NamedTuple):
-    """Rows that one pool left to the next."""
+class WaitingRows(NamedTuple):
+    """The addresses of rows that one pool has left to the next."""
 
     blocks: tuple[tuple[int, Address], ...] = ()
-    """A source's number and an address in it."""
+    """Each has a source's number and an address in that source."""
     table: Indices = np.empty((0, 4), np.int64)
-    """For each row: its block among `blocks`, its place there, the steps already packed, the pools it has waited."""
+    """For each row: its block's number in `blocks`, its index there, its elements packed, and its pools waited."""
+
+    def followed_by(self, other: "WaitingRows") -> "WaitingRows":
+        shifted = other.table.copy()
+        shifted[:, BLOCK] += len(self.blocks)
+        return WaitingRows(self.blocks + other.blocks, np.concatenate([self.table, shifted]))
 
 
-class Recipe(NamedTuple):
-    """Enough to make one pool and its plans again."""
+class OpenPool(NamedTuple):
+    """Enough to make a pool and its plans again, and which of its batches this rank has yet to deliver."""
 
-    waiting: Waiting
-    place: Place
+    waiting: WaitingRows
+    """The rows that it took over from earlier pools."""
+    cursor: StreamCursor
+    """Where its new rows begin."""
     reads: int
     last: bool
     seed: tuple[int, ...]
-    world: int
+    world_size: int
     layout: tuple[tuple[str, str], ...]
+    """The types that its fields had in earlier pools."""
     draws: int | None
+    """Its part of `Sampler.samples`."""
 
-
-class Begun(NamedTuple):
-    """A planned pool with batches that are this rank's to give."""
-
-    recipe: Recipe
-    plans: int
-    todo: int
-    """A bit for each plan."""
-    phase: float | None
-    """If set, the plans are sorted by size, and are given by the quantiles of this phase."""
-    rest: int
-    """How many rows it leaves for this rank's next pool."""
+    # The rest is known once it is planned.
+    batches: int = 0
+    undelivered: Bits = 0
+    phase: float | None = None
+    """If set, the plans are sorted by size, and are delivered by the `quantiles` of this phase."""
+    leftover: int = 0
+    """How many rows it leaves to this rank's next pool."""
     borrowed: bool = False
-    """Another rank's pool, repeated for lack of data."""
+    """It is another rank's pool, which this one repeats for lack of data."""
+    digest: str | None = None
+    """A hash of its rows and plans, which a replay must match. States of version 1 have none."""
 
-    def order(self, step: int) -> list[int]:
-        """The plans in the order they are given from this step on. Any later step gives the same tail."""
-        left: list[int] = from_bits(self.todo).tolist()
+    def delivery_order(self, step: int) -> list[int]:
+        """The undelivered plans in the order that they come from this step on. A later step gives the same tail."""
+        left: list[int] = from_bits(self.undelivered).tolist()
         if self.phase is None:
             return left
-        places = quantiles(self.phase, step, step + len(left)) * np.arange(len(left), 0, -1)
-        return list(map(left.pop, places.astype(np.int64).tolist()))
+        picks = quantiles(self.phase, step, step + len(left)) * np.arange(len(left), 0, -1)
+        return list(map(left.pop, picks.astype(np.int64).tolist()))
 
 
 class Position(NamedTuple):
+    """All that a rank has left of an epoch."""
+
     epoch: int
     step: int
-    """How many batches were given before the first of `begun`."""
-    place: Place
-    """What is unread after the begun pools."""
-    begun: tuple[Begun, ...] = ()
-    waiting: Waiting = Waiting()
-    """Rows for the next new pool, beside those that the begun ones leave."""
-    pools: int = 0
-    reads: int = 0
-    """How many pools were made, and how many reads they took."""
-    deals: int = 0
-    """How often the epoch was dealt anew, by a restore on other ranks or with other weights."""
+    """How many batches were delivered before the first open pool's undelivered ones."""
+    cursor: StreamCursor
+    """What is unread after the open pools."""
+    open_pools: tuple[OpenPool, ...] = ()
+    """There is more than one only after resharding."""
+    waiting: WaitingRows = WaitingRows()
+    """Rows for the next new pool, beside those that the open ones leave."""
+    pools_made: int = 0
+    reads_made: int = 0
+    reshards: int = 0
+    """How often the epoch was shared out anew, by a restore on other ranks or with other weights."""
     layout: tuple[tuple[str, str], ...] = ()
+    """The types that the fields have had so far."""
     draws: int | None = None
-    """What is left of this rank's part of the sampler's `samples`."""
-    end: int | None = None
+    """What is left of this rank's part of `Sampler.samples`."""
+    end_step: int | None = None
     """The step at which all ranks end, if that is known ahead."""
-    later: tuple["Position", ...] = ()
-    """With `steps`, after a resize: this rank's share of later epochs that some ranks had begun."""
+    later_epochs: tuple["Position", ...] = ()
+    """With `steps=`, after resharding: this rank's share of later epochs that some old ranks had begun."""
 
     @property
-    def planned(self) -> int:
-        """The step at which the first begun pool is used up."""
-        return self.step + (self.begun[0].todo.bit_count() if self.begun else 0)
+    def planned_step(self) -> int:
+        """The step at which the first open pool is used up."""
+        return self.step + (self.open_pools[0].undelivered.bit_count() if self.open_pools else 0)
 
     def at(self, step: int) -> "Position":
-        """With the batches before this step struck off."""
-        if not self.begun:
+        """This position once the batches before a step are delivered."""
+        if not self.open_pools:
             return self._replace(step=step)
-        first, *others = self.begun
-        first = first._replace(todo=to_bits(first.order(self.step)[step - self.step :]))
-        return self._replace(step=step, begun=(first, *others))
+        first, *others = self.open_pools
+        first = first._replace(undelivered=to_bits(first.delivery_order(self.step)[step - self.step :]))
+        return self._replace(step=step, open_pools=(first, *others))

@@ -1,95 +1,89 @@
-"""Rows gathered for a pool, each with the address that a saved position needs."""
+"""The rows of a pool as one block, each with the address that a saved position needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from streamload.data.block import Block, join
 from streamload.data.columns import Array, Indices
-from streamload.epoch.position import AGE, BLOCK, OFFSET, PLACE, Waiting
-from streamload.sources.source import Address
-from streamload.transforms.chain import Portion
-
-
-@dataclass(frozen=True, slots=True)
-class Carry:
-    """Waiting rows, with their data."""
-
-    waiting: Waiting
-    block: Block
-    row_bytes: Array
-
-    def __len__(self) -> int:
-        return len(self.block)
-
-    @classmethod
-    def empty(cls) -> "Carry":
-        return cls(Waiting(), join([]), np.empty(0))
-
-    @classmethod
-    def found(cls, waiting: Waiting, parts: Sequence[Portion]) -> "Carry":
-        """From the waiting rows of each of the blocks."""
-        order = np.argsort(np.argsort(waiting.table[:, BLOCK], kind="stable"))
-        row_bytes = np.array([part.row_bytes for part in parts])[waiting.table[:, BLOCK]]
-        return cls(waiting, join([part.block for part in parts]).take(order), row_bytes)
-
-    def __add__(self, other: "Carry") -> "Carry":
-        if not len(self) or not len(other):
-            return self if len(self) else other
-        row_bytes = np.concatenate([self.row_bytes, other.row_bytes])
-        return Carry(both(self.waiting, other.waiting), join([self.block, other.block]), row_bytes)
-
-
-def both(first: Waiting, second: Waiting) -> Waiting:
-    shifted = second.table.copy()
-    shifted[:, BLOCK] += len(first.blocks)
-    return Waiting(first.blocks + second.blocks, np.concatenate([first.table, shifted]))
+from streamload.epoch.position import AGE, BLOCK, INDEX, PACKED, WaitingRows
+from streamload.sources.cursor import Address
+from streamload.transforms.chain import SourceRows
 
 
 class PoolRows:
-    """The carried rows and then the portions' rows, as one block."""
+    """Rows that have waited since an earlier pool, followed by newly read ones.
 
-    def __init__(self, carry: Carry, portions: Sequence[Portion]) -> None:
-        self.block = join([carry.block, *(portion.block for portion in portions)])
-        self.carried = len(carry)
-        self._waiting, self._carried_bytes = carry.waiting, carry.row_bytes
-        self._blocks: list[tuple[int, Address]] = [*carry.waiting.blocks, *((p.source, p.address) for p in portions)]
-        self._stops = np.cumsum([self.carried, *(len(portion.rows) for portion in portions)])
-        self._places = np.concatenate([carry.waiting.table[:, PLACE], *(portion.rows for portion in portions)])
-        self._portion_bytes = np.array([0.0, *(portion.row_bytes for portion in portions)])
+    Args:
+        waited: The rows that have waited.
+        waiting: Their addresses.
+        waited_bytes: The size of each of them.
+        new: The newly read rows. Only their addresses are kept beside the joined block.
+    """
+
+    def __init__(
+        self, waited: Block, waiting: WaitingRows, waited_bytes: Array, new: Sequence[SourceRows] = ()
+    ) -> None:
+        self.block = join([waited, *(rows.block for rows in new)])
+        self.waiting, self.first_new, self._waited_bytes = waiting, len(waited), waited_bytes
+        self._blocks = [*waiting.blocks, *((rows.source, rows.address) for rows in new)]
+        self._stops = np.cumsum([len(waited), *map(len, new)])
+        self._indices = np.concatenate([waiting.table[:, INDEX], *(rows.indices for rows in new)])
+        self._new_bytes = np.array([0.0, *(rows.row_bytes for rows in new)])
+
+    @classmethod
+    def empty(cls) -> "PoolRows":
+        return cls(join([]), WaitingRows(), np.empty(0))
+
+    @classmethod
+    def reloaded(cls, waiting: WaitingRows, blocks: Sequence[SourceRows]) -> "PoolRows":
+        """Waiting rows that were read again. `blocks` has those of each of `waiting.blocks`."""
+        order = np.argsort(np.argsort(waiting.table[:, BLOCK], kind="stable"))
+        row_bytes = np.array([rows.row_bytes for rows in blocks])[waiting.table[:, BLOCK]]
+        return cls(join([rows.block for rows in blocks]).take(order), waiting, row_bytes)
 
     def __len__(self) -> int:
         return len(self.block)
 
-    def offsets(self) -> Indices:
-        offsets = np.zeros(len(self), np.int64)
-        offsets[: self.carried] = self._waiting.table[:, OFFSET]
-        return offsets
+    def with_waiting(self, other: "PoolRows") -> "PoolRows":
+        """These waiting rows and then the other's. Neither may have new rows."""
+        if not len(self) or not len(other):
+            return self if len(self) else other
+        row_bytes = np.concatenate([self._waited_bytes, other._waited_bytes])
+        return PoolRows(join([self.block, other.block]), self.waiting.followed_by(other.waiting), row_bytes)
+
+    def with_new(self, new: Sequence[SourceRows]) -> "PoolRows":
+        """A pool of these waiting rows and newly read ones."""
+        return PoolRows(self.block, self.waiting, self._waited_bytes, new)
+
+    def packed(self) -> Indices:
+        """For each row, how many of its elements earlier pools have packed."""
+        packed = np.zeros(len(self), np.int64)
+        packed[: self.first_new] = self.waiting.table[:, PACKED]
+        return packed
 
     def ages(self, rows: Indices) -> Indices:
-        return self._of_carried(self._waiting.table[:, AGE], rows, np.zeros(len(rows), np.int64))
+        """How many pools each of these rows has waited."""
+        return self._look_up(rows, self.waiting.table[:, AGE], np.zeros(len(rows), np.int64))
 
     def row_bytes(self, rows: Indices) -> Array:
-        fresh = self._portion_bytes[np.searchsorted(self._stops, rows, side="right")]
-        return self._of_carried(self._carried_bytes, rows, fresh)
+        return self._look_up(rows, self._waited_bytes, self._new_bytes[np.searchsorted(self._stops, rows, "right")])
 
-    def _of_carried(self, values: Array, rows: Indices, others: Array) -> Array:
-        carried = rows < self.carried
-        others[carried] = values[rows[carried]]
-        return others
+    def _look_up(self, rows: Indices, of_waited: Array, if_new: Array) -> Array:
+        """A value for each row: its own in `of_waited` if it has waited, and else the one at its place in `if_new`."""
+        waited = rows < self.first_new
+        if_new[waited] = of_waited[rows[waited]]
+        return if_new
 
-    def waiting(self, rows: Indices, offsets: Indices) -> Waiting:
-        fresh = np.searchsorted(self._stops, rows, side="right") - 1 + len(self._waiting.blocks)
-        numbers = self._of_carried(self._waiting.table[:, BLOCK], rows, fresh)
-        used, inverse = np.unique(numbers, return_inverse=True)
-        blocks: dict[tuple[int, Address], int] = {}  # A mix may bring one block in several portions.
-        renumbered = np.array([blocks.setdefault(self._blocks[number], len(blocks)) for number in used], np.int64)
-        return Waiting(
-            tuple(blocks), np.stack([renumbered[inverse], self._places[rows], offsets, self.ages(rows) + 1], 1)
-        )
+    def addresses(self, rows: Indices, packed: Indices) -> WaitingRows:
+        """The addresses of these rows as the next pool takes them over, with so many elements of each packed."""
+        new_numbers = np.searchsorted(self._stops, rows, "right") - 1 + len(self.waiting.blocks)
+        used, inverse = np.unique(self._look_up(rows, self.waiting.table[:, BLOCK], new_numbers), return_inverse=True)
+        blocks: dict[tuple[int, Address], int] = {}  # A mix may bring one block in several reads.
+        numbers = np.array([blocks.setdefault(self._blocks[number], len(blocks)) for number in used], np.int64)
+        table = np.stack([numbers[inverse], self._indices[rows], packed, self.ages(rows) + 1], 1)
+        return WaitingRows(tuple(blocks), table)
 
-    def carry(self, rows: Indices, offsets: Indices) -> Carry:
-        if not len(rows):
-            return Carry.empty()
-        return Carry(self.waiting(rows, offsets), self.block.take(rows).compacted(), self.row_bytes(rows))
+    def left_to_wait(self, rows: Indices, packed: Indices) -> "PoolRows":
+        """A copy of these rows for the next pool, which lets this pool's memory go."""
+        return PoolRows(self.block.take(rows).compacted(), self.addresses(rows, packed), self.row_bytes(rows))

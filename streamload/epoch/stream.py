@@ -1,138 +1,144 @@
-"""A data set's rows for one rank, read by read."""
+"""A data set's transformed rows for one rank, before they are cut into pools."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
 
-from streamload.concurrency.context import Run
-from streamload.data.block import ROW, SHARD, SOURCE, Block, Describe
+from streamload.concurrency.context import PassContext
+from streamload.data.block import ROW, SHARD, SOURCE
 from streamload.data.columns import Indices
-from streamload.dataset import Branch, Dataset
-from streamload.epoch.position import Place
-from streamload.samplers.pack import PackSampler
-from streamload.samplers.sampler import Sampler
-from streamload.sources.order import STRATA
-from streamload.sources.source import Cursor, Settings, Supply
-from streamload.transforms.chain import Chain, Portion, Weigh
+from streamload.data.order_rules import OrderRules
+from streamload.epoch.config import Config
+from streamload.epoch.position import Position, StreamCursor
+from streamload.sources.cursor import Cursor
+from streamload.sources.source import Cost, LoadedBlock, ReadSettings, SourceReader, Traits
+from streamload.transforms.chain import SourceRows, TransformChain
 from streamload.transforms.map import Map
+from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
+
+_USUAL_ROWS = 32
+"""The rows in a block of wrapped items, for a sampler that names no batch size."""
 
 
 @dataclass(slots=True)
 class Read:
-    portions: list[Portion]
-    place: Place
-    """Where reading goes on."""
+    """One advance of a stream: a block of a single source, or the rows that are due from each source of a mix."""
+
+    rows: list[SourceRows]
+    cursor: StreamCursor
+    """Where the stream goes on."""
     weight: float = 0.0
     order: Indices | None = None
-    """How a mix interleaves the portions' rows."""
+    """How a mix interleaves the rows."""
     repeats: bool = False
+    """Some of the rows are from a source that a mix has started again."""
 
 
-class Feed:
-    """Of one source. Its places are cursors."""
+class RankStream:
+    """Reads a data set with a single source, under one version of the order rules. `MixStream` extends it to mixes."""
 
-    def __init__(
-        self,
-        data: Dataset,
-        sampler: Sampler,
-        prepare: Callable[[Block, Describe], Block],
-        *,
-        seed: int,
-        shuffle: bool,
-        pool: int,
-    ) -> None:
-        self.data = data
-        self.supplies: list[Supply] = []
-        self.chains: list[Chain] = []
-        supplies = self.supplies
+    def __init__(self, config: Config, rules: OrderRules) -> None:
+        self.config, self.rules = config, rules
+        readers: list[SourceReader] = []
 
-        # Functions that do not hold the feed, so that no cycle keeps a dropped loader's processes alive.
+        # These two must not refer to the stream, or a cycle would keep a dropped loader's processes alive.
         def describe(origin: Indices) -> str:
-            return supplies[int(origin[SOURCE])].describe(int(origin[SHARD]), int(origin[ROW]))
+            return readers[int(origin[SOURCE])].describe(int(origin[SHARD]), int(origin[ROW]))
 
-        def prepared(block: Block) -> Block:
-            return prepare(block, describe)
+        def cast(loaded: LoadedBlock) -> None:
+            loaded.uncast_bytes = loaded.block.nbytes
+            loaded.block = config.collator.cast_early(loaded.block, describe)
 
-        self.describe = describe
-        for index, branch in enumerate(data.branches):
-            settings = _settings(branch, index, len(data.branches), sampler, seed, shuffle, pool, prepared)
-            supplies.append(branch.source.supply(settings))
-            self.chains.append(Chain(supplies[-1], branch.steps, settings, describe))
-        self.live = any(supply.live for supply in supplies)
-        self.once = any(supply.once for supply in supplies)
-        self.sharded = any(supply.sharded for supply in supplies)
-        self.late = [mapper.step for chain in self.chains for mapper in chain.late]
-        early = [step for chain in self.chains for step in chain.steps]
-        self.costly = any(supply.costly for supply in supplies) or any(isinstance(step, Map) for step in early)
-        self.premixed = all(supply.premixed for supply in supplies) and not any(isinstance(s, Windows) for s in early)
+        self.readers, self.describe = readers, describe
+        self.chains: list[TransformChain] = []
+        for index, branch in enumerate(config.data.branches):
+            readers.append(branch.source.reader(read_settings(config, rules, index, cast)))
+            self.chains.append(TransformChain(readers[-1], branch.transforms, cast, describe))
+        self.late_maps = [mapper.transform for chain in self.chains for mapper in chain.late_mappers]
+        early = {type(transform) for chain in self.chains for transform in chain.transforms}
+        self.traits = Traits(
+            access=max(reader.traits.access for reader in readers),
+            cost=Cost.HIGH if Map in early else max(reader.traits.cost for reader in readers),
+            sharded=any(reader.traits.sharded for reader in readers),
+            shuffles_rows=Windows not in early and all(reader.traits.shuffles_rows for reader in readers),
+        )
+        """The traits of all its sources together, after their transforms."""
+        self.shuffles_pools = config.shuffle and (config.sampler.needs_pool() or not self.traits.shuffles_rows)
 
-    def quick(self) -> bool:
-        """A whole pool is read in a moment. Known once reading has begun."""
-        return not self.costly and all(supply.quick() for supply in self.supplies)
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int) -> StreamCursor:
+        """A rank's share of a whole epoch."""
+        return _alone(await self.readers[0].start(context, epoch, rank, world_size))
 
-    async def start(self, run: Run, epoch: int, rank: int, world: int) -> Place:
-        return await self.supplies[0].start(run, epoch, rank, world)
+    async def reshard(
+        self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
+    ) -> list[StreamCursor]:
+        """Shares out all that the old cursors have left among another number of ranks."""
+        cursors = await self.readers[0].reshard(context, epoch, [each.sources[0] for each in old], world_size)
+        return list(map(_alone, cursors))
 
-    async def deal(self, run: Run, epoch: int, places: Sequence[Any], world: int) -> Sequence[Place]:
-        return await self.supplies[0].deal(run, epoch, places, world)
+    async def reads(self, context: PassContext, epoch: int, cursor: StreamCursor) -> AsyncGenerator[Read, None]:
+        """The reads from a cursor on. The last one's cursor is exhausted."""
+        async with aclosing(self.chains[0].blocks(context, epoch, cursor.sources[0])) as blocks:
+            async for rows, after, weight in blocks:
+                yield Read([rows], _alone(after), weight)
 
-    async def reads(self, run: Run, epoch: int, place: Any) -> AsyncGenerator[Read, None]:
-        async with aclosing(self.chains[0].portions(run, epoch, place)) as portions:
-            async for portion, cursor, weight in portions:
-                yield Read([portion], cursor, weight)
+    async def remaining_weight(self, context: PassContext, epoch: int, cursor: StreamCursor) -> float | None:
+        """The weight of all the reads from a cursor on, if known."""
+        return await self.readers[0].remaining_weight(context, epoch, cursor.sources[0])
 
-    async def left(self, run: Run, epoch: int, place: Any) -> float | None:
-        return await self.supplies[0].left(run, epoch, place)
+    def keeps_rows(self) -> bool:
+        """Whether the sampler gets exactly the stored rows, so that counting those tells how many it gets."""
+        return not self.config.data.stop and all(transform.keeps_rows for transform in self.chains[0].transforms)
 
-    async def rows(self, run: Run, epoch: int, place: Any, *, cheaply: bool) -> int | None:
-        if not all(step.keeps_rows for step in self.chains[0].steps):
-            return None
-        return await self.supplies[0].rows(run, epoch, place, cheaply=cheaply)
-
-    def cursors(self, place: Any) -> list[tuple[Cursor, list[int]]]:
-        """For each source: its cursor, and the coordinates of other blocks that the place needs."""
-        return [(place, [])]
-
-    def is_reweighted(self, place: Any) -> bool:
-        return False
+    def forget_before(self, delivered: Position) -> None:
+        """Lets sources that hold their blocks for a pass after `break` drop those that this position has no use for."""
+        cursor = delivered.open_pools[0].cursor if delivered.open_pools else delivered.cursor
+        waiting = [
+            *delivered.waiting.blocks,
+            *(block for pool in delivered.open_pools for block in pool.waiting.blocks),
+        ]
+        waiting += [(source, address) for source, share in enumerate(cursor.shares) for address, _ in share.pending]
+        for source, reader in enumerate(self.readers):
+            needed = [address.start for each, address in waiting if each == source]
+            if needed := [*needed, *cursor.sources[source].next_coordinates()]:
+                reader.forget_before(min(needed))
 
     def close(self) -> None:
+        """Ends what outlives a pass: worker processes, iterators and live sources."""
         for chain in self.chains:
             chain.close()
-            chain.supply.close()
 
 
-def _settings(
-    branch: Branch,
-    index: int,
-    sources: int,
-    sampler: Sampler,
-    seed: int,
-    shuffle: bool,
-    pool: int,
-    prepare: Callable[[Block], Block],
-) -> Settings:
-    steps = [step for step in branch.steps if not isinstance(step, Weigh) and not step.late]
-    block_bytes = min(2_000_000, max(pool // (2 * STRATA) // min(sources, 8), min(pool // 8, 4096)))
-    if any(isinstance(step, Map) and not step.filters and not step.batched for step in steps):
-        block_bytes = min(block_bytes, 250_000)  # Such a map often decodes, and its results are many times larger.
+def _alone(cursor: Cursor) -> StreamCursor:
+    return StreamCursor((cursor,), cursor.exhausted)
+
+
+def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
+    """How the source with this number is to be cut into blocks."""
+    sources, pool_bytes = len(config.data.branches), config.pool_bytes
+    early = [each for each in config.data.branches[index].transforms if not each.late]
+    transforms = [each for each in early if not isinstance(each, Weigh)]
+    # A pool should hold two blocks from each stratum of each source. A tiny pool has a few larger blocks instead.
+    block_bytes = max(pool_bytes // (2 * rules.strata) // min(sources, 8), min(pool_bytes // 8, 4096))
+    maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
+    block_bytes = min(block_bytes, rules.largest_mapped_block if maps_samples else rules.largest_block)
     slices = None
-    if steps and isinstance(steps[0], Windows) and steps[0].along:
-        slices = steps[0].stride, max(0, steps[0].span - steps[0].stride)
-    elif not steps and isinstance(sampler, PackSampler) and sampler.split:
-        slices = sampler.length, 0
-    return Settings(
+    if transforms and isinstance(first := transforms[0], Windows) and first.along:
+        slices = first.stride, max(0, first.span - first.stride)
+    elif not transforms and (length := config.sampler.needs().splits_at):
+        slices = length, 0
+    return ReadSettings(
         index=index,
-        seed=seed,
-        shuffle=shuffle,
-        pool=pool,
+        seed=config.seed,
+        shuffle=config.shuffle,
+        rules=rules,
+        pool_bytes=pool_bytes,
         block_bytes=max(256, block_bytes),
-        block_rows=getattr(sampler, "batch_size", None) or 32,
-        lanes=max(4, STRATA // sources),
-        transformed=bool(steps),
-        sequential=any(isinstance(step, Windows) and not step.along for step in steps),
+        block_rows=config.sampler.usual_rows() or _USUAL_ROWS,
+        most_lanes=max(4, rules.strata // sources),
+        transformed=bool(transforms),
+        row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
         slices=slices,
-        prepare=prepare,
+        finish_early=None if early else cast,
     )

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from streamload.arguments import byte_size, integer
+from streamload.data import order_rules
 from streamload.data.columns import Column, Indices
+from streamload.data.order_rules import OrderRules
 from streamload.storage.file import Entry, File, Range
 
 
@@ -39,6 +41,8 @@ class ReadOptions:
     """Leave out a damaged sample and report it in `Rows.skipped`, where the format can go on after it."""
     allow_pickle: bool = False
     limits: Limits = field(default_factory=Limits)
+    rules: OrderRules = field(default_factory=order_rules.newest)
+    """Saved states refer to chunks, so a change in how a format cuts them must follow a field of these."""
     slices: tuple[int, int] | None = None
     """`(multiple, overlap)`: a shard that is one long sequence may come as several rows, a unit each.
 
@@ -86,6 +90,10 @@ class Unit:
     held: int = 0
     """About how many bytes stay in memory while its chunks are read."""
 
+    def weight(self, by_rows: bool) -> int:
+        """Its size beside other units: its rows where all of them are counted, and else its bytes."""
+        return (self.rows or 0) if by_rows else max(1, self.size)
+
 
 @dataclass(frozen=True, slots=True)
 class Shard:
@@ -106,6 +114,8 @@ class FormatReader(ABC):
     that lists those it has. Errors of the store pass through as they are.
     """
 
+    tag: ClassVar[str]
+    """Its name in saved states, which must never change."""
     indexed: ClassVar[bool] = False
     """Opening counts the rows of every unit. Otherwise opening reads nothing, or only a few bytes.
 

@@ -1,1 +1,1 @@
-"""The pipeline, its loop thread, and the hand-over to the caller."""
+"""Runs a pass: which batch comes at each step, making it in worker threads, and handing it to the caller."""

@@ -1,6 +1,11 @@
-"""The one queue between the pipeline and the caller. It is bounded by credits, so the last message never blocks."""
+"""The one queue between the pipeline and the caller.
+
+It is bounded by credits: the pipeline spends one for each batch before it begins to make it, and gets it back when the
+caller takes that batch. So putting a batch, or the news of the end, never has to wait.
+"""
 
 import asyncio
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,12 +18,13 @@ from streamload.transfer.delivery import Arrival
 
 
 @dataclass(slots=True)
-class Ready:
-    """The batches of one job, for consecutive steps, with how many samples each has and how many of those repeat."""
+class ReadyBatches:
+    """The batches of one job, which are for consecutive steps."""
 
     batches: list[Any]
-    rows: list[int]
+    samples: list[int]
     repeated: list[int]
+    """How many of each batch's samples are repeats."""
     position: Position
     step: int
     """The step of the first batch."""
@@ -26,25 +32,28 @@ class Ready:
     taken: int = 0
 
 
-class Handover:
-    """The caller's side takes no lock unless it must wait, so that taking a ready batch costs microseconds."""
+class BatchQueue:
+    """Hands batches to the caller, whose side takes no lock unless it must wait, so that taking costs microseconds."""
 
     def __init__(self) -> None:
-        self.ready: deque[Ready] = deque()
+        self.ready: deque[ReadyBatches] = deque()
         self.taken = 0
-        self.place: tuple[Position, int] | None = None
-        self.earlier: tuple[Position, int] | None = None
-        """The place before the last batch that was taken."""
+        self.delivered: tuple[Position, int] | None = None
+        """A position, and the step after the last batch that the caller took."""
+        self.delivered_before: tuple[Position, int] | None = None
+        """The same, one batch earlier."""
         self.waiting_since: float | None = None
+        """When the caller began to wait, by `time.perf_counter`, if it is waiting."""
         self.ended = False
         self.error: BaseException | None = None
         self._lock = threading.Lock()
         self._wake_caller: Callable[[], None] | None = None
-        self._issued = 0
-        self._wake_at: float = float("inf")
+        self._spent = 0
         self._wake_pipeline: Callable[[], None] = lambda: None
+        self._wake_at = math.inf
+        """The pipeline is waiting for the caller to have taken so many batches."""
 
-    # The pipeline's side.
+    # These are for the pipeline.
 
     async def room(self, count: int, capacity: int) -> None:
         """Waits until so many more batches fit. With a capacity of 0, that is when the caller waits for one."""
@@ -53,26 +62,30 @@ class Handover:
             freed = asyncio.Event()
 
             def wake(freed: asyncio.Event = freed) -> None:
-                with suppress(RuntimeError):
+                with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(freed.set)
 
-            self._wake_pipeline, self._wake_at = wake, self._issued + count - capacity
-            if self.taken >= self._wake_at or (self.waiting_since is not None and self.taken == self._issued):
-                self._wake_at = float("inf")
+            self._wake_pipeline, self._wake_at = wake, self._spent + count - capacity
+            if self.taken >= self._wake_at or (self.waiting_since is not None and self.taken == self._spent):
+                self._wake_at = math.inf
                 return
             await freed.wait()
 
-    def issue(self, count: int) -> None:
-        """Spends credits, or with a negative count gives back those of batches that came to nothing."""
-        self._issued += count
-        if count < 0:
-            self._wake_pipeline()
+    def spend(self, count: int) -> None:
+        """Spends the credits for so many batches."""
+        self._spent += count
 
-    def put(self, ready: Ready) -> None:
+    def refund(self) -> None:
+        """Gives back the credit of a batch that came to nothing."""
+        self._spent -= 1
+        self._wake_pipeline()
+
+    def put(self, ready: ReadyBatches) -> None:
         self.ready.append(ready)
         self._notify()
 
     def end(self, error: BaseException | None) -> None:
+        """Says that no more batches will come. The caller gets the error after those that are ready."""
         self.error, self.ended = error, True
         self._notify()
 
@@ -82,25 +95,26 @@ class Handover:
         if wake:
             wake()
 
-    # The caller's side.
+    # These are for the caller.
 
     def take(self) -> tuple[Any, int, int]:
-        """The next batch, its number of samples, and how many of those are repeats."""
+        """The next ready batch, its number of samples, and how many of those are repeats."""
         ready = self.ready[0]
         index = ready.taken
         batch, ready.batches[index], ready.taken = ready.batches[index], None, index + 1
         if ready.taken == len(ready.batches):
             self.ready.popleft()
-        self.earlier, self.place, self.waiting_since = self.place, (ready.position, ready.step + ready.taken), None
+        self.delivered_before, self.delivered = self.delivered, (ready.position, ready.step + ready.taken)
+        self.waiting_since = None
         self.taken += 1
         if self.taken >= self._wake_at:
-            self._wake_at = float("inf")
+            self._wake_at = math.inf
             self._wake_pipeline()
         if ready.arrival:
             ready.arrival.hand_over()
-        return batch, ready.rows[index], ready.repeated[index]
+        return batch, ready.samples[index], ready.repeated[index]
 
-    def ask(self, wake: Callable[[], None], since: float) -> bool:
+    def must_wait(self, wake: Callable[[], None], since: float) -> bool:
         """Whether the caller must wait. If so, `wake` is called, on another thread, when there is news."""
         with self._lock:
             if self.ready or self.ended:

@@ -1,274 +1,253 @@
-"""What a loader keeps between passes: its sources, its place, and the pipeline that is running."""
+"""What a loader keeps from pass to pass: its streams, its checkpoint, and the pipeline that is running."""
 
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-import torch
-
-from streamload.checkpoint import state
-from streamload.checkpoint.restore import Beginning, check_restorable
-from streamload.checkpoint.state import Saved
-from streamload.collate.collator import Collator
-from streamload.concurrency.context import Run
+from streamload.checkpoint import encoding, state
+from streamload.checkpoint.checkpoint import Checkpoint
+from streamload.checkpoint.identity import Identity, identify
+from streamload.checkpoint.restore import check_restorable
+from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.dataset import Dataset
-from streamload.distributed.ranks import Ranks, Team
-from streamload.distributed.sync import Exchange, loader_key
-from streamload.epoch.mixing import MixFeed
-from streamload.epoch.planning import Planner
-from streamload.epoch.stream import Feed
+from streamload.data import order_rules
+from streamload.distributed.ranks import RankInfo
+from streamload.distributed.sync import RankSync, loader_key
+from streamload.epoch.config import Config
+from streamload.epoch.length import count_batches, count_steps, may_be_counted
+from streamload.epoch.mixing import MixStream
+from streamload.epoch.pools import Epoch
+from streamload.epoch.stream import RankStream
 from streamload.errors import LoaderTimeoutError, StateError
-from streamload.runtime.batch_queue import Handover
+from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.pipeline import Pipeline
-from streamload.samplers.sampler import Sampler
-from streamload.stats import Tally
+from streamload.stats import Counters
 from streamload.transfer.delivery import Router
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config:
-    data: Dataset
-    sampler: Sampler
-    collator: Collator
-    shuffle: bool
-    seed: int
-    pool: int
-    device: torch.device | None
-    dtype: torch.dtype | None
-    pin_memory: bool
-    workers: int
-    prefetch: int | None
-    ranks: Ranks
-    steps: int | None
-    timeout: float | None
+class State(Enum):
+    """The state of an engine's pipeline. Beginning a pass leads to RUNNING, and a new checkpoint to IDLE."""
 
-
-@dataclass
-class Active:
-    """A started pipeline. It may have ended, and then still tells the place that the caller reached."""
-
-    thread: LoopThread
-    handover: Handover
-    team: Team
-    caller: CallerLoop | None
-    stopped: bool = False
+    IDLE = auto()
+    """None was started from the current checkpoint."""
+    RUNNING = auto()
+    """It serves the current pass. With `steps=` it also serves the next."""
+    STOPPED = auto()
+    """It was told to end, by `break`, an error or `close`. Its queue still tells how far the caller got."""
 
 
 class Engine:
-    """Used from the caller's thread alone."""
+    """Starts and stops a loader's pipelines, and knows where the caller stands. Only the caller's thread uses it."""
 
-    def __init__(self, config: Config, saved: Saved) -> None:
-        self.config, self.pid, self.tally = config, os.getpid(), Tally()
+    def __init__(self, config: Config, start: Checkpoint) -> None:
+        self.config, self.pid, self.counters = config, os.getpid(), Counters()
         self.router = Router(config.device, config.dtype, config.pin_memory)
-        options: dict[str, Any] = {"seed": config.seed, "shuffle": config.shuffle}
-        kind = MixFeed if config.data.stop else Feed
-        self.feed = kind(config.data, config.sampler, config.collator.prepare, pool=config.pool, **options)
-        self._planner = Planner(self.feed, config.sampler, config.collator, pool_bytes=config.pool, **options)
-        self.epoch, self.taken = saved.epoch, saved.taken
-        """The pass's number, and with `steps` how many of its batches were given."""
-        self.used = False
-        """A batch was given since this pass was set up, so the next pass is a new one."""
-        self.passes = 0
-        self._saved = saved
-        self._active: Active | None = None
-        self._thread: LoopThread | None = None
-        self._exchange: Exchange | None = None
+        self._streams: dict[int, RankStream] = {}
+        """By the version of their order rules. There is more than one only after a restore from an older release."""
+        self._stream = self._stream_under(order_rules.newest_version())
         self._in_step = config.ranks.uneven != "exact" or config.steps is not None
-        self._joint_ends = 0
-        """Passes whose end the ranks found together. It keeps apart the records of two runs of one epoch."""
+
+        self.epoch, self.taken = start.epoch, start.taken
+        """The number of the pass, and with `steps=` how many of its batches were delivered."""
+        self.pass_has_batches = False
+        """The caller has had a batch of this pass, so the next `for` begins a new one."""
+        self.ticket = 0
+        """It changes with each pass and checkpoint. An iterator that holds an older one is no longer valid."""
+
+        self.state, self._start = State.IDLE, start
+        # These belong to the latest pipeline.
+        self.queue = BatchQueue()
+        self.thread: LoopThread | None = None
+        self._ranks: RankInfo | None = None
+        self._caller: object = None
+        self._sync: RankSync | None = None
         self._stop_when_collected: Callable[[], object] = lambda: None
-        for supply in self.feed.supplies:
-            if supply.live:
-                weakref.finalize(self, supply.close)
+
+        self._synced_epochs = 0
+        """How often the ranks found an epoch's end together. It keeps apart the records of two runs of one epoch."""
+        for reader in self._stream.readers:
+            if reader.traits.live:  # Its task on the caller's loop would else outlive an engine that is in a cycle.
+                weakref.finalize(self, reader.close)
+
+    def _stream_under(self, version: int) -> RankStream:
+        if version not in self._streams:
+            kind = MixStream if self.config.data.stop else RankStream
+            self._streams[version] = kind(self.config, order_rules.VERSIONS[version])
+        return self._streams[version]
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
-        config, branches = self.config, self.config.data.branches
-        identity = {
-            "seed": config.seed,
-            "shuffle": config.shuffle,
-            "pool": config.pool,
-            "steps": "not set" if config.steps is None else "set",
-            "uneven": config.ranks.uneven,
-            "sampler": type(config.sampler).__name__,
-            **{f"the sampler's {name}": value for name, value in config.sampler.identity().items()},
-            "the mix's stop": config.data.stop or "not set",
-            "the data": [type(branch.source).__name__ for branch in branches],
-        }
-        for index, branch in enumerate(branches):
-            described = {**branch.source.identity(), "transforms": [step.identity() for step in branch.steps]}
-            suffix = f" of source {index}" if len(branches) > 1 else ""
-            identity.update({f"the data's {name}{suffix}": value for name, value in described.items()})
-        return identity
+    def _identity(self) -> Identity:
+        return identify(self.config)
 
     @cached_property
-    def _key(self) -> str:
-        shared = {name: value for name, value in self._identity.items() if not name.startswith("the data's")}
-        return loader_key(shared)
+    def _sync_key(self) -> str:
+        return loader_key({**self._identity, "sources": None})  # Ranks may each have their own sources.
 
-    def begin_pass(self, caller: CallerLoop | None) -> Active:
-        self.passes += 1
-        if self.used:
+    def begin_pass(self, caller: CallerLoop | None) -> None:
+        """Leaves a pass that was broken off, and starts a pipeline unless the running one can go on."""
+        self.ticket += 1
+        if self.pass_has_batches:
             self._next_pass(finished=False)
-        active, team = self._active, self.config.ranks.team()
-        if not active or active.stopped or active.handover.ended or _token(active.caller) is not _token(caller):
-            active = self._start(team, caller)
-        self.tally.start_pass()
-        return active
+        if self.state is not State.RUNNING or self.queue.ended or self._caller is not (caller and caller.token):
+            self._start_pipeline(caller)
+        self.counters.start_pass()
 
-    def _start(self, team: Team, caller: CallerLoop | None) -> Active:
-        saved = self.place()
-        self.stop()
-        check_restorable(saved, team, self._planner)
-        if team.group is None or not self._in_step:
-            self._exchange = None
-        elif self._exchange is None or self._exchange.team != team:
-            self._exchange = Exchange(team, self._key, f"{saved.epoch}-{saved.step}-{saved.world}-{self._joint_ends}")
-        handover = Handover()
-        pipeline = Pipeline(
-            planner=self._planner,
-            saved=saved,
-            team=team,
-            exchange=self._exchange,
-            route=self.router.route(),
-            handover=handover,
-            prefetch=self.config.prefetch,
-            endless=self.config.steps is not None,
-        )
-        self._thread = LoopThread(
-            pipeline.run, handover.end, workers=self.config.workers, tally=self.tally, caller=caller, after=self._thread
+    def _start_pipeline(self, caller: CallerLoop | None) -> None:
+        start, ranks, queue = self.checkpoint(), self.config.ranks.info(), BatchQueue()
+        self._stop()
+        check_restorable(start, ranks, self._stream)
+        if ranks.group is None or not self._in_step:
+            self._sync = None
+        elif self._sync is None or self._sync.ranks != ranks:
+            name = f"{start.epoch}-{start.step}-{start.world_size}-{self._synced_epochs}"
+            self._sync = RankSync(ranks, self._sync_key, name)
+        streams = {version: self._stream_under(version) for _, version in start.rules}
+        route = self.router.route()
+        pipeline = Pipeline(lambda epoch: streams[start.rules_of(epoch)], start, ranks, self._sync, route, queue)
+        self.thread = LoopThread(
+            pipeline.run,
+            queue.end,
+            workers=self.config.workers,
+            counters=self.counters,
+            caller=caller,
+            after=self.thread,
         )
         self._stop_when_collected()
-        self._stop_when_collected = weakref.finalize(self, self._thread.stop)
-        self._saved, self._active = saved, Active(self._thread, handover, team, caller)
-        return self._active
+        self._stop_when_collected = weakref.finalize(self, self.thread.stop)
+        self._start, self.queue, self._ranks, self._caller = start, queue, ranks, caller and caller.token
+        self.state = State.RUNNING
 
     def end_pass(self) -> None:
-        """The caller has had every batch of the pass."""
-        self.tally.end_pass()
-        self._joint_ends += bool(self._exchange and self._exchange.left)
+        """Notes that the caller has had every batch of the pass."""
+        self.counters.end_pass()
+        self._synced_epochs += bool(self._sync and self._sync.has_left)
         self._next_pass(finished=True)
 
+    def leave_pass(self, ticket: int) -> None:
+        """Notes that the caller has left a pass before its end."""
+        if ticket == self.ticket:
+            self.counters.end_pass()
+            self._stop()
+
     def _next_pass(self, *, finished: bool) -> None:
-        if self.config.steps is not None or (self.feed.once and not finished):
-            self.epoch, self.taken, self.used = self.epoch + 1, 0, False
-        else:
-            self.go_to(Saved(self.epoch + 1, self.epoch + 1))
+        goes_on = self.config.steps is not None or (self._stream.traits.once and not finished)
+        self._set_pass(self.epoch + 1, goes_on=goes_on)
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch == self.epoch:
-            return
-        if self.feed.once or (self.config.steps is not None and epoch == self.epoch + 1 and self.taken):
-            self.epoch, self.taken, self.used = epoch, 0, False
+        """See `Loader.set_epoch`. With `steps=`, naming the very next pass goes on as that pass would."""
+        if epoch != self.epoch:
+            is_next = self.config.steps is not None and epoch == self.epoch + 1 and self.taken > 0
+            self._set_pass(epoch, goes_on=self._stream.traits.once or is_next)
+
+    def _set_pass(self, epoch: int, *, goes_on: bool) -> None:
+        """Numbers the next pass, which goes on where this one stands, or else begins that epoch of the data."""
+        if goes_on:
+            self.epoch, self.taken, self.pass_has_batches = epoch, 0, False
+        elif self._stream.traits.once:  # Only the stream that has read it knows how far it is used up.
+            self._go_to(Checkpoint(epoch, epoch, rules=self._start.rules))
         else:
-            self.go_to(Saved(epoch, epoch))
+            self._go_to(Checkpoint(epoch, epoch))
 
-    def go_to(self, saved: Saved) -> None:
-        self.stop()
-        self.passes += 1
-        self._saved, self._active, self._exchange = saved, None, None
-        self.epoch, self.taken, self.used = saved.epoch, saved.taken, False
+    def _go_to(self, start: Checkpoint) -> None:
+        self._stop()
+        self.ticket += 1
+        self.state, self._start, self.queue, self._sync = State.IDLE, start, BatchQueue(), None
+        self.epoch, self.taken, self.pass_has_batches = start.epoch, start.taken, False
 
-    def place(self, before_last: bool = False) -> Saved:
+    def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
-        active, saved = self._active, replace(self._saved, epoch=self.epoch, taken=self.taken)
-        if not active or not active.handover.place or not (active.handover.taken or self.feed.once):
-            return saved
-        position, step = active.handover.place
-        if before_last and self.used:
-            saved = replace(saved, taken=max(0, self.taken - 1))
-            if active.handover.taken == 1 or not active.handover.earlier:
-                return saved
-            position, step = active.handover.earlier
+        queue, ranks, start = self.queue, self._ranks, replace(self._start, epoch=self.epoch, taken=self.taken)
+        # A source that is read once has moved even if no batch came, so there the pipeline's position counts at once.
+        if not ranks or not queue.delivered or not (queue.taken or self._stream.traits.once):
+            return start
+        position, step = queue.delivered
+        if before_last and self.pass_has_batches:
+            start = replace(start, taken=max(0, self.taken - 1))
+            if queue.taken == 1 or not queue.delivered_before:
+                return start
+            position, step = queue.delivered_before
         return replace(
-            saved,
+            start,
             step=step,
-            world=active.team.world,
+            world_size=ranks.world_size,
             in_step=self._in_step,
-            dealt=saved.dealt or bool(position.deals) or saved.world not in (0, active.team.world),
-            ranks={active.team.rank: (step, position)},
+            resharded=start.resharded or position.reshards > 0 or start.world_size not in (0, ranks.world_size),
+            ranks={ranks.rank: (step, position)},
         )
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:
-        if self.feed.live:
+        """This rank's checkpoint as a state, with the other ranks' positions if they have posted them."""
+        if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        saved, exchange = self.place(before_last), self._exchange
-        if exchange and saved.world == exchange.team.world > len(saved.ranks) and saved.step:
-            others = exchange.positions(saved.step, self.config.timeout or exchange.team.timeout)
-            saved = replace(saved, ranks={**{rank: (saved.step, each) for rank, each in others.items()}, **saved.ranks})
-        return state.dump(saved, self._identity)
+        own, sync = self.checkpoint(before_last), self._sync
+        if sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
+            records = sync.records_at(own.step, self.config.timeout or sync.ranks.timeout)
+            others = {rank: (own.step, encoding.load_position(encoding.unpack(each))) for rank, each in records.items()}
+            own = replace(own, ranks={**others, **own.ranks})
+        return state.dump(own, self._identity)
 
     def load_state_dict(self, given: Any) -> None:
-        if self.feed.live:
+        """Makes a state's checkpoint the start of the next pass."""
+        if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        saved, team = state.load(given, self._identity), self.config.ranks.team()
-        if team.world > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
-            check_restorable(saved, team, self._planner)
-        self.go_to(saved)
+        start, ranks = state.load(given, self._identity), self.config.ranks.info()
+        if ranks.world_size > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
+            check_restorable(start, ranks, self._stream)
+        self._go_to(start)
 
     def length(self) -> int | None:
+        """The batches of a whole pass on this rank, if that is known without reading the rows."""
         if self.config.steps is not None:
             return self.config.steps
-        team, feed = self.config.ranks.team(), self.feed
-        if not all(supply.seeks for supply in feed.supplies) or not all(step.keeps_rows for step in feed.late):
+        if not may_be_counted(self._stream) or not all(each.keeps_rows for each in self._stream.late_maps):
             return None
-        if self.config.sampler.count(0) is None or not all(step.keeps_rows for step in feed.chains[0].steps):
-            return None
-        return None if self.config.data.stop else self._count(team)
+        ranks, number = self.config.ranks.info(), self.epoch + self.pass_has_batches
+        stream = self._stream if self.pass_has_batches else self._stream_under(self._start.rules_of(number))
+        counts: list[int | None] = []
+        errors: list[BaseException | None] = []
 
-    def _count(self, team: Team) -> int | None:
-        outcome: list[Any] = []
-
-        async def count(run: Run) -> None:
-            beginning = Beginning(self._planner, run, team, equal_epochs=True)
-            if team.uneven == "exact":
-                own = await beginning.fresh(epoch, team.rank, team.world)
-                outcome.append(await beginning.batches(own, cheaply=False))
+        async def count(context: PassContext) -> None:
+            epoch = Epoch(number, stream, context)
+            if ranks.uneven == "exact":
+                counts.append(
+                    await count_batches(epoch, await epoch.start(ranks.rank, ranks.world_size), cheaply=False)
+                )
             else:
-                outcome.append(await beginning.steps(epoch, None, cheaply=False))
+                counts.append(await count_steps(epoch, ranks, cheaply=False))
 
-        epoch = self.epoch + self.used
-        thread = LoopThread(count, outcome.append, workers=self.config.workers, tally=self.tally)
+        thread = LoopThread(count, errors.append, workers=self.config.workers, counters=self.counters)
         try:
             if not thread.wait(self.config.timeout):
                 raise LoaderTimeoutError(f"the batches were not counted within timeout={self.config.timeout:g} s")
         finally:
             thread.stop()
-        if outcome[-1] is not None:
-            raise outcome[-1]
-        return outcome[0]  # type: ignore[no-any-return]
+        if errors[0] is not None:
+            raise errors[0]
+        return counts[0]
 
-    def stop(self) -> None:
-        """Signals the pipeline to end."""
-        if self._active:
-            self._active.stopped = True
-            self._active.thread.stop()
-            self._active.handover.ready.clear()
-
-    def leave_pass(self, number: int) -> None:
-        """The caller has left a pass before its end."""
-        if number == self.passes:
-            self.tally.end_pass()
-            self.stop()
+    def _stop(self) -> None:
+        """Tells the pipeline to end, without waiting for that."""
+        if self.thread and self.state is State.RUNNING:
+            self.state = State.STOPPED
+            self.thread.stop()
+        self.queue.ready.clear()
 
     def release(self) -> None:
-        """Signals all to end, and never waits for a thread of the loader."""
+        """Tells everything to end, and never waits for a thread of the loader. A finalizer may call it."""
         if self.pid == os.getpid():
-            self.stop()
-            self.feed.close()
+            self._stop()
+            for stream in self._streams.values():
+                stream.close()
 
     def close(self) -> None:
-        self.tally.end_pass()
-        self.stop()
-        if self._thread:
-            self._thread.join()
+        """Ends everything, and waits for the threads."""
+        self.counters.end_pass()
+        self._stop()
+        if self.thread:
+            self.thread.join()
         self.release()
-
-
-def _token(caller: CallerLoop | None) -> object:
-    return caller and caller.token

@@ -1,5 +1,6 @@
-"""`for` and `async for`: two thin readers of one hand-over."""
+"""`for` and `async for`: two thin readers of the one batch queue."""
 
+import math
 import os
 import threading
 import time
@@ -12,55 +13,59 @@ import anyio.lowlevel
 
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.errors import LoaderTimeoutError
-from streamload.runtime.engine import Active, Engine
+from streamload.runtime.engine import Engine, State
 
 _END = object()
 _NOT_YET = object()
 
 
 class _Pass:
-    """It begins with the first batch that is asked for. Dropping it ends its pipeline."""
+    """What both iterators share. The pass begins when its first batch is asked for, and dropping this ends it."""
 
     def __init__(self, loader: object, engine: Engine) -> None:
-        self._loader, self._engine = loader, engine  # The loader's finalizer would end the pass.
-        self._active: Active | None = None
-        self._number = 0
-        self._limit = engine.config.steps or float("inf")
+        self._loader, self._engine = loader, engine  # The loader is held because its finalizer would end the pass.
+        self._ticket: int | None = None
+        self._queue = engine.queue
+        self._most_batches = engine.config.steps or math.inf
         self._outcome: BaseException | object | None = None
+        """Once the pass is over: `_END`, or the error that is raised again for whoever asks again."""
         self._leave: Any = lambda: None
 
-    def _poll(self, caller: type[CallerLoop] | None) -> Any:
-        """The next batch, `_END` or `_NOT_YET`."""
-        engine, active = self._engine, self._active
+    def _poll(self, *, is_async: bool) -> Any:
+        """The next batch, `_END` or `_NOT_YET`. It never waits for a batch."""
+        engine = self._engine
         if self._outcome is not None:
             if isinstance(self._outcome, BaseException):
                 raise self._outcome
             return _END
         if engine.pid != os.getpid():
             raise RuntimeError("this pass was begun before a fork; begin a new one in the child process")
-        if active is None:
-            active = self._active = engine.begin_pass(caller() if caller else None)
-            self._number = engine.passes
-            self._leave = weakref.finalize(self, engine.leave_pass, self._number)
-        if self._number != engine.passes or active.stopped:
+        if self._ticket is None:
+            engine.begin_pass(CallerLoop() if is_async else None)
+            self._ticket, self._queue = engine.ticket, engine.queue
+            self._leave = weakref.finalize(self, engine.leave_pass, self._ticket)
+        if self._ticket != engine.ticket or engine.state is not State.RUNNING:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
-        if engine.taken >= self._limit:
+        if engine.taken >= self._most_batches:
             return self._end()
-        handover = active.handover
-        ended = handover.ended  # Read first, so that batches put just before the end are seen.
-        if handover.ready:
-            batch, rows, repeated = handover.take()
-            tally = engine.tally
-            tally.batches, tally.rows, tally.repeated = tally.batches + 1, tally.rows + rows, tally.repeated + repeated
-            engine.used = True
+        queue = self._queue
+        ended = queue.ended  # It is read first, so that batches put just before the end are seen.
+        if queue.ready:
+            batch, samples, repeated = queue.take()
+            counters = engine.counters
+            counters.batches += 1
+            counters.rows += samples
+            counters.repeated += repeated
+            engine.pass_has_batches = True
             engine.taken += engine.config.steps is not None
             return batch
         if not ended:
             return _NOT_YET
-        active.thread.join()
-        if handover.error is not None:
-            self._fail(handover.error)
-            raise handover.error
+        assert engine.thread
+        engine.thread.join()
+        if queue.error is not None:
+            self._fail(queue.error)
+            raise queue.error
         return self._end()
 
     def _end(self) -> object:
@@ -74,6 +79,7 @@ class _Pass:
         self._leave()
 
     def _time_left(self, since: float) -> float | None:
+        """The seconds that the loader's `timeout` still allows for a wait. It raises if there are none."""
         timeout = self._engine.config.timeout
         if timeout is None:
             return None
@@ -82,18 +88,19 @@ class _Pass:
             raise error
         return left
 
-    def _waited(self, since: float) -> None:
-        assert self._active
-        self._active.handover.waiting_since = None
-        self._engine.tally.waited += time.perf_counter() - since
+    def _end_wait(self, since: float) -> None:
+        self._queue.waiting_since = None
+        self._engine.counters.waited += time.perf_counter() - since
 
 
-class Batches(_Pass):
+class BatchIterator(_Pass):
+    """One pass for a `for` loop."""
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        batch = self._poll(None)
+        batch = self._poll(is_async=False)
         if batch is _NOT_YET:
             batch = self._wait()
         if batch is _END:
@@ -101,33 +108,35 @@ class Batches(_Pass):
         return batch
 
     def _wait(self) -> Any:
-        assert self._active
         since = time.perf_counter()
         try:
-            while (batch := self._poll(None)) is _NOT_YET:
+            while (batch := self._poll(is_async=False)) is _NOT_YET:
                 left, news = self._time_left(since), threading.Event()
-                if self._active.handover.ask(news.set, since):
+                if self._queue.must_wait(news.set, since):
                     # Ctrl-C may land on another thread, and is then noticed only when this one wakes.
                     news.wait(min(left or 0.2, 0.2))
         except KeyboardInterrupt:
             self._fail(RuntimeError("this pass was interrupted"))
             raise
         finally:
-            self._waited(since)
+            self._end_wait(since)
         return batch
 
     def close(self) -> None:
+        """Leaves the pass, as `break` does."""
         self._leave()
 
 
-class AsyncBatches(_Pass):
+class AsyncBatchIterator(_Pass):
+    """One pass for an `async for` loop, under asyncio or trio."""
+
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         # Every wait comes before a batch is taken, so a cancelled one loses nothing.
         await anyio.lowlevel.checkpoint()
-        batch = self._poll(CallerLoop)
+        batch = self._poll(is_async=True)
         if batch is _NOT_YET:
             batch = await self._wait()
         if batch is _END:
@@ -135,17 +144,17 @@ class AsyncBatches(_Pass):
         return batch
 
     async def _wait(self) -> Any:
-        assert self._active
         since, loop = time.perf_counter(), CallerLoop()
         try:
-            while (batch := self._poll(CallerLoop)) is _NOT_YET:
+            while (batch := self._poll(is_async=True)) is _NOT_YET:
                 left, news = self._time_left(since), anyio.Event()
-                if self._active.handover.ask(partial(loop.soon, news.set), since):
+                if self._queue.must_wait(partial(loop.soon, news.set), since):
                     with anyio.move_on_after(left):
                         await news.wait()
         finally:
-            self._waited(since)
+            self._end_wait(since)
         return batch
 
     async def aclose(self) -> None:
+        """Leaves the pass, as `break` does."""
         self._leave()

@@ -12,11 +12,12 @@ from typing import Any
 
 import anyio
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.concurrency.workers import EscapedError, Tasks, Workers
+from streamload.concurrency.tasks import Tasks
+from streamload.concurrency.workers import EscapedError, Workers
 from streamload.kernels.recycler import Recycler
-from streamload.stats import Tally, log
+from streamload.stats import Counters, log
 
 _IO_THREADS = 32
 _PATIENCE = 1.0
@@ -25,22 +26,27 @@ _running: set["LoopThread"] = set()
 
 
 class LoopThread:
-    """Runs `main`, releases all that it used, and only then reports how it ended. It never refers to the loader."""
+    """Runs `main` on a new event loop in a daemon thread. It never refers to the loader.
+
+    Args:
+        report: Is called with the error or None, once `main` has ended and all that it used is released.
+        after: The thread of an earlier pass, which is waited for first, as it may still be using the sources.
+    """
 
     def __init__(
         self,
-        main: Callable[[Run], Awaitable[None]],
+        main: Callable[[PassContext], Awaitable[None]],
         report: Callable[[BaseException | None], None],
         *,
         workers: int,
-        tally: Tally,
+        counters: Counters,
         caller: CallerLoop | None = None,
         after: "LoopThread | None" = None,
     ) -> None:
         self._stopped = threading.Event()
         self._cancel: Callable[[], None] = lambda: None
         self._thread = threading.Thread(
-            target=self._run, args=(main, report, workers, tally, caller, [after]), name="streamload", daemon=True
+            target=self._run, args=(main, report, workers, counters, caller, [after]), name="streamload", daemon=True
         )
         self.pid = os.getpid()
         _running.add(self)
@@ -48,14 +54,14 @@ class LoopThread:
 
     def _run(
         self,
-        main: Callable[[Run], Awaitable[None]],
+        main: Callable[[PassContext], Awaitable[None]],
         report: Callable[[BaseException | None], None],
         workers: int,
-        tally: Tally,
+        counters: Counters,
         caller: CallerLoop | None,
         earlier: list["LoopThread | None"],
     ) -> None:
-        if after := earlier.pop():  # It may still be using the sources.
+        if after := earlier.pop():  # It comes in a list so that this thread does not keep it alive.
             after.join()
         pools: list[Workers] = []
         failure: BaseException | None = None
@@ -67,28 +73,27 @@ class LoopThread:
             recycler = Recycler()
             pools.extend([Workers(workers, "worker", recycler), Workers(_IO_THREADS, "io", recycler)])
             failure = RuntimeError("the loader was closed during this pass")
-            async with AsyncExitStack() as stack:
-                run = Run(
+            async with AsyncExitStack() as cleanup:
+                context = PassContext(
                     workers=pools[0],
                     io=pools[1],
                     tasks=tasks,
-                    tally=tally,
-                    stack=stack,
+                    counters=counters,
+                    cleanup=cleanup,
                     stopped=self._stopped,
                     caller=caller,
-                    extra_workers=pools,
+                    own_threads=pools,
                 )
                 try:
                     with anyio.CancelScope() as scope:
                         self._cancel = lambda: here.soon(scope.cancel)
                         if not self._stopped.is_set():
-                            await main(run)
+                            await main(context)
                             failure = None
                 except BaseException as error:
                     failure = error
                 self._stopped.set()
                 await tasks.close()
-                run.shared.clear()
 
         try:
             anyio.run(root, backend_options={"use_uvloop": sys.platform != "win32"})
@@ -103,17 +108,18 @@ class LoopThread:
         report(_public(failure))
 
     def stop(self) -> None:
-        """Signals, and never waits: a finalizer may call it on any thread."""
+        """Tells it to end. This never waits, so a finalizer may call it on any thread."""
         if self.pid == os.getpid():
             self._stopped.set()
             self._cancel()
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it has ended."""
+        """Waits for it to end, and tells whether it has."""
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
     def join(self) -> None:
+        """Waits a few seconds at most for it to end."""
         if self.pid == os.getpid() and self._thread is not threading.current_thread():
             self._thread.join(5 + _PATIENCE)
 
@@ -124,6 +130,7 @@ def _unheard(loop: object, context: dict[str, Any]) -> None:
 
 
 def _public(error: BaseException | None) -> BaseException | None:
+    """The error as the caller should see it, without the wrappings that took it across the loop."""
     while isinstance(error, EscapedError) or (isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1):
         error = error.__cause__ if isinstance(error, EscapedError) else error.exceptions[0]
     if isinstance(error, asyncio.CancelledError):  # It must not look like the caller's own cancellation.

@@ -1,209 +1,207 @@
-"""Decides which plan a rank gives at each step, so that all ranks end together."""
+"""Decides which batch a rank delivers at each step of an epoch, so that all ranks end together."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from streamload.checkpoint.restore import Beginning
-from streamload.checkpoint.state import Saved
-from streamload.concurrency.context import Run
-from streamload.distributed.ranks import Team
-from streamload.distributed.sync import Exchange, Progress, pauses
-from streamload.epoch.planning import Planned, Planner
-from streamload.epoch.pools import Pools
+from streamload.checkpoint import encoding
+from streamload.checkpoint.checkpoint import Checkpoint
+from streamload.checkpoint.restore import restore
+from streamload.concurrency.context import PassContext
+from streamload.concurrency.workers import Workers
+from streamload.distributed.ranks import RankInfo
+from streamload.distributed.sync import Progress, RankSync, pauses, silence
+from streamload.epoch.planning import PlannedPool
+from streamload.epoch.pools import Epoch
 from streamload.epoch.position import Position, quantiles
 from streamload.errors import RankError, StreamloadError
-from streamload.sources.source import coordinate
+from streamload.runtime.batch_queue import BatchQueue
 
 
 @dataclass(slots=True)
-class Stretch:
-    """Batches of one pool, for consecutive steps."""
+class Scheduled:
+    """Plans of one pool that are due at consecutive steps."""
 
-    pool: Planned
+    pool: PlannedPool
     plans: list[int]
     position: Position
+    """The position in which the pool is the first open one."""
     step: int
-    repeats: bool = False
-
-
-class Consumer(Protocol):
-    waiting_since: float | None
-    place: tuple[Position, int] | None
-    """The position and step after the last batch that the caller received."""
+    """The step of the first plan."""
+    repeats: bool
+    """The batches only fill steps, with rows that some rank delivers anyway."""
 
 
 class Schedule:
-    """With `endless`, for `steps=`, each rank runs through its epochs at its own pace, and none waits for another."""
+    """The steps of one epoch. Where ranks have unequal numbers of batches, it drops or repeats some.
+
+    If the step at which all ranks end cannot be counted ahead, they find it through `sync` as they go.
+    """
 
     def __init__(
-        self, planner: Planner, run: Run, team: Team, exchange: Exchange | None, consumer: Consumer, *, endless: bool
+        self,
+        epochs: Callable[[int], Epoch],
+        context: PassContext,
+        ranks: RankInfo,
+        sync: RankSync | None,
+        queue: BatchQueue,
     ) -> None:
-        self._planner, self._feed, self._run, self._team = planner, planner.feed, run, team
-        self._exchange, self._consumer, self._endless = exchange, consumer, endless
-        self._uneven = "exact" if endless or team.world == 1 else team.uneven
-        self._beginning = Beginning(planner, run, team, equal_epochs=not endless)
-        self._last: tuple[Position, Planned] | None = None
+        self._epochs, self._context, self._ranks, self._sync, self._queue = epochs, context, ranks, sync, queue
 
-    async def _tell(self, method: Callable[..., Any], *args: Any) -> Any:
-        return await self._run.thread(self, "ranks").run(method, *args)
+    @property
+    def _uneven(self) -> str:
+        """What is done about ranks with unequal numbers of batches."""
+        return self._ranks.uneven if self._ranks.equal_steps else "exact"
 
-    async def stretches(self, saved: Saved) -> AsyncGenerator[Stretch, None]:
-        start, step = await self._beginning.position(saved)
-        self._consumer.place = start, step
-        if self._uneven != "exact" and start.end is None and self._exchange is None:
+    @property
+    def needs_every_step(self) -> bool:
+        """Whether a batch that late maps have emptied must be replaced, since its step is counted on."""
+        return self._uneven != "exact"
+
+    async def steps(self, checkpoint: Checkpoint, pools_ahead: int) -> AsyncGenerator[Scheduled, None]:
+        """This rank's plans from the checkpoint on, in their order."""
+        start, step = await restore(checkpoint, self._epochs, self._ranks, equal_steps=self._uneven != "exact")
+        self._queue.delivered = start, step
+        ends_by_sync = self._uneven != "exact" and start.end_step is None
+        if ends_by_sync and self._sync is None:
             raise RankError(
                 "with this data and sampler, ranks can only stay in step by telling each other their counts, and "
                 "there is no process group; initialise torch.distributed, or give steps=, or Ranks(uneven='exact')"
             )
-        if self._exchange:
-            await self._tell(self._exchange.post, start)
-        dropped, fresh, ended = self._run.tally.count("dropped"), step == 0, False
-        with self._run.tasks.ahead(self._pools(start), 0 if self._feed.live else 1) as pools:
+        await self._post(start)
+        stream, counters = self._epochs(start.epoch).stream, self._context.counters
+        dropped_before, ended, last = counters.count("dropped"), False, None
+        with self._context.tasks.prefetch(self._pools(start), pools_ahead) as pools:
             async for position, pool in pools:
-                plans = position.begun[0].order(position.step)[max(0, step - position.step) :]
-                if self._uneven == "fill":
-                    self._last = position, pool
+                plans = position.open_pools[0].delivery_order(position.step)[max(0, step - position.step) :]
+                last = (position, pool) if self._uneven == "fill" else None
                 while plans and not ended:
-                    count = min(len(plans), await self._allowed(start, step) - step)
-                    ended = count <= 0
-                    if not ended:
-                        yield Stretch(pool, plans[: int(count)], position, step, position.begun[0].borrowed)
-                        step, plans = step + int(count), plans[int(count) :]
-                # Reading on after the end is only to count what is dropped.
-                self._run.tally.add("dropped", int(pool.plans.counts[plans].sum()))
-                if ended and (self._feed.once or self._feed.sharded or self._feed.data.stop):
+                    count = await self._steps_all_can_take(start, step) if self._uneven == "drop" else len(plans)
+                    due, plans, ended = plans[:count], plans[count:], not count
+                    if due:
+                        yield Scheduled(pool, due, position, step, position.open_pools[0].borrowed)
+                        step += len(due)
+                counters.add("dropped", int(pool.plans.counts[plans].sum()))
+                # After the end, reading on only serves to count what is dropped, so it must be harmless and finite.
+                if ended and (stream.traits.once or stream.traits.sharded or stream.config.data.stop):
                     break
                 del pool
-        if self._uneven == "fill":
-            async with aclosing(self._fillers(start, step)) as fillers:
-                async for stretch in fillers:
-                    yield stretch
-                    step += len(stretch.plans)
-        if self._exchange and self._uneven != "exact" and start.end is None:
-            await self._tell(self._exchange.leave)
-        if step or not fresh or (self._team.world > 1 and self._uneven == "exact"):
-            return
-        if self._run.tally.count("dropped") > dropped or (self._uneven == "drop" and await self._has_rows(start)):
+        while self._uneven == "fill" and (count := await self._steps_some_can_take(start, step)):
+            last = last or (start, (await self._borrow(start.epoch))[1])
+            yield _repeats(*last, step, count)
+            step += count
+        if self._sync and ends_by_sync:
+            await self._tell(self._sync.leave)
+        if not step and (self._ranks.world_size == 1 or self._uneven != "exact"):
+            await self._refuse_if_all_was_dropped(start, counters.count("dropped") > dropped_before)
+
+    async def _pools(self, start: Position) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
+        """This rank's own pools, each with the position in which it is the first open one."""
+        async with (
+            aclosing(self._epochs(start.epoch)) as epoch,
+            aclosing(epoch.pools(start, self._ranks.rank, self._ranks.world_size)) as pools,
+        ):
+            async for position, pool in pools:
+                if epoch.stream.traits.once and self._queue.delivered:
+                    epoch.stream.forget_before(self._queue.delivered[0])
+                await self._post(position)
+                yield position, pool
+                del pool
+        await self._own_pools_ended()
+
+    async def _own_pools_ended(self) -> None:
+        if self._sync:
+            await self._tell(self._sync.finish)
+
+    async def _borrow(self, number: int) -> tuple[Position, PlannedPool]:
+        """For a rank without data: the first pool of the lowest rank that has some. That rank need not be asked."""
+        traits, world_size = self._epochs(number).stream.traits, self._ranks.world_size
+        if world_size > 1 and (traits.sharded or traits.once):
+            raise RankError(f"rank {self._ranks.rank} has no batch of its own to repeat; give Ranks(uneven='exact')")
+        for rank in range(world_size) if world_size > 1 else ():
+            async with aclosing(self._epochs(number)) as epoch:
+                # It is read as if far into the epoch, where pools are at their largest.
+                start = (await epoch.start(rank, world_size))._replace(reads_made=1 << 30)
+                async with aclosing(epoch.pools(start, rank, world_size)) as pools:
+                    if found := await anext(pools, None):
+                        return found
+        raise StreamloadError("the data gives no batch at all, so the steps cannot be filled")
+
+    async def _refuse_if_all_was_dropped(self, start: Position, dropped_rows: bool) -> None:
+        """Raises if an epoch without a single step had data, on this rank or another."""
+        if not dropped_rows and self._uneven == "drop":
+            if start.end_step is None:
+                dropped_rows = await self._steps_some_can_take(start, 0) > 0
+            else:
+                dropped_rows = not (await self._epochs(start.epoch).start(0, 1)).cursor.exhausted
+        if dropped_rows:
             raise StreamloadError(
                 "'drop' leaves this epoch without a batch, as there are too few samples for the batch size and "
                 "the number of ranks; use 'fill' or smaller batches"
             )
 
-    async def _has_rows(self, start: Position) -> bool:
-        if self._exchange and start.end is None:
-            for pause in pauses():
-                heads: list[Progress] = await self._tell(self._exchange.progress)
-                if any(head.planned for head in heads) or all(head.finished for head in heads):
-                    return any(head.planned for head in heads)
-                await self._wait([rank for rank, head in enumerate(heads) if not head.finished], 1, pause)
-        return not (await self._feed.start(self._run, start.epoch, 0, 1)).exhausted
+    async def _steps_all_can_take(self, start: Position, step: int) -> int:
+        """For how many steps from this one every rank is known to have a batch. It is 0 only at the end."""
+        if start.end_step is not None:
+            return max(0, start.end_step - step)
 
-    async def _pools(self, position: Position) -> AsyncGenerator[tuple[Position, Planned], None]:
-        rank, world = self._team.rank, self._team.world
-        while True:
-            end = position.step
-            async with (
-                aclosing(Pools(self._planner, self._run, position.epoch)) as pools,
-                aclosing(pools.after(position, rank, world)) as own,
-            ):
-                async for reached, pool in own:
-                    end = await self._announce(reached)
-                    yield reached, pool
-                    del pool
-            if not self._endless:
-                break
-            if end == position.step and not position.deals and not position.begun:
-                theirs, pool = await self._borrow(position.epoch)
-                reached = position._replace(begun=(theirs.begun[0]._replace(rest=0, borrowed=True),))
-                end = await self._announce(reached)
-                yield reached, pool
-            if position.later:
-                position = position.later[0]._replace(step=end, later=position.later[1:])
-            else:
-                position = (await self._beginning.fresh(position.epoch + 1, rank, world))._replace(step=end)
-        if self._exchange:
-            await self._tell(self._exchange.finish)
+        def undecided(progress: list[Progress]) -> list[int]:
+            behind = [rank for rank, each in enumerate(progress) if each.planned_step <= step]
+            return [] if any(progress[rank].finished for rank in behind) else behind
 
-    async def _announce(self, position: Position) -> int:
-        if self._feed.once and self._consumer.place:
-            self._release(self._consumer.place[0])
-        if self._exchange:
-            await self._tell(self._exchange.post, position)
-        return position.planned
+        return max(0, min(await self._planned_steps(undecided, step)) - step)
 
-    def _release(self, position: Position) -> None:
-        """Lets sources that hold their rows for a pass after `break` forget those that were delivered."""
-        recipes = [begun.recipe for begun in position.begun]
-        waiting = [*position.waiting.blocks, *(block for recipe in recipes for block in recipe.waiting.blocks)]
-        for source, (cursor, needed) in enumerate(self._feed.cursors(recipes[0].place if recipes else position.place)):
-            needed += [address.x for each, address in waiting if each == source]
-            needed += [*(span[0] for span in cursor.spans), *(coordinate(lap, b) for lap, b, _ in cursor.stripes)]
-            if needed:
-                self._feed.supplies[source].release(min(needed))
+    async def _steps_some_can_take(self, start: Position, step: int) -> int:
+        """For how many steps from this one some rank is known to have a batch. It is 0 only at the end."""
+        if start.end_step is not None:
+            return max(0, start.end_step - step)
 
-    async def _borrow(self, epoch: int) -> tuple[Position, Planned]:
-        """The first pool of the lowest rank that has data, which can be made without waiting for that rank."""
-        if self._team.world > 1 and (self._feed.sharded or self._feed.once):
-            raise RankError(f"rank {self._team.rank} has no batch of its own to repeat; give Ranks(uneven='exact')")
-        for rank in range(self._team.world) if self._team.world > 1 else ():
-            # As if far into the epoch, where pools are at their largest.
-            position = (await self._beginning.fresh(epoch, rank, self._team.world))._replace(reads=1 << 30)
-            async with (
-                aclosing(Pools(self._planner, self._run, epoch)) as pools,
-                aclosing(pools.after(position, rank, self._team.world)) as theirs,
-            ):
-                if found := await anext(theirs, None):
-                    return found
-        raise StreamloadError("the data gives no batch at all, so the steps cannot be filled")
+        def undecided(progress: list[Progress]) -> list[int]:
+            busy = [rank for rank, each in enumerate(progress) if not each.finished]
+            return [] if any(each.planned_step > step for each in progress) else busy
 
-    async def _allowed(self, start: Position, step: int) -> float:
-        """A step up to which this rank may give its own batches. It is `step` only at the end."""
-        if self._uneven != "drop":
-            return math.inf
-        if start.end is not None:
-            return start.end
-        assert self._exchange
+        return max(0, max(await self._planned_steps(undecided, step)) - step)
+
+    async def _planned_steps(self, undecided: Callable[[list[Progress]], list[int]], step: int) -> list[int]:
+        """Every rank's planned step, once `undecided` names no more ranks to wait for."""
+        assert self._sync
         for pause in pauses():
-            heads: list[Progress] = await self._tell(self._exchange.progress)
-            behind = [rank for rank, head in enumerate(heads) if head.planned <= step]
-            if not behind or any(heads[rank].finished for rank in behind):
+            progress: list[Progress] = await self._tell(self._sync.progress)
+            if not (awaited := undecided(progress)):
                 break
-            await self._wait(behind, step + 1, pause)
-        return max(step, min(head.planned for head in heads))
+            # Only the caller's own waiting counts: a rank that is busy saving a checkpoint is not dead.
+            since = self._queue.waiting_since
+            if since is not None and time.perf_counter() - since > self._ranks.timeout:
+                raise silence(awaited, step + 1, self._ranks.timeout)
+            await asyncio.sleep(pause)
+        return [each.planned_step for each in progress]
 
-    async def _needed(self, start: Position, step: int) -> int:
-        """A step up to which some rank has batches. It is `step` or less only at the end."""
-        if start.end is not None:
-            return start.end
-        assert self._exchange
-        for pause in pauses():
-            heads: list[Progress] = await self._tell(self._exchange.progress)
-            busy = [rank for rank, head in enumerate(heads) if not head.finished]
-            if not busy or any(head.planned > step for head in heads):
-                break
-            await self._wait(busy, step + 1, pause)
-        return max(head.planned for head in heads)
+    async def _post(self, position: Position) -> None:
+        """Tells the other ranks a position, for their steps and for their saved states."""
+        if sync := self._sync:
+            steps = position.step, position.planned_step
+            await self._tell(lambda: sync.post(encoding.pack(encoding.dump_position(position)), *steps))
 
-    async def _wait(self, ranks: list[int], step: int, pause: float) -> None:
-        # Only the caller's own waiting counts: a rank that is busy saving a checkpoint is not dead.
-        since = self._consumer.waiting_since
-        if self._exchange and since is not None and time.perf_counter() - since > self._team.timeout:
-            raise self._exchange.silent(ranks, step, self._team.timeout)
-        await asyncio.sleep(pause)
+    @cached_property
+    def _sync_thread(self) -> Workers:
+        return self._context.own_thread("ranks")
 
-    async def _fillers(self, start: Position, step: int) -> AsyncGenerator[Stretch, None]:
-        while (end := await self._needed(start, step)) > step:
-            if self._last is None:
-                self._last = start, (await self._borrow(start.epoch))[1]
-            position, pool = self._last
-            count, phase = len(pool.plans), position.begun[0].phase if position.begun else None
-            plans = np.arange(step, end) % count if phase is None else quantiles(phase, step, end) * count
-            yield Stretch(pool, plans.astype(np.int64).tolist(), position, step, repeats=True)
-            step = end
+    async def _tell(self, call: Callable[[], Any]) -> Any:
+        """Makes a call to the store, in order and off the event loop."""
+        return await self._sync_thread.run(call)
+
+
+def _repeats(position: Position, pool: PlannedPool, step: int, count: int) -> Scheduled:
+    """A pool's plans once more for so many steps, of the sizes that the other ranks take at those steps."""
+    phase = position.open_pools[0].phase if position.open_pools else None
+    if phase is None:
+        plans = np.arange(step, step + count) % len(pool.plans)
+    else:
+        plans = (quantiles(phase, step, step + count) * len(pool.plans)).astype(np.int64)
+    return Scheduled(pool, plans.tolist(), position, step, repeats=True)

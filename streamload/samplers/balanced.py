@@ -10,9 +10,9 @@ from streamload.data.columns import Array, Indices
 from streamload.dataset import Dataset
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch
-from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes
+from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes, group_needs
 from streamload.samplers.plan import Plan
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 
 class BalancedSampler(Sampler):
@@ -48,6 +48,9 @@ class BalancedSampler(Sampler):
     def prepare(self, data: Dataset) -> Dataset:
         check_ids(self.by, data)
         return data
+
+    def needs(self) -> Needs:
+        return group_needs(self.by) if plans_like(self, BalancedSampler) else Needs()
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         for plan in await pool.run(self._plan, pool, *await group_codes(pool, self.by)):

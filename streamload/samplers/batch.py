@@ -8,7 +8,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Indices
 from streamload.samplers.plan import Plan
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 LastBatch: TypeAlias = Literal["normal", "drop", "fill"]
 
@@ -26,6 +26,7 @@ def short_batch(rows: Indices, batch_size: int, last_batch: str, fillers: Indice
 
 
 def full_batches(rows: Indices, batch_size: int) -> Iterator[Indices]:
+    """The rows cut into batches, without a short one at the end."""
     return iter(rows[: len(rows) // batch_size * batch_size].reshape(-1, batch_size))
 
 
@@ -53,18 +54,17 @@ class BatchSampler(Sampler):
             yield short_batch(rows[-rest:], self.batch_size, self.last_batch, rows[: self.batch_size])
 
     def count(self, rows: int) -> int | None:
-        return batch_count(rows, self.batch_size, self.last_batch) if self._is_plain() else None
+        return batch_count(rows, self.batch_size, self.last_batch) if plans_like(self, BatchSampler) else None
 
     def needs_pool(self) -> bool:
-        return self.fills() or not self._is_plain()
+        return self.fills() or not plans_like(self, BatchSampler)
 
-    def _is_plain(self) -> bool:
-        # A subclass with plans of its own may batch in any way.
-        return type(self).plans is BatchSampler.plans
+    def needs(self) -> Needs:
+        return Needs(measures=() if plans_like(self, BatchSampler) else None)
 
 
 class Items(BatchSampler):
-    """Each item is a batch already."""
+    """The sampler of a loader without a batch size, for which each item is a batch already."""
 
     def __init__(self) -> None:
         super().__init__(1)

@@ -12,7 +12,7 @@ from streamload.data.measure import By, check_by
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import members
 from streamload.samplers.plan import Plan
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 
 def _by_length(rows: Indices, lengths: Array) -> Indices:
@@ -100,9 +100,12 @@ class BucketSampler(Sampler):
             start = stop
 
     def count(self, rows: int) -> int | None:
-        if self.batch_size is None or self.max_tokens or self.boundaries or type(self).plans is not BucketSampler.plans:
+        if self.batch_size is None or self.max_tokens or self.boundaries or not plans_like(self, BucketSampler):
             return None
         return batch_count(rows, self.batch_size, self.last_batch)
+
+    def needs(self) -> Needs:
+        return Needs(measures=[self.by] if plans_like(self, BucketSampler) else None)
 
     def least_rows(self) -> int:
         return 1 if self.max_tokens else super().least_rows()

@@ -11,8 +11,8 @@ from streamload.data.measure import By, check_by
 from streamload.dataset import Dataset
 from streamload.samplers.batch import LastBatch, check_last_batch, full_batches, short_batch
 from streamload.samplers.plan import Plan
-from streamload.samplers.sampler import Pool, Sampler
-from streamload.sources.sequence import Indexed
+from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
+from streamload.sources.sequence import SequenceSource
 
 GroupBy: TypeAlias = By | Sequence[Any] | Array
 
@@ -27,15 +27,22 @@ def check_group_by(by: Any) -> By | Array:
 
 
 def check_ids(by: By | Array, data: Dataset) -> None:
+    """Raises unless an array of ids has one for each item of the data."""
     if isinstance(by, np.ndarray):
         source = data.branches[0].source
-        if data.stop or not isinstance(source, Indexed):
+        if data.stop or not isinstance(source, SequenceSource):
             raise ValueError("group ids by index need a wrapped sequence; for other data, give by= a field")
         if len(by) != len(source.items):
             raise ValueError(f"by has {len(by)} group ids for {len(source.items)} items")
 
 
+def group_needs(by: By | Array) -> Needs:
+    """What `group_codes` measures."""
+    return Needs(measures=() if isinstance(by, np.ndarray) else [by])
+
+
 async def group_codes(pool: Pool, by: By | Array) -> tuple[Indices, list[Any]]:
+    """Like `Pool.keys`, but also for an array of ids by index."""
     if not isinstance(by, np.ndarray):
         return await pool.keys(by)
     keys, codes = await pool.run(lambda: np.unique(by[pool.numbers()], return_inverse=True))
@@ -64,6 +71,9 @@ class GroupSampler(Sampler):
     def prepare(self, data: Dataset) -> Dataset:
         check_ids(self.by, data)
         return data
+
+    def needs(self) -> Needs:
+        return group_needs(self.by) if plans_like(self, GroupSampler) else Needs()
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         codes, _ = await group_codes(pool, self.by)

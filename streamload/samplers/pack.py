@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.group import members
 from streamload.samplers.plan import Packing, Plan
-from streamload.samplers.sampler import Pool, Sampler
+from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 
 class PackSampler(Sampler):
@@ -49,6 +50,10 @@ class PackSampler(Sampler):
 
     def least_rows(self) -> int:
         return 1 if self.split else self.batch_size
+
+    def needs(self) -> Needs:
+        measures = self.by if plans_like(self, PackSampler) else None
+        return Needs(measures=measures, packs=self.by, splits_at=self.length if self.split else None)
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         for plan in await pool.run(self._plan, pool, await pool.lengths(*self.by)):
@@ -107,6 +112,8 @@ class PackSampler(Sampler):
     def _batches(
         self, pool: Pool, whole: Indices, rows: Indices, starts: Indices, lengths: Indices, slots: Indices
     ) -> list[Plan]:
+        """Cuts the segments into plans. `whole` has the full length of each row of the pool."""
+        packing = partial(Packing, self.by, (self.batch_size, self.length))
         area, end = self.length * self.batch_size, int(slots[-1] + lengths[-1])
         # The last packed row may have room for later samples, so its batch waits unless it is exactly full.
         count = -(-end // area) if pool.last else end // area
@@ -116,7 +123,7 @@ class PackSampler(Sampler):
             part, last = slice(bounds[index], bounds[index + 1]), bounds[index + 1] - 1
             reached = int(starts[last] + lengths[last])
             unfinished = reached if reached < whole[rows[last]] else 0
-            plans.append(Plan(rows[part], packing=Packing(starts[part], lengths[part], slots[part] % area, unfinished)))
+            plans.append(Plan(rows[part], packing=packing(starts[part], lengths[part], slots[part] % area, unfinished)))
         lines = -(-end // self.length)
         missing = -lines % self.batch_size
         if pool.last and self.last_batch == "drop" and (missing or (self.split and end % area)):
@@ -128,6 +135,6 @@ class PackSampler(Sampler):
             extra, own = ranges(line_bounds[again], counts), np.arange(bounds[-2], bounds[-1])
             extra_slots = slots[extra] % self.length + np.repeat(lines + np.arange(missing), counts) * self.length
             both = np.concatenate([own, extra])
-            packing = Packing(starts[both], lengths[both], np.concatenate([slots[own], extra_slots]) % area)
-            plans[-1] = Plan(rows[both], repeated=int((starts[extra] == 0).sum()), packing=packing)
+            filled = packing(starts[both], lengths[both], np.concatenate([slots[own], extra_slots]) % area)
+            plans[-1] = Plan(rows[both], repeated=int((starts[extra] == 0).sum()), packing=filled)
         return plans

@@ -6,19 +6,33 @@ from typing import Any, Self
 
 import numpy as np
 
+from streamload.data.block import Key
 from streamload.data.columns import Indices, Ragged
 from streamload.kernels.spans import concatenated
 
 
 @dataclass(slots=True)
 class Packing:
-    """For each row of a plan: which of its steps go where in the flattened batch."""
+    """Makes a plan's batch a packed one, like those of `PackSampler`. Each row of the plan gives one segment.
 
+    Args:
+        fields: The fields to pack, which are equally long in each sample.
+        shape: The rows of the batch, and the length of each.
+        starts: For each segment, the element of its sample at which it begins.
+        lengths: For each segment, how many elements it has.
+        slots: For each segment, where it begins in the batch's rows laid end to end. They must rise.
+        unfinished: If not 0, the last segment's sample goes on from this element, in the next plan or the next pool.
+    """
+
+    fields: Sequence[Key]
+    shape: tuple[int, int]
     starts: Indices
     lengths: Indices
     slots: Indices
     unfinished: int = 0
-    """If not 0, the last row goes on from this step, in the next plan or the next pool."""
+
+    def __post_init__(self) -> None:
+        self.starts, self.lengths, self.slots = map(np.asarray, (self.starts, self.lengths, self.slots))
 
 
 @dataclass(slots=True)
@@ -30,6 +44,7 @@ class Plan:
         size: The batch's longest length. If every plan has one, ranks take similar sizes at each step.
         repeated: How many of the rows are repeats, for `stats()`.
         drop: Give no batch, and count the rows as dropped.
+        packing: A `Packing`, to lay the rows end to end in place of padding each.
     """
 
     rows: Indices | Sequence[int]
@@ -49,7 +64,7 @@ class PlanTable:
     """
 
     rows: Indices
-    """Those of all plans. Plan `i` has `counts[i]` of them from `starts[i]`."""
+    """The rows of all plans. Plan `i` has `counts[i]` of them, from `starts[i]` on."""
     starts: Indices
     counts: Indices
     sizes: list[float | None]
@@ -60,6 +75,11 @@ class PlanTable:
     def empty(cls) -> Self:
         nothing = np.zeros(0, np.int64)
         return cls(nothing, nothing, nothing, [], [], [])
+
+    @classmethod
+    def one_batch(cls, rows: int, repeated: int = 0) -> Self:
+        """A single plan for all the rows of a block."""
+        return cls(np.arange(rows), np.array([0]), np.array([rows]), [None], [repeated], [None])
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -85,6 +105,10 @@ class PlanTable:
         """The rows of each plan in turn."""
         return concatenated(Ragged.from_spans(self.rows, self.starts, self.counts), self.rows.dtype)
 
-    def plan(self, number: int) -> Plan:
-        rows = self.rows[self.starts[number] :][: self.counts[number]]
-        return Plan(rows, size=self.sizes[number], repeated=self.repeated[number], packing=self.packings[number])
+    def rows_of(self, number: int) -> Indices:
+        return self.rows[self.starts[number] :][: self.counts[number]]
+
+    def samples(self) -> list[int]:
+        """How many samples each plan has. One that is split over several batches counts where it begins."""
+        counts: list[int] = self.counts.tolist()
+        return [int((each.starts == 0).sum()) for each in self.packings if each] or counts

@@ -1,15 +1,16 @@
-"""The footing that built-in samplers and users' own share."""
+"""What built-in samplers and users' own are made of: the pool that they see, and the class that they extend."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.data import measure
-from streamload.data.block import ROW, Block, Describe
+from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.dataset import Dataset
 from streamload.samplers.plan import Plan
@@ -26,13 +27,13 @@ class Pool:
         shuffled: The loader has `shuffle=True`, and the rows are in a random order already.
         live: The rows come from a live source, a few at a time.
         world_size: How many ranks there are.
-        offsets: For each row, how many of its steps were packed before.
+        offsets: For each row, how many of its elements were packed before.
         draws: This pool's part of `Sampler.samples`, if that is set.
     """
 
     def __init__(
         self,
-        run: Run,
+        context: PassContext,
         block: Block,
         order: Indices,
         describe: Describe,
@@ -45,7 +46,7 @@ class Pool:
         offsets: Indices,
         draws: int | None,
     ) -> None:
-        self._run, self._block, self._order, self._describe = run, block, order, describe
+        self._context, self._block, self._order, self._describe = context, block, order, describe
         self.rng, self.last, self.shuffled, self.live = rng, last, shuffled, live
         self.world_size, self.offsets, self.draws = world_size, offsets, draws
 
@@ -79,16 +80,34 @@ class Pool:
         """Calls a function in a worker thread. Heavy work belongs there, not on the loader's loop."""
 
         def timed() -> T:
-            with self._run.tally.timed("sample"):
+            with self._context.counters.timed("sample"):
                 return function(*args)
 
-        return await self._run.workers.run(timed, urgent=True)
+        return await self._context.workers.run(timed, urgent=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a sampler declares about its plans, so that the loader can prepare for them. All of it is optional.
+
+    Args:
+        measures: All that `plans` gives to `Pool.lengths` and `Pool.keys`. If that is fields alone, rows are typed and
+            cast as they are read, and a pool of float16 takes half the memory. With None, they stay as they are.
+        packs: The fields of its plans' `Packing`, so that `collate=` is checked when the loader is made.
+        splits_at: It packs one stream of elements and cuts it after every so many. A flat token file is then read in
+            stretches, and not as one sample.
+    """
+
+    measures: Sequence[measure.By] | None = None
+    packs: Sequence[Key] | None = None
+    splits_at: int | None = None
 
 
 class Sampler(ABC):
     """Turns a pool of rows into plans for batches. Subclass it and write `plans`.
 
-    A sampler keeps no state between pools. That is what lets the loader resume it, on any number of ranks.
+    A sampler keeps no state between pools. That is what lets the loader resume it, on any number of ranks. The other
+    methods tell the loader about it. By default they go by its `batch_size` and `last_batch`, if it has those.
     """
 
     samples: int | None = None
@@ -102,9 +121,17 @@ class Sampler(ABC):
         """How many batches so many rows give, if that follows from the number alone. `len(loader)` needs it."""
         return None
 
+    def needs(self) -> Needs:
+        """What its plans measure and pack."""
+        return Needs()
+
+    def usual_rows(self) -> int | None:
+        """How many rows a batch usually has. Items of a torch `Dataset` or an iterable are loaded so many at a time."""
+        return getattr(self, "batch_size", None)
+
     def least_rows(self) -> int:
         """The fewest rows that can make a full batch. A pool has at least so many, unless it is the last."""
-        size = getattr(self, "batch_size", None)
+        size = self.usual_rows()
         return size if isinstance(size, int) else 1
 
     def fills(self) -> bool:
@@ -124,7 +151,13 @@ class Sampler(ABC):
         return {name: _plain(value) for name, value in vars(self).items() if not name.startswith("_")}
 
 
+def plans_like(sampler: Sampler, kind: type[Sampler]) -> bool:
+    """Whether a sampler still has the plans of this class. What the class declares may not hold for other plans."""
+    return type(sampler).plans is kind.plans
+
+
 def _plain(value: Any) -> Any:
+    """An option as JSON that is the same in every process."""
     if isinstance(value, np.ndarray):
         return hashlib.blake2b(repr(value.tolist()).encode(), digest_size=6).hexdigest()
     if isinstance(value, dict):

@@ -1,1 +1,1 @@
-"""Where rows come from, and in which order and share a rank reads them."""
+"""Where rows come from: the order of a source's blocks in an epoch, and each rank's share of them."""

@@ -1,136 +1,169 @@
-"""Opens a data set's shards when they are needed, and remembers their layout."""
+"""Opens a source's shards when they are needed, and remembers their layout."""
 
 import asyncio
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import accumulate
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
+from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
 from streamload.storage.store import Session, Store
 
-REMEMBERED = 128
-"""Up to this many shards, their indexes stay in memory."""
+REMEMBERED_SHARDS = 128
+"""Of up to so many shards, the indexes stay in memory."""
+_OPENED_AT_ONCE = 32
 _SEARCHED_BYTES = 256_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class Opened:
+@dataclass(frozen=True)
+class ShardIndex:
+    """An opened shard: its format's reader, and the units that may hold rows, by their number in that reader."""
+
     reader: FormatReader | None
     units: dict[int, Unit]
-    """Those that may hold rows, by their number in the reader."""
     damage: str | None = None
+    """Why there is no reader, for a shard that `on_error="skip"` passes over."""
 
-    @property
+    @cached_property
+    def numbers(self) -> list[int]:
+        return list(self.units)
+
+    @cached_property
     def rows(self) -> int | None:
         counts = [unit.rows for unit in self.units.values()]
         return None if None in counts else sum(count or 0 for count in counts)
 
+    @cached_property
+    def bounds(self) -> list[int]:
+        """The fraction at which each unit begins, and at last `WHOLE`."""
+        totals = list(accumulate((unit.weight(self.rows is not None) for unit in self.units.values()), initial=0))
+        return [total * WHOLE // max(1, totals[-1]) for total in totals]
+
+    def reordered(self, order: list[int]) -> "ShardIndex":
+        """The same shard with its units, and so its fractions, in another order."""
+        return replace(self, units={self.numbers[place]: self.units[self.numbers[place]] for place in order})
+
 
 class Catalog:
+    """A source's shards, by their number. Open files last for a pass, and what was learnt from them for longer."""
+
     def __init__(self, shards: Sequence[Shard], store: Store, options: ReadOptions) -> None:
         self.shards, self._store, self.options = shards, store, options
         self.skippable = (ShardError, NotFoundError) if options.skip else ()
-        self._opened: dict[int, Opened] = {}
+        """The errors that are to be counted and passed over."""
+        self._session: PerPass[asyncio.Task[Session]] = PerPass()
+        self._opening: PerPass[asyncio.Semaphore] = PerPass()
+        self._files: PerPass[dict[int, asyncio.Task[File]]] = PerPass()
+        self._indexes: dict[int, ShardIndex] = {}
         self._versions: dict[int, tuple[int, str | None]] = {}
         self._rows: dict[int, int | None] = {}
-        self._seen_fields: set[str] = set()
-        self._search = threading.Lock()
+        self._seen_columns: set[str] = set()
+        self._searching = threading.Lock()
 
-    def threads(self, run: Run, shard: int) -> Workers:
-        return run.io if self.shards[shard].entry.remote else run.workers
+    def threads(self, context: PassContext, shard: int) -> Workers:
+        """The threads on which blocking reads of a shard belong."""
+        return context.io if self.shards[shard].entry.remote else context.workers
 
-    async def _session(self, run: Run) -> Session:
-        async with run.shared.setdefault((self, "connecting"), asyncio.Lock()):
-            if (self, "session") not in run.shared:
-                run.shared[self, "session"] = await run.stack.enter_async_context(self._store.connect())
-        return run.shared[self, "session"]  # type: ignore[no-any-return]
+    async def _connect(self, context: PassContext) -> Session:
+        def connect() -> asyncio.Task[Session]:
+            return context.tasks.start(context.cleanup.enter_async_context(self._store.connect()))
 
-    async def file(self, run: Run, shard: int) -> File:
-        files: dict[int, asyncio.Task[File]] = run.shared.setdefault((self, "files"), {})
+        return await asyncio.shield(self._session.get(context, connect))
+
+    async def file(self, context: PassContext, shard: int) -> File:
+        """A shard's file. It is an error if that has changed since this catalog first opened it."""
+        files = self._files.get(context, dict)
         if shard not in files:
-            if len(files) > REMEMBERED:
+            if len(files) > REMEMBERED_SHARDS:
                 del files[next(iter(files))]
-            files[shard] = run.tasks.start(self._open_file(run, shard))
+            files[shard] = context.tasks.start(self._open_file(context, shard))
         return await asyncio.shield(files[shard])
 
-    async def _open_file(self, run: Run, shard: int) -> File:
-        session = await self._session(run)
-        async with run.shared.setdefault((self, "opening"), asyncio.Semaphore(32)):
+    async def _open_file(self, context: PassContext, shard: int) -> File:
+        session = await self._connect(context)
+        async with self._opening.get(context, partial(asyncio.Semaphore, _OPENED_AT_ONCE)):
             file = await session.open(self.shards[shard].entry)
         if self._versions.setdefault(shard, (file.size, file.version)) != (file.size, file.version):
             raise StorageError(f"{file.name} changed since this loader first read it; make a new loader to read it")
         return file
 
-    async def open(self, run: Run, shard: int) -> Opened:
-        if shard in self._opened:
-            return self._opened[shard]
+    async def open(self, context: PassContext, shard: int) -> ShardIndex:
+        """Reads a shard's footer or index, if its format has one."""
+        if shard in self._indexes:
+            return self._indexes[shard]
         stored = self.shards[shard]
         try:
-            file, session = await self.file(run, shard), await self._session(run)
+            file, session = await self.file(context, shard), await self._connect(context)
             sidecars = [await session.open(entry) for entry in stored.sidecars]
-            reader = await self.threads(run, shard).run(stored.reader, stored, file, sidecars, self.options)
-            opened = Opened(reader, {number: unit for number, unit in enumerate(reader.units) if unit.rows != 0})
+            reader = await self.threads(context, shard).run(stored.reader, stored, file, sidecars, self.options)
+            index = ShardIndex(reader, {number: unit for number, unit in enumerate(reader.units) if unit.rows != 0})
         except self.skippable as error:
-            opened = Opened(None, {}, str(error))
-        self._rows[shard] = opened.rows
-        if len(self.shards) <= REMEMBERED:
-            self._opened[shard] = opened
-        return opened
+            index = ShardIndex(None, {}, str(error))
+        self._rows[shard] = index.rows
+        if len(self.shards) <= REMEMBERED_SHARDS:
+            self._indexes[shard] = index
+        return index
 
-    async def open_all(self, run: Run) -> list[Opened]:
-        return await run.tasks.gather(self.open(run, shard) for shard in range(len(self.shards)))
+    async def open_all(self, context: PassContext) -> list[ShardIndex]:
+        return await context.tasks.gather(self.open(context, shard) for shard in range(len(self.shards)))
 
-    async def rows(self, run: Run, shard: int) -> int | None:
-        if self.shards[shard].rows is not None or not self.shards[shard].reader.indexed:
-            return self.shards[shard].rows
-        return self._rows[shard] if shard in self._rows else (await self.open(run, shard)).rows
+    async def rows(self, context: PassContext, shard: int) -> int | None:
+        """The rows of a shard whose format has an index. It is opened unless that was done before."""
+        return self._rows[shard] if shard in self._rows else (await self.open(context, shard)).rows
 
-    async def size(self, run: Run, shard: int) -> int:
+    async def size(self, context: PassContext, shard: int) -> int:
+        """A shard's bytes, from the listing or else from the store."""
         try:
             size = self.shards[shard].entry.size
-            return (await self.file(run, shard)).size if size is None else size
+            return (await self.file(context, shard)).size if size is None else size
         except self.skippable:
             return 0
 
-    def require(self, run: Run, loop: asyncio.AbstractEventLoop, present: Iterable[str]) -> None:
-        """Raises if a column that was asked for is nowhere. Without a schema, that takes a look ahead. Blocks."""
-        self._seen_fields.update(present)
-        if self._seen_fields.issuperset(self.options.columns or ()):
+    def check_columns(self, context: PassContext, loop: asyncio.AbstractEventLoop, present: Iterable[str]) -> None:
+        """Raises if a column that was asked for is neither among those present nor anywhere else.
+
+        A format without a schema, such as JSON Lines, is read ahead to find out, so call it in a worker thread.
+        """
+        self._seen_columns.update(present)
+        if self._seen_columns.issuperset(self.options.columns or ()):
             return
-        with self._search:
+        with self._searching:
             wanted = set(self.options.columns or ())
             options = replace(self.options, columns=None, skip=True, block_bytes=1_000_000)
             chunks_left = _SEARCHED_BYTES // options.block_bytes
             for shard, stored in enumerate(self.shards):
-                if wanted <= self._seen_fields or chunks_left <= 0 or run.stopped.is_set():
+                if wanted <= self._seen_columns or chunks_left <= 0 or context.stopped.is_set():
                     break
                 try:
-                    file = asyncio.run_coroutine_threadsafe(self.file(run, shard), loop).result()
+                    file = asyncio.run_coroutine_threadsafe(self.file(context, shard), loop).result()
                     if not stored.reader.indexed:
                         reader = stored.reader(stored, file, (), options)
-                        chunks_left -= self._note_fields(run, reader, file, wanted, chunks_left)
+                        chunks_left -= self._search(context, reader, file, wanted, chunks_left)
                 except self.skippable:
                     continue
-            if missing := sorted(wanted - self._seen_fields):
+            if missing := sorted(wanted - self._seen_columns):
                 raise FieldError(
                     f"there is no column {missing[0]!r} in {self.shards[0].entry.name}"
                     f"{' or the shards after it' if len(self.shards) > 1 else ''}"
                     f"{f' (the first {_SEARCHED_BYTES // 10**6} MB were searched)' if chunks_left <= 0 else ''}; "
-                    f"the columns are {', '.join(map(repr, sorted(self._seen_fields)))}"
+                    f"the columns are {', '.join(map(repr, sorted(self._seen_columns)))}"
                 )
 
-    def _note_fields(self, run: Run, reader: FormatReader, file: File, wanted: set[str], most: int) -> int:
+    def _search(self, context: PassContext, reader: FormatReader, file: File, wanted: set[str], most: int) -> int:
+        """Notes the columns of a shard's chunks until all that are wanted were seen. Returns how many it decoded."""
         count = 0
         for unit in range(len(reader.units)):
             with closing(reader.chunks(unit, file)) as chunks:
                 for chunk in chunks:
-                    self._seen_fields.update(chunk.decode().columns)
+                    self._seen_columns.update(chunk.decode().columns)
                     count += 1
-                    if count >= most or wanted <= self._seen_fields or run.stopped.is_set():
+                    if count >= most or wanted <= self._seen_columns or context.stopped.is_set():
                         return count
         return count

@@ -9,19 +9,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.workers import Workers
 from streamload.errors import StateError
-from streamload.sources.sequence import Loading, tell_epoch
-from streamload.sources.source import ONE, Cursor, Piece, Settings, Source, coordinate, locate
-from streamload.sources.unsized import StripedSupply, Taken
+from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
+from streamload.sources.items import ItemLoader, tell_epoch
+from streamload.sources.source import Access, BlockTask, Cost, ReadSettings, Source, Traits
+from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
 @dataclass(frozen=True, eq=False)
-class Streamed(Source):
+class IterableSource(Source):
+    """A wrapped iterable of samples, or of indices into a map-style dataset."""
+
     items: Iterable[Any]
     sharded: bool
     dataset: Any = None
@@ -31,142 +35,160 @@ class Streamed(Source):
     def __repr__(self) -> str:
         return f"the items of a {type(self.items).__name__}"
 
-    def supply(self, settings: Settings) -> "IterableSupply":
-        return IterableSupply(self, settings)
+    def reader(self, settings: ReadSettings) -> "IterableReader":
+        return IterableReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
-        return {"iterable": True, "sharded": self.sharded}
+        return {"kind": "iterable", "sharded": self.sharded}
 
 
-class IterableSupply(StripedSupply):
-    def __init__(self, source: Streamed, settings: Settings) -> None:
-        super().__init__(settings)
-        self._items, self.sharded, self.processes = source.items, source.sharded, source.processes
-        self._loading = None if source.dataset is None else Loading(source.dataset, source.processes, settings)
-        self.once = isinstance(source.items, Iterator) and not self._has_state()
-        self._stateful = self._has_state() and not settings.sequential
+class IterableReader(UnsizedReader):
+    """Iterates the source on a thread of its own, and starts it anew whenever an earlier block is wanted."""
+
+    def __init__(self, source: IterableSource, settings: ReadSettings) -> None:
+        self._items: Any = source.items
+        self._has_state = hasattr(source.items, "state_dict") and hasattr(source.items, "load_state_dict")
+        traits = Traits(
+            access=Access.ONCE if isinstance(source.items, Iterator) and not self._has_state else Access.FROM_START,
+            cost=Cost.HIGH,
+            sharded=source.sharded,
+            local_row_numbers=source.sharded and source.dataset is None,
+            blocks_at_once=2 * source.processes + 1,
+        )
+        super().__init__(settings, traits)
+        self._dataset = None if source.dataset is None else ItemLoader(source.dataset, source.processes, settings)
+        self._thread: PerPass[Workers] = PerPass()
+        self._in_use = threading.Lock()
+
+        # The current iteration.
         self._iterator: Iterator[Any] | None = None
-        self._reading: tuple[Any, ...] = ()
+        self._iteration: tuple[threading.Event, int, int] | None = None
+        """The pass that began it, by that pass's `stopped` event, and its epoch and lap."""
         self._ended = False
-        self._failure: Exception | None = None
-        self._mark: str | None = None
-        self._checked = False
-        self._first_state: Any = None
-        self._begun = self._gave = False
-        self._turn = threading.Lock()
-        self.own_numbers = source.sharded and source.dataset is None
+        self._snapshot: str | None = None
+        """The iterable's state before the next block."""
 
-    def _has_state(self) -> bool:
-        return hasattr(self._items, "state_dict") and hasattr(self._items, "load_state_dict")
+        # What earlier iterations have shown.
+        self._ever_begun = self._ever_gave_items = False
+        self._initial_state: Any = None
+        self._takes_snapshots = self._has_state and not settings.row_windows
+        self._snapshot_checked = False
+        self._failure: Exception | None = None
 
     def describe(self, shard: int, row: int) -> str:
-        return f"item {row} of the wrapped {'dataset' if self._loading else type(self._items).__name__}"
+        return f"item {row} of the wrapped {'dataset' if self._dataset else type(self._items).__name__}"
 
-    def piece(self, run: Run, x: int, taken: Taken | None) -> Piece:
-        if self._loading is None or taken is None:
-            return super().piece(run, x, taken)
-        return self._loading.piece(run, x, x + ONE, taken.items, locate(x)[0])
+    def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
+        if self._dataset is None or not held.items:
+            return super()._new_task(context, at, held)
+        return self._dataset.task(context, at, at + WHOLE, held.items, lap_of(at))
 
-    def _continues(self, run: Run, epoch: int, x: int) -> bool:
-        return self._reading == (run.stopped, epoch, locate(x)[0]) and (x >= self._next or x in self.held)
+    def _can_reach(self, context: PassContext, epoch: int, at: int) -> bool:
+        """Whether the current iteration can give the block at a coordinate."""
+        return self._iteration == (context.stopped, epoch, lap_of(at)) and (at >= self._next or at in self._held)
 
-    def next_unseen(self, run: Run, epoch: int, x: int) -> int:
-        return min(x, self._next) if self.once or self._continues(run, epoch, x) else coordinate(locate(x)[0], 0)
+    def _first_unseen(self, context: PassContext, epoch: int, at: int) -> int:
+        goes_on = self.traits.once or self._can_reach(context, epoch, at)
+        return min(at, self._next) if goes_on else coordinate(lap_of(at), 0)
 
-    def mark_after(self, x: int) -> tuple[int, str] | None:
-        return (self._next, self._mark) if self._mark and self._next == x + ONE else None
+    def _snapshot_after(self, at: int) -> Address | None:
+        return Address(self._next, self._snapshot) if self._snapshot and self._next == at + WHOLE else None
 
-    async def start(self, run: Run, epoch: int, rank: int, world: int, lap: int = 0) -> Cursor:
-        if self.once and self._next and (lap or self._ended):
-            raise self.used_up()
-        return await super().start(run, epoch, rank, world, lap)
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
+        if self.traits.once and self._next and (lap or self._ended):
+            raise used_up()
+        return await super().start(context, epoch, rank, world_size, lap)
 
-    async def take(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> Taken | None:
-        # One thread for every call, since an iterator may hold things that belong to a thread.
-        return await run.thread(self, "iterator").run(self._take, run, epoch, x, mark)
+    async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
+        # One thread makes every call, since an iterator may hold things that belong to a thread.
+        thread = self._thread.get(context, lambda: context.own_thread("iterator"))
+        return await thread.run(self._read_up_to, context, epoch, at, snapshot)
 
-    def _take(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> Taken | None:
+    def _read_up_to(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
         # An earlier pass's thread may still be inside the iterator.
-        while not self._turn.acquire(timeout=0.05):
-            if run.stopped.is_set():
+        while not self._in_use.acquire(timeout=0.05):
+            if context.stopped.is_set():
                 raise InterruptedError
         try:
-            if self.once:
+            if self.traits.once:
                 self._iterator = iter(self._items)
-                if x < self._next and x not in self.held:
+                if at < self._next and at not in self._held:
                     raise StateError("the wrapped iterator is past this state's place; restore into a new one")
-            elif not self._continues(run, epoch, x) and not run.stopped.is_set():
-                self._restart(run, epoch, x, mark)
-            while x not in self.held and not self._ended and not run.stopped.is_set():
-                with run.tally.timed("load"):
-                    self._advance(keep=x == self._next)
-            return self.held.get(x)
+            elif not self._can_reach(context, epoch, at) and not context.stopped.is_set():
+                self._restart(context, epoch, at, snapshot)
+            while at not in self._held and not self._ended and not context.stopped.is_set():
+                with context.counters.timed("load"):
+                    self._read_block(keep=at == self._next)
+            return self._held.get(at)
         finally:
-            self._turn.release()
+            self._in_use.release()
 
-    def _restart(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> None:
-        lap, items = locate(x)[0], cast(Any, self._items)
-        if mark and not coordinate(lap, 0) <= mark[0] <= x:
-            mark = None
+    def _restart(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> None:
+        """Begins a new iteration: at the snapshot if that lies before the coordinate, and else at the lap's start."""
+        lap = lap_of(at)
+        if snapshot and not coordinate(lap, 0) <= snapshot.start <= at:
+            snapshot = None
         # An object with a state may go on from where reading ahead left it, unless it is told to go back.
-        if self._has_state() and not self._begun:
+        if self._has_state and not self._ever_begun:
             with suppress(AttributeError):  # Its state exists only once it is iterated.
-                self._first_state = copy.deepcopy(items.state_dict())
-        elif self._first_state is not None and not mark and not self._ended:
-            items.load_state_dict(copy.deepcopy(self._first_state))
-        self._reading, self._ended, self._begun = (run.stopped, epoch, lap), False, True
-        self._next, self._mark = mark or (coordinate(lap, 0), None)
-        self.held.clear()
-        tell_epoch(items, epoch, lap)
-        if mark:
-            items.load_state_dict(_unpack(mark[1]))
-        self._iterator = iter(items)
+                self._initial_state = copy.deepcopy(self._items.state_dict())
+        elif self._initial_state is not None and not snapshot and not self._ended:
+            self._items.load_state_dict(copy.deepcopy(self._initial_state))
+        self._iteration, self._ended, self._ever_begun = (context.stopped, epoch, lap), False, True
+        self._next, self._snapshot = snapshot or Address(coordinate(lap, 0))
+        self._held.clear()
+        tell_epoch(self._items, epoch, lap)
+        if self._snapshot:
+            self._items.load_state_dict(_unpack(self._snapshot))
+        self._iterator = iter(self._items)
 
-    def _advance(self, keep: bool) -> None:
+    def _read_block(self, keep: bool) -> None:
+        """Takes the next block's items from the iterator, and holds them unless they are only passed over."""
         assert self._iterator is not None
         size = self.settings.block_rows
+        first_row = locate(self._next)[1] * size
         if self._failure:
             raise self._failure
         try:
             items = list(islice(self._iterator, size))
         except Exception as error:
-            error.add_note(f"while reading the wrapped iterable, from item {locate(self._next)[1] * size} on")
+            error.add_note(f"while reading the wrapped iterable, from item {first_row} on")
             # A generator that has raised would look finished from now on.
-            self._failure = error if self.once else None
+            self._failure = error if self.traits.once else None
             raise
-        if not self.once:
-            self.held.clear()
+        if not self.traits.once:
+            self._held.clear()
         if not items:
-            if self._gave and not locate(self._next)[1] and isinstance(self._items, Iterator):
-                raise self.used_up()
+            if self._ever_gave_items and not first_row and isinstance(self._items, Iterator):
+                raise used_up()
             self._ended = True
             return
-        self._gave = True
+        self._ever_gave_items = True
         if keep:
-            self.held[self._next] = Taken(items, locate(self._next)[1] * size, self._mark)
-        self._next += ONE
+            self._held[self._next] = HeldItems(items, first_row, self._snapshot)
+        self._next += WHOLE
         self._ended = len(items) < size
-        self._mark = self._snapshot() if self._stateful and not self._ended else None
+        self._snapshot = self._take_snapshot() if self._takes_snapshots and not self._ended else None
 
-    def _snapshot(self) -> str | None:
+    def _take_snapshot(self) -> str | None:
         buffer = io.BytesIO()
-        torch.save(self._items.state_dict(), buffer)  # type: ignore[attr-defined]
-        mark = base64.b64encode(buffer.getvalue()).decode()
-        if not self._checked:
-            self._checked = True
+        torch.save(self._items.state_dict(), buffer)
+        snapshot = base64.b64encode(buffer.getvalue()).decode()
+        if not self._snapshot_checked:
+            self._snapshot_checked = True
             try:
-                _unpack(mark)
-            except pickle.UnpicklingError:  # Loading it would mean running code from a checkpoint, so skip instead.
-                self._stateful = False
+                _unpack(snapshot)
+            except pickle.UnpicklingError:  # Loading it would run code from a checkpoint, so a restore skips instead.
+                self._takes_snapshots = False
                 return None
-        return mark
+        return snapshot
 
     def close(self) -> None:
-        if self._loading:
-            self._loading.close()
-        if not self.once:
-            self._iterator, self._reading = None, ()
+        if self._dataset:
+            self._dataset.close()
+        if not self.traits.once:
+            self._iterator = self._iteration = None
 
 
-def _unpack(mark: str) -> Any:
-    return torch.load(io.BytesIO(base64.b64decode(mark)), weights_only=True)
+def _unpack(snapshot: str) -> Any:
+    return torch.load(io.BytesIO(base64.b64decode(snapshot)), weights_only=True)

@@ -9,29 +9,35 @@ from typing import Any
 
 import anyio
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.sources.source import ONE, Cursor, Settings, Source, locate
-from streamload.sources.unsized import StripedSupply, Taken
+from streamload.sources.cursor import WHOLE, Address, Cursor, locate
+from streamload.sources.source import Access, Cost, ReadSettings, Source, Traits
+from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
 @dataclass(frozen=True, eq=False)
-class Live(Source):
+class LiveSource(Source):
+    """A wrapped async iterable."""
+
     items: AsyncIterable[Any]
     sharded: bool
 
     def __repr__(self) -> str:
         return f"the live items of a {type(self.items).__name__}"
 
-    def supply(self, settings: Settings) -> "LiveSupply":
-        return LiveSupply(self, settings)
+    def reader(self, settings: ReadSettings) -> "LiveReader":
+        return LiveReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
-        return {"live": True}
+        return {"kind": "live"}
 
 
 class _Pump:
-    """A task on the source's loop. It outlives a pass, since cancelling a generator's wait would end the generator."""
+    """A task on the source's event loop that moves items into a queue, as many as the loader's loop asks for.
+
+    It outlives a pass, since cancelling a generator's wait would end the generator.
+    """
 
     def __init__(self, iterator: AsyncIterator[Any], loop: CallerLoop, items: deque[Any]) -> None:
         self.loop, self._iterator, self._items = loop, iterator, items
@@ -41,7 +47,10 @@ class _Pump:
         self._asked: anyio.Event | None = None
         self._scope: anyio.CancelScope | None = None
         self._closed = False
-        self.exhausted = self.gone = False
+        self.exhausted = False
+        """The iterator has given its last item."""
+        self.gone = False
+        """The task has ended, for any reason."""
         self.error: BaseException | None = None
         loop.start(self._pump)
 
@@ -81,6 +90,7 @@ class _Pump:
             self._tell(gone=True)
 
     def _tell(self, gone: bool) -> None:
+        """Wakes `fill` if it has what it waits for, or never will."""
         with self._lock:
             self.gone = gone
             if self._notify and (gone or len(self._items) >= self._wanted):
@@ -96,54 +106,56 @@ class _Pump:
             self._scope.cancel()
 
 
-class LiveSupply(StripedSupply):
-    live = once = True
+class LiveReader(UnsizedReader):
+    """Makes a block of the items that the next batch still needs, as soon as they have come."""
 
-    def __init__(self, source: Live, settings: Settings) -> None:
-        super().__init__(settings)
-        self._source, self.sharded = source.items, source.sharded
-        self.own_numbers = source.sharded
-        self._items: deque[Any] = deque()
+    def __init__(self, source: LiveSource, settings: ReadSettings) -> None:
+        traits = Traits(access=Access.LIVE, cost=Cost.HIGH, sharded=source.sharded, local_row_numbers=source.sharded)
+        super().__init__(settings, traits)
+        self._source = source.items
+        self._arrived: deque[Any] = deque()
         self._pump: _Pump | None = None
-        self._rows = 0
+        self._rows_taken = 0
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the live source"
 
-    def next_unseen(self, run: Run, epoch: int, x: int) -> int:
-        return min(x, self._next)
-
-    async def start(self, run: Run, epoch: int, rank: int, world: int, lap: int = 0) -> Cursor:
-        if lap or (self._pump and self._pump.exhausted and not self._items):
-            if lap or (self._rows and isinstance(self._source, AsyncIterator)):
-                raise self.used_up()
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
+        if lap or (self._pump and self._pump.exhausted and not self._arrived):
+            if lap or (self._rows_taken and isinstance(self._source, AsyncIterator)):
+                raise used_up()
             self._pump, self._first_block = None, locate(self._next)[1]
-        return await super().start(run, epoch, rank, world, lap)
+        return await super().start(context, epoch, rank, world_size, lap)
 
-    async def take(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> Taken | None:
-        while x >= self._next:
-            loop = run.caller or CallerLoop()
-            if self._pump is None or (self._pump.loop.token is not loop.token and not self._pump.exhausted):
-                if self._pump:
-                    self._pump.close()
-                    if isinstance(self._source, AsyncIterator) and getattr(self._source, "ag_frame", True) is None:
-                        raise self.used_up()
-                self._pump = _Pump(aiter(self._source), loop, self._items)
+    def _pump_on(self, loop: CallerLoop) -> _Pump:
+        """The pump, which is started anew if the last pass ran on another event loop."""
+        if self._pump is None or (self._pump.loop.token is not loop.token and not self._pump.exhausted):
+            if self._pump:
+                self._pump.close()
+                # An async generator is closed together with the loop that ran it.
+                if isinstance(self._source, AsyncIterator) and getattr(self._source, "ag_frame", True) is None:
+                    raise used_up()
+            self._pump = _Pump(aiter(self._source), loop, self._arrived)
+        return self._pump
+
+    async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
+        while at >= self._next:
+            pump = self._pump_on(context.caller or CallerLoop())
             # Ranks that share a source must cut it into the same blocks.
-            pump, wanted = self._pump, run.wanted if self.sharded else 1
-            with run.tally.timed("live source"):
+            wanted = context.rows_wanted if self.traits.sharded else 1
+            with context.counters.timed("live source"):
                 await pump.fill(wanted)
-            items = [self._items.popleft() for _ in range(min(wanted, len(self._items)))]
+            items = [self._arrived.popleft() for _ in range(min(wanted, len(self._arrived)))]
             if not items:
                 if pump.exhausted:
                     return None
                 self.close()
                 raise pump.error or RuntimeError("the live source was cancelled, or its event loop has ended")
-            if x == self._next:
-                self.held[x] = Taken(items, self._rows)
-            self._next += ONE
-            self._rows += len(items)
-        return self.held[x]
+            if at == self._next:
+                self._held[at] = HeldItems(items, self._rows_taken)
+            self._next += WHOLE
+            self._rows_taken += len(items)
+        return self._held[at]
 
     def close(self) -> None:
         if self._pump:

@@ -1,44 +1,38 @@
-"""Stored shards as a source."""
+"""Stored shards as a source: the order of their parts, and how many rows they have."""
 
-import asyncio
-import hashlib
 import posixpath
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from streamload.concurrency.context import Run
-from streamload.concurrency.cpu_slots import Turns
-from streamload.data.block import Block, Key, origins
-from streamload.data.columns import MISSING, Column, Objects
-from streamload.errors import StreamloadError
-from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard, Unit
-from streamload.sources.catalog import REMEMBERED, Catalog, Opened
-from streamload.sources.cutter import Cutter
-from streamload.sources.order import Line, spread
-from streamload.sources.sized import LinedSupply
-from streamload.sources.source import ONE, Cursor, Loaded, Piece, Settings, Source, rows_before
-from streamload.storage.file import File
-from streamload.storage.local import LocalFile
+from streamload.concurrency.context import PassContext
+from streamload.formats.reader import ReadOptions, Shard
+from streamload.sources.catalog import REMEMBERED_SHARDS, Catalog, ShardIndex
+from streamload.sources.cursor import WHOLE, Cursor, rows_before
+from streamload.sources.fingerprints import digest, files_digest
+from streamload.sources.order import PartOrder, stratified_order
+from streamload.sources.shard_blocks import ShardBlocks
+from streamload.sources.sized import SizedReader
+from streamload.sources.source import Access, BlockTask, Cost, ReadSettings, Source, Traits
 from streamload.storage.store import Store
 
-FEW = 32
-"""Up to this many shards are all opened at the start, and their blocks shuffled as one. More are opened as read."""
-_ASKED_FOR_SIZE = 1024
-_OPENED_FOR_LEN = 2048
-
-
-def _digest(parts: Sequence[object]) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=6).hexdigest()
+_MOST_ASKED_FOR_SIZE = 1024
+_MOST_OPENED_FOR_LEN = 2048
+_LEAST_BYTES_FOR_LANES = 32_000_000
+"""Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
+_REMOTE_PARTS_AT_ONCE = 16
+_NEARLY_NOTHING = 1e-3
+"""The weight of an empty or damaged shard, which one rank still has to open."""
 
 
 @dataclass(frozen=True, eq=False)
-class Shards(Source):
+class ShardSource(Source):
+    """The shards that `read` has found, with the store that holds them."""
+
     shards: tuple[Shard, ...]
     store: Store
     options: ReadOptions
@@ -46,8 +40,8 @@ class Shards(Source):
     def __repr__(self) -> str:
         return f"{len(self.shards)} shards from {self.shards[0].entry.name}"
 
-    def supply(self, settings: Settings) -> "ShardSupply":
-        return ShardSupply(self, settings)
+    def reader(self, settings: ReadSettings) -> "ShardReader":
+        return ShardReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
         return self._identity
@@ -55,233 +49,146 @@ class Shards(Source):
     @cached_property
     def _identity(self) -> dict[str, Any]:
         # Folders are left out, so that data may move, or be read from a URL, between a save and its restore.
-        names = [posixpath.basename(shard.entry.name) for shard in self.shards]
-        sizes = [shard.entry.size for shard in self.shards]
-        content = None
-        if not any(shard.entry.remote for shard in self.shards):
-            with suppress(StreamloadError):
-                files = [LocalFile(shard.entry) for shard in (self.shards[0], self.shards[-1])]
-                spots = [(file, file.size * eighth // 8) for file in files for eighth in range(8)]
-                content = _digest([bytes(file.read(spot, spot + 128)) for file, spot in spots])
+        entries = [shard.entry for shard in self.shards]
+        names, sizes = [posixpath.basename(entry.name) for entry in entries], [entry.size for entry in entries]
+        local = not any(entry.remote for entry in entries)
         return {
-            "shards": f"{len(names)}, {names[0]} to {names[-1]} ({_digest(names)})",
-            "shard sizes": None if None in sizes else f"{sum(size or 0 for size in sizes)} bytes ({_digest(sizes)})",
-            "shard contents": content,
-            "format": self.shards[0].reader.__name__,
+            "kind": "shards",
+            "shards": f"{len(names)}, {names[0]} to {names[-1]} ({digest(names)})",
+            "shard_sizes": None if None in sizes else f"{sum(size or 0 for size in sizes)} bytes ({digest(sizes)})",
+            "shard_contents": files_digest([entries[0], entries[-1]]) if local else None,
+            "format": self.shards[0].reader.tag,
             "columns": sorted(self.options.columns or ["all"]),
         }
 
 
-class ShardSupply(LinedSupply):
-    def __init__(self, source: Shards, settings: Settings) -> None:
-        super().__init__(settings)
-        options = replace(source.options, block_bytes=settings.block_bytes, slices=settings.slices)
-        self._catalog = Catalog(source.shards, source.store, options)
+class ShardReader(SizedReader):
+    """Reads shards. Of a few shards, each unit is a part. Of many, each shard is, and is opened when its turn comes."""
+
+    def __init__(self, source: ShardSource, settings: ReadSettings) -> None:
         self._shards = source.shards
-        self._few = len(source.shards) <= FEW
-        self.remote = any(shard.entry.remote for shard in source.shards)
-        self.numbered = not options.skip
-        self._counted: dict[int, list[Any] | None] = {}
-        self._weighed: tuple[Line, Line] | None = None
-        self._all_single = False
-        self._lanes = settings.lanes
+        self._few = len(source.shards) <= settings.rules.few_shards
+        self._remote = any(shard.entry.remote for shard in source.shards)
+        traits = Traits(
+            access=Access.RANDOM,
+            cost=Cost.LOW if self._few and source.shards[0].reader.indexed else Cost.MEDIUM,
+            consecutive=not source.options.skip,
+            blocks_at_once=settings.most_lanes * 3 // 2 if self._remote else 0,
+        )
+        super().__init__(settings, traits)
+        options = replace(
+            source.options, block_bytes=settings.block_bytes, slices=settings.slices, rules=settings.rules
+        )
+        self._catalog = Catalog(source.shards, source.store, options)
+        self._blocks = ShardBlocks(self._catalog, settings, self._remote)
+        self._row_counts: dict[int, list[Any] | None] = {}
+        """The results of `_count_rows`, by how many shards it was allowed to open."""
+        self._weighed: tuple[PartOrder, PartOrder] | None = None
+        """The latest order, and the same with better weights."""
+        self._units_are_blocks = False
+        """Every unit of every shard is known to be a single block."""
+        self._lanes = settings.most_lanes
 
     def describe(self, shard: int, row: int) -> str:
         return f"row {row} of {self._shards[shard].entry.name}"
 
-    def most_lanes(self) -> int:
+    def _useful_lanes(self) -> int:
         return self._lanes
 
-    def quick(self) -> bool:
-        return self._few and self._shards[0].reader.indexed
+    def _parts_opened_early(self, context: PassContext) -> int:
+        return _REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
 
-    def instant(self) -> bool:
-        return self._all_single and not self.remote
-
-    async def lay_out(self, run: Run, epoch: int, lap: int) -> Line:
+    async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
+        settings, count = self.settings, len(self._shards)
         if self._few:
-            line = self._line_of_units(await self._catalog.open_all(run))
+            order = self._order_of_units(await self._catalog.open_all(context))
         else:
-            count = len(self._shards)
-            line = Line(np.arange(count), np.zeros(count, np.int64), np.full(count, ONE), np.ones(count))
-            if self.settings.shuffle and self._shards[0].reader.indexed:
-                self._fit_lanes([await self._catalog.open(run, 0)])
-        return line.reordered(spread(len(line), self.settings.rng(epoch, lap))) if self.settings.shuffle else line
+            order = PartOrder(np.arange(count), np.zeros(count, np.int64), np.full(count, WHOLE), np.ones(count))
+            if settings.shuffle and self._shards[0].reader.indexed:
+                self._limit_lanes([await self._catalog.open(context, 0)])
+        return order.shuffled(settings.rules.strata, settings.rng(epoch, lap)) if settings.shuffle else order
 
-    def _fit_lanes(self, shards: list[Opened]) -> None:
-        held = max((unit.held for opened in shards for unit in opened.units.values() if not unit.single), default=0)
-        self._lanes = max(1, min(self.settings.lanes, max(self.settings.pool, 32_000_000) // max(1, held)))
+    def _limit_lanes(self, indexes: list[ShardIndex]) -> None:
+        """Allows no more lanes than fit in memory, given what the largest unit holds while it is read."""
+        held = max((unit.held for index in indexes for unit in index.units.values() if not unit.single), default=0)
+        room = max(self.settings.pool_bytes, _LEAST_BYTES_FOR_LANES)
+        self._lanes = max(1, min(self.settings.most_lanes, room // max(1, held)))
 
-    def _line_of_units(self, shards: list[Opened]) -> Line:
-        self._fit_lanes(shards)
-        units = [unit for opened in shards for unit in opened.units.values()]
-        self._all_single = all(unit.single for unit in units)
-        joined = 1
-        if self.settings.sequential:
+    def _order_of_units(self, indexes: list[ShardIndex]) -> PartOrder:
+        self._limit_lanes(indexes)
+        all_units = [unit for index in indexes for unit in index.units.values()]
+        self._units_are_blocks = all(unit.single for unit in all_units)
+        per_part = 1
+        if self.settings.row_windows:
             # Windows read a little before each part, so parts are longer than one unit where there are enough.
-            joined = min(8, max(1, len(units) // 32)) if self.settings.shuffle else max(1, len(units))
-        if self._all_single and joined == 1:
+            per_part = min(8, max(1, len(all_units) // 32)) if self.settings.shuffle else max(1, len(all_units))
+        if self._units_are_blocks and per_part == 1:
             self._lanes = 1
-        counted = all(unit.rows is not None for unit in units)
-        parts: list[tuple[int, int, int, float]] = []
-        for shard, opened in enumerate(shards):
-            own = list(opened.units.values())
-            bounds = _bounds(own)
-            for first in range(0, len(own), joined):
-                group = own[first : first + joined]
-                weight = sum((unit.rows or 0) if counted else max(1, unit.size) for unit in group)
-                parts.append((shard, bounds[first], bounds[first + len(group)], weight))
-            if opened.damage:
-                parts.append((shard, 0, ONE, 1e-3))
-        shard, low, high = (np.array([part[field] for part in parts], np.int64) for field in range(3))  # type: ignore[assignment]
-        return Line(shard, low, high, np.array([part[3] for part in parts], np.float64))  # type: ignore[arg-type]
+        counted = all(unit.rows is not None for unit in all_units)
+        parts: list[tuple[int, int, int]] = []
+        weights: list[float] = []
+        for shard, index in enumerate(indexes):
+            units, bounds = list(index.units.values()), index.bounds
+            for first in range(0, len(units), per_part):
+                own = units[first : first + per_part]
+                parts.append((shard, bounds[first], bounds[first + len(own)]))
+                weights.append(sum(unit.weight(counted) for unit in own))
+            if index.damage:
+                parts.append((shard, 0, WHOLE))
+                weights.append(_NEARLY_NOTHING)
+        shards, lows, highs = np.array(parts, np.int64).reshape(-1, 3).T
+        return PartOrder(shards, lows, highs, np.array(weights, np.float64))
 
-    async def weighed(self, run: Run, epoch: int, lap: int) -> Line:
-        line = await self.line(run, epoch, lap)
+    async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
+        order = await self._order(context, epoch, lap)
         if self._few:
-            return line
-        if self._weighed is None or self._weighed[0] is not line:
-            self._weighed = line, await self._weigh(run, line)
+            return order
+        if self._weighed is None or self._weighed[0] is not order:
+            weights = await self._shard_weights(context)
+            by_part = np.maximum(np.array(weights, np.float64), _NEARLY_NOTHING)[order.shards] if weights else None
+            self._weighed = order, order if by_part is None else replace(order, weights=by_part)
         return self._weighed[1]
 
-    async def _weigh(self, run: Run, line: Line) -> Line:
-        weights = await self._counts(run, REMEMBERED)
-        if weights is None and (len(self._shards) <= _ASKED_FOR_SIZE or None not in self._sizes):
-            weights = self._sizes
-            if None in weights:
-                weights = await run.tasks.gather(self._catalog.size(run, shard) for shard in range(len(weights)))
-        if weights is None:
-            return line
-        return replace(line, weights=np.maximum(np.array(weights, np.float64), 1e-3)[line.shards])
-
-    @cached_property
-    def _sizes(self) -> list[Any]:
-        return [shard.entry.size for shard in self._shards]
-
-    async def _counts(self, run: Run, most_opened: int) -> list[Any] | None:
-        """Every shard's rows, if no more than so many shards must be opened to know them."""
-        if most_opened not in self._counted:
-            self._counted[most_opened] = await self._count(run, most_opened)
-        return self._counted[most_opened]
-
-    async def _count(self, run: Run, most_opened: int) -> list[Any] | None:
-        counts: list[Any] = [shard.rows for shard in self._shards]
-        unknown = [shard for shard, count in enumerate(counts) if count is None]
-        if len(unknown) > most_opened or not all(self._shards[shard].reader.indexed for shard in unknown):
+    async def _shard_weights(self, context: PassContext) -> list[Any] | None:
+        """Each shard's rows, or else its bytes, if either can be had without asking too many shards."""
+        if (counts := await self._count_rows(context, REMEMBERED_SHARDS)) is not None:
+            return counts
+        if None not in (sizes := [shard.entry.size for shard in self._shards]):
+            return sizes
+        if len(sizes) > _MOST_ASKED_FOR_SIZE:
             return None
-        found = await run.tasks.gather(self._catalog.rows(run, shard) for shard in unknown)
-        for shard, count in zip(unknown, found, strict=True):
-            counts[shard] = count
-        return None if None in counts else counts
+        return await context.tasks.gather(self._catalog.size(context, shard) for shard in range(len(sizes)))
 
-    async def rows(self, run: Run, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
+    async def _count_rows(self, context: PassContext, most_opened: int) -> list[Any] | None:
+        """Each shard's rows, if no more than so many shards must be opened to know them."""
+        if most_opened not in self._row_counts:
+            counts = [shard.rows for shard in self._shards]
+            unknown = [shard for shard, count in enumerate(counts) if count is None]
+            if len(unknown) <= most_opened and all(self._shards[shard].reader.indexed for shard in unknown):
+                found = await context.tasks.gather(self._catalog.rows(context, shard) for shard in unknown)
+                for shard, count in zip(unknown, found, strict=True):
+                    counts[shard] = count
+            self._row_counts[most_opened] = None if None in counts else counts
+        return self._row_counts[most_opened]
+
+    async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
         if self._catalog.options.skip or self.settings.slices:
             return None
-        if (counts := await self._counts(run, REMEMBERED if cheaply else _OPENED_FOR_LEN)) is None:
+        counts = await self._count_rows(context, REMEMBERED_SHARDS if cheaply else _MOST_OPENED_FOR_LEN)
+        if counts is None:
             return None
-        total = 0
-        async for shard, low, high in self.parts(run, epoch, cursor):
-            total += rows_before(high, 0, ONE, counts[shard]) - rows_before(low, 0, ONE, counts[shard])
-        return total
+        return sum(
+            rows_before(high, 0, WHOLE, counts[shard]) - rows_before(low, 0, WHOLE, counts[shard])
+            for shard, low, high in await self._remaining_parts(context, epoch, cursor)
+        )
 
-    def _units(self, opened: Opened, epoch: int, lap: int, shard: int) -> list[tuple[int, Unit, int, int]]:
-        """Each unit's number, and its range of the shard's fractions."""
-        units = list(opened.units.items())
-        if self.settings.shuffle and not self._few and not self.settings.sequential:
-            units = [units[index] for index in spread(len(units), self.settings.rng(epoch, lap, shard, 1))]
-        bounds = pairwise(_bounds([unit for _, unit in units]))
-        return [(*unit, *span) for unit, span in zip(units, bounds, strict=True)]
-
-    async def pieces(
-        self, run: Run, epoch: int, lap: int, shard: int, low: int, high: int
-    ) -> AsyncGenerator[Piece, None]:
-        opened = await self._catalog.open(run, shard)
-        decode = partial(self._decode, run, asyncio.get_running_loop(), lap, shard)
-        if opened.reader is None or not opened.units:
-            yield Piece(0, ONE, partial(_nothing, opened.damage))
-            return
-        file = await self._catalog.file(run, shard)
-        layouts = run.shared.setdefault((self, "layouts"), {}) if self._few else {}
-        if shard not in layouts:
-            units = self._units(opened, epoch, lap, shard)
-            layouts[shard] = units, np.array([unit[3] for unit in units])
-        units, stops = layouts[shard]
-        for index in range(int(np.searchsorted(stops, low, side="right")), len(units)):
-            number, unit, start, stop = units[index]
-            if start >= high:
-                return
-            if unit.single:
-                whole = partial(_whole, opened.reader, number)
-                fetch = partial(_fetch, decode, whole, file, unit) if self.remote else None
-                yield Piece(start, stop, partial(decode, partial(whole, file)), fetch)
-                continue
-            cutter = Cutter(run, opened.reader, number, await file.fetch(unit.ranges), start, stop)
-            async with aclosing(self._cut(run, shard, cutter, decode, low, high)) as pieces:
-                async for piece in pieces:
-                    yield piece
-
-    async def _cut(
-        self, run: Run, shard: int, cutter: Cutter, decode: Callable[..., Loaded], low: int, high: int
-    ) -> AsyncGenerator[Piece, None]:
-        threads = self._catalog.threads(run, shard)
-        # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
-        at_once = run.shared.get((self, "lanes"), 0) >= run.workers.count
-        at_once &= not self.settings.transformed
-
-        def next_piece() -> Piece:
-            start, chunk = cutter.next_past(low)
-            load = partial(decode, chunk.decode) if chunk else _nothing
-            if not at_once:
-                return Piece(start, cutter.position, load)
-            loaded = load().prepared(self.settings.prepare)
-            return Piece(start, cutter.position, lambda: loaded, instant=True)
-
-        if threads is run.io:
-            next_piece = run.shared.setdefault(Turns, Turns(run.workers.count)).taken()(next_piece)
-        try:
-            while cutter.position < min(high, cutter.stop):
-                try:
-                    yield await threads.run(next_piece)
-                except self._catalog.skippable as error:
-                    yield Piece(cutter.position, cutter.stop, partial(_nothing, str(error)))
-                    return
-        finally:
-            threads.run(cutter.close)
-
-    def _decode(
-        self, run: Run, loop: asyncio.AbstractEventLoop, lap: int, shard: int, decode: Callable[[], Rows]
-    ) -> Loaded:
-        try:
-            with run.tally.timed("decode"):
-                rows = decode()
-        except self._catalog.skippable as error:
-            return _nothing(str(error))
-        count = len(rows.numbers)
-        if count:
-            self._catalog.require(run, loop, rows.columns)
-        columns: dict[Key, Column] = {
-            name: rows.columns[name] if name in rows.columns else Objects([MISSING] * count)
-            for name in self._catalog.options.columns or rows.columns
-        }
-        return Loaded(Block(origins(self.settings.index, shard, rows.numbers, lap), columns), rows.skipped)
-
-
-def _bounds(units: Sequence[Unit]) -> list[int]:
-    counted = all(unit.rows is not None for unit in units)
-    totals = list(accumulate(((unit.rows or 0) if counted else max(1, unit.size) for unit in units), initial=0))
-    return [total * ONE // max(1, totals[-1]) for total in totals]
-
-
-def _nothing(damage: str | None = None) -> Loaded:
-    return Loaded(Block(np.empty((0, 5), np.int64), {}), [damage] if damage else [])
-
-
-def _whole(reader: FormatReader, unit: int, file: File) -> Rows:
-    with closing(reader.chunks(unit, file)) as chunks:
-        return next(chunks).decode()
-
-
-async def _fetch(
-    decode: Callable[..., Loaded], whole: Callable[[File], Rows], file: File, unit: Unit
-) -> Callable[[], Loaded]:
-    return partial(decode, partial(whole, await file.fetch(unit.ranges)))
+    async def _shard_blocks(
+        self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
+    ) -> AsyncGenerator[BlockTask, None]:
+        index, settings = await self._catalog.open(context, shard), self.settings
+        if settings.shuffle and not self._few and not settings.row_windows:
+            rng = settings.rng(epoch, lap, shard, 1)
+            index = index.reordered(stratified_order(len(index.units), settings.rules.strata, rng).tolist())
+        async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes)) as tasks:
+            async for task in tasks:
+                yield task

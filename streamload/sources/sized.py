@@ -1,178 +1,182 @@
-"""Reads a source of known extent: cuts its line among the ranks, and interleaves a rank's parts."""
+"""Reads a source of known size: each rank gets a range of the parts, and reads several of them in turn."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import islice
 
-from streamload.concurrency.context import Run
-from streamload.concurrency.workers import Ahead
-from streamload.sources.order import Line, Span, cut, parts_in
-from streamload.sources.source import ONE, Address, Cursor, Piece, Settings, Supply, coordinate, locate
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.tasks import Prefetcher
+from streamload.sources.cursor import WHOLE, Cursor, Span, coordinate, lap_of, locate
+from streamload.sources.order import PartOrder, count_parts, equal_shares
+from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
+
+_REMEMBERED_ORDERS = 5
+_BLOCKS_AHEAD = 16
+"""How many blocks all open parts together may find before they are asked for."""
 
 
-class LinedSupply(Supply):
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._lines: dict[tuple[int, int], Line] = {}
+class SizedReader(SourceReader):
+    """The base of readers that can tell all their parts ahead. A subclass orders the parts and finds their blocks."""
+
+    def __init__(self, settings: ReadSettings, traits: Traits) -> None:
+        super().__init__(settings, traits)
+        # They are not kept longer, since a sequence may grow between passes.
+        self._orders: PerPass[dict[tuple[int, int], PartOrder]] = PerPass()
 
     @abstractmethod
-    async def lay_out(self, run: Run, epoch: int, lap: int) -> Line:
-        """The lap's parts in order. None may weigh 0."""
+    async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
+        """The lap's parts in the order of reading."""
 
     @abstractmethod
-    def pieces(self, run: Run, epoch: int, lap: int, shard: int, low: int, high: int) -> AsyncGenerator[Piece, None]:
-        """The shard's pieces that overlap these fractions, with fractions for their start and stop."""
+    def _shard_blocks(
+        self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
+    ) -> AsyncGenerator[BlockTask, None]:
+        """The shard's blocks that overlap the fractions from `low` to `high`, with fractions as their start and stop.
 
-    def most_lanes(self) -> int:
-        """How many parts are worth reading in turn."""
-        return 1
+        `lanes` is how many parts are being read side by side.
+        """
 
-    async def line(self, run: Run, epoch: int, lap: int) -> Line:
-        if (epoch, lap) not in self._lines:
-            line = await self.lay_out(run, epoch, lap)
-            if len(self._lines) > 4:
-                del self._lines[next(iter(self._lines))]
-            self._lines[epoch, lap] = line
-        return self._lines[epoch, lap]
+    @abstractmethod
+    def _useful_lanes(self) -> int:
+        """How many parts are worth reading in turn for the shuffle. It is asked after an order was made."""
 
-    async def weighed(self, run: Run, epoch: int, lap: int) -> Line:
-        """The line with the best weights that can be had for cutting it."""
-        return await self.line(run, epoch, lap)
+    def _parts_opened_early(self, context: PassContext) -> int:
+        """How many parts should be finding their blocks at once. It is 0 where finding a block never waits."""
+        return 0
 
-    async def start(self, run: Run, epoch: int, rank: int, world: int, lap: int = 0) -> Cursor:
-        if self.sharded:
-            rank, world = 0, 1
-        line = await (self.weighed if world > 1 else self.line)(run, epoch, lap)
-        whole = [(coordinate(lap, 0), coordinate(lap, len(line)))] if len(line) else []
-        return self._cursor(rank, world, cut({lap: line}, whole, world, [rank])[0], lap + 1)
+    async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
+        """The lap's order with the best weights that can be had, for cutting it among ranks."""
+        return await self._order(context, epoch, lap)
 
-    async def deal(self, run: Run, epoch: int, cursors: Sequence[Cursor], world: int) -> list[Cursor]:
-        laps = max(cursor.lap for cursor in cursors)
-        spans = [span for cursor in cursors for span in _spans(cursor)]
-        for cursor in cursors:
-            for lap in range(cursor.lap, laps):
-                spans += (await self.start(run, epoch, cursor.rank, cursor.world, lap)).spans
-        lines = {lap: await self.weighed(run, epoch, lap) for lap in {locate(start)[0] for start, _ in spans}}
-        shares = cut(lines, spans, world, range(world))
-        return [self._cursor(rank, world, share, laps) for rank, share in enumerate(shares)]
+    async def _order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
+        orders = self._orders.get(context, dict)
+        if (epoch, lap) not in orders:
+            order = await self._make_order(context, epoch, lap)
+            if len(orders) >= _REMEMBERED_ORDERS:
+                del orders[next(iter(orders))]
+            orders[epoch, lap] = order
+        return orders[epoch, lap]
 
-    def _cursor(self, rank: int, world: int, spans: tuple[Span, ...], lap: int) -> Cursor:
-        parts, lanes = parts_in(spans), self.most_lanes() if self.settings.shuffle else 1
-        # Equal waves of lanes, so that the epoch does not end on a few shards.
-        width = 1 if lanes == 1 else max(1, -(-parts // max(1, round(parts / lanes))))
-        return Cursor(rank, world, spans, width=width, even=width >= parts, lap=lap)
+    async def _orders_by_lap(self, context: PassContext, epoch: int, cursor: Cursor) -> dict[int, PartOrder]:
+        laps = {lap_of(start) for start, _ in cursor.unread_spans()}
+        return {lap: await self._order(context, epoch, lap) for lap in laps}
 
-    async def left(self, run: Run, epoch: int, cursor: Cursor) -> float:
-        return sum([(await self.line(run, epoch, locate(span[0])[0])).weight(span) for span in _spans(cursor)])
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
+        if self.traits.sharded:
+            rank, world_size = 0, 1
+        order = await (self._order_for_shares if world_size > 1 else self._order)(context, epoch, lap)
+        whole = [(coordinate(lap, 0), coordinate(lap, len(order)))] if len(order) else []
+        (share,) = equal_shares({lap: order}, whole, world_size, [rank])
+        return self._cursor(rank, world_size, share, lap + 1)
 
-    async def parts(self, run: Run, epoch: int, cursor: Cursor) -> AsyncIterator[tuple[int, int, int]]:
-        """The shard and the range of fractions of each part to come."""
-        lines = await self._lines_of(run, epoch, cursor)
-        for (start, stop), _ in _parts(lines, tuple(_spans(cursor))):
+    async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:
+        next_lap = max(cursor.next_lap for cursor in old)
+        spans = [span for cursor in old for span in cursor.unread_spans()]
+        for cursor in old:  # A rank also leaves its share of the laps that only others have begun.
+            for lap in range(cursor.next_lap, next_lap):
+                spans += (await self.start(context, epoch, cursor.rank, cursor.world_size, lap)).spans
+        laps = {lap_of(start) for start, _ in spans}
+        orders = {lap: await self._order_for_shares(context, epoch, lap) for lap in laps}
+        shares = equal_shares(orders, spans, world_size, range(world_size))
+        return [self._cursor(rank, world_size, share, next_lap) for rank, share in enumerate(shares)]
+
+    def _cursor(self, rank: int, world_size: int, spans: tuple[Span, ...], next_lap: int) -> Cursor:
+        parts, lanes = count_parts(spans), self._useful_lanes() if self.settings.shuffle else 1
+        if lanes > 1:  # The parts are read in equal waves, so that the epoch does not end on a few shards.
+            waves = max(1, round(parts / lanes))
+            lanes = max(1, -(-parts // waves))
+        return Cursor(rank, world_size, spans, next_lap, most_lanes=lanes, end_together=lanes >= parts)
+
+    async def remaining_weight(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
+        orders = await self._orders_by_lap(context, epoch, cursor)
+        return sum([orders[lap_of(span[0])].weight_of(span) for span in cursor.unread_spans()])
+
+    async def _remaining_parts(self, context: PassContext, epoch: int, cursor: Cursor) -> list[tuple[int, int, int]]:
+        """The shard, and the lowest and highest fraction, of each part that a cursor has left."""
+        orders, parts = await self._orders_by_lap(context, epoch, cursor), []
+        for (start, stop), _ in _parts(orders, tuple(cursor.unread_spans())):
             lap, part, low = locate(start)
-            yield int(lines[lap].shards[part]), low, low + stop - start
+            parts.append((int(orders[lap].shards[part]), low, low + stop - start))
+        return parts
 
-    async def _lines_of(self, run: Run, epoch: int, cursor: Cursor) -> dict[int, Line]:
-        return {lap: await self.line(run, epoch, lap) for lap in {locate(span[0])[0] for span in _spans(cursor)}}
+    async def blocks(
+        self, context: PassContext, epoch: int, cursor: Cursor
+    ) -> AsyncGenerator[tuple[BlockTask, Cursor], None]:
+        orders = await self._orders_by_lap(context, epoch, cursor)
+        lanes, spans, most = list(cursor.lanes), cursor.spans, cursor.most_lanes
+        early = self._parts_opened_early(context)
+        # The open parts, by the coordinate of their end, which does not move as they are read.
+        opened: dict[int, Prefetcher[BlockTask] | AsyncGenerator[BlockTask, None]] = {}
 
-    async def walk(self, run: Run, epoch: int, cursor: Cursor) -> AsyncGenerator[tuple[Piece, Cursor], None]:
-        lines = await self._lines_of(run, epoch, cursor)
-        lanes, spans = list(cursor.lanes), cursor.spans
-        # By the end of their range, which does not move.
-        readers: dict[int, Ahead[Piece] | AsyncGenerator[Piece, None]] = {}
-        upcoming = 0 if self.instant() else max(0, (16 if self.remote else run.workers.count) - cursor.width)
-        depth = max(1, 16 // (cursor.width + upcoming))
-        run.shared[self, "lanes"] = cursor.width
-
-        def open_lane(span: Span) -> None:
-            if span[1] not in readers:
-                pieces = self._placed(run, epoch, lines[locate(span[0])[0]], span)
-                readers[span[1]] = pieces if self.instant() else Ahead(run.tasks, pieces, depth)
+        def open_part(start: int, stop: int) -> None:
+            if stop not in opened:
+                tasks = self._part_blocks(context, epoch, orders[lap_of(start)], stop, locate(start)[2], most)
+                depth = max(1, _BLOCKS_AHEAD // max(most, early))
+                opened[stop] = Prefetcher(context.tasks, tasks, depth) if early else tasks
 
         try:
             while True:
-                if not readers or (spans and len(lanes) < cursor.width):
-                    coming = _parts(lines, spans)
-                    for span, rest in islice(coming, cursor.width - len(lanes)):
-                        lanes.append((*span, span[0]))
-                        spans = rest
-                    for span in [*(lane[:2] for lane in lanes), *(span for span, _ in islice(coming, upcoming))]:
-                        open_lane(span)
+                if not opened or (spans and len(lanes) < most):
+                    coming = _parts(orders, spans)
+                    for (start, stop), later_spans in islice(coming, most - len(lanes)):
+                        lanes.append((start, stop, start))
+                        spans = later_spans
+                    for part in [*lanes, *(span for span, _ in islice(coming, max(0, early - most)))]:
+                        open_part(*part[:2])
                 if not lanes:
                     return
-                turn = _least_advanced(lanes) if cursor.even else 0
-                x, stop, began = lanes.pop(turn)
-                piece = await anext(readers[stop])
-                if piece.start < x or piece.stop > stop:
-                    piece.keep = max(x, piece.start), min(stop, piece.stop)
-                piece.weight = lines[locate(x)[0]].weight((x, min(stop, piece.stop)))
-                if piece.stop < stop:
-                    lanes.append((piece.stop, stop, began))
+                at, stop, began = lanes.pop(_furthest_behind(lanes) if cursor.end_together else 0)
+                task = await anext(opened[stop])
+                if task.start < at or task.stop > stop:
+                    task.own_span = max(at, task.start), min(stop, task.stop)
+                task.weight = orders[lap_of(at)].weight_of((at, min(stop, task.stop)))
+                if task.stop < stop:
+                    lanes.append((task.stop, stop, began))
                 else:
-                    await _close(readers.pop(stop))
-                yield (
-                    piece,
-                    Cursor(cursor.rank, cursor.world, spans, tuple(lanes), cursor.width, cursor.even, cursor.lap),
-                )
+                    await opened.pop(stop).aclose()
+                yield task, cursor._replace(spans=spans, lanes=tuple(lanes))
         finally:
-            for reader in readers.values():
-                await _close(reader)
+            for tasks in opened.values():
+                await tasks.aclose()
 
-    async def _placed(
-        self, run: Run, epoch: int, line: Line, span: Span, low: int | None = None
-    ) -> AsyncGenerator[Piece, None]:
-        lap, part, fraction = locate(span[0])
+    async def _part_blocks(
+        self, context: PassContext, epoch: int, order: PartOrder, stop: int, low: int, lanes: int
+    ) -> AsyncGenerator[BlockTask, None]:
+        """The blocks of one part's shard from the fraction `low` up to the coordinate `stop`, with coordinates."""
+        lap, part, _ = locate(stop - 1)
         base = coordinate(lap, part)
-        pieces = self.pieces(run, epoch, lap, int(line.shards[part]), fraction if low is None else low, span[1] - base)
-        async with aclosing(pieces):
-            async for piece in pieces:
-                piece.first, piece.final, piece.strand = piece.start == 0, piece.stop == ONE, (epoch, base)
-                piece.start += base
-                piece.stop += base
-                yield piece
+        tasks = self._shard_blocks(context, epoch, lap, int(order.shards[part]), low, stop - base, lanes)
+        async with aclosing(tasks):
+            async for task in tasks:
+                task.sequence, task.begins_shard, task.ends_shard = (epoch, base), task.start == 0, task.stop == WHOLE
+                task.start += base
+                task.stop += base
+                if self.settings.row_windows:
+                    task.blocks_before = partial(self._blocks_before, context, epoch, order, task.start, task.stop)
+                yield task
 
-    async def revisit(self, run: Run, epoch: int, address: Address) -> AsyncGenerator[Piece, None]:
-        line = await self.line(run, epoch, locate(address.x)[0])
-        async with aclosing(self._placed(run, epoch, line, (address.x, address.x + 1))) as pieces:
-            yield await anext(pieces)
-
-    def lead_ins(self, run: Run, epoch: int, piece: Piece) -> list[AsyncGenerator[Piece, None]]:
-        lap, _, fraction = locate(piece.start)
-
-        async def since(low: int) -> AsyncGenerator[Piece, None]:
-            line = await self.line(run, epoch, lap)
-            async with aclosing(self._placed(run, epoch, line, (piece.start, piece.start), low)) as pieces:
-                async for earlier in pieces:
-                    yield earlier
-
-        lows, back = [fraction - 1], 2 * (piece.stop - piece.start)
+    def _blocks_before(
+        self, context: PassContext, epoch: int, order: PartOrder, start: int, stop: int
+    ) -> list[AsyncGenerator[BlockTask, None]]:
+        fraction = locate(start)[2]
+        lows, back = [fraction - 1], 2 * (stop - start)
         while lows[-1] > 0:
             lows.append(max(0, fraction - back))
             back *= 4
-        return [since(low) for low in lows]
+        return [self._part_blocks(context, epoch, order, start, low, 1) for low in lows]
 
 
-def _spans(cursor: Cursor) -> list[Span]:
-    return [*(lane[:2] for lane in cursor.lanes), *cursor.spans]
-
-
-def _parts(lines: dict[int, Line], spans: tuple[Span, ...]) -> Iterator[tuple[Span, tuple[Span, ...]]]:
-    """Each part of the spans, with the spans after it."""
+def _parts(orders: dict[int, PartOrder], spans: tuple[Span, ...]) -> Iterator[tuple[Span, tuple[Span, ...]]]:
+    """Each part of the spans, with the spans that are left after it."""
     while spans:
-        part, rest = lines[locate(spans[0][0])[0]].split(spans[0])
+        part, rest = orders[lap_of(spans[0][0])].split(spans[0])
         spans = (rest, *spans[1:]) if rest[0] < rest[1] else spans[1:]
         if part[0] < part[1]:
             yield part, spans
 
 
-def _least_advanced(lanes: list[tuple[int, int, int]]) -> int:
-    progress = [(x - began) / (stop - began) for x, stop, began in lanes]
+def _furthest_behind(lanes: list[tuple[int, int, int]]) -> int:
+    progress = [(at - began) / (stop - began) for at, stop, began in lanes]
     return progress.index(min(progress))
-
-
-async def _close(reader: Ahead[Piece] | AsyncGenerator[Piece, None]) -> None:
-    if isinstance(reader, Ahead):
-        reader.close()
-    else:
-        await reader.aclose()

@@ -1,205 +1,199 @@
-"""What the pipeline asks of every kind of source.
-
-Each row of an epoch has a coordinate on a line: `((lap << 32 | part) << 52) + fraction`. A part is a shard or a
-stretch of one, a lap is one repeat of the source in a mix, and a block covers a range of fractions, over which the
-rows that it has after its transforms are spread evenly. Ranks' shares and saved positions are ranges on that line.
-"""
+"""The contract between the pipeline and every kind of source."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
-
-FRACTION_BITS, PART_BITS = 52, 32
-ONE = 1 << FRACTION_BITS
-
-
-def coordinate(lap: int, part: int, fraction: int = 0) -> int:
-    return ((lap << PART_BITS | part) << FRACTION_BITS) + fraction
+from streamload.data.columns import Indices
+from streamload.data.order_rules import OrderRules
+from streamload.sources.cursor import Cursor, Span
 
 
-def locate(x: int) -> tuple[int, int, int]:
-    """The lap, part and fraction of a coordinate."""
-    return x >> FRACTION_BITS + PART_BITS, (x >> FRACTION_BITS) % (1 << PART_BITS), x % ONE
+class Access(IntEnum):
+    """How freely a source's blocks can be reached. Each member is more limited than the one before."""
+
+    RANDOM = 0
+    """Any block can be read at any time, as in shards and sequences."""
+    FROM_START = 1
+    """To go back, it is iterated anew."""
+    ONCE = 2
+    """It cannot go back, like a generator. A pass after `break` goes on where the last one stopped."""
+    LIVE = 3
+    """Its items also come at their own pace. It is read only as far as batches are wanted, and has no saved state."""
 
 
-def rows_before(x: int, start: int, stop: int, rows: int) -> int:
-    """How many of the rows spread over `start` to `stop` have their middle before `x`."""
-    return min(rows, max(0, -((stop - start - 2 * rows * (x - start)) // (2 * (stop - start)))))
+class Cost(IntEnum):
+    """What it takes to make a source's rows, which decides how much the first batch may wait for."""
 
-
-class Address(NamedTuple):
-    """Enough to read one block again."""
-
-    x: int
-    mark: str | None = None
-    """An iterable's own state before the block."""
-
-
-class Cursor(NamedTuple):
-    """What a rank has yet to read of one source."""
-
-    rank: int
-    world: int
-    spans: tuple[tuple[int, int], ...] = ()
-    """Ranges of the line that are not begun."""
-    lanes: tuple[tuple[int, int, int], ...] = ()
-    """The parts being read in turn: where each goes on, ends and began."""
-    width: int = 1
-    """How many lanes there may be."""
-    even: bool = False
-    """The lanes began together, and are read at speeds that let them end together."""
-    lap: int = 1
-    """The first lap that is not shared out yet."""
-    stripes: tuple[tuple[int, int, int], ...] = ()
-    """Of an iterable, whose length is unknown: a lap, a block, and the stride to the next blocks."""
-    mark: tuple[int, str] | None = None
-    """An iterable's own state, and the coordinate of the block that follows it."""
-
-    @property
-    def exhausted(self) -> bool:
-        return not (self.spans or self.lanes or self.stripes)
-
-
-@dataclass(slots=True)
-class Loaded:
-    block: Block
-    skipped: list[str] = field(default_factory=list)
-    grouped: bool = False
-    """Rows with the same SHARD are one batch sampler's batch, and become one item after the transforms."""
-    nbytes: int | None = None
-    """Set once the block is prepared: its size before that, so that pools do not depend on the batches' dtype."""
-
-    def prepared(self, prepare: Callable[[Block], Block]) -> "Loaded":
-        return Loaded(prepare(self.block), self.skipped, nbytes=self.block.nbytes)
-
-
-@dataclass(slots=True)
-class Piece:
-    """A block that is found but not yet decoded."""
-
-    start: int
-    stop: int
-    load: Callable[[], Loaded]
-    """Blocks."""
-    fetch: Callable[[], Awaitable[Callable[[], Loaded]]] | None = None
-    """Where the bytes are remote or the work is another process's: gets them, and gives a `load` that need not wait."""
-    instant: bool = False
-    """It is decoded and prepared already, so `load` needs no thread."""
-    keep: tuple[int, int] | None = None
-    """The range whose rows are this rank's, if not all."""
-    weight: float = 0.0
-    strand: Hashable = None
-    """Pieces of one strand come in stored order, so that windows can run from one into the next."""
-    first: bool = False
-    final: bool = False
-    """It begins, or ends, its shard."""
-    mark: str | None = None
-    memo: dict[int, Any] | None = None
-    """Lives as long as the source holds the rows, for what the transforms need to repeat their work."""
+    LOW = 0
+    """The rows need no parsing, and no more shards need opening, so a whole pool is read in a moment."""
+    MEDIUM = 1
+    HIGH = 2
+    """A user's code makes the rows, which may take any time."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What a source must know of its loader and transforms. Its blocks and their order follow from these."""
+class Traits:
+    """What the pipeline has to know about a source."""
+
+    access: Access
+    cost: Cost
+    sharded: bool = False
+    """It holds this rank's rows alone."""
+    local_row_numbers: bool = False
+    """Other ranks have other rows under the same numbers."""
+    consecutive: bool = False
+    """A block's rows have consecutive numbers, with none left out."""
+    shuffles_rows: bool = False
+    """With `shuffle=True` it gives single rows in a random order, so its pools need no shuffle."""
+    blocks_at_once: int = 0
+    """How many blocks must be loading at once to keep its processes or connections busy."""
+
+    @property
+    def seekable(self) -> bool:
+        return self.access == Access.RANDOM
+
+    @property
+    def once(self) -> bool:
+        """Whether its rows cannot be had a second time."""
+        return self.access >= Access.ONCE
+
+    @property
+    def live(self) -> bool:
+        return self.access == Access.LIVE
+
+
+@dataclass(slots=True)
+class LoadedBlock:
+    """A block on its way through the transforms, with what was noted about it."""
+
+    block: Block
+    skipped: list[str] = field(default_factory=list)
+    """A message for each sample, or damaged stretch, that `on_error="skip"` passed over."""
+    fingerprint: str = ""
+    """A sample of its stored values, by which a restore can tell that the data has changed."""
+    grouped: bool = False
+    """Rows with the same SHARD are one batch of a torch batch sampler, and become one item after the transforms."""
+    filtered: int = 0
+    mix_costs: Indices | None = None
+    """What each row counts for in the shares of a mix."""
+    uncast_bytes: int | None = None
+    """Set when it is typed and cast: its size before that, so that pools do not depend on the batches' dtype."""
+
+
+Load: TypeAlias = Callable[[], LoadedBlock]
+"""Reads and decodes a block. It does blocking work, so it is run in a worker thread."""
+
+
+@dataclass(slots=True)
+class BlockTask:
+    """A block that a source has found: its range of coordinates, and how to get its rows."""
+
+    start: int
+    stop: int
+    load: Load | LoadedBlock
+    """A `LoadedBlock` where the source had to decode the block in order to find its end."""
+    fetch: Callable[[], Awaitable[Load]] | None = None
+    """If set, it is awaited for a remote block's bytes or the work of a process, and its result replaces `load`."""
+    own_span: Span | None = None
+    """The coordinates whose rows are this rank's, where it shares the block with another."""
+    weight: float = 0.0
+    """This rank's share of the block, in the unit of `SourceReader.remaining_weight`."""
+    snapshot: str | None = None
+    """See `Address.snapshot`."""
+
+    # The rest is for windows that run over consecutive rows, and so from one block into the next.
+    sequence: Hashable = None
+    """Blocks with the same value come in their stored order."""
+    begins_shard: bool = False
+    ends_shard: bool = False
+    blocks_before: "Callable[[], list[AsyncGenerator[BlockTask, None]]]" = list
+    """Gives ever longer runs of the blocks that lie just before this one. The last run begins with the shard."""
+    window_carries: dict[int, Any] | None = None
+    """Where a source that cannot go back lets the windows keep what they carried into this block."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings:
+    """What a source must know about its loader and its transforms. Its blocks and their order follow from these."""
 
     index: int
-    """Its place in a mix."""
+    """The source's number in its mix."""
     seed: int
     shuffle: bool
-    pool: int
+    rules: OrderRules
+    pool_bytes: int
     block_bytes: int
     block_rows: int
-    """For sources whose rows have no size until they are made."""
-    lanes: int
+    """The rows in a block, for sources whose rows have no size until they are made."""
+    most_lanes: int
+    """How many parts may be read in turn."""
     transformed: bool
-    sequential: bool
-    """Windows run over consecutive rows."""
+    """A map, a filter or windows come before the sampler."""
+    row_windows: bool
+    """Windows run over consecutive rows, so these must stay in their stored order."""
     slices: tuple[int, int] | None
-    prepare: Callable[[Block], Block]
-    """Types and casts a block's columns, after its transforms."""
+    """See `ReadOptions.slices`."""
+    finish_early: Callable[[LoadedBlock], None] | None
+    """Set where the cast is all that follows decoding. A source that decodes ahead calls it while the block is hot."""
 
     def rng(self, *key: int) -> np.random.Generator:
+        """A generator that depends on the loader's seed, the source and the key alone."""
         return np.random.default_rng([self.seed, self.index, *key])
 
 
-class Supply(ABC):
-    """A source as one loader reads it. It may remember what it learns, from pass to pass."""
+class SourceReader(ABC):
+    """A source as one loader reads it. It lives from pass to pass, and may remember what it learns."""
 
-    sharded = False
-    """It holds this rank's rows alone."""
-    own_numbers = False
-    """Other ranks have other rows under the same numbers."""
-    live = False
-    once = False
-    """Its rows cannot be had a second time, so a pass after `break` goes on where the last one stopped."""
-    seeks = True
-    remote = False
-    premixed = False
-    """Its order is random row by row, so pools need no shuffle."""
-    costly = False
-    """Making a row may be slow, so the first batch should not wait for a full pool."""
-    numbered = False
-    """Its rows come in the order of their numbers, with none left out."""
-    processes = 0
+    def __init__(self, settings: ReadSettings, traits: Traits) -> None:
+        self.settings, self.traits = settings, traits
 
     @abstractmethod
-    def describe(self, shard: int, row: int) -> str: ...
+    def describe(self, shard: int, row: int) -> str:
+        """Names a row in an error message."""
 
     @abstractmethod
-    async def start(self, run: Run, epoch: int, rank: int, world: int, lap: int = 0) -> Cursor:
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
         """A rank's share of a whole lap."""
 
     @abstractmethod
-    async def deal(self, run: Run, epoch: int, cursors: Sequence[Cursor], world: int) -> list[Cursor]:
-        """Shares out what all these cursors have left."""
+    async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:
+        """Shares out all that the old cursors have left among another number of ranks."""
 
     @abstractmethod
-    def walk(self, run: Run, epoch: int, cursor: Cursor) -> AsyncGenerator[tuple[Piece, Cursor | None], None]:
-        """Each piece with the cursor after it. A piece without one is only there for windows to see."""
+    def blocks(
+        self, context: PassContext, epoch: int, cursor: Cursor
+    ) -> AsyncGenerator[tuple[BlockTask, Cursor | None], None]:
+        """The cursor's blocks, each with the cursor after it. A block without one is only there for windows to see."""
 
-    @abstractmethod
-    def revisit(self, run: Run, epoch: int, address: Address) -> AsyncGenerator[Piece, None]:
-        """The piece at an address, after any that windows need to see first."""
-
-    def lead_ins(self, run: Run, epoch: int, piece: Piece) -> list[AsyncGenerator[Piece, None]]:
-        """Ever longer runs of the pieces before this one. The last run begins with the shard."""
-        return []
-
-    def quick(self) -> bool:
-        """Its rows need no parsing, and no more shards need opening."""
-        return True
-
-    def instant(self) -> bool:
-        """Walking never waits, so several pieces can be gathered into one job."""
-        return False
-
-    async def left(self, run: Run, epoch: int, cursor: Cursor) -> float | None:
-        """The weight of the pieces to come, if known."""
+    async def remaining_weight(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
+        """How much a cursor has left, in rows, bytes or shards, whichever is known. None if none is."""
         return None
 
-    async def rows(self, run: Run, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
-        """The stored rows to come, if known. Unless `cheaply`, it may open many shards to find out."""
+    async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
+        """The stored rows that a cursor has left, if known. Unless `cheaply`, it may open many shards to find out."""
         return None
 
-    def release(self, x: int) -> None:  # noqa: B027
-        """No block before this coordinate will be asked for again."""
+    def forget_before(self, at: int) -> None:  # noqa: B027
+        """Tells a source that holds blocks for a later pass that none before this coordinate is needed again."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends whatever outlives a pass."""
+        """Ends whatever outlives a pass, such as worker processes."""
 
 
 class Source(ABC):
     """The immutable description of where a data set's rows come from."""
 
     @abstractmethod
-    def supply(self, settings: Settings) -> Supply: ...
+    def reader(self, settings: ReadSettings) -> SourceReader:
+        """A reader for one loader."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """What a saved state must agree with. A value of None is unknown, and agrees with any."""
+        """What a saved state must agree with, as JSON. The keys and the "kind" are part of the state's format."""

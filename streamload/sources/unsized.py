@@ -1,4 +1,4 @@
-"""Reads a source of unknown length: ranks take its blocks in turn."""
+"""Reads a source of unknown size, such as an iterable. Every rank reads all of it, and keeps every n-th block."""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Sequence
@@ -9,137 +9,140 @@ from typing import Any
 
 import numpy as np
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext
 from streamload.data.block import Block, origins
 from streamload.errors import StreamloadError
-from streamload.sources.source import ONE, Address, Cursor, Loaded, Piece, Settings, Supply, coordinate, locate
+from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
+from streamload.sources.source import BlockTask, LoadedBlock, ReadSettings, SourceReader, Traits
 
 
 @dataclass(slots=True)
-class Taken:
-    """One block's items."""
+class HeldItems:
+    """The items of one block, as they were taken from the iterator."""
 
     items: list[Any]
     first_row: int
-    mark: str | None = None
-    memo: dict[int, Any] = field(default_factory=dict)
+    snapshot: str | None = None
+    window_carries: dict[int, Any] = field(default_factory=dict)
 
 
-class StripedSupply(Supply):
-    """A source that can only be read from its start, a block at a time. Each block is a part of the line."""
+class UnsizedReader(SourceReader):
+    """The base of readers that can only go forwards, a block at a time. Block `n` of a lap is its part `n`."""
 
-    costly, seeks = True, False
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.held: dict[int, Taken] = {}
-        """The latest block, or for a source that cannot repeat itself, all that a saved place may still need."""
+    def __init__(self, settings: ReadSettings, traits: Traits) -> None:
+        super().__init__(settings, traits)
+        self._held: dict[int, HeldItems] = {}
+        """By coordinate: the latest block, or for a source that is read once, all that a later pass may need."""
         self._first_block = 0
+        """The number of the block with which the iterator began."""
         self._next = 0
         """The coordinate of the block that the iterator gives next."""
 
     @abstractmethod
-    async def take(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> Taken | None:
-        """The block at a coordinate, or None past the end."""
+    async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
+        """The items of the block at a coordinate, or None past the end. A snapshot may spare reading from the start."""
 
-    @abstractmethod
-    def next_unseen(self, run: Run, epoch: int, x: int) -> int:
-        """Where reading must begin for every block up to `x` to be seen."""
+    def _first_unseen(self, context: PassContext, epoch: int, at: int) -> int:
+        """Where reading must begin so that windows see every block up to a coordinate."""
+        return min(at, self._next)
 
-    def mark_after(self, x: int) -> tuple[int, str] | None:
+    def _snapshot_after(self, at: int) -> Address | None:
+        """The iterable's own state after the block at a coordinate, if that is at hand."""
         return None
 
-    def piece(self, run: Run, x: int, taken: Taken | None) -> Piece:
-        lap = locate(x)[0]
-        items = taken.items if taken else []
-        rows = np.arange(len(items)) + (taken.first_row if taken else 0)
-        block = Block(origins(self.settings.index, 0, rows, lap), samples=items, nested=True)
-        return Piece(x, x + ONE, partial(Loaded, block))
+    def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
+        rows = held.first_row + np.arange(len(held.items))
+        block = Block(origins(self.settings.index, 0, rows, lap_of(at)), samples=held.items, nested=True)
+        return BlockTask(at, at + WHOLE, partial(LoadedBlock, block))
 
-    def _placed(self, run: Run, epoch: int, x: int, taken: Taken | None) -> Piece:
-        piece = self.piece(run, x, taken)
-        piece.strand, piece.final = (0 if self.once else epoch, locate(x)[0]), taken is None
-        piece.first = locate(x)[1] == self._first_block
-        if taken:
-            piece.mark, piece.memo = taken.mark, taken.memo
-        return piece
+    def _task(self, context: PassContext, epoch: int, at: int, held: HeldItems | None) -> BlockTask:
+        """The task for a block's items. Without items it is the empty block that marks the end."""
+        task = self._new_task(context, at, held or HeldItems([], 0))
+        task.sequence = 0 if self.traits.once else epoch, lap_of(at)
+        task.begins_shard, task.ends_shard = locate(at)[1] == self._first_block, held is None
+        if held:
+            task.snapshot, task.window_carries = held.snapshot, held.window_carries
+        return task
 
-    async def start(self, run: Run, epoch: int, rank: int, world: int, lap: int = 0) -> Cursor:
-        if self.sharded:
-            rank, world = 0, 1
-        first = locate(self._next)[1] if self.once else 0
-        return Cursor(rank, world, lap=lap + 1, stripes=((lap, first + (rank - first) % world, world),))
+    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
+        if self.traits.sharded:
+            rank, world_size = 0, 1
+        first = locate(self._next)[1] if self.traits.once else 0
+        stripe = lap, first + (rank - first) % world_size, world_size
+        return Cursor(rank, world_size, next_lap=lap + 1, stripes=(stripe,))
 
-    async def deal(self, run: Run, epoch: int, cursors: Sequence[Cursor], world: int) -> list[Cursor]:
-        laps = max(cursor.lap for cursor in cursors)
-        stripes = [stripe for cursor in cursors for stripe in cursor.stripes]
-        stripes += [(lap, each.rank, each.world) for each in cursors for lap in range(each.lap, laps)]
-        blocks = [span for cursor in cursors for span in cursor.spans]
-        shares: list[list[tuple[int, int, int]]] = [[] for _ in range(world)]
+    async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:
+        """New stripes begin at the block that the foremost rank has reached. Unread blocks before it become spans."""
+        next_lap = max(cursor.next_lap for cursor in old)
+        stripes = [stripe for cursor in old for stripe in cursor.stripes]
+        stripes += [(lap, each.rank, each.world_size) for each in old for lap in range(each.next_lap, next_lap)]
+        spans = [span for cursor in old for span in cursor.spans]
+        new_stripes: list[list[tuple[int, int, int]]] = [[] for _ in range(world_size)]
         for lap in sorted({stripe[0] for stripe in stripes}):
             own = [stripe for stripe in stripes if stripe[0] == lap]
-            if len(own) < own[0][2]:  # A rank has met the end, so little is left.
+            if len(own) < own[0][2]:  # A rank has met the end, so little is left, and the stripes are handed on whole.
                 for index, stripe in enumerate(own):
-                    shares[index % world].append(stripe)
+                    new_stripes[index % world_size].append(stripe)
                 continue
-            common = max(first for _, first, _ in own)
-            blocks += [
-                (coordinate(lap, b), coordinate(lap, b + 1))
-                for _, first, stride in own
-                for b in range(first, common, stride)
-            ]
-            for rank in range(world):
-                shares[rank].append((lap, common + rank, world))
-        mark = None if any(c.mark is None for c in cursors) else min(c.mark for c in cursors if c.mark)
+            foremost = max(block for _, block, _ in own)
+            behind = (block for _, first, stride in own for block in range(first, foremost, stride))
+            spans += [(coordinate(lap, block), coordinate(lap, block + 1)) for block in behind]
+            for rank in range(world_size):
+                new_stripes[rank].append((lap, foremost + rank, world_size))
+        snapshots = [cursor.snapshot for cursor in old if cursor.snapshot]
+        snapshot = min(snapshots) if len(snapshots) == len(old) else None
+        spans.sort()
         return [
-            Cursor(rank, world, tuple(sorted(blocks)[rank::world]), lap=laps, stripes=tuple(shares[rank]), mark=mark)
-            for rank in range(world)
+            Cursor(rank, world_size, tuple(spans[rank::world_size]), next_lap, stripes=tuple(own), snapshot=snapshot)
+            for rank, own in enumerate(new_stripes)
         ]
 
-    async def walk(self, run: Run, epoch: int, cursor: Cursor) -> AsyncGenerator[tuple[Piece, Cursor | None], None]:
+    async def blocks(
+        self, context: PassContext, epoch: int, cursor: Cursor
+    ) -> AsyncGenerator[tuple[BlockTask, Cursor | None], None]:
         while not cursor.exhausted:
-            x = min(
-                [span[0] for span in cursor.spans[:1]] + [coordinate(lap, block) for lap, block, _ in cursor.stripes]
-            )
-            async with aclosing(self._up_to(run, epoch, x, cursor.mark)) as pieces:
-                async for piece in pieces:
-                    if piece.start < x:
-                        yield piece, None
-            lap, block, _ = locate(x)
-            spans, stripes = tuple(span for span in cursor.spans if span[0] != x), cursor.stripes
-            if piece.final:
-                spans = tuple(span for span in spans if locate(span[0])[0] != lap)
-                stripes = tuple(stripe for stripe in stripes if stripe[0] != lap)
-                if piece.start < x:
-                    piece = self._placed(run, epoch, x, None)
-                    piece.first = True
-            stripes = tuple((a, b + c, c) if (a, b) == (lap, block) else (a, b, c) for a, b, c in stripes)
-            cursor = cursor._replace(spans=spans, stripes=stripes, mark=self.mark_after(x))
-            yield piece, cursor
+            at = min(cursor.next_coordinates())
+            async with aclosing(self._blocks_up_to(context, epoch, at, cursor.snapshot)) as tasks:
+                async for task in tasks:
+                    if task.start < at:
+                        yield task, None
+            lap, block, _ = locate(at)
+            spans = [span for span in cursor.spans if span[0] != at]
+            stripes = [(lap, block + each[2], each[2]) if each[:2] == (lap, block) else each for each in cursor.stripes]
+            if task.ends_shard:
+                spans = [span for span in spans if lap_of(span[0]) != lap]
+                stripes = [stripe for stripe in stripes if stripe[0] != lap]
+                if task.start < at:  # The end lay in another rank's block, and that rank gives the last window.
+                    task = self._task(context, epoch, at, None)
+                    task.begins_shard = True
+            cursor = cursor._replace(spans=tuple(spans), stripes=tuple(stripes), snapshot=self._snapshot_after(at))
+            yield task, cursor
 
-    def revisit(self, run: Run, epoch: int, address: Address) -> AsyncGenerator[Piece, None]:
-        return self._up_to(run, epoch, address.x, (address.x, address.mark) if address.mark else None)
-
-    async def _up_to(self, run: Run, epoch: int, x: int, mark: tuple[int, str] | None) -> AsyncGenerator[Piece, None]:
-        if self.settings.sequential:
-            mark = None
-            for earlier in range(self.next_unseen(run, epoch, x), x, ONE):
-                taken = await self.take(run, epoch, earlier, None)
-                yield self._placed(run, epoch, earlier, taken)
-                if taken is None:
+    async def _blocks_up_to(
+        self, context: PassContext, epoch: int, at: int, snapshot: Address | None
+    ) -> AsyncGenerator[BlockTask, None]:
+        """The block at a coordinate, after the earlier ones that windows have yet to see. It stops at the end."""
+        if self.settings.row_windows:
+            snapshot = None
+            for earlier in range(self._first_unseen(context, epoch, at), at, WHOLE):
+                held = await self._take(context, epoch, earlier, None)
+                yield self._task(context, epoch, earlier, held)
+                if held is None:
                     return
-        piece = self._placed(run, epoch, x, await self.take(run, epoch, x, mark))
-        # Only the empty block right at the end brings the last window.
-        piece.first |= piece.final and x > self._next
-        yield piece
+        task = self._task(context, epoch, at, await self._take(context, epoch, at, snapshot))
+        # Only the empty block right at the end brings the last window. Later ones start afresh, and so bring none.
+        task.begins_shard |= task.ends_shard and at > self._next
+        yield task
 
-    def release(self, x: int) -> None:
-        if self.once:
-            while self.held and (oldest := next(iter(self.held))) < x:
-                del self.held[oldest]
+    def forget_before(self, at: int) -> None:
+        if self.traits.once:
+            while self._held and (oldest := next(iter(self._held))) < at:
+                del self._held[oldest]
 
-    def used_up(self) -> StreamloadError:
-        return StreamloadError(
-            "the wrapped iterator was used up by an earlier pass; for several epochs, "
-            "wrap an object that starts anew each time it is iterated"
-        )
+
+def used_up() -> StreamloadError:
+    """The error for a second epoch of an iterator."""
+    return StreamloadError(
+        "the wrapped iterator was used up by an earlier pass; for several epochs, "
+        "wrap an object that starts anew each time it is iterated"
+    )

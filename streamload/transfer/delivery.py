@@ -14,12 +14,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from streamload.data.columns import BFLOAT16, Array
-from streamload.data.dtypes import as_tensor, numpy_dtype
+from streamload.data.dtypes import as_array, as_tensor, numpy_dtype
 from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast_into
 from streamload.transfer.cuda import Cuda
-from streamload.transforms.infer_dtypes import as_array
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:

@@ -1,1 +1,1 @@
-"""Blocks to blocks: maps, filters and windows."""
+"""What happens to a source's blocks before the sampler sees them: maps, filters, windows, typing and casting."""

@@ -1,245 +1,262 @@
-"""Decodes a source's pieces and runs their transforms, several at a time, and gives them back in order."""
+"""Loads a source's blocks and runs their transforms, several blocks at a time, and gives them back in order."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.concurrency.context import Run
-from streamload.concurrency.workers import Stride
-from streamload.data import measure
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.workers import JobSize
 from streamload.data.block import SHARD, Block, Describe, join
 from streamload.data.columns import Indices, counting
-from streamload.sources.source import Address, Cursor, Loaded, Piece, Settings, Supply, rows_before
+from streamload.sources.cursor import Address, Cursor, rows_before
+from streamload.sources.source import BlockTask, Cost, Load, LoadedBlock, SourceReader
 from streamload.transforms.map import Map, Mapper
-from streamload.transforms.windows import Context, Windows
+from streamload.transforms.weigh import Weigh
+from streamload.transforms.windows import WindowCarry, Windows
 
-COST_UNIT = 1024
-"""The cost of one sample or token in a mix. Costs are integers, so that a restored mix makes the same choices."""
+Transform: TypeAlias = Map | Windows | Weigh
+_Carries: TypeAlias = dict[int, asyncio.Future[WindowCarry]]
+"""What windows over rows carry from one block into the next, by the transform's number."""
+_Found: TypeAlias = tuple[BlockTask, Cursor | None]
 
-
-@dataclass(frozen=True)
-class Weigh:
-    """Marks the place among the transforms where a mix measures its shares."""
-
-    by: measure.By | None
-
-    keeps_rows, late = True, False
-
-    def identity(self) -> str:
-        return f"mix(by={'a function' if callable(self.by) else self.by})"
-
-
-Step: TypeAlias = Map | Windows | Weigh
+_MOST_BLOCKS_IN_A_JOB = 64
+_MOST_OPEN_SEQUENCES = 64
 
 
 @dataclass(slots=True)
-class Portion:
+class SourceRows:
     """Rows of one transformed block, and how to find them again."""
 
     block: Block
     source: int
     address: Address
-    rows: Indices
-    """Their places in the whole block."""
+    indices: Indices
+    """Their indices in the whole block."""
     row_bytes: float
-    costs: Indices | None = None
+    """The size of an average row, before it was cast."""
+    mix_costs: Indices | None
+    fingerprint: str
 
-    def take(self, rows: Indices) -> "Portion":
-        costs = None if self.costs is None else self.costs[rows]
-        return replace(self, block=self.block.take(rows).trimmed(), rows=self.rows[rows], costs=costs)
+    def __len__(self) -> int:
+        return len(self.indices)
 
-
-@dataclass(slots=True)
-class _Work:
-    loaded: Loaded
-    filtered: int = 0
-    costs: Indices | None = None
+    def take(self, rows: Indices) -> "SourceRows":
+        costs = None if self.mix_costs is None else self.mix_costs[rows]
+        return replace(self, block=self.block.take(rows).trimmed(), indices=self.indices[rows], mix_costs=costs)
 
 
-@dataclass(slots=True)
-class _Link:
-    """Hands the windows' contexts from one piece to the next, by the step's number."""
+class TransformChain:
+    """One source with its transforms. `cast` is the last thing done to each block, unless it was done early."""
 
-    stop: int
-    contexts: dict[int, asyncio.Future[Context]] = field(default_factory=dict)
-
-
-class Chain:
-    def __init__(self, supply: Supply, steps: Sequence[Step], settings: Settings, describe: Describe) -> None:
-        self.supply, self._settings, self._describe = supply, settings, describe
-        late = [step for step in steps if step.late]
-        self.steps = [step for step in steps if not step.late]
+    def __init__(
+        self,
+        reader: SourceReader,
+        transforms: Sequence[Transform],
+        cast: Callable[[LoadedBlock], None],
+        describe: Describe,
+    ) -> None:
+        self.reader, self._cast, self._describe = reader, cast, describe
+        self.transforms = [each for each in transforms if not each.late]
+        settings, by_rank = reader.settings, reader.traits.local_row_numbers
         mappers = {
-            number: Mapper(step, (settings.seed, number), describe, settings.block_rows, by_rank=supply.own_numbers)
-            for number, step in enumerate([*self.steps, *late])
-            if isinstance(step, Map)
+            number: Mapper(each, (settings.seed, number), describe, settings.block_rows, by_rank=by_rank)
+            for number, each in enumerate(sorted(transforms, key=lambda each: each.late))
+            if isinstance(each, Map)
         }
-        self._mappers = {number: mapper for number, mapper in mappers.items() if not mapper.step.late}
-        self.late = [mapper for mapper in mappers.values() if mapper.step.late]
-        self._row_windows = [n for n, step in enumerate(self.steps) if isinstance(step, Windows) and not step.along]
+        self._mappers = {number: mapper for number, mapper in mappers.items() if not mapper.transform.late}
+        self.late_mappers = [mapper for mapper in mappers.values() if mapper.transform.late]
+        """The chain does not run these. They wait until the sampler has made its plans."""
+        self._row_windows = [
+            number for number, each in enumerate(self.transforms) if isinstance(each, Windows) and not each.along
+        ]
+        self._latest_carries: PerPass[dict[Hashable, tuple[int, _Carries]]] = PerPass()
+        """For each sequence of blocks: where its latest block stops, and what that will carry on."""
 
-    def _depth(self, run: Run) -> int:
-        if self.supply.live:
-            return 0
-        maps = [mapper.step for mapper in self._mappers.values()]
-        processes = max([self.supply.processes, *(step.processes for step in maps)])
-        awaited = max((step.concurrency for step in maps if step.is_async), default=0)
-        if self.supply.costly or self.supply.premixed:
-            awaited //= self._settings.block_rows
-        elif not any(step.batched for step in maps):
-            awaited = 0
-        fetched = self._settings.lanes * 3 // 2 if self.supply.remote else 0
-        return max(run.workers.count + 1, 2 * processes + 1, awaited + 1, fetched)
-
-    async def portions(
-        self, run: Run, epoch: int, cursor: Cursor
-    ) -> AsyncGenerator[tuple[Portion, Cursor, float], None]:
-        """Each block's rows for this rank, the cursor after it, and its weight."""
-        with run.tasks.ahead(self._jobs(run, epoch, cursor), self._depth(run)) as jobs:
-            async for job, walked in jobs:
-                for portion, (piece, after) in zip(await job, walked, strict=True):
+    async def blocks(
+        self, context: PassContext, epoch: int, cursor: Cursor
+    ) -> AsyncGenerator[tuple[SourceRows, Cursor, float], None]:
+        """This rank's rows of each block, with the cursor after it and the block's weight."""
+        with context.tasks.prefetch(self._jobs(context, epoch, cursor), self._jobs_ahead(context)) as jobs:
+            async for job, found in jobs:
+                for rows, (task, after) in zip(await job, found, strict=True):
                     if after is not None:
-                        yield portion, after, piece.weight
+                        yield rows, after, task.weight
+
+    async def block_at(self, context: PassContext, epoch: int, address: Address) -> SourceRows:
+        """Reads a whole block again. It is not counted in the stats."""
+        async with aclosing(self.reader.blocks(context, epoch, Cursor.of_block(address))) as found:
+            async for task, after in found:
+                task.own_span = None
+                (rows,) = await self._start_job(context, epoch, [(task, None)], JobSize(1))
+                if after is not None:
+                    break
+        return rows
+
+    def _jobs_ahead(self, context: PassContext) -> int:
+        """How many jobs must be under way to keep the threads, processes and async calls busy."""
+        traits, maps = self.reader.traits, [mapper.transform for mapper in self._mappers.values()]
+        if traits.live:
+            return 0
+        awaited = max((each.concurrency for each in maps if each.is_async), default=0)
+        if traits.cost == Cost.HIGH or traits.shuffles_rows:  # These have small blocks, so it takes several.
+            awaited //= self.reader.settings.block_rows
+        elif not any(each.batched for each in maps):
+            awaited = 0
+        processes = max((each.processes for each in maps), default=0)
+        return max(context.workers.count + 1, 2 * processes + 1, awaited + 1, traits.blocks_at_once)
 
     async def _jobs(
-        self, run: Run, epoch: int, cursor: Cursor
-    ) -> AsyncGenerator[tuple[Awaitable[list[Portion]], list[tuple[Piece, Cursor | None]]], None]:
-        stride = Stride(64 if self.supply.instant() and self.supply.costly else 1)
-        group: list[tuple[Piece, Cursor | None]] = []
-        async with aclosing(self.supply.walk(run, epoch, cursor)) as walk:
-            async for piece, after in walk:
-                group.append((piece, after))
-                if self.steps or piece.fetch:
-                    yield self._start(run, epoch, piece, counted=after is not None), group
-                elif piece.instant:
-                    yield self._at_once(run, piece), group
-                elif len(group) >= stride.size:
-                    yield run.workers.run(self._plain, run, [piece for piece, _ in group], stride), group
-                else:
-                    continue
-                group = []
-        if group:
-            yield run.workers.run(self._plain, run, [piece for piece, _ in group], stride), group
+        self, context: PassContext, epoch: int, cursor: Cursor
+    ) -> AsyncGenerator[tuple[asyncio.Task[list[SourceRows]], list[_Found]], None]:
+        # A map-style dataset's blocks are one batch each, which may take less time than handing it to a thread.
+        traits = self.reader.traits
+        small = traits.seekable and traits.cost == Cost.HIGH and not self.transforms
+        size, found = JobSize(_MOST_BLOCKS_IN_A_JOB if small else 1), []
+        async with aclosing(self.reader.blocks(context, epoch, cursor)) as blocks:
+            async for task, after in blocks:
+                found.append((task, after))
+                if len(found) >= size.size or task.fetch:
+                    yield self._start_job(context, epoch, found, size), found
+                    found = []
+        if found:
+            yield self._start_job(context, epoch, found, size), found
 
-    async def revisit(self, run: Run, epoch: int, address: Address) -> Portion:
-        """The whole block at an address."""
-        async with aclosing(self.supply.revisit(run, epoch, address)) as pieces:
-            async for piece in pieces:
-                (portion,) = await self._start(run, epoch, piece, counted=False)
-        return portion
+    def _start_job(
+        self, context: PassContext, epoch: int, found: list[_Found], size: JobSize
+    ) -> asyncio.Task[list[SourceRows]]:
+        """The one way in which blocks are run. Those without a cursor are not counted in the stats."""
+        carries = [self._link(context, task) for task, _ in found]
 
-    def _at_once(self, run: Run, piece: Piece) -> asyncio.Future[list[Portion]]:
-        done: asyncio.Future[list[Portion]] = asyncio.Future()
-        done.set_result([self._finish(run, piece, _Work(piece.load()), counted=True)])
-        return done
+        def finish(loads: list[Load]) -> list[SourceRows]:
+            start = time.perf_counter()
+            rows = [
+                self._finish(context, task, load(), counted=after is not None)
+                for (task, after), load in zip(found, loads, strict=True)
+            ]
+            size.record(len(rows), time.perf_counter() - start)
+            return rows
 
-    def _plain(self, run: Run, pieces: list[Piece], stride: Stride) -> list[Portion]:
-        start = time.perf_counter()
-        portions = [self._finish(run, piece, _Work(piece.load()), counted=True) for piece in pieces]
-        stride.record(len(pieces), time.perf_counter() - start)
-        return portions
+        async def job() -> list[SourceRows]:
+            loads = []
+            for (task, _), (before, after) in zip(found, carries, strict=True):
+                before = await self._look_back(context, epoch, task) if before is None else before
+                loads.append(await self._transform(context, epoch, task, before, after, self.transforms))
+            needs_no_thread = all(isinstance(task.load, LoadedBlock) for task, _ in found)
+            return finish(loads) if needs_no_thread else await context.workers.run(finish, loads)
 
-    def _start(self, run: Run, epoch: int, piece: Piece, *, counted: bool) -> asyncio.Task[list[Portion]]:
-        links: dict[Hashable, _Link] = run.shared.setdefault((self, "links"), {})
-        before, after = links.pop(piece.strand, None), self._link(piece)
-        if self._row_windows and not piece.final:
-            links[piece.strand] = after
-            if len(links) > 64:
-                del links[next(iter(links))]
+        return context.tasks.start(job())
 
-        async def work() -> list[Portion]:
-            link = before if before and before.stop == piece.start else await self._lead_in(run, epoch, piece)
-            done = await self._transform(run, epoch, piece, link, after, len(self.steps))
-            return [await run.workers.run(partial(self._finish, run, piece, done, counted=counted))]
-
-        return run.tasks.start(work())
-
-    def _link(self, piece: Piece, known: dict[int, Context] | None = None) -> _Link:
-        link = _Link(piece.stop, {number: asyncio.Future() for number in self._row_windows})
-        for number, context in (known or {}).items():
-            link.contexts[number].set_result(context)
-        return link
-
-    async def _lead_in(self, run: Run, epoch: int, piece: Piece) -> _Link:
-        """Finds the windows' contexts for a piece whose neighbour was not just read."""
-        fresh = dict.fromkeys(self._row_windows, Context())
-        link = self._link(piece, fresh | (piece.memo or {}))
-        if not self._row_windows or piece.first or piece.memo:
-            return link
-        lead_ins = self.supply.lead_ins(run, epoch, piece)
-        for pieces in lead_ins if len(self._row_windows) == 1 else lead_ins[-1:]:
-            link = self._link(piece, dict.fromkeys(self._row_windows, Context(sure=False)))
-            async with aclosing(pieces):
-                async for earlier in pieces:
-                    before, link = link, self._link(earlier)
-                    await self._transform(run, epoch, earlier, before, link, self._row_windows[-1] + 1)
-            if all(context.result().sure for context in link.contexts.values()):
-                break
-        return link
-
-    async def _transform(self, run: Run, epoch: int, piece: Piece, before: _Link, after: _Link, steps: int) -> _Work:
-        work = _Work(await run.workers.run(await piece.fetch() if piece.fetch else piece.load))
-        loaded = work.loaded
-        for number, step in enumerate(self.steps[:steps]):
+    async def _transform(
+        self,
+        context: PassContext,
+        epoch: int,
+        task: BlockTask,
+        before: _Carries,
+        after: _Carries,
+        transforms: Sequence[Transform],
+    ) -> Load:
+        """Runs the transforms. If there is none, loading is left to the result, so that one job decodes and casts."""
+        load = await task.fetch() if task.fetch else task.load
+        if not transforms and not isinstance(load, LoadedBlock):
+            return load
+        loaded = load if isinstance(load, LoadedBlock) else await context.workers.run(load)
+        for number, transform in enumerate(transforms):
             block = loaded.block
-            if isinstance(step, Map):
-                loaded.block, skipped = await self._mappers[number].apply(run, epoch, block)
-                loaded.skipped = [*loaded.skipped, *skipped]
-                work.filtered += len(block) - len(loaded.block) - len(skipped) if step.filters else 0
-            elif isinstance(step, Weigh):
-                work.costs = await run.workers.run(self._costs, step, block)
-            elif step.along:
-                loaded.block = await run.workers.run(_timed, run, step.inside, block, self._describe)
+            if isinstance(transform, Map):
+                loaded.block, skipped, filtered = await self._mappers[number].apply(context, epoch, block)
+                loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
+            elif isinstance(transform, Weigh):
+                loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
+            elif transform.along:
+                loaded.block = await self._run_windows(context, transform.inside, block)
             else:
-                context = Context() if piece.first else await asyncio.shield(before.contexts[number])
-                if piece.memo is not None:
-                    piece.memo[number] = context
-                numbered = self.supply.numbered and all(each.keeps_rows for each in self.steps[:number])
-                over_rows = partial(step.over_rows, final=piece.final, numbered=numbered)
-                loaded.block, context = await run.workers.run(_timed, run, over_rows, block, context, self._describe)
-                after.contexts[number].set_result(context)
-        return work
+                carry = WindowCarry() if task.begins_shard else await asyncio.shield(before[number])
+                if task.window_carries is not None:
+                    task.window_carries[number] = carry
+                consecutive = self.reader.traits.consecutive and all(each.keeps_rows for each in transforms[:number])
+                over_rows = partial(transform.over_rows, final=task.ends_shard, consecutive=consecutive)
+                loaded.block, carry = await self._run_windows(context, over_rows, block, carry)
+                after[number].set_result(carry)
+        return lambda: loaded
 
-    def _costs(self, step: Weigh, block: Block) -> Indices:
-        amounts = np.ones(len(block)) if step.by is None else measure.lengths(block, step.by, self._describe)
-        return np.maximum(1, amounts * COST_UNIT).astype(np.int64)
+    async def _run_windows(self, context: PassContext, cut: Callable[..., Any], *args: Any) -> Any:
+        def timed() -> Any:
+            with context.counters.timed("windows"):
+                return cut(*args, self._describe)
 
-    def _finish(self, run: Run, piece: Piece, work: _Work, *, counted: bool) -> Portion:
-        loaded = replace(work.loaded, block=_regroup(work.loaded.block)) if work.loaded.grouped else work.loaded
-        if loaded.nbytes is None:
-            loaded = loaded.prepared(self._settings.prepare)
-        block, count, costs = loaded.block, len(loaded.block), work.costs
-        if costs is not None and len(costs) != count:  # A filter after the mix: the rows left bear the whole cost.
+        return await context.workers.run(timed)
+
+    def _finish(self, context: PassContext, task: BlockTask, loaded: LoadedBlock, *, counted: bool) -> SourceRows:
+        """Casts a transformed block, and keeps this rank's rows of it."""
+        if loaded.grouped:
+            loaded.block = _one_item_for_each_group(loaded.block)
+        if loaded.uncast_bytes is None:
+            self._cast(loaded)
+        count, costs = len(loaded.block), loaded.mix_costs
+        if costs is not None and len(costs) != count:  # After a filter behind the mix, the rows left bear all the cost.
             costs = np.full(count, max(1, int(costs.sum()) // max(1, count)))
-        address, row_bytes = Address(piece.start, piece.mark), (loaded.nbytes or 0) / max(1, count)
-        portion = Portion(block, self._settings.index, address, counting(0, count), row_bytes, costs)
-        if piece.keep:
-            low, high = (rows_before(x, piece.start, piece.stop, count) for x in piece.keep)
-            portion = portion.take(np.arange(low, high))
+        address, row_bytes = Address(task.start, task.snapshot), (loaded.uncast_bytes or 0) / max(1, count)
+        source = self.reader.settings.index
+        rows = SourceRows(loaded.block, source, address, counting(0, count), row_bytes, costs, loaded.fingerprint)
+        if task.own_span:
+            rows = rows.take(np.arange(*(rows_before(at, task.start, task.stop, count) for at in task.own_span)))
         if counted:
-            run.tally.add("bytes", round(row_bytes * len(portion.rows)))
-            if not piece.keep or piece.keep[0] == piece.start:  # Of the ranks that share a block, one reports it.
-                run.tally.skip(work.loaded.skipped)
-                run.tally.add("filtered", work.filtered)
-        return portion
+            context.counters.add("bytes", round(row_bytes * len(rows)))
+            if not task.own_span or task.own_span[0] == task.start:  # Of the ranks that share a block, one reports.
+                context.counters.skip(loaded.skipped)
+                context.counters.add("filtered", loaded.filtered)
+        return rows
+
+    def _link(self, context: PassContext, task: BlockTask) -> tuple[_Carries | None, _Carries]:
+        """What windows carry into a block, or None if the one before it was not just read, and what they carry out."""
+        if not self._row_windows:
+            return {}, {}
+        latest, after = self._latest_carries.get(context, dict), self._carries({})
+        stop, before = latest.pop(task.sequence, (None, None))
+        if not task.ends_shard:
+            latest[task.sequence] = task.stop, after
+            if len(latest) > _MOST_OPEN_SEQUENCES:
+                del latest[next(iter(latest))]
+        return before if stop == task.start else None, after
+
+    def _carries(self, known: dict[int, WindowCarry]) -> _Carries:
+        carries: _Carries = {number: asyncio.Future() for number in self._row_windows}
+        for number, carry in known.items():
+            carries[number].set_result(carry)
+        return carries
+
+    async def _look_back(self, context: PassContext, epoch: int, task: BlockTask) -> _Carries:
+        """Finds what windows carry into a block by transforming as many of the blocks before it as that takes."""
+        carries = self._carries(dict.fromkeys(self._row_windows, WindowCarry()) | (task.window_carries or {}))
+        if task.begins_shard or task.window_carries:
+            return carries
+        runs, transforms = task.blocks_before(), self.transforms[: self._row_windows[-1] + 1]
+        # Windows of windows cannot tell when they have seen enough, so they always begin with the shard.
+        for earlier_tasks in runs if len(self._row_windows) == 1 else runs[-1:]:
+            carries = self._carries(dict.fromkeys(self._row_windows, WindowCarry(sure=False)))
+            async with aclosing(earlier_tasks):
+                async for earlier in earlier_tasks:
+                    before, carries = carries, self._carries({})
+                    await self._transform(context, epoch, earlier, before, carries, transforms)
+            if all(carry.result().sure for carry in carries.values()):
+                break
+        return carries
 
     def close(self) -> None:
-        for mapper in [*self._mappers.values(), *self.late]:
+        """Ends the worker processes of the source and of its maps."""
+        for mapper in [*self._mappers.values(), *self.late_mappers]:
             mapper.close()
+        self.reader.close()
 
 
-def _timed(run: Run, function: Callable[..., Any], *args: Any) -> Any:
-    with run.tally.timed("windows"):
-        return function(*args)
-
-
-def _regroup(block: Block) -> Block:
+def _one_item_for_each_group(block: Block) -> Block:
+    """Turns the samples of each of a batch sampler's batches into one row, which is a list of them."""
     if not len(block):
         return join([])
     firsts = np.flatnonzero(np.diff(block.origin[:, SHARD], prepend=-1))

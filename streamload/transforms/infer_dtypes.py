@@ -7,36 +7,12 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-import torch
 
-from streamload.data.columns import BFLOAT16, Array, Column, Fixed, Objects, Ragged, common_dtype, is_numeric
+from streamload.data.columns import Array, Column, Fixed, Objects, Ragged, common_dtype
+from streamload.data.dtypes import as_array
 from streamload.kernels.integers import join_integer_lists
 
 _NUMBERS = {int, float, bool}
-
-
-def as_array(value: Any) -> Array | None:
-    """A number, tensor or rectangular list of numbers as an array, and None for anything else."""
-    if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided:
-            return None
-        if value.dtype == torch.bfloat16:
-            return np.asarray(value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16))
-        return np.asarray(value.numpy(force=True))
-    if isinstance(value, list | tuple):
-        if value and isinstance(value[0], torch.Tensor):
-            value = [as_array(member) for member in value]
-        elif value and isinstance(value[0], str | bytes | dict):
-            return None
-    elif not isinstance(value, np.ndarray | np.generic | int | float | complex):
-        return None
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return None
-    if not is_numeric(array.dtype):
-        return None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def is_untyped(value: Any) -> bool:

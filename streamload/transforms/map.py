@@ -9,20 +9,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.concurrency.context import Run
+from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import call_each
 from streamload.data.block import PART, Block, Describe, Key
 from streamload.data.columns import MISSING, Column, Fixed, Objects
+from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
-from streamload.transforms.infer_dtypes import as_array, infer
+from streamload.transforms.infer_dtypes import infer
 
 _SLICE_ROWS = 512
 _Outcome: TypeAlias = tuple[list[Any], dict[int, Exception]]
+"""The result of each call, and the errors by the call's number."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Map:
+    """A `map` or a `filter` among a data set's transforms, with its options."""
+
     function: Callable[..., Any]
     filters: bool
     batched: bool
@@ -34,6 +38,7 @@ class Map:
 
     @property
     def name(self) -> str:
+        """How errors and `stats()` name it."""
         function = getattr(self.function, "func", self.function)
         return f"{'filter' if self.filters else 'map'}({getattr(function, '__name__', type(function).__name__)})"
 
@@ -43,69 +48,82 @@ class Map:
 
     @property
     def keeps_rows(self) -> bool:
+        """Whether it gives exactly one row for each that it gets."""
         return not (self.filters or self.batched or self.skip)
 
     def identity(self) -> str:
-        flags = [flag for flag in ("batched", "random", "late", "skip") if getattr(self, flag)]
+        """How a saved state and a data set's `repr` name it."""
+        options = {"batched": self.batched, "random": self.random, "late": self.late, "skip": self.skip}
+        flags = [name for name, given in options.items() if given]
         return f"{'filter' if self.filters else 'map'}({', '.join(flags)})"
 
 
 class Mapper:
-    """A `Map` as one loader runs it."""
+    """A `Map` as one loader runs it: in worker threads, in its own processes, or as async calls.
 
-    def __init__(self, step: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool) -> None:
+    A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
+    of each row's seed.
+    """
+
+    def __init__(
+        self, transform: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool
+    ) -> None:
         self._by_rank = by_rank
-        self.step, self._seed, self._describe, self._unsplit_rows = step, seed, describe, unsplit_rows
-        self._call_each = partial(call_each, step.function, step.skip)
-        self._processes = Processes(step.processes, self._call_each) if step.processes else None
+        self.transform, self._seed, self._describe, self._unsplit_rows = transform, seed, describe, unsplit_rows
+        self._call_each = partial(call_each, transform.function, transform.skip)
+        self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
+        self._async_calls: PerPass[asyncio.Semaphore] = PerPass()
 
-    async def apply(self, run: Run, epoch: int, block: Block) -> tuple[Block, list[str]]:
-        """The new rows, and a message for each that was skipped."""
-        if not len(block):
-            return block, []
+    async def apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str], int]:
+        """The new rows, a message for each row that was skipped, and how many rows a filter left out."""
+        mapped, skipped = await self._apply(context, epoch, block) if len(block) else (block, [])
+        return mapped, skipped, len(block) - len(mapped) - len(skipped) if self.transform.filters else 0
+
+    async def _apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str]]:
         parts = [block]
-        if not self.step.batched and not self.step.is_async and len(block) > self._unsplit_rows:
-            count = max(min(self.step.processes or run.workers.count, len(block)), len(block) // _SLICE_ROWS)
+        if not self.transform.batched and not self.transform.is_async and len(block) > self._unsplit_rows:
+            count = max(min(self.transform.processes or context.workers.count, len(block)), len(block) // _SLICE_ROWS)
             parts = [block.take(rows) for rows in np.array_split(np.arange(len(block)), count)]
-        elif not self._processes and not self.step.is_async:
-            return await run.workers.run(
-                lambda: self._collect(block, *self._in_thread(run, epoch, block)), urgent=self.step.late
+        elif not self._processes and not self.transform.is_async:
+            return await context.workers.run(
+                lambda: self._collect(block, *self._in_thread(context, epoch, block)), urgent=self.transform.late
             )
         results: list[Any] = []
         errors: dict[int, Exception] = {}
-        for values, failures in await run.tasks.gather(self._call(run, epoch, part) for part in parts):
+        for values, failures in await context.tasks.gather(self._call(context, epoch, part) for part in parts):
             errors.update({len(results) + index: error for index, error in failures.items()})
             results += values
-        return await run.workers.run(self._collect, block, results, errors, urgent=self.step.late)
+        return await context.workers.run(self._collect, block, results, errors, urgent=self.transform.late)
 
-    async def _call(self, run: Run, epoch: int, block: Block) -> _Outcome:
-        if not self._processes and not self.step.is_async:
-            return await run.workers.run(self._in_thread, run, epoch, block, urgent=self.step.late)
-        arguments = await run.workers.run(self._arguments, run, epoch, block, urgent=self.step.late)
+    async def _call(self, context: PassContext, epoch: int, block: Block) -> _Outcome:
+        if not self._processes and not self.transform.is_async:
+            return await context.workers.run(self._in_thread, context, epoch, block, urgent=self.transform.late)
+        arguments = await context.workers.run(self._arguments, context, epoch, block, urgent=self.transform.late)
         if self._processes:
-            return await self._processes.call(run, self.step.name, *arguments)  # type: ignore[no-any-return]
-        with run.tally.timed(self.step.name):
-            return await self._await_each(run, *arguments)
+            return await self._processes.call(context, self.transform.name, *arguments)  # type: ignore[no-any-return]
+        with context.counters.timed(self.transform.name):
+            return await self._await_each(context, *arguments)
 
-    def _in_thread(self, run: Run, epoch: int, block: Block) -> _Outcome:
-        with run.tally.timed(self.step.name):
-            return self._call_each(*self._arguments(run, epoch, block), run.stopped.is_set)
+    def _in_thread(self, context: PassContext, epoch: int, block: Block) -> _Outcome:
+        with context.counters.timed(self.transform.name):
+            return self._call_each(*self._arguments(context, epoch, block), context.stopped.is_set)
 
-    def _arguments(self, run: Run, epoch: int, block: Block) -> tuple[list[Any], list[list[int]] | None]:
-        if self.step.batched:
+    def _arguments(self, context: PassContext, epoch: int, block: Block) -> tuple[list[Any], list[list[int]] | None]:
+        """What the function is called with, and the seed for each call if it is a random one."""
+        if self.transform.batched:
             columns = block.by_field(self._describe).columns or {}
             inputs: list[Any] = [{key: _column_argument(column) for key, column in columns.items()}]
         elif block.columns is None:  # A function that sets a key must not change the wrapped data.
             inputs = [sample.copy() if type(sample) is dict else sample for sample in block.to_samples()]
         else:
             inputs = block.to_samples()
-        if not self.step.random:
+        if not self.transform.random:
             return inputs, None
-        seed = [*self._seed, epoch, run.rank if self._by_rank else 0]
+        seed = [*self._seed, epoch, context.rank if self._by_rank else 0]
         return inputs, [[*seed, *origin] for origin in block.origin[: len(inputs)].tolist()]
 
-    async def _await_each(self, run: Run, inputs: list[Any], seeds: list[list[int]] | None) -> _Outcome:
-        room = run.shared.setdefault(self, asyncio.Semaphore(self.step.concurrency))
+    async def _await_each(self, context: PassContext, inputs: list[Any], seeds: list[list[int]] | None) -> _Outcome:
+        room = self._async_calls.get(context, partial(asyncio.Semaphore, self.transform.concurrency))
         results: list[Any] = [None] * len(inputs)
         errors: dict[int, Exception] = {}
         indices = iter(range(len(inputs)))
@@ -113,39 +131,42 @@ class Mapper:
         async def work() -> None:
             for index in indices:
                 async with room:
-                    if errors and not self.step.skip:
+                    if errors and not self.transform.skip:
                         return
                     rng = () if seeds is None else (np.random.default_rng(seeds[index]),)
                     try:
-                        results[index] = await self.step.function(inputs[index], *rng)
+                        results[index] = await self.transform.function(inputs[index], *rng)
                     except Exception as error:
                         errors[index] = error
 
-        count = min(self.step.concurrency, len(inputs))
-        await run.tasks.gather((work() for _ in range(count)), count + 1)
+        count = min(self.transform.concurrency, len(inputs))
+        await context.tasks.gather((work() for _ in range(count)), count + 1)
         return results, errors
 
     def _collect(self, block: Block, results: list[Any], errors: dict[int, Exception]) -> tuple[Block, list[str]]:
+        """Checks the function's results and makes a block of them, or raises its first error."""
         skipped = []
         for index, error in sorted(errors.items()):
-            if not self.step.skip:
+            if not self.transform.skip:
                 error.add_note(f"in {self._where(block, index)}")
                 raise error
             error.__traceback__ = None  # It would keep the block's samples in a cycle.
-            failed = range(len(block)) if self.step.batched else [index]
-            skipped += [f"{self._describe(block.origin[row])}: {self.step.name} raised {error!r}" for row in failed]
+            failed = range(len(block)) if self.transform.batched else [index]
+            skipped += [
+                f"{self._describe(block.origin[row])}: {self.transform.name} raised {error!r}" for row in failed
+            ]
         if inspect.iscoroutine(results[0]):
             for result in results:
                 result.close()
-            raise TypeError(f"{self.step.name} returned a coroutine; define the function itself with `async def`")
-        if self.step.batched and errors:
+            raise TypeError(f"{self.transform.name} returned a coroutine; define the function itself with `async def`")
+        if self.transform.batched and errors:
             return block.take(np.empty(0, np.int64)), skipped
-        if self.step.filters:
-            mask = results[0] if self.step.batched else [bool(result) for result in results]
+        if self.transform.filters:
+            mask = results[0] if self.transform.batched else [bool(result) for result in results]
             if np.shape(mask) != (len(block),):
                 raise FieldError(f"{self._where(block, 0)} must return one bool for each of its {len(block)} rows")
             return block.take(np.flatnonzero(np.asarray(mask, bool))), skipped
-        if self.step.batched:
+        if self.transform.batched:
             return self._from_columns(block, results[0]), skipped
         kept = [index for index, result in enumerate(results) if result is not None]
         if len(kept) + len(errors) < len(results):
@@ -154,8 +175,8 @@ class Mapper:
         return Block(block.origin[kept], samples=[results[index] for index in kept], nested=block.nested), skipped
 
     def _where(self, block: Block, index: int) -> str:
-        rows = f"the {len(block)} rows that begin with " if self.step.batched else ""
-        return f"{self.step.name}, on {rows}{self._describe(block.origin[index])}"
+        rows = f"the {len(block)} rows that begin with " if self.transform.batched else ""
+        return f"{self.transform.name}, on {rows}{self._describe(block.origin[index])}"
 
     def _from_columns(self, block: Block, result: Any) -> Block:
         if not isinstance(result, Mapping) or not result or not all(hasattr(v, "__len__") for v in result.values()):
@@ -177,6 +198,7 @@ class Mapper:
 
 
 def _column_argument(column: Column) -> Any:
+    """A column as a batched function gets it: an array where it has one shape, and else a list."""
     if isinstance(column, Objects) and column.values and np.isscalar(column.values[0]):
         column = infer(column)
     if isinstance(column, Fixed):
@@ -185,6 +207,7 @@ def _column_argument(column: Column) -> Any:
 
 
 def _result_column(values: Any, nested: bool) -> Column:
+    """A column from what a batched function has returned for one field."""
     array = None if isinstance(values, list | tuple) else as_array(values)
     if array is None:
         return Objects(values.tolist() if isinstance(values, np.ndarray) else list(values), nested)

@@ -12,7 +12,7 @@ from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
 
 
-class Context(NamedTuple):
+class WindowCarry(NamedTuple):
     """What windows over rows must know of the rows before a block."""
 
     tail: Block | None = None
@@ -20,11 +20,13 @@ class Context(NamedTuple):
     seen: int = 0
     """How many rows that sequence has had."""
     sure: bool = True
-    """False while the context was begun in the middle of a shard and may still be wrong."""
+    """False while the carry was begun in the middle of a shard and may still be wrong."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
+    """`Dataset.windows` among a data set's transforms, with its options."""
+
     size: int
     stride: int
     dilation: int
@@ -32,16 +34,19 @@ class Windows:
     by: measure.By | None
     partial: bool
 
-    name = "windows"
     keeps_rows = late = False
 
     @property
     def span(self) -> int:
+        """How many elements lie between a window's first and last, both included."""
         return (self.size - 1) * self.dilation + 1
 
     def identity(self) -> str:
-        options = {**vars(self), "by": "a function" if callable(self.by) else self.by}
-        return f"windows({', '.join(f'{name}={value}' for name, value in options.items())})"
+        """How a saved state and a data set's `repr` name it."""
+        return (
+            f"windows(size={self.size}, stride={self.stride}, dilation={self.dilation}, along={self.along}, "
+            f"by={'a function' if callable(self.by) else self.by}, partial={self.partial})"
+        )
 
     def _counts(self, lengths: Indices) -> tuple[Indices, Indices]:
         """For sequences of these lengths: how many full windows, and the size of the partial one, or 0."""
@@ -51,6 +56,7 @@ class Windows:
         return full, np.where(covered | (not self.partial), 0, rest)
 
     def inside(self, block: Block, describe: Describe) -> Block:
+        """The windows inside each sample, as rows."""
         if not len(block):
             return block
         block = block.by_field(describe)
@@ -73,25 +79,28 @@ class Windows:
 
     def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:
         if isinstance(column, Ragged):
-            starts, step = column.starts[rows] + starts * column.stride, column.stride * self.dilation
-            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, stride=step, fixed=False)
+            starts, stride = column.starts[rows] + starts * column.stride, column.stride * self.dilation
+            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, stride=stride, fixed=False)
         spans = zip(rows.tolist(), starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
         values = column.tolist()
         return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
 
     def over_rows(
-        self, block: Block, context: Context, describe: Describe, *, final: bool, numbered: bool
-    ) -> tuple[Block, Context]:
-        """The windows that end in this block, and the context for the next."""
-        old = len(context.tail or ())
-        rows = join([context.tail, block.by_field(describe)] if context.tail else [block]).by_field(describe)
+        self, block: Block, carry: WindowCarry, describe: Describe, *, final: bool, consecutive: bool
+    ) -> tuple[Block, WindowCarry]:
+        """The windows that end in this block, and the carry for the next.
+
+        `final` says that the block ends its shard. With `consecutive`, a row's number tells its place in the sequence.
+        """
+        old = len(carry.tail or ())
+        rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
         if not len(rows):
-            return rows, context
+            return rows, carry
         index, begins = np.arange(len(rows)), np.zeros(len(rows), bool)
         if self.by is not None:
             begins[1:] = np.diff(measure.groups(rows, self.by, describe)[0]) != 0
-        anchored = numbered and self.by is None
-        before = int(rows.origin[0, ROW]) if anchored else context.seen - old
+        anchored = consecutive and self.by is None
+        before = int(rows.origin[0, ROW]) if anchored else carry.seen - old
         place = index - np.maximum.accumulate(np.where(begins, index, -before))
         start_place = place - (self.span - 1)
         ends = index[(index >= max(old, self.span - 1)) & (start_place >= 0) & (start_place % self.stride == 0)]
@@ -107,35 +116,37 @@ class Windows:
         columns = {key: self._stack(column, starts, sizes) for key, column in (rows.columns or {}).items()}
         seen = int(place[-1]) + 1
         tail = rows.take(index[-min(self.span, seen) :]).compacted()
-        sure = context.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
-        return replace(rows, origin=rows.origin[starts], columns=columns), Context(tail, seen, sure)
+        sure = carry.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
+        return replace(rows, origin=rows.origin[starts], columns=columns), WindowCarry(tail, seen, sure)
 
     def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
-        steps = infer(column)
-        if isinstance(steps, Ragged) and (steps.lengths == steps.lengths[0]).all():
-            dense = compact(steps)
+        """A column in which each row is a window of this column's rows."""
+        elements = infer(column)
+        if isinstance(elements, Ragged) and (elements.lengths == elements.lengths[0]).all():
+            dense = compact(elements)
             assert isinstance(dense, Ragged)
-            values = np.concatenate(dense.chunks).reshape(len(steps), steps.lengths[0], *steps.element_shape)
-            steps = Fixed(values, steps.plain)
-        if isinstance(steps, Fixed):
-            chunks = [np.ascontiguousarray(steps.values)]
-            return Ragged(chunks, np.zeros_like(starts), starts, sizes, self.dilation, steps.plain)
-        items = [None if value is MISSING else value for value in steps.tolist()]
+            values = np.concatenate(dense.chunks).reshape(len(elements), elements.lengths[0], *elements.element_shape)
+            elements = Fixed(values, elements.plain)
+        if isinstance(elements, Fixed):
+            chunks = [np.ascontiguousarray(elements.values)]
+            return Ragged(chunks, np.zeros_like(starts), starts, sizes, self.dilation, elements.plain)
+        items = [None if value is MISSING else value for value in elements.tolist()]
         spans = zip(starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
         windows = [items[start : start + size : self.dilation] for start, size in spans]
-        if isinstance(steps, Objects) and steps.nested:
+        if isinstance(elements, Objects) and elements.nested:
             return Objects([_by_member(window) for window in windows], nested=True)
         return Objects(windows)
 
 
-def _by_member(steps: list[Any]) -> Any:
-    """Steps that are dicts become a dict of steps."""
-    if all(isinstance(step, dict) and step.keys() == steps[0].keys() for step in steps):
-        return {key: _by_member([step[key] for step in steps]) for key in steps[0]}
-    return steps
+def _by_member(elements: list[Any]) -> Any:
+    """Turns a window of dicts into a dict of windows."""
+    if all(isinstance(element, dict) and element.keys() == elements[0].keys() for element in elements):
+        return {key: _by_member([element[key] for element in elements]) for key in elements[0]}
+    return elements
 
 
 def _sequences(block: Block, name: Key, describe: Describe) -> Column:
+    """A field that windows can be cut from. It is an error if a row holds no sequence."""
     column = infer(block.column(name, describe))
     if isinstance(column, Fixed) and column.values.ndim > 1:
         return column.ragged()

@@ -44,6 +44,7 @@ class ArrowReader(FormatReader):
     `Shard.info` may list the rows and decoded bytes of each batch, which spares reading their metadata.
     """
 
+    tag = "arrow"
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -19,6 +19,8 @@ _LARGEST_METADATA = 1 << 28
 
 
 class ArrowStreamReader(FormatReader):
+    tag = "arrow stream"
+
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]

@@ -22,7 +22,6 @@ from streamload.formats.jsonl.integers import parse_integers
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
 
-_LARGEST_CHUNK = 800_000
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -39,9 +38,11 @@ class _Lines:
 
 
 class JsonlReader(FormatReader):
+    tag = "jsonl"
+
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         # Parsing takes many times the text's size, and many shards are open at once.
-        options = replace(options, block_bytes=min(options.block_bytes, _LARGEST_CHUNK))
+        options = replace(options, block_bytes=min(options.block_bytes, options.rules.largest_json_block))
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]
 

@@ -88,6 +88,7 @@ class _Head:
 
 
 class MdsReader(FormatReader):
+    tag = "mds"
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -112,6 +113,8 @@ def is_packed(name: str) -> bool:
 
 class PackedMdsReader(FormatReader):
     """A shard that is compressed as a whole. `Shard.info` is its size before compression, where an index tells it."""
+
+    tag = "compressed mds"
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._shard, self._options = shard, options

@@ -40,6 +40,7 @@ class _Group:
 
 
 class ParquetReader(FormatReader):
+    tag = "parquet"
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -23,6 +23,8 @@ _PASSED_OVER = 1 << 26
 
 
 class TarReader(FormatReader):
+    tag = "tar"
+
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]

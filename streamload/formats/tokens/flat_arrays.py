@@ -48,6 +48,7 @@ class FlatArrayReader(FormatReader):
     `Shard.info` is the dtype of a file that has no header.
     """
 
+    tag = "flat array"
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -50,6 +50,7 @@ def _read_index(index: File, data: File) -> tuple[np.dtype[Any], Array]:
 class MegatronReader(FormatReader):
     """A row is a sequence of the index. Their lengths stay in memory, at four bytes each."""
 
+    tag = "megatron"
     indexed = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:

@@ -64,6 +64,8 @@ class _CheckedFile(File):
 class CheckedReader(FormatReader):
     """Around the format's own reader. `Shard.info` is that reader's class and the shard's `Record`."""
 
+    tag = "written stream"
+
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         reader: type[FormatReader] = shard.info[0]
         self._record: Record = shard.info[1]
@@ -100,4 +102,5 @@ class CheckedReader(FormatReader):
 
 
 class CheckedIndexedReader(CheckedReader):
+    tag = "written"
     indexed = True

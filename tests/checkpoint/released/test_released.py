@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import streamload as sl
 from streamload.cli import main
+from streamload.data import order_rules
 from tests.checkpoint.released.cases import CASES, WRITER_FORMATS, WRITTEN, exact, summary
 
 HERE = Path(__file__).parent
@@ -103,21 +104,13 @@ class TestAFolderFromAReleasedWriter:
 
 
 def change(monkeypatch, what):
-    """This is all that these tests know of the internals. When that code moves, follow it here."""
-    from streamload.epoch import pools
-    from streamload.epoch import stream as feed
-    from streamload.formats.jsonl import file as jsonl
-
-    def larger_blocks(*arguments, real=feed._settings, **options):
-        settings = real(*arguments, **options)
-        return dataclasses.replace(settings, block_bytes=settings.block_bytes * 13 // 10)
-
+    """Edits the released order rules, as nobody must."""
     changes = {
-        "block size": (feed, "_settings", larger_blocks),
-        "jsonl chunk size": (jsonl, "_LARGEST_CHUNK", jsonl._LARGEST_CHUNK * 3 // 4),
-        "first pool size": (pools, "_FIRST_POOL", pools._FIRST_POOL * 3 // 4),
+        "block size": {"strata": 12, "largest_block": 2_600_000},
+        "jsonl chunk size": {"largest_json_block": 600_000},
+        "first pool size": {"first_pool_bytes": 6_000_000},
     }
-    monkeypatch.setattr(*changes[what])
+    monkeypatch.setitem(order_rules.VERSIONS, 1, dataclasses.replace(order_rules.VERSIONS[1], **changes[what]))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""Where a pass begins."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from streamload.data import order_rules
+from streamload.epoch.position import Position
+from streamload.errors import StateError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The start of an epoch, or the positions of one or all ranks inside it. A saved state holds one of these."""
+
+    epoch: int
+    """The number of the pass. With `steps=`, or after `break` on a generator, that is not the data's epoch."""
+    first_epoch: int
+    """The data's epoch at step 0."""
+    step: int = 0
+    world_size: int = 0
+    """It is 0 at the start of an epoch, which suits any number of ranks."""
+    in_step: bool = True
+    """All ranks are at the same step."""
+    resharded: bool = False
+    """The data was shared out anew since step 0, so a rank's position cannot be found by counting from there."""
+    taken: int = 0
+    """With `steps=`: how many of this pass's batches were delivered."""
+    ranks: Mapping[int, tuple[int, Position | None]] = field(default_factory=dict)
+    """Each known rank's step and position. For a rank without a position, the number is 1 if it has finished."""
+    rules: tuple[tuple[int, int], ...] = field(default_factory=lambda: ((0, order_rules.newest_version()),))
+    """Pairs of an epoch of the data and the version of the order rules that holds from that epoch on."""
+
+    def rules_of(self, epoch: int) -> int:
+        """The version of the order rules for an epoch of the data."""
+        return next(version for first, version in reversed(self.rules) if first <= epoch)
+
+    def with_newest_rules(self, *, endless: bool) -> "Checkpoint":
+        """The same checkpoint, with the newest order rules for every epoch that no rank has begun."""
+        newest = order_rules.newest_version()
+        if not self.world_size:
+            return replace(self, rules=((0, newest),))
+        # Without `steps=`, the next epoch has a checkpoint of its own. With it, ranks may be in different epochs, and
+        # all must agree on each epoch's rules, so these stay as they are unless every rank's position is known.
+        known = [position for _, position in self.ranks.values() if position]
+        if not endless or len(known) < self.world_size or self.rules[-1][1] == newest:
+            return self
+        last_begun = max(each.epoch for position in known for each in (position, *position.later_epochs))
+        return replace(self, rules=(*self.rules, (max(last_begun, self.rules[-1][0]) + 1, newest)))
+
+
+def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """One checkpoint from those that several ranks have saved, which are in the order of the ranks."""
+    begun = [each for each in checkpoints if each.world_size]
+    first = min(begun or checkpoints, key=lambda each: each.epoch)
+    if any(each.epoch < first.epoch or each.world_size not in (0, first.world_size) for each in checkpoints):
+        raise StateError("the states are of different runs or epochs")
+    if first.in_step and len(set(steps := [(each.epoch, each.step) for each in checkpoints])) > 1:
+        raise StateError(f"the ranks' states must be taken at the same step, but their epochs and steps are {steps}")
+    ranks = {rank: entry for each in begun if each.epoch == first.epoch for rank, entry in each.ranks.items()}
+    if len(checkpoints) == first.world_size:
+        for rank, each in enumerate(checkpoints):
+            if each.epoch > first.epoch and each.world_size:
+                raise StateError("the ranks' states are inside different epochs")
+            if not each.world_size:
+                ranks[rank] = int(each.epoch > first.epoch), None
+    return replace(first, ranks=ranks, step=max(each.step for each in checkpoints))

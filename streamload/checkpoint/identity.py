@@ -1,0 +1,74 @@
+"""What a loader must have in common with the one that saved a state: the data, and the arguments that set its order."""
+
+import json
+from typing import Any, TypeAlias
+
+from streamload.epoch.config import Config
+from streamload.samplers.balanced import BalancedSampler
+from streamload.samplers.batch import BatchSampler, Items
+from streamload.samplers.bucket import BucketSampler
+from streamload.samplers.group import GroupSampler
+from streamload.samplers.pack import PackSampler
+from streamload.samplers.sequence import SequenceSampler
+
+Identity: TypeAlias = dict[str, Any]
+"""JSON whose keys and tags are part of the state's format."""
+
+_SAMPLER_TAGS: dict[type, str] = {
+    Items: "items",
+    BatchSampler: "batch",
+    BucketSampler: "bucket",
+    GroupSampler: "group",
+    BalancedSampler: "balanced",
+    PackSampler: "pack",
+    SequenceSampler: "sequence",
+}
+CUSTOM = "custom:"
+"""This comes before the class name of a user's own sampler."""
+
+
+def identify(config: Config) -> Identity:
+    """A loader's identity. It may read a few bytes of local shards."""
+    kind = type(config.sampler)
+    return {
+        "seed": config.seed,
+        "shuffle": config.shuffle,
+        "pool": config.pool_bytes,
+        "steps": config.steps is not None,
+        "uneven": config.ranks.uneven,
+        "sampler": _SAMPLER_TAGS.get(kind, CUSTOM + kind.__name__),
+        "sampler_options": config.sampler.identity(),
+        "stop": config.data.stop,
+        "sources": [
+            {**branch.source.identity(), "transforms": [each.identity() for each in branch.transforms]}
+            for branch in config.data.branches
+        ],
+    }
+
+
+def differences(saved: Identity, current: Identity) -> list[str]:
+    """A phrase for each difference. What either side lacks or has as None is unknown, and agrees with anything."""
+    theirs, ours = _by_phrase(saved), _by_phrase(json.loads(json.dumps(current)))
+    return [
+        f"{phrase} was {theirs[phrase]} and is {value}"
+        for phrase, value in ours.items()
+        if value is not None and theirs.get(phrase) not in (None, value)
+    ]
+
+
+def _by_phrase(identity: Identity) -> dict[str, Any]:
+    """An identity's values under the words by which an error names them."""
+    sampler, sources = identity["sampler"], identity["sources"]
+    names = {tag: kind.__name__ for kind, tag in _SAMPLER_TAGS.items()}
+    phrases = {
+        **{key: identity[key] for key in ("seed", "shuffle", "pool", "uneven")},
+        "steps": "set" if identity["steps"] else "not set",
+        "sampler": names.get(sampler) or f"your {sampler.removeprefix(CUSTOM)}",
+        **{f"the sampler's {name}": value for name, value in identity["sampler_options"].items()},
+        "the mix's stop": identity["stop"] or "not set",
+        "the data": [source["kind"] for source in sources],
+    }
+    for index, source in enumerate(sources):
+        suffix = f" of source {index}" if len(sources) > 1 else ""
+        phrases |= {f"the data's {key.replace('_', ' ')}{suffix}": source[key] for key in source if key != "kind"}
+    return phrases

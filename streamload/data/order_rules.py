@@ -1,0 +1,72 @@
+"""The sizes that decide how an epoch is cut into blocks and pools.
+
+A saved position counts blocks and pools, so it only has meaning under the rules that cut them. A state names its rules
+by their version, and its epoch is finished under those. Never edit a version that was released: add one. Code whose
+behaviour has to change for new epochs alone gets a field here, and reads that field, not the version.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderRules:
+    """One version of the rules."""
+
+    strata: int
+    """From how many regions of a source each pool should draw, when it is shuffled."""
+    few_shards: int
+    """Up to so many shards are all opened at the start, and their units shuffled as one. More are opened as read."""
+    largest_block: int
+    """The decoded bytes that a block aims for, where the pool is large enough."""
+    largest_mapped_block: int
+    """The same before a map of single samples, which often decodes them into something many times larger."""
+    largest_json_block: int
+    """The same for JSON Lines, in bytes of text."""
+    first_pool_bytes: int
+    """The size of an epoch's first pool. It is small so that the first batch comes early, and later pools double."""
+    first_costly_pool_bytes: int
+    """The same where a user's code makes the rows."""
+    first_pool_reads: int
+    """The same as a number of reads, for a source that must open or parse shards to fill a pool."""
+    largest_early_share: float
+    """A pool ends early only while it holds less than this share of all that is left."""
+    most_reads: int
+    """The reads in one pool of a source whose end is unknown, where tiny rows would take minutes to fill it."""
+    most_reads_of_repeats: int
+    """The same once a mix repeats one of its sources."""
+    small_pool_divisor: int
+    """Costly rows that need no shuffle get pools of one in so many of the usual bytes, and of the reads so far."""
+    most_reads_in_order: int
+    """The reads in such a small pool."""
+    most_pools_waited: int
+    """For how many pools a row may wait for a full batch."""
+
+
+VERSIONS = {
+    1: OrderRules(
+        strata=16,
+        few_shards=32,
+        largest_block=2_000_000,
+        largest_mapped_block=250_000,
+        largest_json_block=800_000,
+        first_pool_bytes=8_000_000,
+        first_costly_pool_bytes=2_000_000,
+        first_pool_reads=16,
+        largest_early_share=2 / 3,
+        most_reads=1024,
+        most_reads_of_repeats=32,
+        small_pool_divisor=8,
+        most_reads_in_order=64,
+        most_pools_waited=8,
+    ),
+}
+
+
+def newest_version() -> int:
+    """The version under which new epochs begin."""
+    return max(VERSIONS)
+
+
+def newest() -> OrderRules:
+    """The rules under which new epochs begin."""
+    return VERSIONS[newest_version()]

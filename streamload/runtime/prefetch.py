@@ -1,0 +1,54 @@
+"""How far a pass works ahead of its caller, and how many batches it makes in one job."""
+
+from streamload.concurrency.workers import JobSize
+from streamload.epoch.planning import PlannedPool
+from streamload.epoch.stream import RankStream
+
+_JOB_BYTES = 4_000_000
+_MOST_BATCHES_IN_A_JOB = 256
+_BATCHES_IN_THE_FIRST_JOBS = 8
+"""Until the caller has its first batch, jobs are small, so that it comes early."""
+_LIVE_BATCHES_AHEAD = 2
+
+
+class Prefetch:
+    """Sizes the jobs of one pass by the bytes and the time that its batches have taken so far."""
+
+    def __init__(self, stream: RankStream) -> None:
+        self._stream, self._config = stream, stream.config
+        self._by_time = JobSize(_MOST_BATCHES_IN_A_JOB)
+        self._bytes_made = self._batches_made = 0
+        self.on_demand = stream.traits.live
+        """Nothing is read until there is room for its batch."""
+        self.pools_ahead = 0 if self.on_demand else 1
+
+    def record(self, batches: int, nbytes: int, seconds: float) -> None:
+        """Notes a finished job."""
+        self._batches_made += batches
+        self._bytes_made += nbytes
+        self._by_time.record(batches, seconds)
+
+    def job_size(self, pool: PlannedPool, *, first: bool) -> int:
+        """How many of a pool's batches to make in the next job. `first` says that the caller has had none yet."""
+        if self.on_demand or self._stream.late_maps:
+            return 1
+        size = min(int(_JOB_BYTES / self._batch_bytes(pool)), _MOST_BATCHES_IN_A_JOB)
+        if self._config.collator.runs_user_code:
+            size = min(size, self._by_time.size)
+        elif first:
+            size = min(size, _BATCHES_IN_THE_FIRST_JOBS)
+        return max(1, size if self._config.prefetch is None else min(size, self._config.prefetch // 2))
+
+    def capacity(self, pool: PlannedPool | None = None, job_size: int = 1) -> int:
+        """How many batches may be made or under way ahead of the caller."""
+        if self._config.prefetch is not None:
+            return self._config.prefetch
+        if self.on_demand or pool is None:
+            return _LIVE_BATCHES_AHEAD
+        jobs = 2 + max([self._config.workers, *(2 * each.processes for each in self._stream.late_maps)])
+        return int(max(2, min(job_size * jobs, 2 * self._config.pool_bytes / self._batch_bytes(pool))))
+
+    def _batch_bytes(self, pool: PlannedPool) -> float:
+        # Padding and wider types can make a batch many times larger than its rows. Up to twice is let pass, for speed.
+        made = self._bytes_made / max(1, self._batches_made)
+        return max(1.0, pool.nbytes / len(pool.plans), made / 2)

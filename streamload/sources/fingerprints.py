@@ -1,0 +1,72 @@
+"""Cheap samples of a source's content, by which a restore can tell that the data has changed.
+
+States hold the results, so what these functions give for the same data must never change.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamload.data.block import Block
+from streamload.data.columns import Ragged
+from streamload.errors import StreamloadError
+from streamload.storage.file import Entry
+from streamload.storage.local import LocalFile
+
+_MOST_FIELDS = 8
+_LAST_ROW = np.array([-1])
+
+
+def digest(values: Sequence[object]) -> str:
+    """A short hash of plain values."""
+    return hashlib.blake2b(repr(values).encode(), digest_size=6).hexdigest()
+
+
+def files_digest(entries: Sequence[Entry]) -> str | None:
+    """A hash of a few bytes from eight places in each local file. It is None if one cannot be read."""
+    with suppress(StreamloadError):
+        spots = [(file, file.size * eighth // 8) for file in map(LocalFile, entries) for eighth in range(8)]
+        return digest([bytes(file.read(spot, spot + 128)) for file, spot in spots])
+    return None
+
+
+def items_digest(items: Any) -> str:
+    """A hash of the integers, text and shapes in four items of a sequence."""
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, dict):
+            return [(key, outline(member)) for key, member in value.items()]
+        if isinstance(value, list | tuple):
+            return len(value), [outline(member) for member in value[:8]]
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return tuple(value.shape)
+        return value[:64] if isinstance(value, str | bytes) else value if isinstance(value, int) else None
+
+    return digest([outline(items[len(items) * quarter // 4]) for quarter in range(4)])
+
+
+def block_fingerprint(block: Block) -> str:
+    """The ends of the values in a decoded block's last row. It does not depend on the kind of column they are in."""
+    columns, ends = block.columns or {}, []
+    for name in sorted(columns, key=str)[:_MOST_FIELDS] if len(block) else ():
+        column = columns[name]
+        ends.append(_end_of(column.take(_LAST_ROW).views()[0] if isinstance(column, Ragged) else column.values[-1]))
+    return ascii(ends)
+
+
+def _end_of(value: Any) -> list[Any]:
+    """A value's length along each axis, and its last number or the end of its text."""
+    lengths = []
+    while (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)) and len(value):
+        lengths.append(len(value))
+        value = value[-1]
+    if isinstance(value, str | bytes):
+        return [*lengths, len(value), value[-32:]]
+    if isinstance(value, int | float | np.integer | np.floating | np.bool_):
+        with suppress(OverflowError):
+            return [*lengths, float(value)]
+    return lengths

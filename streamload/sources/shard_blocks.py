@@ -1,0 +1,147 @@
+"""Finds the blocks of one shard: each chunk of its format becomes a block, with a range of the shard's fractions."""
+
+import asyncio
+import threading
+from bisect import bisect_right
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing
+from functools import partial
+from typing import TypeAlias
+
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.cpu_slots import CpuSlots
+from streamload.data.block import Block, Key, join, origins
+from streamload.data.columns import MISSING, Column, Objects
+from streamload.formats.reader import Chunk, FormatReader, Rows
+from streamload.sources.catalog import Catalog, ShardIndex
+from streamload.sources.cursor import WHOLE
+from streamload.sources.fingerprints import block_fingerprint
+from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
+from streamload.storage.file import File
+
+_Decode: TypeAlias = Callable[[Callable[[], Rows]], LoadedBlock]
+"""Calls a function that decodes rows of one shard, and makes a block of them."""
+
+
+class ShardBlocks:
+    """Makes the block tasks for a catalog's shards."""
+
+    def __init__(self, catalog: Catalog, settings: ReadSettings, remote: bool) -> None:
+        self._catalog, self._settings, self._remote = catalog, settings, remote
+        self._cpu_slots: PerPass[CpuSlots] = PerPass()
+
+    async def find(
+        self, context: PassContext, lap: int, shard: int, index: ShardIndex, low: int, high: int, lanes: int
+    ) -> AsyncGenerator[BlockTask, None]:
+        """The blocks that overlap the fractions from `low` to `high`, when `lanes` parts are read side by side."""
+        if index.reader is None or not index.units:
+            yield BlockTask(0, WHOLE, partial(_no_rows, index.damage))
+            return
+        file, bounds = await self._catalog.file(context, shard), index.bounds
+        decode = partial(self._decode, context, asyncio.get_running_loop(), lap, shard)
+        for place in range(bisect_right(bounds, low) - 1, len(index.units)):
+            number, start, stop = index.numbers[place], bounds[place], bounds[place + 1]
+            if start >= high:
+                return
+            if index.units[number].single:
+                fetch = partial(_fetch_unit, decode, index.reader, number, file) if self._remote else None
+                yield BlockTask(start, stop, partial(decode, partial(_read_unit, index.reader, number, file)), fetch)
+                continue
+            cutter = _Cutter(context, index.reader, number, await file.fetch(index.units[number].ranges), start, stop)
+            async with aclosing(self._cut(context, shard, cutter, decode, low, high, lanes)) as tasks:
+                async for task in tasks:
+                    yield task
+
+    async def _cut(
+        self, context: PassContext, shard: int, cutter: "_Cutter", decode: _Decode, low: int, high: int, lanes: int
+    ) -> AsyncGenerator[BlockTask, None]:
+        """The blocks of a unit that must be read in order, such as a compressed stream."""
+        threads = self._catalog.threads(context, shard)
+        # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
+        finish = self._settings.finish_early if lanes >= context.workers.count else None
+
+        def next_task() -> BlockTask:
+            start, chunk = cutter.next_past(low)
+            load: Load = partial(decode, chunk.decode) if chunk else _no_rows
+            if finish is None:
+                return BlockTask(start, cutter.reached, load)
+            finish(loaded := load())
+            return BlockTask(start, cutter.reached, loaded)
+
+        if threads is context.io:
+            next_task = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count)).taken()(next_task)
+        try:
+            while cutter.reached < min(high, cutter.stop):
+                try:
+                    yield await threads.run(next_task)
+                except self._catalog.skippable as error:
+                    yield BlockTask(cutter.reached, cutter.stop, partial(_no_rows, str(error)))
+                    return
+        finally:
+            threads.run(cutter.close)
+
+    def _decode(
+        self, context: PassContext, loop: asyncio.AbstractEventLoop, lap: int, shard: int, read: Callable[[], Rows]
+    ) -> LoadedBlock:
+        try:
+            with context.counters.timed("decode"):
+                rows = read()
+        except self._catalog.skippable as error:
+            return _no_rows(str(error))
+        count = len(rows.numbers)
+        if count:
+            self._catalog.check_columns(context, loop, rows.columns)
+        columns: dict[Key, Column] = {
+            name: rows.columns[name] if name in rows.columns else Objects([MISSING] * count)
+            for name in self._catalog.options.columns or rows.columns
+        }
+        block = Block(origins(self._settings.index, shard, rows.numbers, lap), columns)
+        return LoadedBlock(block, rows.skipped, block_fingerprint(block))
+
+
+class _Cutter:
+    """Goes through a unit's chunks, on any thread, and gives each its share of the unit's fractions."""
+
+    def __init__(
+        self, context: PassContext, reader: FormatReader, unit: int, file: File, start: int, stop: int
+    ) -> None:
+        self._context, self._chunks = context, reader.chunks(unit, file)
+        self._start, self.stop = start, stop
+        self.reached = start
+        """The fraction at which the latest chunk ended."""
+        self._counted = reader.units[unit].rows is not None
+        self._lock = threading.Lock()
+
+    def next_past(self, low: int) -> tuple[int, Chunk | None]:
+        """Where the next chunk that ends after the fraction `low` starts, and that chunk. Earlier ones are skipped."""
+        width = self.stop - self._start
+        with self._lock, self._context.counters.timed("decode"):
+            while not self._context.stopped.is_set():
+                start, chunk = self.reached, next(self._chunks, None)
+                if chunk is None or chunk.end >= 1:
+                    self.reached = self.stop
+                    return start, chunk
+                # A decompressor may give chunks after it has taken all its input. Each needs a range of its own.
+                end = min(int(chunk.end * width), width - (1 if self._counted else width >> 14))
+                self.reached = min(max(self._start + end, start + (width >> 30) + 1), self.stop - 1)
+                if self.reached > low:
+                    return start, chunk
+        return self.reached, None
+
+    def close(self) -> None:
+        with self._lock:
+            self._chunks.close()
+
+
+def _no_rows(damage: str | None = None) -> LoadedBlock:
+    return LoadedBlock(join([]), [damage] if damage else [])
+
+
+def _read_unit(reader: FormatReader, unit: int, file: File) -> Rows:
+    """Decodes a unit that is a single chunk."""
+    with closing(reader.chunks(unit, file)) as chunks:
+        return next(chunks).decode()
+
+
+async def _fetch_unit(decode: _Decode, reader: FormatReader, unit: int, file: File) -> Load:
+    return partial(decode, partial(_read_unit, reader, unit, await file.fetch(reader.units[unit].ranges)))
