@@ -7,7 +7,7 @@ from pathlib import Path
 import streamload as sl
 
 PAGE = Path(__file__).with_name("reference.md")
-INTERNAL = {"added", "bind", "cuts", "padded_dtype", "shape", "info", "then"}
+INTERNAL = {"added", "bind", "cuts", "padded_dtype", "shape", "then"}
 
 
 def _signature(name, value):

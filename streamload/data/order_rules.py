@@ -3,9 +3,13 @@
 A saved position counts blocks and pools, so it only has meaning under the rules that cut them. A state names its rules
 by their version, and its epoch is finished under those. Never edit a version that was released: add one. Code whose
 behaviour has to change for new epochs alone gets a field here, and reads that field, not the version.
+Until then, the constants of the formats and the sources that shape blocks count as part of every version.
 """
 
 from dataclasses import dataclass
+
+_MOST_SOURCES_COUNTED = 8
+_SMALLEST_BLOCK = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +20,12 @@ class OrderRules:
     """From how many regions of a source each pool should draw, when it is shuffled."""
     few_shards: int
     """Up to so many shards are all opened at the start, and their units shuffled as one. More are opened as read."""
+    blocks_in_a_pool: int
+    """How many blocks of each source a pool should hold."""
+    fewest_blocks: int
+    """How many it should hold even where that makes them smaller than `small_block`."""
+    small_block: int
+    """Below these bytes, a block costs more in calls than it gains for the shuffle."""
     largest_block: int
     """The decoded bytes that a block aims for, where the pool is large enough."""
     largest_mapped_block: int
@@ -41,11 +51,20 @@ class OrderRules:
     most_pools_waited: int
     """For how many pools a row may wait for a full batch."""
 
+    def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
+        """The decoded bytes that a block aims for."""
+        share = pool_bytes // self.blocks_in_a_pool // min(sources, _MOST_SOURCES_COUNTED)
+        size = max(share, min(pool_bytes // self.fewest_blocks, self.small_block))
+        return max(_SMALLEST_BLOCK, min(size, self.largest_mapped_block if maps_samples else self.largest_block))
+
 
 VERSIONS = {
     1: OrderRules(
         strata=16,
         few_shards=32,
+        blocks_in_a_pool=32,
+        fewest_blocks=8,
+        small_block=4096,
         largest_block=2_000_000,
         largest_mapped_block=250_000,
         largest_json_block=800_000,

@@ -21,6 +21,11 @@ class RankInfo:
     """The process group whose members are exactly these ranks, if there is one."""
 
     @property
+    def world(self) -> int:
+        """The name that release 0.1.0 has for `world_size`."""
+        return self.world_size
+
+    @property
     def equal_steps(self) -> bool:
         """Whether there are several ranks that must all take the same number of steps in an epoch."""
         return self.world_size > 1 and self.uneven != "exact"
@@ -59,7 +64,7 @@ class Ranks:
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group must be a process group that this process is in, not {group!r}")
 
-    def info(self) -> RankInfo:
+    def team(self) -> RankInfo:
         """The ranks as they are now. Each pass asks anew, since a loader is often built before the process group."""
         group = self.group or (dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
         if group is not None:

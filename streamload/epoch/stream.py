@@ -94,10 +94,8 @@ class RankStream:
     def forget_before(self, delivered: Position) -> None:
         """Lets sources that hold their blocks for a pass after `break` drop those that this position has no use for."""
         cursor = delivered.open_pools[0].cursor if delivered.open_pools else delivered.cursor
-        waiting = [
-            *delivered.waiting.blocks,
-            *(block for pool in delivered.open_pools for block in pool.waiting.blocks),
-        ]
+        waiting = [block for pool in delivered.open_pools for block in pool.waiting.blocks]
+        waiting += delivered.waiting.blocks
         waiting += [(source, address) for source, share in enumerate(cursor.shares) for address, _ in share.pending]
         for source, reader in enumerate(self.readers):
             needed = [address.start for each, address in waiting if each == source]
@@ -116,13 +114,10 @@ def _alone(cursor: Cursor) -> StreamCursor:
 
 def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
     """How the source with this number is to be cut into blocks."""
-    sources, pool_bytes = len(config.data.branches), config.pool_bytes
+    sources = len(config.data.branches)
     early = [each for each in config.data.branches[index].transforms if not each.late]
     transforms = [each for each in early if not isinstance(each, Weigh)]
-    # A pool should hold two blocks from each stratum of each source. A tiny pool has a few larger blocks instead.
-    block_bytes = max(pool_bytes // (2 * rules.strata) // min(sources, 8), min(pool_bytes // 8, 4096))
     maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
-    block_bytes = min(block_bytes, rules.largest_mapped_block if maps_samples else rules.largest_block)
     slices = None
     if transforms and isinstance(first := transforms[0], Windows) and first.along:
         slices = first.stride, max(0, first.span - first.stride)
@@ -133,8 +128,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         seed=config.seed,
         shuffle=config.shuffle,
         rules=rules,
-        pool_bytes=pool_bytes,
-        block_bytes=max(256, block_bytes),
+        pool_bytes=config.pool_bytes,
+        block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
         block_rows=config.sampler.usual_rows() or _USUAL_ROWS,
         most_lanes=max(4, rules.strata // sources),
         transformed=bool(transforms),

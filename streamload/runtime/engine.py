@@ -98,7 +98,7 @@ class Engine:
         self.counters.start_pass()
 
     def _start_pipeline(self, caller: CallerLoop | None) -> None:
-        start, ranks, queue = self.checkpoint(), self.config.ranks.info(), BatchQueue()
+        start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
         self._stop()
         check_restorable(start, ranks, self._stream)
         if ranks.group is None or not self._in_step:
@@ -195,7 +195,7 @@ class Engine:
         """Makes a state's checkpoint the start of the next pass."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        start, ranks = state.load(given, self._identity), self.config.ranks.info()
+        start, ranks = state.load(given, self._identity), self.config.ranks.team()
         if ranks.world_size > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
             check_restorable(start, ranks, self._stream)
         self._go_to(start)
@@ -206,7 +206,7 @@ class Engine:
             return self.config.steps
         if not may_be_counted(self._stream) or not all(each.keeps_rows for each in self._stream.late_maps):
             return None
-        ranks, number = self.config.ranks.info(), self.epoch + self.pass_has_batches
+        ranks, number = self.config.ranks.team(), self.epoch + self.pass_has_batches
         stream = self._stream if self.pass_has_batches else self._stream_under(self._start.rules_of(number))
         counts: list[int | None] = []
         errors: list[BaseException | None] = []

@@ -106,7 +106,7 @@ class TestAFolderFromAReleasedWriter:
 def change(monkeypatch, what):
     """Edits the released order rules, as nobody must."""
     changes = {
-        "block size": {"strata": 12, "largest_block": 2_600_000},
+        "block size": {"blocks_in_a_pool": 24, "fewest_blocks": 6, "small_block": 5300, "largest_block": 2_600_000},
         "jsonl chunk size": {"largest_json_block": 600_000},
         "first pool size": {"first_pool_bytes": 6_000_000},
     }
