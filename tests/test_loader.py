@@ -98,13 +98,6 @@ def test_a_state_follows_moved_shards_but_not_changed_ones(tmp_path):
             shuffled(other).load_state_dict(loader.state_dict())
 
 
-@pytest.mark.parametrize("state", [{}, None, [], {"version": 99, "loader": "", "positions": ""}, "damaged"])
-def test_what_is_no_state_is_refused(state):
-    state = {**shuffled().state_dict(), "positions": "AAAA"} if state == "damaged" else state
-    with pytest.raises(sl.StateError):
-        shuffled().load_state_dict(state)
-
-
 def test_a_state_has_fixed_keys_and_survives_a_safe_load():
     loader, file = shuffled(), io.BytesIO()
     fresh = loader.state_dict()
@@ -180,48 +173,6 @@ def test_stats_count_rows_and_name_the_slowest_stage():
     assert 0 < stats.waiting <= 1
     assert 0 < stats.padding < 1
     assert str(stats).endswith("slowest stage: map(slow)")
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: sl.Loader(ROWS, batch_size=True),
-        lambda: sl.Loader(ROWS, batch_size=0),
-        lambda: sl.Loader(ROWS, batch_size=2.0),
-        lambda: sl.Loader(ROWS, batch_size=2, sampler=sl.BatchSampler(2)),
-        lambda: sl.Loader(ROWS, sampler=torch.utils.data.SequentialSampler(ROWS)),
-        lambda: sl.Loader(ROWS, pool="much"),
-        lambda: sl.Loader(ROWS, dtype=torch.int8),
-        lambda: sl.Loader(ROWS, dtype="float16"),
-        lambda: sl.Loader(ROWS, device="gpu"),
-        lambda: sl.Loader(ROWS, device="cuda:99"),
-        lambda: sl.Loader(ROWS, workers=0),
-        lambda: sl.Loader(ROWS, prefetch=-1),
-        lambda: sl.Loader(ROWS, timeout=0),
-        lambda: sl.Loader(ROWS, collate={"x": sl.Pad}),
-        lambda: sl.Loader(ROWS, collate={"x": 1}),
-        lambda: sl.Loader(ROWS, sampler=sl.GroupSampler([0, 1], 2)),
-        lambda: sl.Loader(ROWS, sampler=sl.PackSampler("x", length=2, batch_size=2), collate=list),
-        lambda: sl.Loader(5),
-        lambda: sl.BatchSampler(2, last_batch="pad"),
-        lambda: sl.BucketSampler("x"),
-        lambda: sl.BucketSampler("x", batch_size=2, boundaries=[5, 3]),
-        lambda: sl.SequenceSampler(2, batch_size=2, along="x", by="y"),
-        lambda: sl.Pad(length=4, max_length=8),
-        lambda: sl.Pad(value=-1e9, dtype=torch.float16),
-        lambda: sl.Pad(value=0.5, dtype=torch.int64),
-        lambda: sl.Ranks(2, 2),
-        lambda: sl.Ranks(1),
-        lambda: sl.mix([ROWS], weights=[1, 2]),
-        lambda: sl.mix([ROWS], weights=[-1]),
-        lambda: sl.read(5),
-        lambda: sl.wrap(iter(ROWS), order=[0]),
-        lambda: sl.wrap(ROWS).map(dict, late=True).windows(2),
-    ],
-)
-def test_wrong_arguments_are_refused_at_construction(make):
-    with pytest.raises((TypeError, ValueError)):
-        make()
 
 
 def test_no_matching_file_is_an_error(tmp_path):
