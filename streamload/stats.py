@@ -69,13 +69,13 @@ class Stats:
 class _Stopwatch:
     # It runs for every block, and a class costs a third of what `contextmanager` does.
     def __init__(self, counters: "Counters", stage: str) -> None:
-        self._tally, self._stage = counters, stage
+        self._counters, self._stage = counters, stage
 
     def __enter__(self) -> None:
         self._start = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._tally.spend(self._stage, time.perf_counter() - self._start)
+        self._counters.spend(self._stage, time.perf_counter() - self._start)
 
 
 class Counters:

@@ -7,7 +7,7 @@ import click
 import torch
 
 from streamload import BatchSampler, BucketSampler, Loader, read
-from streamload.cli.source import Source, reads_source
+from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, print_table, progress, say
 from streamload.kernels import extension
 
@@ -25,7 +25,13 @@ from streamload.kernels import extension
     "--seconds", type=click.FloatRange(0, min_open=True), default=10, show_default=True, help="Stop after this long."
 )
 def bench(
-    source: Source, as_json: bool, batch_size: int, bucket: str | None, dtype: str | None, seconds: float, **given: Any
+    source: ReadArguments,
+    as_json: bool,
+    batch_size: int,
+    bucket: str | None,
+    dtype: str | None,
+    seconds: float,
+    **given: Any,
 ) -> None:
     """Measure rows a second, and name the slowest stage.
 

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 from streamload.arguments import byte_size
 from streamload.cli.scan import Scan, samples, scanning
-from streamload.cli.source import Source, reads_source
+from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, progress, say
 from streamload.errors import FieldError, NotFoundError, ShardError
 from streamload.writing.shard_writers import WRITERS
@@ -70,7 +70,7 @@ def _write(writer: Writer, stream: Iterator[tuple[int, dict[str, Any]]]) -> None
 @click.option("--append", is_flag=True, help="Add to what FOLDER holds.")
 @click.option("--skip-damaged", is_flag=True, help="Go on after a damaged sample or shard, and list it.")
 def convert(
-    source: Source,
+    source: ReadArguments,
     as_json: bool,
     folder: str,
     to: str,

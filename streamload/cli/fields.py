@@ -62,8 +62,8 @@ class Field:
 
 def _padding(lengths: Indices, batch_size: int) -> float:
     starts = np.arange(0, len(lengths), batch_size)
-    steps = int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
-    return 1 - int(lengths.sum()) / steps if steps else 0.0
+    elements = int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
+    return 1 - int(lengths.sum()) / elements if elements else 0.0
 
 
 def _describe(lengths: Indices, batch_size: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from streamload.cli.fields import Field, preview
 from streamload.cli.scan import OpenShard, Scan, samples, scanning
-from streamload.cli.source import Source, reads_source
+from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, print_table, progress, say
 from streamload.data.columns import Ragged
 from streamload.formats.discovery.names import kind_of
@@ -129,7 +129,7 @@ def _print(report: dict[str, Any], histograms: list[str], batch_size: int) -> No
 @click.option("--samples", "-n", "shown", type=click.IntRange(0), default=3, show_default=True, help="Rows to show.")
 @click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True, help="For the padding figures.")
 @click.option("--all", "everything", is_flag=True, help=f"Read every row, not only the first {decimal(_READ_BYTES)}.")
-def inspect(source: Source, as_json: bool, shown: int, batch_size: int, everything: bool) -> None:
+def inspect(source: ReadArguments, as_json: bool, shown: int, batch_size: int, everything: bool) -> None:
     """Show fields, types, sizes, samples and lengths.
 
     For fields whose length varies, it also tells how much padding bucketing would save.

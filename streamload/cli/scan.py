@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from streamload.cli.source import Source
+from streamload.cli.source import ReadArguments
 from streamload.data.columns import MISSING
 from streamload.errors import FieldError
 from streamload.formats.discovery.discover import discover
@@ -75,7 +75,7 @@ def samples(rows: Rows) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def scanning(source: Source, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
+def scanning(source: ReadArguments, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
     """With `slices`, a shard that is one long sequence comes in parts."""
     store = Store(source.storage, source.cache)
     shards = discover(source.paths, store, source.format)

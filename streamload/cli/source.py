@@ -14,7 +14,7 @@ from streamload.formats.reader import Limits
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class ReadArguments:
     """The arguments of `read`."""
 
     paths: tuple[str, ...]
@@ -47,7 +47,7 @@ def _limits(pairs: tuple[str, ...]) -> Limits:
 
 
 def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command's function, which gets a `Source` and `as_json` before its own options."""
+    """For a command's function, which gets a `ReadArguments` and `as_json` before its own options."""
     parameters = [
         click.argument("paths", metavar="PATH...", nargs=-1, required=True),
         click.option(
@@ -69,7 +69,7 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
         @functools.wraps(command)
         def run(as_json: bool, **options: Any) -> None:
             with reporting(as_json):
-                source = Source(
+                source = ReadArguments(
                     paths=options.pop("paths"),
                     format=options.pop("format"),
                     columns=tuple(name for names in options.pop("columns") for name in names.split(",")) or None,

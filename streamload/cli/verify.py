@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 import click
 
 from streamload.cli.scan import Scan, scanning
-from streamload.cli.source import Source, reads_source
+from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import FAILED, counted, print_json, progress, say
 from streamload.errors import FieldError, ShardError, StorageError
 from streamload.formats.reader import Shard
@@ -45,7 +45,7 @@ def _check(scan: Scan, shard: Shard, advance: Callable[[float], None], before: i
 
 @click.command()
 @reads_source("--format", "-f")
-def verify(source: Source, as_json: bool) -> None:
+def verify(source: ReadArguments, as_json: bool) -> None:
     """Read everything, and list each damaged shard.
 
     Shards that streamload wrote are also compared with their checksums. Exits with 1 if anything is damaged.

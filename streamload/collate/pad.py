@@ -75,8 +75,8 @@ class Pad(Rule):
             raise ValueError(f"axes must name at least one axis, and each only once, not {axes!r}")
         self._length, self._multiple = self._sizes("length", length), self._sizes("multiple", multiple)
         self._max_length = self._sizes("max_length", max_length)
-        for fixed, most, step in zip(self._length, self._max_length, self._multiple, strict=True):
-            if fixed and (most or fixed % (step or 1)):
+        for fixed, most, factor in zip(self._length, self._max_length, self._multiple, strict=True):
+            if fixed and (most or fixed % (factor or 1)):
                 raise ValueError(
                     "length fixes the size, so it allows no max_length, and must be a multiple of multiple"
                 )
@@ -123,9 +123,9 @@ class Pad(Rule):
         return self._bind_spans(name, fields, spans.dtype, spans.element_shape, lambda job: spans.take(job.rows))
 
     def _bind_spans(
-        self, name: Key, fields: Fields, stored: np.dtype[Any], step: Shape, select: Callable[[Job], Ragged]
+        self, name: Key, fields: Fields, stored: np.dtype[Any], element_shape: Shape, select: Callable[[Job], Ragged]
     ) -> Builder:
-        dtype = self.padded_dtype(name, fields, stored, 1 + len(step))
+        dtype = self.padded_dtype(name, fields, stored, 1 + len(element_shape))
 
         def build(job: Job) -> dict[Key, list[Any]]:
             spans = select(job)
@@ -133,10 +133,12 @@ class Pad(Rule):
             spans, row_widths = replace(spans, lengths=lengths[:, 0]), np.repeat(widths[:, 0], job.counts)
             ends = np.cumsum(row_widths)
             slots = ends - (spans.lengths if self._left else row_widths)
-            buffer = _buffer(job, (int(ends[-1]), *step), dtype)
+            buffer = _buffer(job, (int(ends[-1]), *element_shape), dtype)
             mask = _buffer(job, (int(ends[-1]),), _BOOL) if self.mask else None
             job.copy(name, fields, spans, slots, buffer.array, self.value, mask.array if mask else None)
-            shapes = [(count, width, *step) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)]
+            shapes = [
+                (count, width, *element_shape) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)
+            ]
             return self._outputs(name, job, buffer, shapes, mask, lengths, widths)
 
         return build
@@ -182,8 +184,8 @@ class Pad(Rule):
             limits = [fixed or most or 2**62 for fixed, most in zip(self._length, self._max_length, strict=True)]
             lengths = np.minimum(lengths, limits)
         widths = np.maximum.reduceat(lengths, job.bounds[:-1], axis=0)
-        for axis, (fixed, step) in enumerate(zip(self._length, self._multiple, strict=True)):
-            widths[:, axis] = fixed or -(-widths[:, axis] // (step or 1)) * (step or 1)
+        for axis, (fixed, factor) in enumerate(zip(self._length, self._multiple, strict=True)):
+            widths[:, axis] = fixed or -(-widths[:, axis] // (factor or 1)) * (factor or 1)
         job.counters.add("real elements", int((lengths if len(self.axes) == 1 else lengths.prod(axis=1)).sum()))
         job.counters.add("elements", int(widths.prod(axis=1) @ job.counts))
         return lengths, widths

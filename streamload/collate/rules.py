@@ -117,17 +117,17 @@ class Stack(Rule):
 
 def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[tuple[int, ...]]:
     """The shape of each batch. It is an error if the rows of one differ in length."""
-    firsts, step = np.repeat(job.bounds[:-1], job.counts), spans.element_shape
+    firsts, element_shape = np.repeat(job.bounds[:-1], job.counts), spans.element_shape
     if (differs := spans.lengths != spans.lengths[firsts]).any():
         row = int(np.argmax(differs))
         raise fields.error(
             name,
             job.rows[row],
-            f"its shape is {(int(spans.lengths[row]), *step)}, but that of "
+            f"its shape is {(int(spans.lengths[row]), *element_shape)}, but that of "
             f"{fields.describe(fields.block.origin[job.rows[firsts[row]]])} is "
-            f"{(int(spans.lengths[firsts[row]]), *step)}; Stack() needs equal shapes, and Pad() does not",
+            f"{(int(spans.lengths[firsts[row]]), *element_shape)}; Stack() needs equal shapes, and Pad() does not",
         )
-    return [(*shape, *step) for shape in zip(job.counts, spans.lengths[job.bounds[:-1]].tolist(), strict=True)]
+    return [(*shape, *element_shape) for shape in zip(job.counts, spans.lengths[job.bounds[:-1]].tolist(), strict=True)]
 
 
 class List(Rule):

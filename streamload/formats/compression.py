@@ -42,7 +42,7 @@ def named_codec(name: str) -> str | None:
     return SUFFIXES.get(name.rpartition(".")[2].lower())
 
 
-class _Cursor:
+class _StoredBytes:
     """Stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
 
     def __init__(self, pieces: Iterator[Bytes], position: int = 0) -> None:
@@ -83,33 +83,33 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
     """The file's content, decompressed if it starts as a compressed file does. A cut or damaged frame raises."""
     step = _step(options)
     with closing(file.stream()) as pieces, as_damage(file.name, zstandard.ZstdError, zlib.error, lzma.LZMAError):
-        cursor = _Cursor(pieces)
-        cursor.pass_skippable_frames()
-        refuse_pointer(file.name, head := cursor.peek(32))
+        stored = _StoredBytes(pieces)
+        stored.pass_skippable_frames()
+        refuse_pointer(file.name, head := stored.peek(32))
         codec = next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
         if codec == "zstd":
-            yield from _zstd(cursor, file.name, options)
+            yield from _zstd(stored, file.name, options)
         elif codec:
-            yield from _frames(cursor, codec, step, file.name, options)
+            yield from _frames(stored, codec, step, file.name, options)
         elif expected := named_codec(file.name):
             raise damaged(file.name, f"it does not start as {expected} does. If it is not compressed, rename it")
         else:
-            yield from _plain(cursor, step)
+            yield from _plain(stored, step)
 
 
 def plain_bursts(file: File, start: int, options: ReadOptions) -> Generator[Burst, None, None]:
     """The rest of a file that is not compressed."""
     with closing(file.stream(start)) as pieces:
-        yield from _plain(_Cursor(pieces, start), _step(options))
+        yield from _plain(_StoredBytes(pieces, start), _step(options))
 
 
 def _step(options: ReadOptions) -> int:
     return min(max(options.block_bytes // 16, 1 << 14), 1 << 18)
 
 
-def _plain(cursor: _Cursor, step: int) -> Iterator[Burst]:
-    while data := cursor.take(step):
-        yield data, cursor.position
+def _plain(stored: _StoredBytes, step: int) -> Iterator[Burst]:
+    while data := stored.take(step):
+        yield data, stored.position
 
 
 def _window_error(name: str, options: ReadOptions) -> ShardError:
@@ -119,30 +119,30 @@ def _window_error(name: str, options: ReadOptions) -> ShardError:
     )
 
 
-def _zstd(cursor: _Cursor, name: str, options: ReadOptions) -> Iterator[Burst]:
+def _zstd(stored: _StoredBytes, name: str, options: ReadOptions) -> Iterator[Burst]:
     # zstandard cannot cap a call's output, but a block gives at most 128 KiB, so it is fed a few blocks at a time.
     blocks = min(max(options.block_bytes // (4 * _ZSTD_BLOCK), 1), 8)
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    while cursor.peek(1):
-        header = bytes(cursor.peek(18))
+    while stored.peek(1):
+        header = bytes(stored.peek(18))
         frame = zstandard.get_frame_parameters(header)
         if frame.window_size > int(options.limits.window):
             raise _window_error(name, options)
         stream = decompressor.decompressobj(write_size=min(blocks * _ZSTD_BLOCK, frame.content_size) + 1)
-        parts, last = [cursor.exactly(zstandard.frame_header_size(header))], False
+        parts, last = [stored.exactly(zstandard.frame_header_size(header))], False
         while not last:
             for _ in range(blocks):
-                fields = int.from_bytes(cursor.peek(3), "little")
+                fields = int.from_bytes(stored.peek(3), "little")
                 last, repeated = bool(fields & 1), fields & 6 == 2
-                parts.append(cursor.exactly(3 + (1 if repeated else fields >> 3) + 4 * (last and frame.has_checksum)))
+                parts.append(stored.exactly(3 + (1 if repeated else fields >> 3) + 4 * (last and frame.has_checksum)))
                 if last:
                     break
             data = stream.decompress(b"".join(parts))
             parts.clear()
-            yield data, cursor.position
+            yield data, stored.position
         if not stream.eof:
             raise EOFError("it ends inside a compressed frame")
-        cursor.pass_skippable_frames()
+        stored.pass_skippable_frames()
 
 
 class _Gzip:
@@ -159,7 +159,7 @@ class _Gzip:
         return output
 
 
-def _frames(cursor: _Cursor, codec: str, step: int, name: str, options: ReadOptions) -> Iterator[Burst]:
+def _frames(stored: _StoredBytes, codec: str, step: int, name: str, options: ReadOptions) -> Iterator[Burst]:
     decompressors: dict[str, Callable[[], Any]] = {
         "gzip": _Gzip,
         "bz2": bz2.BZ2Decompressor,
@@ -167,26 +167,26 @@ def _frames(cursor: _Cursor, codec: str, step: int, name: str, options: ReadOpti
         "lz4": lz4.frame.LZ4FrameDecompressor,
     }
     cap, reached = max(8 * step, 1 << 20), 0.0
-    while cursor.peek(1):
+    while stored.peek(1):
         stream = decompressors[codec]()
         while not stream.eof:
-            if not (piece := bytes(cursor.peek(step))):
+            if not (piece := bytes(stored.peek(step))):
                 raise EOFError("it ends inside a compressed frame")
             outputs = [_decompress(stream, piece, cap, name, options)]
             while not (stream.eof or stream.needs_input):
                 outputs.append(_decompress(stream, b"", cap, name, options))
                 if len(outputs) > _HELD_OUTPUTS:
                     # How much more this piece holds is unknown, so the position creeps on without passing it.
-                    reached += (cursor.position + 1 - reached) / 4096
+                    reached += (stored.position + 1 - reached) / 4096
                     yield outputs.pop(0), reached
-            cursor.take(len(piece) - len(stream.unused_data or b""))
+            stored.take(len(piece) - len(stream.unused_data or b""))
             start, total, done = reached, sum(map(len, outputs)), 0
             while total and outputs:
                 done += len(outputs[0])
-                reached = start + (cursor.position - start) * done / total
+                reached = start + (stored.position - start) * done / total
                 yield outputs.pop(0), reached
-        cursor.pass_padding()
-        cursor.pass_skippable_frames()
+        stored.pass_padding()
+        stored.pass_skippable_frames()
 
 
 def _decompress(stream: Any, data: bytes, cap: int, name: str, options: ReadOptions) -> bytes:

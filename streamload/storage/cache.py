@@ -66,12 +66,12 @@ def object_key(identity: str) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
-class Key(NamedTuple):
+class CacheKey(NamedTuple):
     folder: str
     version: str
 
     @classmethod
-    def of(cls, identity: str, version: str, size: int) -> "Key":
+    def of(cls, identity: str, version: str, size: int) -> "CacheKey":
         return cls(object_key(identity), object_key(f"{version} {size}")[:16])
 
 
@@ -85,7 +85,7 @@ def _extents(folder: Path, version: str = "") -> list[tuple[int, int, str]]:
     )
 
 
-def _extent_name(key: Key, start: int, data: memoryview) -> str:
+def _extent_name(key: CacheKey, start: int, data: memoryview) -> str:
     return f"{key.version}-{start}-{start + len(data)}-{zlib.crc32(data):08x}"
 
 
@@ -108,13 +108,13 @@ class CacheFolder:
         self._limit = None if cache.limit is None else int(cache.limit)
         self._wanted, self._since = wanted, since
         self._threads, self._processes = threading.Lock(), FileLock(self._root / "lock")
-        self._known: dict[Key, list[tuple[int, int, str]]] = {}
-        self._written: set[Key] = set()
+        self._known: dict[CacheKey, list[tuple[int, int, str]]] = {}
+        self._written: set[CacheKey] = set()
         self._victims: list[Path] | None = None
         self._resting_until = 0.0
         self._warned = False
 
-    def visit(self, key: Key) -> bool:
+    def visit(self, key: CacheKey) -> bool:
         """Marks a version as in use, and tells whether any of it is here."""
         try:
             os.utime(self._root / key.folder)
@@ -122,7 +122,7 @@ class CacheFolder:
             return False
         return bool(_extents(self._root / key.folder, key.version))
 
-    def read_into(self, key: Key, start: int, out: memoryview) -> list[Range]:
+    def read_into(self, key: CacheKey, start: int, out: memoryview) -> list[Range]:
         """Copies what the cache has, and returns the ranges that it lacks."""
         gaps = self._copy(key, start, out) if key in self._known else [(start, start + len(out))]
         if not gaps:
@@ -132,7 +132,7 @@ class CacheFolder:
             self._known = {key: self._known.get(key, [])}
         return [gap for low, high in gaps for gap in self._copy(key, low, out[low - start : high - start])]
 
-    def _copy(self, key: Key, start: int, out: memoryview) -> list[Range]:
+    def _copy(self, key: CacheKey, start: int, out: memoryview) -> list[Range]:
         position, stop, gaps = start, start + len(out), []
         extents = self._known.get(key, [])
         for low, high, name in extents[: bisect_right(extents, (stop,))]:
@@ -159,7 +159,7 @@ class CacheFolder:
             out[:] = whole[offset : offset + len(out)]
         return True
 
-    def write(self, key: Key, start: int, data: memoryview) -> None:
+    def write(self, key: CacheKey, start: int, data: memoryview) -> None:
         """Stores as much of the data as there is room for."""
         if time.monotonic() < self._resting_until:
             return
@@ -181,7 +181,7 @@ class CacheFolder:
                 )
                 self._warned = True
 
-    def _store(self, key: Key, start: int, data: memoryview, name: str) -> None:
+    def _store(self, key: CacheKey, start: int, data: memoryview, name: str) -> None:
         folder, incoming = self._root / key.folder, self._root / "incoming"
         if (folder / name).exists():
             return

@@ -24,8 +24,8 @@ from yarl import URL
 from streamload.errors import DeniedError, NotFoundError, StorageError
 from streamload.storage.options import Options
 from streamload.storage.retry import Attempts, FaultLog, TransientError, asked_wait
-from streamload.storage.services.service import Page, Service
-from streamload.storage.tasks import Tasks
+from streamload.storage.services.service import Reply, Service
+from streamload.storage.tasks import StorageTasks
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class _Connector(aiohttp.TCPConnector):
 
 
 class Client:
-    def __init__(self, options: Options, tasks: Tasks) -> None:
+    def __init__(self, options: Options, tasks: StorageTasks) -> None:
         self._options, self._tasks = options, tasks
         self._slots = asyncio.Semaphore(options.connections)
         self._connector, self._log = _Connector(), FaultLog()
@@ -93,12 +93,12 @@ class Client:
         await self._http.close()
         await asyncio.sleep(0)
 
-    async def get(self, name: str, service: Service, locate: Callable[[], str]) -> Page:
+    async def get(self, name: str, service: Service, locate: Callable[[], str]) -> Reply:
         """A whole small reply."""
 
-        async def read(response: aiohttp.ClientResponse) -> Page:
+        async def read(response: aiohttp.ClientResponse) -> Reply:
             following = response.links.get("next")
-            return Page(await response.read(), response.content_type, str(following["url"]) if following else None)
+            return Reply(await response.read(), response.content_type, str(following["url"]) if following else None)
 
         return await self.exchange(Target(name, service, locate), read)
 

@@ -7,15 +7,15 @@ from typing import Self
 
 import anyio
 
-from streamload.storage.cache import CacheFolder, Key
+from streamload.storage.cache import CacheFolder, CacheKey
 from streamload.storage.client import Client, Target
 from streamload.storage.download import Download
 from streamload.storage.file import Entry, File
 from streamload.storage.options import Options
-from streamload.storage.remote import ReadAhead, RemoteFile, Source
+from streamload.storage.remote import RangeLoader, ReadAhead, RemoteFile
 from streamload.storage.services.service import Service
 from streamload.storage.spool import Spools
-from streamload.storage.tasks import Tasks
+from streamload.storage.tasks import StorageTasks
 from streamload.storage.urls import Url
 
 logger = logging.getLogger("streamload")
@@ -23,7 +23,7 @@ logger = logging.getLogger("streamload")
 
 class Connection:
     def __init__(self, options: Options, cache: CacheFolder | None = None) -> None:
-        self.tasks = Tasks()
+        self.tasks = StorageTasks()
         self.client = Client(options, self.tasks)
         self._options, self._cache = options, cache
         self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead)
@@ -44,10 +44,10 @@ class Connection:
         target = Target(entry.name, service, partial(service.locate, url))
         download = Download(target, self.client, self.tasks, self._spools)
 
-        def identify() -> Key | None:
+        def identify() -> CacheKey | None:
             if download.version is None or download.size is None:
                 return None
-            return Key.of(service.identity(url), download.version, download.size)
+            return CacheKey.of(service.identity(url), download.version, download.size)
 
         async def is_cached() -> bool:
             key = identify()
@@ -62,7 +62,7 @@ class Connection:
         if cache and not key and size and not self._warned:
             self._warned = True
             logger.warning("%s is not cached: without ETag or Last-Modified, a change would not show", entry.name)
-        source = Source(
+        loader = RangeLoader(
             entry.name,
             size,
             download,
@@ -70,7 +70,7 @@ class Connection:
             tasks=self.tasks,
             part_size=self._options.part_size,
         )
-        return RemoteFile(source, self.tasks, self._read_ahead, self._options.part_size)
+        return RemoteFile(loader, self.tasks, self._read_ahead, self._options.part_size)
 
     async def close(self) -> None:
         """Runs to its end however the caller is cancelled."""

@@ -14,7 +14,7 @@ from streamload.storage.client import Client, Target
 from streamload.storage.retry import TransientError
 from streamload.storage.services.service import plain_etag
 from streamload.storage.spool import Spool, Spools
-from streamload.storage.tasks import Tasks
+from streamload.storage.tasks import StorageTasks
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+|\*)")
 _DATED = "modified "
@@ -30,7 +30,7 @@ def _status(response: ClientResponse) -> int:
 
 
 @dataclass
-class _Cursor:
+class _Transfer:
     """The part of a transfer that is still to come. It outlives the attempts."""
 
     position: int
@@ -51,7 +51,7 @@ class _Cursor:
 class Download:
     """Every reply is checked against the first one's size and version, since servers may ignore `If-Match`."""
 
-    def __init__(self, target: Target, client: Client, tasks: Tasks, spools: Spools) -> None:
+    def __init__(self, target: Target, client: Client, tasks: StorageTasks, spools: Spools) -> None:
         self.size: int | None = None
         self.version: str | None = None
         self.head = b""
@@ -73,7 +73,7 @@ class Download:
                 return True
             if _status(response) == 200:
                 with self._spools.use(self, self._target.name) as spool:
-                    spool.complete = await self._receive(self._cursor_of(spool), response)
+                    spool.complete = await self._receive(self._transfer_to(spool), response)
             return False
 
         if not await self._client.exchange(self._target, receive, lambda: {"range": f"bytes=0-{_HEAD_BYTES - 1}"}):
@@ -87,56 +87,56 @@ class Download:
             out[position - start : position - start + len(data)] = data
 
         if self.has_ranges:
-            await self._transfer(_Cursor(start, start + len(out), write, out))
+            await self._run(_Transfer(start, start + len(out), write, out))
             return
         with self._spools.use(self, self._target.name) as spool:
             await self._complete(spool)
             await self._tasks.in_thread(spool.read_into, start, out)
 
-    def _cursor_of(self, spool: Spool) -> _Cursor:
-        return _Cursor(spool.size, self.size, partial(self._tasks.in_thread, spool.write))
+    def _transfer_to(self, spool: Spool) -> _Transfer:
+        return _Transfer(spool.size, self.size, partial(self._tasks.in_thread, spool.write))
 
     async def _complete(self, spool: Spool) -> None:
         async with spool.filling:
             if not spool.complete:
-                await self._transfer(self._cursor_of(spool))
+                await self._run(self._transfer_to(spool))
                 spool.complete = True
 
-    async def _transfer(self, cursor: _Cursor) -> None:
-        receive, done = partial(self._receive, cursor), False
-        while not done and cursor.position != cursor.stop:
-            done = await self._client.exchange(self._target, receive, cursor.headers, lambda: cursor.position)
+    async def _run(self, transfer: _Transfer) -> None:
+        receive, done = partial(self._receive, transfer), False
+        while not done and transfer.position != transfer.stop:
+            done = await self._client.exchange(self._target, receive, transfer.headers, lambda: transfer.position)
 
-    async def _receive(self, cursor: _Cursor, response: ClientResponse) -> bool:
+    async def _receive(self, transfer: _Transfer, response: ClientResponse) -> bool:
         """False where the server chose to send less than was asked for."""
-        offset, before = self._check(response), cursor.position
+        offset, before = self._check(response), transfer.position
         if response.status == 416:
-            if cursor.stop is None and self.size in (None, cursor.position):
-                self.size = cursor.position
+            if transfer.stop is None and self.size in (None, transfer.position):
+                self.size = transfer.position
                 return True
             raise self._changed()
-        if offset > cursor.position:
+        if offset > transfer.position:
             raise TransientError("the server sent another range than was asked for")
-        if _status(response) == 200 and cursor.stop not in (None, self.size):
+        if _status(response) == 200 and transfer.stop not in (None, self.size):
             self.has_ranges = False
-        if cursor.out and cursor.stop and offset == cursor.position:
-            rest = cursor.out[cursor.position - cursor.stop :]
+        if transfer.out and transfer.stop and offset == transfer.position:
+            rest = transfer.out[transfer.position - transfer.stop :]
             if fits(response, rest):
-                await receive_into(response, rest, cursor.advance)
+                await receive_into(response, rest, transfer.advance)
                 return True
         async with aclosing(pieces_of(response)) as pieces:
             async for data in pieces:
-                stop = None if cursor.stop is None else cursor.stop - offset
-                if wanted := memoryview(data)[cursor.position - offset : stop]:
-                    await cursor.write(cursor.position, wanted)
-                    cursor.advance(len(wanted))
+                stop = None if transfer.stop is None else transfer.stop - offset
+                if wanted := memoryview(data)[transfer.position - offset : stop]:
+                    await transfer.write(transfer.position, wanted)
+                    transfer.advance(len(wanted))
                 offset += len(data)
-                if cursor.position == cursor.stop:
+                if transfer.position == transfer.stop:
                     return True
-        if cursor.stop is None and _status(response) == 200 and offset == cursor.position:
+        if transfer.stop is None and _status(response) == 200 and offset == transfer.position:
             self.size = offset
             return True
-        if _status(response) == 206 and cursor.position > before:
+        if _status(response) == 206 and transfer.position > before:
             return False
         raise TransientError("the reply ended early")
 

@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import unquote
 
 from streamload.storage.file import Entry
-from streamload.storage.services.service import Get, Service, Stored
+from streamload.storage.services.service import Get, ListedObject, Service
 from streamload.storage.urls import Url
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
@@ -60,7 +60,7 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     return fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
 
 
-def _entries(url: Url, found: Sequence[Stored]) -> list[Entry]:
+def _entries(url: Url, found: Sequence[ListedObject]) -> list[Entry]:
     """Keys that end in a slash only mark folders."""
     ordered = sorted(found, key=lambda item: unquote(item.path) if url.is_web else item.path)
     return [

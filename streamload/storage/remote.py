@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from streamload.storage.cache import CacheFolder, Key
+from streamload.storage.cache import CacheFolder, CacheKey
 from streamload.storage.download import Download
 from streamload.storage.file import Bytes, File, Range
 from streamload.storage.ranges import Pieces, coalesce, split
-from streamload.storage.tasks import Request, Tasks
+from streamload.storage.tasks import Request, StorageTasks
 
 _FIRST_WINDOW = 1 << 19
 _SMALLEST_PART = 1 << 17
@@ -44,7 +44,7 @@ class ReadAhead:
         self._held.pop(stream, None)
 
 
-class Source:
+class RangeLoader:
     """Where the bytes of one opened object come from. All of it runs on the loop."""
 
     def __init__(
@@ -53,8 +53,8 @@ class Source:
         size: int,
         download: Download,
         *,
-        cache: tuple[CacheFolder, Key] | None,
-        tasks: Tasks,
+        cache: tuple[CacheFolder, CacheKey] | None,
+        tasks: StorageTasks,
         part_size: int,
     ) -> None:
         self.name, self.size, self.version = name, size, download.version
@@ -87,11 +87,11 @@ class Source:
 
 
 class RemoteFile(File):
-    def __init__(self, source: Source, tasks: Tasks, read_ahead: ReadAhead, part_size: int) -> None:
-        self.name, self.size, self.version = source.name, source.size, source.version
-        self._source, self._tasks, self._read_ahead = source, tasks, read_ahead
+    def __init__(self, loader: RangeLoader, tasks: StorageTasks, read_ahead: ReadAhead, part_size: int) -> None:
+        self.name, self.size, self.version = loader.name, loader.size, loader.version
+        self._loader, self._tasks, self._read_ahead = loader, tasks, read_ahead
         self._part_size = part_size
-        self._at_hand = source.head
+        self._at_hand = loader.head
 
     def read(self, start: int, stop: int) -> Bytes:
         return self.read_many([(start, stop)])[0]
@@ -137,7 +137,7 @@ class RemoteFile(File):
 
     async def fetch(self, ranges: Sequence[Range]) -> File:
         fetched = copy.copy(self)
-        fetched._at_hand = self._at_hand | await self._source.load(self._missing(ranges))
+        fetched._at_hand = self._at_hand | await self._loader.load(self._missing(ranges))
         return fetched
 
     def _missing(self, ranges: Sequence[Range]) -> list[Range]:
@@ -145,4 +145,4 @@ class RemoteFile(File):
         return [(start, stop) for start, stop in within if start < stop and self._at_hand.find(start, stop) is None]
 
     def _request(self, ranges: Sequence[Range]) -> Request[Pieces]:
-        return self._tasks.submit(self.name, partial(self._source.load, ranges))
+        return self._tasks.submit(self.name, partial(self._loader.load, ranges))

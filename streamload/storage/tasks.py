@@ -18,7 +18,7 @@ Work: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
 _CLOSE_SECONDS = 2
 
 
-class Tasks:
+class StorageTasks:
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._threads = Workers(4, "storage")

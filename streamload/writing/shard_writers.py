@@ -129,13 +129,13 @@ class ArrowWriter(_Columnar):
         options = ReadOptions(limits=Limits(sample=1 << 62, nesting=1 << 16))
         decoder = BatchDecoder(file.name, footer.schema, options)
         cuts, batches = [tail], []
-        for block in footer.batches:
-            batch = parse_message(file.read(block.start, block.body)).batch
+        for extent in footer.batches:
+            batch = parse_message(file.read(extent.start, extent.body)).batch
             assert batch is not None
             starts = {node.column: own[0][0] for node, _, own in reversed(list(decoder.buffers(batch))) if own}
-            bounds = [block.body + start for start in sorted({0, *starts.values()})]
-            cuts += [block.body, *_column_cuts(list(pairwise([*bounds, block.stop]))), block.stop]
-            batches.append((batch.rows, decoder.needs(batch, block.stop - block.body)[1]))
+            bounds = [extent.body + start for start in sorted({0, *starts.values()})]
+            cuts += [extent.body, *_column_cuts(list(pairwise([*bounds, extent.stop]))), extent.stop]
+            batches.append((batch.rows, decoder.needs(batch, extent.stop - extent.body)[1]))
         return cuts, {"batches": batches}
 
 

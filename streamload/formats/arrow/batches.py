@@ -12,7 +12,7 @@ from pyarrow import types
 from streamload.data.columns import OBJECT_BYTES
 from streamload.formats.arrow.buffers import is_text
 from streamload.formats.arrow.columns import MEMORY, NumberLayout, check_schema, to_rows
-from streamload.formats.arrow.messages import Batch, parse_message
+from streamload.formats.arrow.messages import BatchMetadata, parse_message
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.reader import Chunk, ReadOptions, Rows
 from streamload.formats.spans import merged, rows_per_chunk
@@ -110,7 +110,7 @@ class BatchDecoder:
     def reads_in_slices(self, decoded: int) -> bool:
         return self._sliceable and decoded > HUGE
 
-    def buffers(self, batch: Batch) -> Iterator[tuple[_Node, int, list[Range]]]:
+    def buffers(self, batch: BatchMetadata) -> Iterator[tuple[_Node, int, list[Range]]]:
         """Each stored array with its length and its buffers. Nothing where the layout is not known."""
         buffers, used = batch.buffers, 0
         if len(batch.nodes) == len(self._nodes) and len(buffers) == sum(node.buffers for node in self._nodes):
@@ -118,7 +118,7 @@ class BatchDecoder:
                 yield node, length, buffers[used : used + node.buffers]
                 used += node.buffers
 
-    def needs(self, batch: Batch, body: int) -> tuple[list[Range], int]:
+    def needs(self, batch: BatchMetadata, body: int) -> tuple[list[Range], int]:
         """The ranges of the body that the chosen columns lie in, and about how large they are once decoded."""
         ratio = _TEXT_RATIO if batch.codec else 1
         if not (arrays := list(self.buffers(batch))):
@@ -131,7 +131,7 @@ class BatchDecoder:
         whole = self.everything or 16 * sum(stop - start for start, stop in ranges) >= 15 * body
         return [(0, body)] if whole else ranges, size
 
-    def check_claims(self, batch: Batch, body: Bytes) -> None:
+    def check_claims(self, batch: BatchMetadata, body: Bytes) -> None:
         """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
         if batch.codec:
             chosen = [own for node, _, own in self.buffers(batch) if node.column in self.chosen]

@@ -186,9 +186,9 @@ def numeric_column(array: Any, *, bfloat16: bool = False) -> Fixed | Ragged | No
         return None
     if _is_list(array.type):
         members, offsets = _members(array)
-        if (steps := _dense(members)) is None:
+        if (elements := _dense(members)) is None:
             return None
-        return Ragged.from_offsets(steps.view(BFLOAT16) if bfloat16 else steps, offsets)
+        return Ragged.from_offsets(elements.view(BFLOAT16) if bfloat16 else elements, offsets)
     if (values := _dense(array)) is None:
         return None
     return Fixed(values.view(BFLOAT16) if bfloat16 else values)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streamload.errors import ShardError
 from streamload.formats.arrow.batches import HUGE, BatchDecoder
-from streamload.formats.arrow.messages import BATCH, MAGIC, Batch, Block, parse_footer, parse_message
+from streamload.formats.arrow.messages import BATCH, MAGIC, BatchMetadata, MessageExtent, parse_footer, parse_message
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
@@ -20,20 +20,20 @@ from streamload.storage.file import Bytes, File, Range
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
-    block: Block
+class _BatchPlace:
+    extent: MessageExtent
     first: int
     rows: int
     decoded: int
     ranges: list[Range]
     metadata: bytes | None
     """None where the ranges are the whole message."""
-    batch: Batch | None = None
+    batch: BatchMetadata | None = None
 
 
-def _batch(metadata: Bytes, block: Block) -> Batch:
+def _batch(metadata: Bytes, extent: MessageExtent) -> BatchMetadata:
     message = parse_message(metadata)
-    if message.kind != BATCH or message.batch is None or message.body > block.stop - block.body:
+    if message.kind != BATCH or message.batch is None or message.body > extent.stop - extent.body:
         raise ValueError("its footer points at something that is not a record batch")
     return message.batch
 
@@ -63,27 +63,27 @@ class ArrowReader(FormatReader):
         with as_damage(file.name, pa.ArrowException):
             footer = parse_footer(read_footer(file, tail, 4 + len(MAGIC)), file.size)
             self._decoder = BatchDecoder(file.name, footer.schema, options)
-            self._dictionaries = [(block.start, block.stop) for block in footer.dictionaries]
+            self._dictionaries = [(extent.start, extent.stop) for extent in footer.dictionaries]
             if shard.info and self._decoder.everything and not self._dictionaries:
                 self._places = _recorded(footer.batches, shard.info)
             else:
                 self._places = self._indexed(footer.batches, file)
         self.units = [self._unit(place) for place in self._places]
 
-    def _indexed(self, blocks: list[Block], file: File) -> list[_Place]:
+    def _indexed(self, extents: list[MessageExtent], file: File) -> list[_BatchPlace]:
         places, first = [], 0
-        found = file.read_many([(each.start, each.body) for each in blocks])
-        for block, metadata in zip(blocks, map(bytes, found), strict=True):
-            batch = _batch(metadata, block)
-            needed, decoded = self._decoder.needs(batch, block.stop - block.body)
-            ranges = [(block.body + start, block.body + stop) for start, stop in needed]
+        found = file.read_many([(each.start, each.body) for each in extents])
+        for extent, metadata in zip(extents, map(bytes, found), strict=True):
+            batch = _batch(metadata, extent)
+            needed, decoded = self._decoder.needs(batch, extent.stop - extent.body)
+            ranges = [(extent.body + start, extent.body + stop) for start, stop in needed]
             if batch.rows:
-                places.append(_Place(block, first, batch.rows, decoded, ranges, metadata, batch))
+                places.append(_BatchPlace(extent, first, batch.rows, decoded, ranges, metadata, batch))
             first += batch.rows
         return places
 
-    def _unit(self, place: _Place) -> Unit:
-        size = place.block.stop - place.block.start
+    def _unit(self, place: _BatchPlace) -> Unit:
+        size = place.extent.stop - place.extent.start
         if is_single(place.decoded, place.rows, self._options):
             return Unit(place.rows, size, merged([*self._dictionaries, *place.ranges]), single=True)
         if self._decoder.reads_in_slices(place.decoded):
@@ -99,35 +99,35 @@ class ArrowReader(FormatReader):
             yield Chunk(1.0, partial(self._decode, self._places[unit], file))
         elif self._decoder.reads_in_slices((place := self._places[unit]).decoded):
             with as_damage(self._name, pa.ArrowException):
-                block = place.block
-                batch = place.batch or _batch(file.read(block.start, block.body), block)
+                extent = place.extent
+                batch = place.batch or _batch(file.read(extent.start, extent.body), extent)
                 yield from sliced_chunks(
-                    self._decoder, batch, file, block.body, place.first, place.decoded, self._options
+                    self._decoder, batch, file, extent.body, place.first, place.decoded, self._options
                 )
         else:
             yield from self._decoder.slices(self._read(place, file)[0], place.first, place.decoded)
 
-    def _decode(self, place: _Place, file: File) -> Rows:
+    def _decode(self, place: _BatchPlace, file: File) -> Rows:
         table, backing = self._read(place, file)
         return self._decoder.rows(table, place.first, backing)
 
-    def _read(self, place: _Place, file: File) -> tuple[Any, int]:
+    def _read(self, place: _BatchPlace, file: File) -> tuple[Any, int]:
         """The batch, and the size of the memory that its buffers share."""
-        block = place.block
+        extent = place.extent
         dictionaries, pieces = file.read_many(self._dictionaries), file.read_many(place.ranges)
         with as_damage(self._name, pa.ArrowException):
             metadata: Bytes | None = place.metadata
             if metadata is None:
                 message = memoryview(pieces[0])
-                metadata, body = message[: block.body - block.start], message[block.body - block.start :]
-            elif place.ranges == [(block.body, block.stop)]:
+                metadata, body = message[: extent.body - extent.start], message[extent.body - extent.start :]
+            elif place.ranges == [(extent.body, extent.stop)]:
                 body = memoryview(pieces[0])
             else:
                 # The pages of the other columns are never touched, so they take no memory.
-                body = np.zeros(block.stop - block.body, np.uint8).data
+                body = np.zeros(extent.stop - extent.body, np.uint8).data
                 for (start, stop), piece in zip(place.ranges, pieces, strict=True):
-                    body[start - block.body : stop - block.body] = memoryview(piece).cast("B")
-            batch = place.batch or _batch(metadata, block)
+                    body[start - extent.body : stop - extent.body] = memoryview(piece).cast("B")
+            batch = place.batch or _batch(metadata, extent)
             self._decoder.check_claims(batch, body)
             table = self._decoder.read([*dictionaries, metadata, body])
             if table.num_rows != place.rows:
@@ -135,11 +135,11 @@ class ArrowReader(FormatReader):
         return table, 0 if batch.codec else len(body)
 
 
-def _recorded(blocks: list[Block], batches: Sequence[tuple[int, int]]) -> list[_Place]:
-    if len(blocks) != len(batches):
-        raise ValueError(f"it has {len(blocks)} record batches, and the manifest says {len(batches)}")
+def _recorded(extents: list[MessageExtent], batches: Sequence[tuple[int, int]]) -> list[_BatchPlace]:
+    if len(extents) != len(batches):
+        raise ValueError(f"it has {len(extents)} record batches, and the manifest says {len(batches)}")
     places, first = [], 0
-    for block, (rows, decoded) in zip(blocks, batches, strict=True):
-        places.append(_Place(block, first, rows, decoded, [(block.start, block.stop)], None))
+    for extent, (rows, decoded) in zip(extents, batches, strict=True):
+        places.append(_BatchPlace(extent, first, rows, decoded, [(extent.start, extent.stop)], None))
         first += rows
     return places

@@ -10,7 +10,7 @@ from streamload.storage.file import Bytes
 MAGIC = b"ARROW1"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 _CONTINUATION = b"\xff" * 4
-_BLOCK, _PAIR = struct.Struct("<qi4xq"), struct.Struct("<qq")
+_EXTENT, _PAIR = struct.Struct("<qi4xq"), struct.Struct("<qq")
 _MOST_FIELDS = 4
 """Of any table, only the first so many fields are needed here."""
 
@@ -56,7 +56,7 @@ class _Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class MessageExtent:
     """Where a message lies in a file."""
 
     start: int
@@ -68,12 +68,12 @@ class Block:
 class Footer:
     schema: bytes
     """As the message that starts a stream."""
-    dictionaries: list[Block]
-    batches: list[Block]
+    dictionaries: list[MessageExtent]
+    batches: list[MessageExtent]
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class BatchMetadata:
     rows: int
     nodes: list[tuple[int, int]]
     """A length and a count of nulls for each array, parents first."""
@@ -86,7 +86,7 @@ class Batch:
 class Message:
     kind: int
     body: int
-    batch: Batch | None = None
+    batch: BatchMetadata | None = None
     dictionary: int = 0
     delta: bool = False
     big_endian: bool = False
@@ -113,21 +113,21 @@ def parse_message(data: Bytes) -> Message:
     return Message(kind, body, _batch(header.table(1), body), header.number(0, "<q"), bool(header.number(2, "<B")))
 
 
-def _batch(header: _Table, body: int) -> Batch:
+def _batch(header: _Table, body: int) -> BatchMetadata:
     codec = ("lz4", "zstd")[header.table(3).number(0, "<B")] if header.has(3) else None
     rows, nodes, buffers = header.number(0, "<q"), header.vector(1, _PAIR), header.vector(2, _PAIR)
     if min(0, rows, *chain(*nodes, *buffers)) < 0 or max(map(sum, buffers), default=0) > body:
         raise ValueError("a buffer lies outside its record batch")
-    return Batch(rows, nodes, buffers, codec)
+    return BatchMetadata(rows, nodes, buffers, codec)
 
 
 def parse_footer(footer: bytes, file_size: int) -> Footer:
     root = _Table(footer, 0)
     dictionaries, batches = (
-        [Block(start, start + size, start + size + body) for start, size, body in root.vector(slot, _BLOCK)]
+        [MessageExtent(start, start + size, start + size + body) for start, size, body in root.vector(slot, _EXTENT)]
         for slot in (2, 3)
     )
-    if not all(0 < block.start < block.body <= block.stop <= file_size for block in dictionaries + batches):
+    if not all(0 < extent.start < extent.body <= extent.stop <= file_size for extent in dictionaries + batches):
         raise ValueError("a record batch lies outside the file")
     # A message that points at the footer's own schema: one that pyarrow wrote anew would renumber the dictionaries.
     slots = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)

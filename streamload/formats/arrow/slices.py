@@ -14,7 +14,7 @@ from streamload.data.columns import Column, Indices
 from streamload.formats.arrow.batches import BEST_RATIO, BatchDecoder, storage_type
 from streamload.formats.arrow.buffers import is_text, offset_dtype
 from streamload.formats.arrow.columns import NumberLayout, mixed_rows
-from streamload.formats.arrow.messages import Batch
+from streamload.formats.arrow.messages import BatchMetadata
 from streamload.formats.damage import too_large
 from streamload.formats.reader import Chunk, Limits, ReadOptions, Rows
 from streamload.formats.spans import rows_per_chunk
@@ -26,7 +26,7 @@ _NOTHING = memoryview(b"")
 _BYTE = np.dtype(np.uint8)
 
 
-class _Stored:
+class _RangeReader:
     """A range of a file as pyarrow reads it."""
 
     closed = False
@@ -49,7 +49,7 @@ class _Stored:
         self._held = _NOTHING
 
 
-class _Pieces:
+class _PieceReader:
     """A range of a file as zstandard reads it: in whole pieces, so that none is copied."""
 
     def __init__(self, file: File, start: int, stop: int) -> None:
@@ -59,17 +59,17 @@ class _Pieces:
         return next(self._pieces, b"")
 
 
-class _Buffer:
+class _BufferReader:
     def __init__(self, file: File, start: int, length: int, codec: str | None) -> None:
         self._bits = np.zeros(0, np.uint8)
         self._left, stop = length, start + length
         # A compressed buffer starts with its full size, or with -1 if it was stored as it is after all.
         claim = int.from_bytes(file.read(start, start + 8), "little", signed=True) if codec and length else None
-        self._source: Any = _Stored(file, start if claim is None else start + 8, stop)
+        self._source: Any = _RangeReader(file, start if claim is None else start + 8, stop)
         if claim is not None and claim != -1:
             self._left = min(claim, length * BEST_RATIO)
             if codec == "zstd":  # pyarrow's stream makes two more copies
-                pieces: Any = _Pieces(file, start + 8, stop)
+                pieces: Any = _PieceReader(file, start + 8, stop)
                 self._source = zstandard.ZstdDecompressor().stream_reader(pieces, read_across_frames=True)
             else:
                 self._source = pa.CompressedInputStream(pa.PythonFile(self._source, mode="r"), codec)
@@ -78,7 +78,7 @@ class _Buffer:
         self._left -= size
         data: Bytes = b""
         try:
-            if size > 0 and self._left >= 0 and isinstance(self._source, _Stored):
+            if size > 0 and self._left >= 0 and isinstance(self._source, _RangeReader):
                 data = self._source.read(size)
             elif size > 0 and self._left >= 0:
                 out = recycler.empty((size,), _BYTE).data
@@ -96,12 +96,12 @@ class _Buffer:
         return pa.py_buffer(np.packbits(bits[:count], bitorder="little"))
 
 
-class _Array:
-    def __init__(self, kind: Any, stored: Iterator[tuple[int, list[_Buffer]]], limits: Limits) -> None:
+class _ArrayReader:
+    def __init__(self, kind: Any, stored: Iterator[tuple[int, list[_BufferReader]]], limits: Limits) -> None:
         self._kind, self._storage, self._limits = kind, storage_type(kind), limits
         self._nulls, self._buffers = next(stored)
         members = (self._storage.field(index).type for index in range(self._storage.num_fields))
-        self._children = [_Array(member, stored, limits) for member in members]
+        self._children = [_ArrayReader(member, stored, limits) for member in members]
         self._offset: int | None = None
         self._offset_dtype = offset_dtype(self._storage)
         self.has_nulls: bool = bool(self._nulls) or any(child.has_nulls for child in self._children)
@@ -134,10 +134,12 @@ class _Array:
     def take_numbers(self, layout: NumberLayout, rows: int) -> Column:
         """The next rows of a column without nulls."""
         offsets = self._offsets(rows, rows) if layout.ragged else None
-        steps, leaf = rows if offsets is None else offsets.item(-1), self
+        elements, leaf = rows if offsets is None else offsets.item(-1), self
         while leaf._children:
             leaf = leaf._children[0]
-        if (size := steps * math.prod(layout.element_shape) * layout.dtype.itemsize) > rows * int(self._limits.sample):
+        if (size := elements * math.prod(layout.element_shape) * layout.dtype.itemsize) > rows * int(
+            self._limits.sample
+        ):
             raise too_large(self._limits)
         return layout.column(leaf._buffers[1].take(size), offsets)
 
@@ -161,19 +163,19 @@ class _Array:
 
 
 def sliced_chunks(
-    decoder: BatchDecoder, batch: Batch, file: File, body: int, first: int, decoded: int, options: ReadOptions
+    decoder: BatchDecoder, batch: BatchMetadata, file: File, body: int, first: int, decoded: int, options: ReadOptions
 ) -> Iterator[Chunk]:
     """Chunks that end at shares of the batch's rows. `body` is where its body starts in the file."""
     if not any(decoder.buffers(batch)):
         raise ValueError("a record batch does not fit the schema")
     stored = (
-        (nulls, [_Buffer(file, body + start, length, batch.codec) for start, length in buffers])
+        (nulls, [_BufferReader(file, body + start, length, batch.codec) for start, length in buffers])
         for (node, _, buffers), (_, nulls) in zip(decoder.buffers(batch), batch.nodes, strict=True)
         if node.column in decoder.chosen
     )
     columns = []
     for field, layout in decoder.fields:
-        array = _Array(field.type, stored, options.limits)
+        array = _ArrayReader(field.type, stored, options.limits)
         columns.append((field, array, None if array.has_nulls else layout))
     if options.columns is not None:
         columns.sort(key=lambda column: decoder.names.index(column[0].name))

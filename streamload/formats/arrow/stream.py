@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamload.formats.arrow.batches import BatchDecoder
-from streamload.formats.arrow.messages import BATCH, MAGIC, SCHEMA, Batch, Message, metadata_size, parse_message
+from streamload.formats.arrow.messages import BATCH, MAGIC, SCHEMA, BatchMetadata, Message, metadata_size, parse_message
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size
@@ -39,7 +39,7 @@ class ArrowStreamReader(FormatReader):
     def _batches(self, content: Content, decoder: BatchDecoder, file: File, head: bytes) -> Iterator[Chunk]:
         dictionaries: list[tuple[int, bytes]] = []
         parts: list[Bytes] = []
-        batches: list[tuple[Batch, Bytes]] = []
+        batches: list[tuple[BatchMetadata, Bytes]] = []
         first = rows = decoded = 0
         share = 0.0
         while (ahead := _peek(content)) is not None:
@@ -85,7 +85,7 @@ class ArrowStreamReader(FormatReader):
             yield Chunk(1.0, partial(self._decode, decoder, parts, batches, first))
 
     def _decode(
-        self, decoder: BatchDecoder, parts: list[Bytes], batches: list[tuple[Batch, Bytes]], first: int
+        self, decoder: BatchDecoder, parts: list[Bytes], batches: list[tuple[BatchMetadata, Bytes]], first: int
     ) -> Rows:
         if not batches:
             return Rows({}, np.arange(0))

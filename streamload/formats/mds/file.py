@@ -24,7 +24,7 @@ _WHOLE_CODECS = {"br": "brotli", "snappy": "snappy"}
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class ListedShard:
     """A shard as `index.json` describes it."""
 
     raw: str
@@ -34,7 +34,7 @@ class Listed:
     """Before compression."""
 
 
-def parse_index(name: str, data: bytes) -> list[Listed] | None:
+def parse_index(name: str, data: bytes) -> list[ListedShard] | None:
     """None if the file is not MDS's."""
     with as_damage(name, AttributeError):
         index = orjson.loads(data)
@@ -45,7 +45,7 @@ def parse_index(name: str, data: bytes) -> list[Listed] | None:
         if index["version"] != 2:
             raise ShardError(f"{name} has version {index['version']!r}, and only MDS version 2 can be read")
         return [
-            Listed(
+            ListedShard(
                 str(shard["raw_data"]["basename"]),
                 shard["zip_data"] and str(shard["zip_data"]["basename"]),
                 int(shard["samples"]),

@@ -105,8 +105,8 @@ def _numeric(encoding: str, view: memoryview, starts: Indices, stops: Indices) -
     shapes = (letters.take(dims, mode="clip") * (places < widths[:, None, None])) @ 256**places
     if (shapes[:, 1:] != shapes[0, 1:]).any() or (shapes.prod(axis=1) * given.itemsize != stops - values).any():
         return None
-    steps = _joined(view, values, stops, given).reshape(shapes[:, 0].sum(), *shapes[0, 1:])
-    return Ragged.from_offsets(steps, np.append(0, shapes[:, 0].cumsum()))
+    elements = _joined(view, values, stops, given).reshape(shapes[:, 0].sum(), *shapes[0, 1:])
+    return Ragged.from_offsets(elements, np.append(0, shapes[:, 0].cumsum()))
 
 
 def _decoder(encoding: str, options: ReadOptions) -> Callable[[memoryview], Any]:

@@ -15,7 +15,7 @@ from streamload.errors import ShardError
 from streamload.formats.arrow.columns import MEMORY, check_schema, mixed_rows, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
-from streamload.formats.parquet.input import Source
+from streamload.formats.parquet.input import ParquetInput
 from streamload.formats.parquet.lists import ListColumn, UnusualError
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
@@ -30,7 +30,7 @@ _Batch: TypeAlias = tuple[int, Callable[[int], Rows]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Group:
+class _SelectedGroup:
     index: int
     first: int
     rows: int
@@ -76,7 +76,7 @@ class ParquetReader(FormatReader):
 
     def _index(self, file: File, groups: list[RowGroup], leaves: int) -> None:
         units, first = [], 0
-        self._groups: list[_Group] = []
+        self._groups: list[_SelectedGroup] = []
         for index, group in enumerate(groups):
             rows, columns = group.rows, group.columns
             if rows < 0 or len(columns) != leaves:
@@ -96,7 +96,9 @@ class ParquetReader(FormatReader):
                 # The levels of a chunk's values take as much room as the values.
                 held = pages + min(stored, self._options.block_bytes) + 2 * self._options.block_bytes
                 units.append(Unit(rows, size, ranges if stored <= 2 * _PAGE else (), held=held))
-            self._groups.append(_Group(index, first, rows, decoded, {leaf: columns[leaf] for leaf in self._leaves}))
+            self._groups.append(
+                _SelectedGroup(index, first, rows, decoded, {leaf: columns[leaf] for leaf in self._leaves})
+            )
             first += rows
         if first != self._metadata.num_rows:
             raise ValueError(f"its row groups have {first} rows, and its footer says {self._metadata.num_rows}")
@@ -129,7 +131,7 @@ class ParquetReader(FormatReader):
                     yield Chunk(done / group.rows, partial(decode, first))
             _check_rows(group, done)
 
-    def _decode_whole(self, group: _Group, file: File, ranges: Sequence[Range]) -> Rows:
+    def _decode_whole(self, group: _SelectedGroup, file: File, ranges: Sequence[Range]) -> Rows:
         with self._open(file, ranges, ()) as source:
             found = next(self._native_batches(source, 0, group, group.rows), None)
             if found is None:
@@ -139,7 +141,7 @@ class ParquetReader(FormatReader):
             _check_rows(group, found[0])
         return found[1](group.first)
 
-    def _batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[_Batch]:
+    def _batches(self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int) -> Iterator[_Batch]:
         done = 0
         for batch in self._native_batches(source, buffer_size, group, step):
             yield batch
@@ -148,7 +150,9 @@ class ParquetReader(FormatReader):
             for rows in islice(self._arrow_batches(source, buffer_size, group, step, self._leaves), done, None):
                 yield rows.num_rows, partial(self._convert, rows)
 
-    def _native_batches(self, source: Source, buffer_size: int, group: _Group, step: int) -> Iterator[_Batch]:
+    def _native_batches(
+        self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int
+    ) -> Iterator[_Batch]:
         """The batches from the start of a row group, for as long as the native kernel can decode its lists."""
         native = {leaf: lists for leaf, lists in self._lists.items() if lists.suits(group.columns[leaf])}
         if not native:
@@ -170,7 +174,7 @@ class ParquetReader(FormatReader):
             yield count, partial(mixed_rows, self._name, parts, count=count, limits=self._options.limits)
 
     def _arrow_batches(
-        self, source: Source, buffer_size: int, group: _Group, step: int, leaves: list[int]
+        self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int, leaves: list[int]
     ) -> Iterator[Any]:
         reader = self._reader(source, buffer_size)
         yield from reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
@@ -180,7 +184,7 @@ class ParquetReader(FormatReader):
             batch.validate(full=True)
             return to_rows(self._name, batch, first, self._options.limits)
 
-    def _reader(self, source: Source, buffer_size: int) -> Any:
+    def _reader(self, source: ParquetInput, buffer_size: int) -> Any:
         reader = pq.ParquetReader(MEMORY)
         reader.open(
             pa.PythonFile(source, mode="r"),
@@ -192,8 +196,8 @@ class ParquetReader(FormatReader):
         return reader
 
     @contextmanager
-    def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> Iterator[Source]:
-        source = Source(file, ranges, streamed)
+    def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> Iterator[ParquetInput]:
+        source = ParquetInput(file, ranges, streamed)
         try:
             with as_damage(self._name, pa.ArrowException):
                 yield source
@@ -203,6 +207,6 @@ class ParquetReader(FormatReader):
             source.close()
 
 
-def _check_rows(group: _Group, found: int) -> None:
+def _check_rows(group: _SelectedGroup, found: int) -> None:
     if found != group.rows:
         raise ValueError(f"row group {group.index} has {found} rows, and the footer says {group.rows}")

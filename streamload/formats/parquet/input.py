@@ -9,7 +9,7 @@ REREAD = 512
 """How far a read may reach back into the one before it, for a reader that has looked ahead at a page header."""
 
 
-class _Pages:
+class _StreamedColumn:
     """A remote column chunk that pyarrow reads in order. A read for each page would wait a round trip for each."""
 
     def __init__(self, file: File, start: int, stop: int) -> None:
@@ -38,14 +38,14 @@ class _Pages:
         self._pieces.close()
 
 
-class Source:
+class ParquetInput:
     """A `File` as pyarrow reads it, with some ranges read ahead and others streamed."""
 
     closed = False
 
     def __init__(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> None:
         self._file, self._position = file, 0
-        self._streams = [_Pages(file, *span) for span in streamed]
+        self._streams = [_StreamedColumn(file, *span) for span in streamed]
         self._ready = list(zip(ranges, file.read_many(ranges), strict=True))
         self.error: StreamloadError | None = None
 

@@ -21,7 +21,7 @@ from streamload.formats.arrow.buffers import number_dtype, offset_dtype
 from streamload.formats.arrow.columns import NumberLayout
 from streamload.formats.damage import NOT_DECODABLE
 from streamload.formats.parquet.footer import ColumnChunk
-from streamload.formats.parquet.pages import CODECS, Page, ReadAt, data_pages
+from streamload.formats.parquet.pages import CODECS, DataPage, ReadAt, data_pages
 from streamload.kernels import extension, recycler
 from streamload.storage.file import Bytes
 
@@ -94,7 +94,7 @@ class ListColumn:
         member = self.lists[-1].value_type
         dtype = number_dtype(member)
         pages = data_pages(read, column, np.dtype(_STORED[column.physical_type, member]), dtype)
-        unread: deque[tuple[Page, int]] = deque()  # Each page with the number of values that it has left.
+        unread: deque[tuple[DataPage, int]] = deque()  # Each page with the number of values that it has left.
         # The lists that begin in those pages: how many of their values lie before each, and its repetition level.
         starts, levels = np.zeros(0, np.int64), np.zeros(0, np.int8)
         entries_left, values_held = column.values, 0
@@ -117,7 +117,7 @@ class ListColumn:
             yield self._array(_read_values(unread, size, dtype), starts[:cut], levels[:cut])
             starts, levels, values_held = starts[cut:] - size, levels[cut:], values_held - size
 
-    def _list_starts(self, page: Page) -> tuple[Indices, Array, int]:
+    def _list_starts(self, page: DataPage) -> tuple[Indices, Array, int]:
         """Where the lists of the ragged axes begin among a page's values, their levels, and the number of values."""
         places, levels = _levels_below(page.repetition_levels, len(self.lists), page.entries, self.ragged)
         holes, kinds = _levels_below(page.definition_levels, self.defined, page.entries, self.defined)
@@ -172,7 +172,7 @@ def _levels_below(data: Bytes, highest: int, count: int, below: int) -> tuple[In
             raise ValueError("a page has too many lists to hold at once")
 
 
-def _read_values(unread: deque[tuple[Page, int]], count: int, dtype: np.dtype[Any]) -> Array:
+def _read_values(unread: deque[tuple[DataPage, int]], count: int, dtype: np.dtype[Any]) -> Array:
     values, done = recycler.empty((count,), dtype), 0
     while done < count:
         page, left = unread.popleft()

@@ -30,7 +30,7 @@ _AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class DataPage:
     entries: int
     """How many levels of each kind it has: one for each value, empty list or null."""
     repetition_levels: Bytes
@@ -39,7 +39,7 @@ class Page:
     """Fills an array with the next values."""
 
 
-def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: np.dtype[Any]) -> Iterator[Page]:
+def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: np.dtype[Any]) -> Iterator[DataPage]:
     """`stored` is the values' type in the file, where small integers take four bytes. Anything odd is a ValueError."""
     codec, dictionary = pa.Codec(name) if (name := CODECS[column.codec]) else None, None
     for header, body in _stored_pages(read, *column.range):
@@ -49,23 +49,23 @@ def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: 
         if _CHECKSUM in header and zlib.crc32(body) != header[_CHECKSUM] % 2**32:
             raise ValueError("the checksum of a page does not match")
         if kind == _DICTIONARY:
-            entries = np.frombuffer(_Content(body, size, codec).rest(), stored, header[_DICTIONARY_HEADER][1])
+            entries = np.frombuffer(_PageBody(body, size, codec).rest(), stored, header[_DICTIONARY_HEADER][1])
             dictionary = entries.astype(dtype, copy=False)
             continue
         if kind == _DATA and header[_DATA_HEADER][3] == header[_DATA_HEADER][4] == _RLE:
-            count, encoding, content = header[_DATA_HEADER][1], header[_DATA_HEADER][2], _Content(body, size, codec)
+            count, encoding, content = header[_DATA_HEADER][1], header[_DATA_HEADER][2], _PageBody(body, size, codec)
             repetition, definition = (content.take(int.from_bytes(content.take(4), "little")) for _ in range(2))
         elif kind == _DATA_2:  # Here the levels come first, and are never compressed.
             own = header[_DATA_2_HEADER]
             count, encoding, end = own[1], own[4], own[6] + own[5]
             repetition, definition = body[: own[6]], body[own[6] : end]
-            content = _Content(body[end:], size - end, codec if own.get(7, True) else None)
+            content = _PageBody(body[end:], size - end, codec if own.get(7, True) else None)
         else:
             raise ValueError("a page is of an old or unknown kind")
         if encoding == _PLAIN:
-            yield Page(count, repetition, definition, _plain_values(content, stored))
+            yield DataPage(count, repetition, definition, _plain_values(content, stored))
         elif encoding in _INDEXED and dictionary is not None:
-            yield Page(count, repetition, definition, _indexed_values(content.rest(), dictionary))
+            yield DataPage(count, repetition, definition, _indexed_values(content.rest(), dictionary))
         else:
             raise ValueError("a page has a rare encoding")
 
@@ -82,7 +82,7 @@ def _stored_pages(read: ReadAt, start: int, stop: int) -> Iterator[tuple[Any, me
         start, ahead = start + size, data[size:]
 
 
-class _Content:
+class _PageBody:
     """The decompressed bytes of a page, to be taken in order."""
 
     def __init__(self, body: memoryview, size: int, codec: Any) -> None:
@@ -108,7 +108,7 @@ class _Content:
         return self.take(self._left)
 
 
-def _plain_values(content: _Content, stored: np.dtype[Any]) -> Callable[[Array], None]:
+def _plain_values(content: _PageBody, stored: np.dtype[Any]) -> Callable[[Array], None]:
     step = _AT_ONCE // stored.itemsize
 
     def read_values(out: Array) -> None:

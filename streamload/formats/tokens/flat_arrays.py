@@ -62,31 +62,31 @@ class FlatArrayReader(FormatReader):
             raise damaged(file.name, f"it has {file.size} bytes, and its header says {header.size + header.nbytes}")
         self._names = select(file.name, header.dtype.names or [TOKENS], options)
         self._sequence = len(header.shape) == 1 and is_numeric(header.dtype)
-        self._step = math.prod(header.shape[1:]) * header.dtype.itemsize
+        self._entry_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
         length = header.shape[0]
         self.sequence_length = length if self._sequence else None
         if self._sequence:
-            self._spans = _slices(length, self._step, options)
-            largest = max((stop - start for start, stop in self._spans), default=0) * self._step
+            self._spans = _slices(length, self._entry_bytes, options)
+            largest = max((stop - start for start, stop in self._spans), default=0) * self._entry_bytes
             check_size(
                 file.name, "its one sequence (windows and split packing read it in parts)", largest, options.limits
             )
         else:
-            check_size(file.name, "a row", self._step, options.limits)
-            if length and not self._step:
+            check_size(file.name, "a row", self._entry_bytes, options.limits)
+            if length and not self._entry_bytes:
                 raise ShardError(f"{file.name} has the shape {header.shape}, so its rows hold nothing")
-            rows = max(1, options.block_bytes // max(1, self._step))
+            rows = max(1, options.block_bytes // max(1, self._entry_bytes))
             self._spans = [(start, min(start + rows, length)) for start in range(0, length, rows)]
         self.units = [self._unit(start, stop) for start, stop in self._spans]
 
     def _unit(self, start: int, stop: int) -> Unit:
         ranges = () if self._header.fortran else self._ranges(start, stop)
-        return Unit(1 if self._sequence else stop - start, (stop - start) * self._step, ranges, single=True)
+        return Unit(1 if self._sequence else stop - start, (stop - start) * self._entry_bytes, ranges, single=True)
 
     def _ranges(self, start: int, stop: int) -> list[Range]:
         header, item = self._header, self._header.dtype.itemsize
         if not header.fortran:
-            return [(header.size + start * self._step, header.size + stop * self._step)]
+            return [(header.size + start * self._entry_bytes, header.size + stop * self._entry_bytes)]
         columns = range(header.size, header.size + header.nbytes, header.shape[0] * item)
         return [(column + start * item, column + stop * item) for column in columns]
 

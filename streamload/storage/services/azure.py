@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urlencode
 
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials, require
-from streamload.storage.services.service import Get, Service, Stored, parse_listing, plain_etag
+from streamload.storage.services.service import Get, ListedObject, Service, parse_listing, plain_etag
 from streamload.storage.urls import Url
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Azure(Service):
     def identity(self, url: Url) -> str:
         return f"{self._address}/{url.path}"
 
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         query = {"restype": "container", "comp": "list"}
         query |= {"prefix": prefix.path} if prefix.path else {}
         query |= {} if recursive else {"delimiter": "/"}
@@ -95,7 +95,7 @@ class Azure(Service):
                     name, size = blob.findtext("Name", ""), blob.findtext("Properties/Content-Length")
                     name = name if blob.find("Name[@Encoded='true']") is None else unquote(name)
                     found.append(
-                        Stored(name, int(size) if size else None, plain_etag(blob.findtext("Properties/Etag")))
+                        ListedObject(name, int(size) if size else None, plain_etag(blob.findtext("Properties/Etag")))
                     )
             query["marker"] = root.findtext("NextMarker", "")
             if not query["marker"]:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials, require
 from streamload.storage.services.s3 import list_bucket
-from streamload.storage.services.service import Get, Service, Stored
+from streamload.storage.services.service import Get, ListedObject, Service
 from streamload.storage.urls import Url
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Gcs(Service):
     def locate(self, url: Url) -> str:
         return f"{self._address}/{quote(url.path)}"
 
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         return await list_bucket(get, lambda: self._address, prefix, recursive)
 
     def authorize(self, url: "URL", headers: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from streamload.errors import StorageError
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials, require
-from streamload.storage.services.service import Get, Service, Stored, plain_etag
+from streamload.storage.services.service import Get, ListedObject, Service, plain_etag
 from streamload.storage.urls import Url
 
 _KINDS = ("datasets", "spaces", "models")
@@ -62,7 +62,7 @@ class Hub(Service):
         self._commit = self._commit or quote(headers.get("X-Repo-Commit", ""), safe="")
         return plain_etag(headers.get("X-Linked-Etag"))
 
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         """Tells no versions, so that opening a file follows its redirect once: the Hub counts each against a limit."""
         folder = self._inside(prefix).rpartition("/")[0]
         tree = f"{self._endpoint}/api/{self._kind}/{self._name}/tree/{self._commit or self._revision}"
@@ -72,7 +72,7 @@ class Hub(Service):
             page = await get(partial(str, address))
             try:
                 files = [item for item in json.loads(page.body) if item["type"] == "file"]
-                found += [Stored(self._root + item["path"], item["size"]) for item in files]
+                found += [ListedObject(self._root + item["path"], item["size"]) for item in files]
             except (ValueError, KeyError, TypeError):
                 raise StorageError(f"cannot list {prefix.name}: the reply is not a listing") from None
             # The token goes with this request, so it goes to the endpoint, whichever host the link names.

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote_plus, urlencode
 from streamload.errors import StorageError
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials, require
-from streamload.storage.services.service import Get, Service, Stored, parse_listing, plain_etag
+from streamload.storage.services.service import Get, ListedObject, Service, parse_listing, plain_etag
 from streamload.storage.urls import Url
 
 if TYPE_CHECKING:
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 _NO_PAYLOAD = hashlib.sha256().hexdigest()
 
 
-class Keys(NamedTuple):
+class AccessKeys(NamedTuple):
     access_key: str
     secret_key: str
     token: str | None
 
     def __repr__(self) -> str:
-        return "Keys(...)"
+        return "AccessKeys(...)"
 
 
 class S3(Service):
@@ -44,7 +44,7 @@ class S3(Service):
             self.credentials = Credentials()
         elif options.access_key_id and options.secret_access_key:
             token = options.session_token or (options.token if isinstance(options.token, str) else None)
-            self.credentials = Credentials(Keys(options.access_key_id, options.secret_access_key, token))
+            self.credentials = Credentials(AccessKeys(options.access_key_id, options.secret_access_key, token))
         else:
             self.credentials = Credentials(source=partial(_find_keys, options.profile))
         environment = os.environ.get
@@ -77,7 +77,7 @@ class S3(Service):
     def identity(self, url: Url) -> str:
         return f"{self._endpoint} {url.name}"
 
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         return await list_bucket(get, self._bucket_address, prefix, recursive)
 
     def authorize(self, url: "URL", headers: dict[str, str]) -> None:
@@ -94,7 +94,7 @@ class S3(Service):
         return super().recover(status, headers, code)
 
 
-async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursive: bool) -> list[Stored]:
+async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursive: bool) -> list[ListedObject]:
     """Pages through ListObjectsV2, which Google Cloud Storage speaks too."""
     query = {"list-type": "2", "encoding-type": "url", "prefix": prefix.path}
     if not recursive:
@@ -106,7 +106,7 @@ async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursi
         decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
         for item in root.iterfind("{*}Contents"):
             path, size = decode(item.findtext("{*}Key", "")), item.findtext("{*}Size")
-            found.append(Stored(path, int(size) if size else None, plain_etag(item.findtext("{*}ETag"))))
+            found.append(ListedObject(path, int(size) if size else None, plain_etag(item.findtext("{*}ETag"))))
         if root.findtext("{*}IsTruncated") != "true":
             return found
         token = root.findtext("{*}NextContinuationToken")
@@ -132,14 +132,14 @@ def _read_profile(name: str | None) -> Mapping[str, Any]:
     raise StorageError(f"cannot read the AWS configuration files: {reason}")
 
 
-def _find_keys(profile: str | None) -> Callable[[], Keys] | None:
+def _find_keys(profile: str | None) -> Callable[[], AccessKeys] | None:
     from botocore.session import Session
 
     found = Session(profile=profile).get_credentials()
-    return found and (lambda: Keys(*found.get_frozen_credentials()[:3]))
+    return found and (lambda: AccessKeys(*found.get_frozen_credentials()[:3]))
 
 
-def _sign(url: "URL", headers: dict[str, str], keys: Keys, region: str) -> None:
+def _sign(url: "URL", headers: dict[str, str], keys: AccessKeys, region: str) -> None:
     """Signature Version 4, for a GET whose path and query are already in canonical form."""
     now = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     headers |= {"host": url.host_port_subcomponent or "", "x-amz-content-sha256": _NO_PAYLOAD, "x-amz-date": now}

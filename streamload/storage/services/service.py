@@ -14,20 +14,20 @@ if TYPE_CHECKING:
     from yarl import URL
 
 
-class Page(NamedTuple):
+class Reply(NamedTuple):
     body: bytes
     content_type: str
     following: str | None
     """The next page, from the `Link` header."""
 
 
-class Stored(NamedTuple):
+class ListedObject(NamedTuple):
     path: str
     size: int | None = None
     version: str | None = None
 
 
-Get: TypeAlias = Callable[[Callable[[], str]], Awaitable[Page]]
+Get: TypeAlias = Callable[[Callable[[], str]], Awaitable[Reply]]
 """Reads a page, given a function for its address: that may move between attempts."""
 
 
@@ -54,7 +54,7 @@ class Service(ABC):
         return Url.parse(self.locate(url)).unsigned
 
     @abstractmethod
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         """At least the objects whose path starts so. Unless recursive, those in deeper folders are not needed."""
 
     def authorize(self, url: "URL", headers: dict[str, str]) -> None:
@@ -80,7 +80,7 @@ def plain_etag(etag: str | None) -> str | None:
     return (etag or "").removeprefix("W/").strip('"') or None
 
 
-def parse_listing(page: Page, prefix: Url, tag: str) -> ElementTree.Element:
+def parse_listing(page: Reply, prefix: Url, tag: str) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(page.body)
     except ElementTree.ParseError:

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urljoin
 from streamload.errors import StorageError
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials
-from streamload.storage.services.service import Get, Service, Stored
+from streamload.storage.services.service import Get, ListedObject, Service
 from streamload.storage.urls import Url
 
 if TYPE_CHECKING:
@@ -38,12 +38,12 @@ class Web(Service):
     def advice(self) -> str:
         return ""
 
-    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[Stored]:
+    async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
         found, folders = [], [prefix.path[: prefix.path.rfind("/") + 1]]
         while folders:
             for path in await self._links(get, prefix.at(folders.pop())):
                 if not path.endswith("/"):
-                    found.append(Stored(path))
+                    found.append(ListedObject(path))
                 elif recursive and unquote(path).startswith(unquote(prefix.path)) and path.count("/") < _DEEPEST:
                     folders.append(path)
         return found
