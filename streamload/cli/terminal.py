@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streamload.errors import FieldError, NotFoundError, StreamloadError
+from streamload.stats import log
 
 FAILED, MISTAKEN, INTERRUPTED = 1, 2, 130
 
@@ -30,7 +31,7 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[int] = ()) -> None:
-    table = Table(box=None, pad_edge=False, show_header=any(headings))
+    table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(Text(printable(heading)), justify="right" if index in right else "left", overflow="fold")
     for row in rows:
@@ -60,7 +61,7 @@ class _Warnings(logging.Handler):
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Turns what can go wrong in a command into a line and an exit code."""
-    log, handler = logging.getLogger("streamload"), _Warnings(logging.WARNING)
+    handler = _Warnings(logging.WARNING)
     log.addHandler(handler)
     try:
         yield

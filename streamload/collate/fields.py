@@ -54,8 +54,10 @@ class Fields:
                 name, len(self.block) - 1, f"it has {axes} axes, but had {earlier_axes} in earlier batches"
             )
         earlier = BFLOAT16 if kind == BFLOAT16.name else np.dtype(kind)
-        if given is not None or (self.floats is not None and is_floating(earlier)):
-            return dtype if given is not None else numpy_dtype(self.floats)
+        if given is not None:
+            return dtype
+        if self.floats is not None and is_floating(earlier):
+            return numpy_dtype(self.floats)
         if is_floating(dtype) and not is_floating(earlier):
             rows = enumerate(map(as_array, self.column(name).tolist()))
             row = next((row for row, array in rows if array is not None and (array % 1).any()), len(self.block) - 1)

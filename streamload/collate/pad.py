@@ -26,7 +26,7 @@ _BOOL = np.dtype(np.bool_)
 
 
 def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
-    """A field's arrays. With `numbers`, a single number counts as one step."""
+    """A field's arrays. With `numbers`, a single number counts as one element."""
     column = infer(fields.column(name))
     if isinstance(column, Objects):
         values = [np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value for value in column.values]

@@ -100,7 +100,7 @@ class Stack(Rule):
         values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
         def build(job: Job) -> dict[Key, list[Any]]:
-            if values is not None:  # Each row is one step of the column's array.
+            if values is not None:  # Each row is one element of the column's array.
                 spans = Ragged.from_spans(values, job.rows, np.ones_like(job.rows))
                 shapes = [(count, *spans.element_shape) for count in job.counts]
             else:

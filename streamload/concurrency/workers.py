@@ -18,6 +18,7 @@ from streamload.kernels.recycler import Recycler
 
 T = TypeVar("T")
 _Job: TypeAlias = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+_JOB_SECONDS = 0.004
 
 
 class EscapedError(Exception):
@@ -130,10 +131,10 @@ class JobSize:
     It follows the clock, so it may only decide how work is grouped, never what the work gives.
     """
 
-    def __init__(self, most: int, seconds: float = 0.004) -> None:
-        self.size, self._most, self._seconds = 1, most, seconds
+    def __init__(self, most: int) -> None:
+        self.size, self._most = 1, most
 
     def record(self, pieces: int, seconds: float) -> None:
         """Adjusts `size` to the time that a job of so many pieces took."""
-        fitting = self._seconds * pieces / seconds if seconds else math.inf
+        fitting = _JOB_SECONDS * pieces / seconds if seconds else math.inf
         self.size = int(max(1, min(fitting, 2 * self.size, self._most)))

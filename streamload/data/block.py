@@ -14,7 +14,8 @@ Key: TypeAlias = str | int
 Describe: TypeAlias = Callable[[Indices], str]
 """Names the row that one line of `Block.origin` stands for."""
 
-# The columns of `Block.origin`. PART tells apart the rows made from one stored row, LAP the repeats of a mix.
+# The columns of `Block.origin`. PART numbers the rows that a map or a window makes from one stored row, and
+# LAP the readings of a source within a mix.
 SOURCE, SHARD, ROW, PART, LAP = range(5)
 
 
@@ -112,8 +113,8 @@ class Block:
 
     def column(self, name: Key, describe: Describe) -> Column:
         """A field, or a dotted path into one."""
-        columns = self.by_field(describe).columns or {}
-        key = self.by_field(describe).key(name) if self.columns is None else self.key(name)
+        block = self.by_field(describe)
+        columns, key = block.columns or {}, block.key(name)
         if key in columns:
             return columns[key]
         for outer, column in columns.items():

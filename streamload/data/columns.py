@@ -46,11 +46,11 @@ def counting(start: int, stop: int) -> Indices:
     return _COUNTING[start:stop] if stop <= len(_COUNTING) else np.arange(start, stop)
 
 
-def ranges(starts: Indices, lengths: Indices, step: int = 1) -> Indices:
-    """The concatenation of `starts[i] + step * arange(lengths[i])`."""
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """The concatenation of `starts[i] + arange(lengths[i])`."""
     ends = np.cumsum(lengths)
-    index = np.repeat(starts - (ends - lengths) * step, lengths)
-    index += np.arange(0, len(index) * step, step)
+    index = np.repeat(starts - (ends - lengths), lengths)
+    index += np.arange(len(index))
     return index
 
 
@@ -91,7 +91,7 @@ class Fixed:
 class Ragged:
     """Arrays that differ in their first axis alone, as spans of a few shared arrays.
 
-    Row `i` is `lengths[i]` steps of `chunks[chunk[i]]`, `step` apart, from `starts[i]`. Spans may overlap.
+    Row `i` is `lengths[i]` elements of `chunks[chunk[i]]`, `stride` apart, from `starts[i]`. Spans may overlap.
     """
 
     chunks: list[Array]
@@ -160,9 +160,9 @@ class Ragged:
         return type(self)(chunks, self.chunk, self.starts, self.lengths, self.stride, self.plain, self.fixed)
 
     def views(self) -> list[Array]:
-        chunks, step = self.chunks, self.stride
+        chunks, stride = self.chunks, self.stride
         spans = zip(self.chunk.tolist(), self.starts.tolist(), self.lengths.tolist(), strict=True)
-        return [chunks[chunk][start : start + length * step : step] for chunk, start, length in spans]
+        return [chunks[chunk][start : start + length * stride : stride] for chunk, start, length in spans]
 
     def tolist(self) -> list[Any]:
         # Copies, since users' functions may write to a row or keep it.

@@ -12,9 +12,9 @@ from streamload.storage.file import Bytes, File
 _BEFORE_THE_END = math.nextafter(1.0, 0.0)
 
 
-def whole_stream(file: File, options: ReadOptions, rows: int | None = None) -> Unit:
+def whole_stream(file: File, options: ReadOptions) -> Unit:
     usual_window = 1 << 21
-    return Unit(rows, file.size, held=options.block_bytes + min(usual_window, 8 * file.size))
+    return Unit(None, file.size, held=options.block_bytes + min(usual_window, 8 * file.size))
 
 
 class Content:

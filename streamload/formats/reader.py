@@ -46,7 +46,7 @@ class ReadOptions:
     slices: tuple[int, int] | None = None
     """`(multiple, overlap)`: a shard that is one long sequence may come as several rows, a unit each.
 
-    With B a multiple of `multiple`, there are `max(1, (length - overlap) // B)` rows. Row k is steps `k * B` up to
+    With B a multiple of `multiple`, there are `max(1, (length - overlap) // B)` rows. Row k is elements `k * B` up to
     `(k + 1) * B + overlap`, and the last one runs to the end.
     """
 
@@ -69,7 +69,7 @@ class Chunk:
     end: float
     """The share of the unit that lies before the next chunk: of its rows if they are counted, else of its bytes.
 
-    It rises from chunk to chunk in about even steps, and is 1.0 for the last alone. Ranks and saved states refer
+    It rises from chunk to chunk about evenly, and is 1.0 for the last alone. Ranks and saved states refer
     to rows by it, so it depends on the shard's bytes and the options, and never on how the bytes arrived.
     """
     decode: Callable[[], Rows]

@@ -18,9 +18,9 @@ def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = N
 
     Args:
         slots: They must rise, and leave room for each span.
-        out: A contiguous array, whose axes after the first are those of the spans' steps.
+        out: A contiguous array, whose axes after the first are those of the spans' elements.
         fill: The value for all that no span covers. With None, that is left as it is.
-        mask: A bool for each step of `out`, which is set to whether a span covers it.
+        mask: A bool for each element of `out`, which is set to whether a span covers it.
 
     Raises:
         CastError: A value would change by more than rounding. Its index is the span's number.

@@ -22,9 +22,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamload.arguments import byte_size
+from streamload.stats import log
 from streamload.storage.file import Range
-
-logger = logging.getLogger("streamload")
 
 _LAYOUT = "streamload-v1"
 _OBJECT = re.compile(r"[0-9a-f]{32}")
@@ -150,7 +149,7 @@ class CacheFolder:
         try:
             with open(path, "rb") as file:
                 if file.readinto(whole) != size or zlib.crc32(whole) != int(path.name[-8:], 16):
-                    logger.warning("dropping a damaged file of the cache, %s", path)
+                    log.warning("dropping a damaged file of the cache, %s", path)
                     path.unlink()
                     return False
         except OSError:
@@ -173,7 +172,7 @@ class CacheFolder:
                     self._store(key, start, data, name)
             except OSError as error:
                 self._resting_until = time.monotonic() + _REST_SECONDS
-                logger.log(
+                log.log(
                     logging.DEBUG if self._warned else logging.WARNING,
                     "cannot write to the cache in %s, reading on without: %s",
                     self._root.parent,

@@ -45,7 +45,7 @@ class Target:
     shortcut: URL | None = None
     """Where the last redirects led. It is asked directly until it refuses."""
     version: str | None = None
-    """Told on the way there, by a store whose last hop has an ETag of its own."""
+    """The version that the store told in a redirect. It wins over the ETag of the host that serves the bytes."""
 
 
 class _AskAgainError(Exception):
@@ -75,7 +75,7 @@ class Client:
     def __init__(self, options: Options, tasks: StorageTasks) -> None:
         self._options, self._tasks = options, tasks
         self._slots = asyncio.Semaphore(options.connections)
-        self._connector, self._log = _Connector(), FaultLog()
+        self._connector, self._faults = _Connector(), FaultLog()
         self._http = aiohttp.ClientSession(
             connector=self._connector,
             auto_decompress=False,
@@ -110,7 +110,7 @@ class Client:
         progress: Callable[[], int] = int,
     ) -> T:
         """Sends a GET until `receive` has taken a reply to its end. Any progress resets the count of failures."""
-        attempts, recoveries = Attempts(target.name, self._options, self._log), 0
+        attempts, recoveries = Attempts(target.name, self._options, self._faults), 0
         while True:
             before = progress()
             try:

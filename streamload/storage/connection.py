@@ -1,12 +1,12 @@
 """Everything remote that one pass holds. Importing this imports aiohttp, so local data never does."""
 
 import asyncio
-import logging
 from functools import partial
 from typing import Self
 
 import anyio
 
+from streamload.stats import log
 from streamload.storage.cache import CacheFolder, CacheKey
 from streamload.storage.client import Client, Target
 from streamload.storage.download import Download
@@ -17,8 +17,6 @@ from streamload.storage.services.service import Service
 from streamload.storage.spool import Spools
 from streamload.storage.tasks import StorageTasks
 from streamload.storage.urls import Url
-
-logger = logging.getLogger("streamload")
 
 
 class Connection:
@@ -61,7 +59,7 @@ class Connection:
         key = identify()
         if cache and not key and size and not self._warned:
             self._warned = True
-            logger.warning("%s is not cached: without ETag or Last-Modified, a change would not show", entry.name)
+            log.warning("%s is not cached: without ETag or Last-Modified, a change would not show", entry.name)
         loader = RangeLoader(
             entry.name,
             size,

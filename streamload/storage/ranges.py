@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from streamload.storage.file import Range
 
-# A request and its reply's headers cost about as much as the free gap.
+# A gap of `_FREE_GAP` bytes costs about as much to read as the headers of another request and its reply.
 _FREE_GAP, _WIDEST_GAP = 1 << 11, 1 << 18
 
 

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 
 from streamload.errors import StorageError
+from streamload.stats import log
 from streamload.storage.options import Options
-
-logger = logging.getLogger("streamload")
 
 RETRIES = 30
 RETRIES_BEFORE_FIRST_REPLY = 7
@@ -55,8 +54,8 @@ class FaultLog:
 class Attempts:
     """The failures in a row of one request."""
 
-    def __init__(self, name: str, options: Options, log: FaultLog) -> None:
-        self._name, self._options, self._log = name, options, log
+    def __init__(self, name: str, options: Options, faults: FaultLog) -> None:
+        self._name, self._options, self._faults = name, options, faults
         self._failures = self._stalls = 0
 
     def _allowed(self, has_replied: bool) -> int:
@@ -83,7 +82,9 @@ class Attempts:
         pause = min(max(fault.wait, 0), _LONGEST_ASKED_PAUSE) + backoff * _jitter.uniform(0.5, 1)
         level = logging.DEBUG
         # In an outage every request fails, and one warning speaks for all.
-        if (self._failures > _QUIET_FAILURES or pause > _LONGEST_PAUSE) and time.monotonic() >= self._log.quiet_until:
-            level, self._log.quiet_until = logging.WARNING, time.monotonic() + _WARN_EVERY_SECONDS
-        logger.log(level, "reading %s: %s; trying again in %.2f s", self._name, fault, pause)
+        if (
+            self._failures > _QUIET_FAILURES or pause > _LONGEST_PAUSE
+        ) and time.monotonic() >= self._faults.quiet_until:
+            level, self._faults.quiet_until = logging.WARNING, time.monotonic() + _WARN_EVERY_SECONDS
+        log.log(level, "reading %s: %s; trying again in %.2f s", self._name, fault, pause)
         return pause

@@ -10,7 +10,7 @@ from io import BufferedRandom
 
 from streamload.errors import StorageError
 
-# The fewest covers the shards that are read side by side, however large they are.
+# The newest `_FEWEST_FILES` are kept however large they are, so as to cover the shards that are read side by side.
 _FEWEST_FILES, _MOST_FILES = 32, 128
 _MOST_BYTES = 8 << 30
 

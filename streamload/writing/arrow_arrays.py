@@ -1,4 +1,4 @@
-"""Samples as Arrow arrays, in layouts that `arrow_columns` reads back unchanged."""
+"""Samples as Arrow arrays, in layouts that `formats/arrow/columns.py` reads back unchanged."""
 
 from collections.abc import Mapping
 from itertools import chain

@@ -56,7 +56,7 @@ class NumberLayout:
     dtype: np.dtype[Any]
     element_shape: tuple[int, ...]
     ragged: bool
-    """A row is a list of any number of steps. Otherwise it is one step."""
+    """A row is a list of any number of elements. Otherwise it is one element."""
     plain: bool
 
     @classmethod
@@ -72,7 +72,7 @@ class NumberLayout:
         return cls(dtype, tuple(shape), ragged, b"plain" in hints)
 
     def column(self, data: Any, offsets: Indices | None) -> Column:
-        """From a buffer of values and, if the rows are ragged, their bounds in steps, which start at 0."""
+        """From a buffer of values and, if the rows are ragged, their bounds in elements, which start at 0."""
         values = np.frombuffer(data, self.dtype).reshape(-1, *self.element_shape)
         values = values if values.flags.aligned else values.copy()
         return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)

@@ -67,7 +67,7 @@ class MessageExtent:
 @dataclass(frozen=True, slots=True)
 class Footer:
     schema: bytes
-    """As the message that starts a stream."""
+    """The schema, in the form of the message that starts a stream."""
     dictionaries: list[MessageExtent]
     batches: list[MessageExtent]
 

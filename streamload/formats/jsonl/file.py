@@ -34,7 +34,7 @@ class _Lines:
     starts: Indices
     stops: Indices
     numbers: Indices
-    """As an editor counts them."""
+    """The line numbers in the file, from 1 and with blank lines counted."""
 
 
 class JsonlReader(FormatReader):

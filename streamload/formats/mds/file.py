@@ -31,7 +31,7 @@ class ListedShard:
     packed: str | None
     rows: int
     size: int
-    """Before compression."""
+    """Its bytes before compression."""
 
 
 def parse_index(name: str, data: bytes) -> list[ListedShard] | None:

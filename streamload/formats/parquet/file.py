@@ -36,7 +36,7 @@ class _SelectedGroup:
     rows: int
     decoded: int
     columns: dict[int, ColumnChunk]
-    """By leaf, of those asked for."""
+    """The column chunks that were asked for, by the index of their leaf in the schema."""
 
 
 class ParquetReader(FormatReader):

@@ -19,7 +19,7 @@ class ColumnChunk:
     physical_type: int
     values: int
     uncompressed: int
-    """Still in its encoding, such as a dictionary's."""
+    """Its bytes once decompressed, but still in its encoding, such as a dictionary's."""
     text_bytes: int
     """The size of its strings once decoded, or 0 where the writer did not say."""
     codec: int

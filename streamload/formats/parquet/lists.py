@@ -26,7 +26,7 @@ from streamload.kernels import extension, recycler
 from streamload.storage.file import Bytes
 
 _FEWEST_VALUES = 8192
-"""For fewer, pyarrow is done before this module's Python has begun."""
+"""For a column chunk with fewer values, pyarrow is faster than this module's Python overhead."""
 _MOST_LISTS_IN_A_PAGE = 1 << 24
 _EMPTY = -1
 """Stands in place of the repetition level 0 for a row without values."""

@@ -61,15 +61,13 @@ class TarReader(FormatReader):
             if (count := len(samples.keys) - 1) > 0:
                 # Headers that give a long name come before their member, so the cut is after the previous one.
                 last = np.searchsorted(samples.sample, count) - 1
-                end = int(samples.starts[last] + samples.sizes[last] + BLOCK - 1) // BLOCK * BLOCK
-                return np.frombuffer(content.take(end), np.uint8), samples.head(count)
+                return _take_blocks(content, samples.starts[last] + samples.sizes[last]), samples.head(count)
             what = f"sample {samples.keys[0]!r}" if samples.keys else "a member"
             check_size(
                 self._name, what, max(size, int(samples.sizes.sum()), position - _PASSED_OVER), self._options.limits
             )
             if not samples.keys and len(seen.starts) > 1:  # nothing but files that are passed over
-                end = int(seen.starts[-2] + seen.sizes[-2] + BLOCK - 1) // BLOCK * BLOCK
-                return np.frombuffer(content.take(end), np.uint8), samples
+                return _take_blocks(content, seen.starts[-2] + seen.sizes[-2]), samples
             reach = position + max(self._options.block_bytes // 4, BLOCK * len(found))
 
     def _decode(self, data: Array, samples: Samples, first: int) -> Rows:
@@ -105,6 +103,11 @@ class TarReader(FormatReader):
             except tar_fields.FAILURES as error:
                 bad.report(row, f"member {samples.keys[row] + '.' + name!r}", error)
         return Objects(values)
+
+
+def _take_blocks(content: Content, size: int) -> Array:
+    """Takes so many bytes, and the padding that fills their last tar block."""
+    return np.frombuffer(content.take(int(size + BLOCK - 1) // BLOCK * BLOCK), np.uint8)
 
 
 def _integers(data: Array, starts: Indices, sizes: Indices) -> Fixed | None:

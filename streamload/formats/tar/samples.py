@@ -13,7 +13,7 @@ class Samples:
     keys: list[str]
     fields: list[str]
     sample: Indices
-    """This and the following have an entry for each member."""
+    """For each member, the index of its key. `field`, `starts` and `sizes` also have an entry for each member."""
     field: Indices
     starts: Indices
     sizes: Indices

@@ -120,13 +120,17 @@ def _integer_type(lowest: int, highest: int) -> FieldType:
     return _LONG if lowest >= -(2**63) and highest < 2**63 else _JSON
 
 
+def _list_of(member: FieldType) -> FieldType:
+    return FieldType("list", members=(("", member),))
+
+
 def _frozen_list(values: list[Any] | tuple[Any, ...]) -> tuple[list[Any], FieldType, int]:
     if (kinds := set(map(type, values))) in ({int}, {float}):
         member = _FLOAT if float in kinds else _integer_type(min(values), max(values))
-        return list(values), FieldType("list", members=(("", member),)), 4 + 8 * len(values)
+        return list(values), _list_of(member), 4 + 8 * len(values)
     members = list(map(frozen, values))
     member = reduce(merged, (each[1] for each in members), NULL)
-    return [each[0] for each in members], FieldType("list", members=(("", member),)), 4 + sum(m[2] for m in members)
+    return [each[0] for each in members], _list_of(member), 4 + sum(m[2] for m in members)
 
 
 def _as_list(kind: FieldType) -> FieldType:
@@ -135,7 +139,7 @@ def _as_list(kind: FieldType) -> FieldType:
     member = replace(kind, shape=(None, *kind.shape[2:]) if len(kind.shape) > 1 else ())
     if not member.shape:
         member = {"int64": _LONG, "float64": _FLOAT, "bool": _BOOL}.get(kind.dtype, member)
-    return FieldType("list", members=(("", member),))
+    return _list_of(member)
 
 
 def merged(old: FieldType, new: FieldType) -> FieldType:

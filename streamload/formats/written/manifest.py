@@ -24,7 +24,7 @@ class Record:
     spans: list[int]
     """The lengths of the consecutive parts of the file that have a checksum each."""
     checksums: str
-    """Those of all spans, joined."""
+    """The checksums of all spans, joined into one string."""
     batches: list[tuple[int, int]] = field(default_factory=list)
     """For Arrow, the rows and decoded bytes of each record batch."""
     types: dict[str, Any] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Credentials that stay fresh through a run of weeks."""
 
 import importlib
-import logging
 import math
 import threading
 import time
@@ -9,9 +8,8 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from streamload.errors import StorageError
+from streamload.stats import log
 from streamload.storage.retry import TransientError
-
-logger = logging.getLogger("streamload")
 
 T = TypeVar("T")
 
@@ -71,5 +69,5 @@ class Credentials(Generic[T]):
                 raise StorageError(f"cannot read {name}: {reason}; log in, or pass credentials or anonymous=True")
             if refused:
                 raise TransientError(reason)
-            logger.warning("reading %s: %s; going on with the last ones", name, reason)
+            log.warning("reading %s: %s; going on with the last ones", name, reason)
             self._due_at = time.monotonic() + _ASK_EVERY_SECONDS
