@@ -21,6 +21,7 @@ def optional_integer(name: str, value: object, minimum: int = 1) -> int | None:
 
 
 def number(name: str, value: object, *, allow_zero: bool = False) -> float:
+    """Checks that the value is a finite number above zero, or zero too with `allow_zero`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     result = float(value)
@@ -52,6 +53,7 @@ def byte_size(name: str, value: object) -> int:
 
 
 def fields(name: str, value: str | int | Sequence[str | int]) -> tuple[str | int, ...]:
+    """Checks one field's name or a list of them, and gives them as a tuple."""
     names = tuple(value) if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(each, str | int) and not isinstance(each, bool) for each in names):
         raise TypeError(f"{name} must be a field or a list of fields, not {value!r}")

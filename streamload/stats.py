@@ -67,6 +67,8 @@ class Stats:
 
 
 class _Stopwatch:
+    """Adds the time spent inside a `with` block to one stage's busy time."""
+
     # It runs for every block, and a class costs a third of what `contextmanager` does.
     def __init__(self, counters: "Counters", stage: str) -> None:
         self._counters, self._stage = counters, stage
@@ -98,11 +100,13 @@ class Counters:
         return self._counts[name]
 
     def skip(self, messages: list[str]) -> None:
+        """Counts and logs what `on_error="skip"` passed over."""
         self.add("skipped", len(messages))
         for message in messages:
             log.warning("skipped: %s", message)
 
     def spend(self, stage: str, seconds: float) -> None:
+        """Adds to a stage's busy time."""
         with self._lock:
             self._busy[stage] += seconds
 

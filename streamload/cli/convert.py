@@ -35,6 +35,7 @@ def _read(scan: Scan, skip: bool, skipped: list[str]) -> Generator[tuple[int, di
 
 
 def _write(writer: Writer, stream: Iterator[tuple[int, dict[str, Any]]]) -> None:
+    """Writes the samples, and starts a new shard where those of the next input shard have other types."""
     retyped = 0
     for shard, sample in stream:
         try:

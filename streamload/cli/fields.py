@@ -29,6 +29,8 @@ def _type(value: Any) -> str:
 
 @dataclass
 class Field:
+    """The types and lengths of one field's values, collected block by block."""
+
     types: Counter[str] = field(default_factory=Counter)
     lengths: list[Indices] = field(default_factory=list)
     paddable: bool = False
@@ -48,6 +50,7 @@ class Field:
             self.paddable |= any(isinstance(value, list | np.ndarray) for value in sized)
 
     def report(self, rows: int, batch_size: int) -> dict[str, Any]:
+        """The field's entry in the report, given how many rows were read in all."""
         kinds = [kind for kind, _ in self.types.most_common() if kind != "null"]
         if any(kind.startswith("list of") for kind in kinds):
             kinds = [kind for kind in kinds if kind != "list"]  # those were empty
@@ -61,12 +64,14 @@ class Field:
 
 
 def _padding(lengths: Indices, batch_size: int) -> float:
+    """The share of padding if rows of these lengths are batched in this order."""
     starts = np.arange(0, len(lengths), batch_size)
     elements = int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
     return 1 - int(lengths.sum()) / elements if elements else 0.0
 
 
 def _describe(lengths: Indices, batch_size: int) -> dict[str, Any]:
+    """Statistics and a histogram of the lengths, with the padding that they need shuffled and sorted."""
     low, high = int(lengths.min()), int(lengths.max())
     # Lengths usually have a long tail, which even bins would squeeze into one bar.
     space = np.geomspace if high > 20 * max(low, 1) else np.linspace

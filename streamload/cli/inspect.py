@@ -40,6 +40,7 @@ class _Survey:
         return not self._everything and self._bytes_read >= _READ_BYTES
 
     def visit(self, index: int) -> None:
+        """Reads a shard, or only learns its rows and size once enough has been read."""
         shard = self._scan.shards[index]
         if not self._has_enough:
             opened = self._scan.open(shard)
@@ -52,6 +53,7 @@ class _Survey:
                 self.sizes[index] = self._scan.file(shard.entry).size
 
     def _read(self, opened: OpenShard, known: int | None) -> float:
+        """Reads as much of a shard as is wanted, and gives its number of rows, which may be an estimate."""
         count = 0
         with closing(self._scan.blocks(opened)) as blocks:
             for rows, share in blocks:
@@ -74,6 +76,7 @@ class _Survey:
             self.fields[name].add(column)
 
     def totals(self) -> dict[str, Any]:
+        """The rows and bytes of all shards, estimated for those that were not counted."""
         known = [size for size in self.sizes if size is not None]
         sizes = [sum(known) / len(known) if size is None else size for size in self.sizes]
         pairs = [(rows, size) for rows, size in zip(self.rows, sizes, strict=True) if rows is not None]

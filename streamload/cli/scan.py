@@ -20,12 +20,14 @@ from streamload.storage.store import Session, Store
 
 @dataclass(frozen=True, slots=True)
 class OpenShard:
+    """A shard's reader, with the file that it reads."""
+
     reader: FormatReader
     file: File
 
     @property
     def sequence_length(self) -> int | None:
-        """Where the shard is one long sequence."""
+        """The number of elements if the shard is one long sequence, and None otherwise."""
         return self.reader.sequence_length if isinstance(self.reader, FlatArrayReader) else None
 
     @property
@@ -37,6 +39,8 @@ class OpenShard:
 
 
 class Scan:
+    """Opens and decodes shards with blocking calls, while an event loop on another thread serves the store."""
+
     def __init__(self, shards: list[Shard], options: ReadOptions, session: Session, loop: asyncio.AbstractEventLoop):
         self.shards, self._options, self._session, self._loop = shards, options, session, loop
         self._seen: dict[str, None] = {}
@@ -61,7 +65,7 @@ class Scan:
             done += unit.size
 
     def check_columns(self) -> None:
-        """A format without a schema cannot tell at once that a column does not exist."""
+        """Raises if no row so far had a column that was asked for. Formats without a schema cannot tell earlier."""
         if missing := [name for name in self._options.columns or () if name not in self._seen]:
             raise FieldError(f"no row has the column {missing[0]!r}; `streamload inspect` without --columns lists them")
 
@@ -76,7 +80,7 @@ def samples(rows: Rows) -> list[dict[str, Any]]:
 
 @contextmanager
 def scanning(source: ReadArguments, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
-    """With `slices`, a shard that is one long sequence comes in parts."""
+    """Finds the shards and connects to their store. With `slices`, one long sequence comes as several rows."""
     store = Store(source.storage, source.cache)
     shards = discover(source.paths, store, source.format)
     options = ReadOptions(

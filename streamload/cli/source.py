@@ -15,7 +15,7 @@ from streamload.formats.reader import Limits
 
 @dataclass(frozen=True, kw_only=True)
 class ReadArguments:
-    """The arguments of `read`."""
+    """The arguments of `read`, as the command line gave them."""
 
     paths: tuple[str, ...]
     format: str | None
@@ -27,6 +27,7 @@ class ReadArguments:
 
 
 def _settings(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Parses an option's KEY=VALUE pairs. A value is read as JSON if it can be, and as text otherwise."""
     settings = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -47,7 +48,7 @@ def _limits(pairs: tuple[str, ...]) -> Limits:
 
 
 def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a command's function, which gets a `ReadArguments` and `as_json` before its own options."""
+    """Adds the shared options to a command, whose function then gets `ReadArguments` and `as_json` first."""
     parameters = [
         click.argument("paths", metavar="PATH...", nargs=-1, required=True),
         click.option(

@@ -19,6 +19,7 @@ FAILED, MISTAKEN, INTERRUPTED = 1, 2, 130
 
 
 def printable(value: object) -> str:
+    """The value as text, with control characters escaped."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
 
 
@@ -40,6 +41,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, ri
 
 
 def counted(count: int, noun: str) -> str:
+    """A number with its noun, such as "1 row" or "1,024 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -54,6 +56,8 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 
 class _Warnings(logging.Handler):
+    """Prints the package's log records on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), err=True)
 

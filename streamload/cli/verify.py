@@ -18,6 +18,8 @@ _LISTED = 5
 
 @dataclass
 class _Finding:
+    """What reading one shard showed: its rows and its errors."""
+
     shard: str
     rows: int = 0
     bad_samples: int = 0
@@ -25,6 +27,7 @@ class _Finding:
 
 
 def _check(scan: Scan, shard: Shard, advance: Callable[[float], None], before: int) -> _Finding:
+    """Reads a whole shard, and notes what is wrong with it. `before` is the number of shards checked already."""
     finding = _Finding(shard.entry.name)
     try:
         opened = scan.open(shard)

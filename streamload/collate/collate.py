@@ -23,6 +23,7 @@ Assembler: TypeAlias = Callable[[Job], list[Any]]
 
 
 def _checked(rules: Mapping[Key, Any]) -> Rules:
+    """Checks a user's rules at every depth, and wraps each plain function as a rule."""
     if not isinstance(rules, Mapping):
         raise TypeError(f"fields must be a dict from field to rule, not {rules!r}")
     checked: Rules = {}
@@ -98,6 +99,7 @@ class Collate:
 
 
 def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
+    """Turns each field's list of values into a list of batches, which have the samples' form, such as a dict."""
     rows = zip(*outputs.values(), strict=True) if outputs else [()] * count
     if form is dict:
         return list(map(dict, map(zip, repeat(tuple(outputs)), rows)))
@@ -109,6 +111,7 @@ def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list
 
 
 def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
+    """Binds a rule to each field at one level of nesting. It gives their joint builder and the samples' form."""
     block = fields.block.by_field(fields.describe)
     columns, rules = dict(block.columns or {}), {block.key(name): rule for name, rule in rules.items()}
     for path in [name for name in rules if isinstance(name, str) and name not in columns]:
@@ -157,6 +160,7 @@ def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]
 
 
 def _bind_default(name: Key, fields: Fields) -> Builder:
+    """Binds a field that has no rule: as a list, a nested structure, a stack or a padded tensor."""
     column, earlier = fields.column(name), fields.layout.get(fields.path(name))
     if earlier == LIST:
         return List().bind(name, fields)

@@ -26,7 +26,7 @@ def widened(stored: np.dtype[Any], floats: torch.dtype | None) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Fields:
-    """One level of the samples' structure."""
+    """The fields of a pool at one level of nesting, with what it takes to choose dtypes and word errors."""
 
     block: Block
     describe: Describe

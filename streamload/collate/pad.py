@@ -125,6 +125,7 @@ class Pad(Rule):
     def _bind_spans(
         self, name: Key, fields: Fields, stored: np.dtype[Any], element_shape: Shape, select: Callable[[Job], Ragged]
     ) -> Builder:
+        """The builder for rows that are ragged in their first axis alone. It pads a whole job in one copy."""
         dtype = self.padded_dtype(name, fields, stored, 1 + len(element_shape))
 
         def build(job: Job) -> dict[Key, list[Any]]:
@@ -144,6 +145,7 @@ class Pad(Rule):
         return build
 
     def _bind_axes(self, name: Key, fields: Fields, values: list[Any]) -> Builder:
+        """The builder for rows that are ragged in other axes, or in several. It pads them one by one."""
         arrays = as_arrays([_rectangular(value, self.value) for value in values] if self.axes == (0, 1) else values)
         if arrays is None or len({array.ndim for array in arrays}) > 1:
             fields.refuse(name, Objects(values), tuple(range(64)))
@@ -200,6 +202,7 @@ class Pad(Rule):
         lengths: Indices,
         widths: Indices,
     ) -> dict[Key, list[Any]]:
+        """Sends the padded field, and gives it with the mask and the lengths where those are asked for."""
         outputs: dict[Key, list[Any]] = {name: _send(job, buffer, shapes)}
         if self.mask and mask:
             outputs[self.mask] = _send(job, mask, _mask_shapes(job, widths))
@@ -209,6 +212,7 @@ class Pad(Rule):
         return outputs
 
     def _axes_mask(self, job: Job, lengths: Indices, widths: Indices, holes: dict[int, Array]) -> Buffer:
+        """The mask for `_bind_axes`. `holes` has the masks of the rows whose own members differ in length."""
         shapes = _mask_shapes(job, widths)
         buffer = _buffer(job, (sum(map(math.prod, shapes)),), _BOOL)
         buffer.array[:] = False
@@ -267,6 +271,7 @@ def _views(array: Array, shapes: list[Shape]) -> list[Array]:
 
 
 def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> list[Any]:
+    """Cuts the buffer into batches and sends them, with their first two axes swapped unless `batch_first`."""
     if job.batch_first:
         return job.delivery.send(buffer, shapes)
     transposed = job.delivery.buffer(buffer.array.shape, buffer.array.dtype)

@@ -34,10 +34,12 @@ class Job:
     batch_first: bool = True
 
     def split(self, values: list[Any]) -> list[list[Any]]:
+        """Cuts a list with a value for each row into a list for each batch."""
         return [values[start:stop] for start, stop in pairwise(self.bounds)]
 
     @cached_property
     def bounds(self) -> list[int]:
+        """Where each batch starts in `rows`, followed by where the last one ends."""
         return np.cumsum([0, *self.counts]).tolist()  # type: ignore[no-any-return]
 
     @cached_property
@@ -66,6 +68,8 @@ Builder: TypeAlias = Callable[[Job], dict[Key, list[Any]]]
 
 
 class Rule(ABC):
+    """How one field of the samples becomes a field of the batch."""
+
     dtype: torch.dtype | None = None
 
     @abstractmethod
@@ -156,6 +160,7 @@ class Function(Rule):
 
 
 def call_on_batches(function: Callable[[list[Any]], Any], what: str, job: Job, fields: Fields) -> list[Any]:
+    """Calls a user's function on each batch's samples and sends the results. `what` names it in errors."""
     results = []
     for samples, first in zip(job.samples, job.bounds, strict=False):
         try:

@@ -83,7 +83,7 @@ class Processes:
 
 
 class _ByValue:
-    """Unpickles as the function, whichever pickler loky is set to use."""
+    """Wraps a function so that it is pickled by value, whichever pickler loky is set to use."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._pickled = function, cloudpickle.dumps(function)

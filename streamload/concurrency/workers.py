@@ -96,6 +96,7 @@ class Workers:
             pass
 
     def _do_next(self) -> bool:
+        """Waits for a job and runs it. It returns False once the thread should end."""
         # A method of its own, so that an idle thread holds no rows.
         self._tickets.get()
         if self._stopped:

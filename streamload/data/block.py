@@ -20,6 +20,7 @@ SOURCE, SHARD, ROW, PART, LAP = range(5)
 
 
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
+    """The `Block.origin` of these rows of one shard."""
     origin = np.array([[source, shard, 0, 0, lap]], np.int64).repeat(len(rows), axis=0)
     origin[:, ROW] = rows
     return origin
@@ -27,6 +28,8 @@ def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
 
 @dataclass(slots=True)
 class Block:
+    """Decoded rows, held either as `columns` or as `samples`. `origin` tells where each came from."""
+
     origin: Indices
     columns: dict[Key, Column] | None = None
     samples: list[Any] | None = None
@@ -45,7 +48,7 @@ class Block:
 
     @property
     def spanned_bytes(self) -> int:
-        """About what batches of all the rows take."""
+        """About how many bytes the rows take once copied out, which counts overlapping windows in full."""
         ragged = [column for column in (self.columns or {}).values() if isinstance(column, Ragged)]
         return self.nbytes + sum(column.spanned_bytes - column.nbytes for column in ragged)
 
@@ -56,11 +59,11 @@ class Block:
         return replace(self, origin=self.origin[rows], samples=Objects(self.to_samples()).take(rows).values)
 
     def trimmed(self) -> Self:
-        """Without the stretches of shared arrays that lie outside these rows. Copies nothing."""
+        """The same rows, without the stretches of shared arrays that lie outside them. It copies nothing."""
         return self._with_columns(_trim)
 
     def compacted(self) -> Self:
-        """With a copy of its own rows, so that the arrays they were part of can go."""
+        """The same rows in memory of their own, so that the arrays they were part of can be freed."""
         return self._with_columns(compact)
 
     def _with_columns(self, change: Callable[[Column], Column]) -> Self:
@@ -112,7 +115,7 @@ class Block:
         return names.index(name) if name in names else name
 
     def column(self, name: Key, describe: Describe) -> Column:
-        """A field, or a dotted path into one."""
+        """The values of a field, or of a dotted path into one."""
         block = self.by_field(describe)
         columns, key = block.columns or {}, block.key(name)
         if key in columns:
@@ -137,6 +140,7 @@ def _form(kind: type) -> type | None:
 
 
 def _outline(sample: Any) -> str:
+    """Describes a sample's form for an error, such as "a tuple of 3"."""
     form = _form(type(sample))
     return "a bare value" if form is None else f"a tuple of {len(sample)}" if form is tuple else f"a {form.__name__}"
 

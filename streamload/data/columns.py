@@ -26,6 +26,8 @@ _PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
 class _Missing(Enum):
+    """The type of `MISSING`. As an enum, it stays the same object when it is pickled."""
+
     MISSING = "missing"
 
 
@@ -42,7 +44,7 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
 
 
 def counting(start: int, stop: int) -> Indices:
-    """Like `np.arange`, but maybe read-only. That lets go of the GIL even for one number, and then waits for it."""
+    """Like `np.arange`, but the result may be read-only. It spares numpy's release of the GIL, and the wait for it."""
     return _COUNTING[start:stop] if stop <= len(_COUNTING) else np.arange(start, stop)
 
 
@@ -82,6 +84,7 @@ class Fixed:
         return list(self.values.copy())
 
     def ragged(self) -> "Ragged":
+        """The same rows as a `Ragged` column. They must have at least one axis."""
         rows, length, *rest = self.values.shape
         flat = self.values.reshape(rows * length, *rest)
         return replace(Ragged.from_offsets(flat, np.arange(rows + 1) * length), plain=self.plain, fixed=True)
@@ -160,6 +163,7 @@ class Ragged:
         return type(self)(chunks, self.chunk, self.starts, self.lengths, self.stride, self.plain, self.fixed)
 
     def views(self) -> list[Array]:
+        """Each row as a view of the shared arrays."""
         chunks, stride = self.chunks, self.stride
         spans = zip(self.chunk.tolist(), self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [chunks[chunk][start : start + length * stride : stride] for chunk, start, length in spans]
@@ -198,6 +202,7 @@ Column: TypeAlias = Fixed | Ragged | Objects
 
 
 def _size(value: Any) -> int:
+    """Estimates a Python value's bytes in memory, with the same result on every machine."""
     if isinstance(value, str | bytes):
         return OBJECT_BYTES + len(value)
     if isinstance(value, list | tuple):
@@ -217,6 +222,7 @@ def _size(value: Any) -> int:
 
 
 def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
+    """The dtype to which numpy promotes these. Among others, bfloat16 counts as float32."""
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))

@@ -40,7 +40,7 @@ def _length(value: Any) -> Any:
 
 
 def lengths(block: Block, by: By, describe: Describe) -> Array:
-    """Of a sequence, or a number that is itself a length."""
+    """Each row's length: that of its sequence, or the value itself where that is a number."""
     if not len(block):
         return np.empty(0, np.int64)
     column = _values(block, by, describe)

@@ -39,11 +39,12 @@ _HELD_OUTPUTS = 4
 
 
 def named_codec(name: str) -> str | None:
+    """The compression that a file's suffix stands for, if any."""
     return SUFFIXES.get(name.rpartition(".")[2].lower())
 
 
 class _StoredBytes:
-    """Stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
+    """Gives a file's stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
 
     def __init__(self, pieces: Iterator[Bytes], position: int = 0) -> None:
         self._pieces, self._held, self.position = pieces, memoryview(b""), position
@@ -98,12 +99,13 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
 
 
 def plain_bursts(file: File, start: int, options: ReadOptions) -> Generator[Burst, None, None]:
-    """The rest of a file that is not compressed."""
+    """The bytes of a file that is not compressed, from `start` on."""
     with closing(file.stream(start)) as pieces:
         yield from _plain(_StoredBytes(pieces, start), _step(options))
 
 
 def _step(options: ReadOptions) -> int:
+    """How many stored bytes to take at a time."""
     return min(max(options.block_bytes // 16, 1 << 14), 1 << 18)
 
 
@@ -160,6 +162,7 @@ class _Gzip:
 
 
 def _frames(stored: _StoredBytes, codec: str, step: int, name: str, options: ReadOptions) -> Iterator[Burst]:
+    """Decompresses one frame after another, for every codec but zstd."""
     decompressors: dict[str, Callable[[], Any]] = {
         "gzip": _Gzip,
         "bz2": bz2.BZ2Decompressor,

@@ -13,12 +13,13 @@ _BEFORE_THE_END = math.nextafter(1.0, 0.0)
 
 
 def whole_stream(file: File, options: ReadOptions) -> Unit:
+    """The single unit of a shard that can only be read from its start."""
     usual_window = 1 << 21
     return Unit(None, file.size, held=options.block_bytes + min(usual_window, 8 * file.size))
 
 
 class Content:
-    """`buffer[start:]` is what has been decompressed and not yet taken."""
+    """A buffer over a file's decompressed bytes. `buffer[start:]` is ready and not yet taken."""
 
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.buffer, self.start = b"", 0

@@ -31,6 +31,7 @@ def damaged(name: str, cause: object) -> ShardError:
 
 
 def refuse_pointer(name: str, head: Bytes) -> None:
+    """Raises if the file is a Git LFS pointer in place of the data."""
     if head[:23] == b"version https://git-lfs":
         raise ShardError(f"{name} is a Git LFS pointer and holds no data; fetch it with `git lfs pull`")
 
@@ -77,6 +78,7 @@ class BadSamples:
         """By the sample's place in its chunk."""
 
     def report(self, row: int, where: str, cause: object) -> None:
+        """Raises for a bad sample, or notes it for skipping. `where` names it in the message."""
         message = f"{self._name}, {where}: {cause}"
         if not self._skip:
             raise ShardError(message) from None

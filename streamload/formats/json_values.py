@@ -16,7 +16,7 @@ _LONG_INTEGER = re.compile(rb"(?<![\d.])\d{%d}" % LONG_INTEGER)
 
 
 def parse_exactly(text: str, limits: Limits) -> Any:
-    """Also takes what Python writes and orjson refuses: NaN, Infinity, long integers and lone surrogates."""
+    """Parses with Python's `json`, which unlike orjson keeps NaN, Infinity, long integers and lone surrogates."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -27,6 +27,7 @@ def parse_exactly(text: str, limits: Limits) -> Any:
 
 
 def parse(data: Bytes, limits: Limits) -> Any:
+    """Parses with orjson where that is exact, and checks the depth of nesting."""
     data = bytes(data)
     try:
         value = parse_exactly(data.decode("utf-8-sig"), limits) if _LONG_INTEGER.search(data) else orjson.loads(data)

@@ -23,6 +23,8 @@ _SIMPLE = re.compile(rb"\{'descr': '([<>|=]\w+)', 'fortran_order': (False|True),
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """What a `.npy` header tells about its array. `size` is the header's own length in bytes."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     fortran: bool
@@ -34,7 +36,7 @@ class Header:
 
 
 def header_size(data: Bytes) -> int:
-    """From the first twelve bytes."""
+    """The length of a `.npy` header, from its first twelve bytes."""
     if data[:6] != MAGIC or len(data) < 12 or data[6] not in (1, 2, 3):
         raise ValueError("it does not start as a .npy array does")
     start = 10 if data[6] == 1 else 12
@@ -75,12 +77,12 @@ _usual_header = lru_cache(maxsize=4096)(parse_header)
 
 
 def native(array: Array) -> Array:
-    """In C order, in this machine's byte order and aligned; the array itself where it is all that."""
+    """The array in C order, aligned and in this machine's byte order. It is copied only if it must be."""
     return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
 
 
 def parse_array(data: Bytes) -> Array:
-    """A view of `data` where possible."""
+    """Decodes one `.npy` array, as a view of `data` where possible."""
     header = parse_header(data)
     if header.dtype.hasobject:
         raise ValueError("it is an array of pickled objects; read with allow_pickle=True if you trust it")

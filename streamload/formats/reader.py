@@ -34,6 +34,8 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
+    """Which columns a format reads, how it cuts them into chunks, and what it allows."""
+
     columns: tuple[str, ...] | None = None
     block_bytes: int = 4_000_000
     """About how many decoded bytes a chunk should have. It can be as low as 256."""
@@ -97,6 +99,8 @@ class Unit:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """A stored file that has been found but not opened, with the class that reads it."""
+
     entry: Entry
     reader: "type[FormatReader]"
     rows: int | None = None

@@ -14,7 +14,7 @@ TAIL = 1 << 13
 
 
 def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
-    """Sorted, with ranges that lie at most `gap` apart joined."""
+    """The ranges in order, with those joined that lie at most `gap` apart."""
     result: list[Range] = []
     for start, stop in sorted(each for each in ranges if each[1] > each[0]):
         if result and start <= result[-1][1] + gap:
@@ -25,10 +25,12 @@ def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
 
 
 def is_single(decoded: int, rows: int, options: ReadOptions) -> bool:
+    """Whether a unit of so many decoded bytes and rows is small enough to be one chunk."""
     return rows <= 1 or decoded <= 3 * options.block_bytes
 
 
 def rows_per_chunk(decoded: int, rows: int, options: ReadOptions) -> int:
+    """How many rows make a chunk, if a unit of so many decoded bytes and rows is cut evenly."""
     chunks = max(1, round(decoded / options.block_bytes))
     return max(1, -(-rows // chunks))
 

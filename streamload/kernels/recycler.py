@@ -50,10 +50,11 @@ class Recycler:
         self._lent_bytes = self._idle_bytes = self._most_lent_bytes = 0
 
     def serve_this_thread(self) -> None:
+        """Makes `empty` take its buffers from this recycler on the calling thread."""
         _thread.recycler = self
 
     def lend(self, size: int) -> Array:
-        """At least so many bytes, with any content."""
+        """A buffer of at least so many bytes, with any content. It comes back once nothing refers to it."""
         with self._lock:
             while self._returned:
                 buffer = self._lent.pop(self._returned.popleft())
@@ -71,6 +72,7 @@ class Recycler:
         return np.asarray(loan)
 
     def _take(self, size: int) -> Array:
+        """The smallest idle buffer that fits without much waste, or else a new one."""
         best = bisect_left(self._idle, size, key=len)
         if best == len(self._idle) or len(self._idle[best]) > 2 * size:
             return np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind too.

@@ -8,6 +8,7 @@ from aiohttp.client_proto import ResponseHandler
 
 
 async def pieces_of(response: ClientResponse) -> AsyncGenerator[bytes, None]:
+    """The body in the pieces in which it arrives."""
     content = response.content
     try:
         async for data, _ in content.iter_chunks():
@@ -45,7 +46,7 @@ async def receive_into(response: ClientResponse, out: memoryview, advance: Calla
 
 
 class _Receiver(asyncio.BufferedProtocol):
-    """Stands in for aiohttp's handler during one body. That still reports stalls and breaks, and pools the socket."""
+    """Takes one body in place of aiohttp's handler, which still reports stalls and breaks, and pools the socket."""
 
     def __init__(
         self,
@@ -70,6 +71,7 @@ class _Receiver(asyncio.BufferedProtocol):
             self._transport.resume_reading()
 
     def hand_back(self) -> None:
+        """Returns the socket to aiohttp's handler."""
         if self._active:
             self._active = False
             self._switch_to(self._handler)

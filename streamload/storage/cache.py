@@ -62,10 +62,13 @@ class Cache:
 
 
 def object_key(identity: str) -> str:
+    """The name of an object's folder in the cache."""
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 class CacheKey(NamedTuple):
+    """Names one version of one object in the cache: its folder, and the start of its files' names."""
+
     folder: str
     version: str
 
@@ -75,6 +78,7 @@ class CacheKey(NamedTuple):
 
 
 def _extents(folder: Path, version: str = "") -> list[tuple[int, int, str]]:
+    """The start, stop and file name of each cached range in an object's folder, in order."""
     try:
         matches = map(_EXTENT.fullmatch, os.listdir(folder))
     except OSError:
@@ -132,6 +136,7 @@ class CacheFolder:
         return [gap for low, high in gaps for gap in self._copy(key, low, out[low - start : high - start])]
 
     def _copy(self, key: CacheKey, start: int, out: memoryview) -> list[Range]:
+        """Copies from the ranges that were last seen on disk, and returns the gaps between them."""
         position, stop, gaps = start, start + len(out), []
         extents = self._known.get(key, [])
         for low, high, name in extents[: bisect_right(extents, (stop,))]:
@@ -145,6 +150,7 @@ class CacheFolder:
         return [*gaps, (position, stop)] if position < stop else gaps
 
     def _load(self, path: Path, size: int, offset: int, out: memoryview) -> bool:
+        """Fills `out` from one file. It returns False if that is gone or damaged, and deletes a damaged one."""
         whole = out if size == len(out) else memoryview(bytearray(size))
         try:
             with open(path, "rb") as file:
@@ -181,6 +187,7 @@ class CacheFolder:
                 self._warned = True
 
     def _store(self, key: CacheKey, start: int, data: memoryview, name: str) -> None:
+        """Writes one range, cut to the room that can be made. The caller holds both locks."""
         folder, incoming = self._root / key.folder, self._root / "incoming"
         if (folder / name).exists():
             return
@@ -209,6 +216,7 @@ class CacheFolder:
             raise
 
     def _make_room(self, used: int, limit: int, needed: int) -> int:
+        """Evicts objects until `needed` bytes fit or no more may go, and returns the bytes in use."""
         if self._victims is None:
             used = self._count()
             self._victims = sorted(self._folders(), key=lambda folder: (self._is_stale(folder), -_last_use(folder)))
@@ -222,6 +230,7 @@ class CacheFolder:
         return folder.name not in self._wanted and _last_use(folder) < cutoff
 
     def _evict(self, folder: Path, spare: str | None = None) -> int:
+        """Deletes an object's ranges, except those of the version `spare`, and returns the bytes freed."""
         freed = 0
         for start, stop, name in _extents(folder):
             if spare and name.startswith(spare):

@@ -37,7 +37,7 @@ _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 @dataclass(repr=False)
 class Target:
-    """What requests are sent for, and what they have learnt about it."""
+    """The object or listing that requests are sent for, with what earlier replies told about it."""
 
     name: str
     service: Service
@@ -49,7 +49,7 @@ class Target:
 
 
 class _AskAgainError(Exception):
-    """The next attempt will differ, so it neither waits nor counts."""
+    """Asks for another attempt at once. As that attempt will differ, this does not count as a failure."""
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -72,6 +72,8 @@ class _Connector(aiohttp.TCPConnector):
 
 
 class Client:
+    """Sends GET requests over a pool of connections, follows redirects, and retries what may pass later."""
+
     def __init__(self, options: Options, tasks: StorageTasks) -> None:
         self._options, self._tasks = options, tasks
         self._slots = asyncio.Semaphore(options.connections)
@@ -94,7 +96,7 @@ class Client:
         await asyncio.sleep(0)
 
     async def get(self, name: str, service: Service, locate: Callable[[], str]) -> Reply:
-        """A whole small reply."""
+        """Reads a whole small reply, such as a page of a listing or a manifest."""
 
         async def read(response: aiohttp.ClientResponse) -> Reply:
             following = response.links.get("next")
@@ -139,6 +141,7 @@ class Client:
     async def _send(
         self, target: Target, headers: Mapping[str, str], patience: float, may_recover: bool
     ) -> aiohttp.ClientResponse:
+        """Makes one attempt, through any redirects. Credentials go only to the store's own host."""
         service, shortcut = target.service, target.shortcut
         if service.credentials.due:
             await self._tasks.in_thread(service.credentials.renew, target.name)
@@ -192,7 +195,7 @@ class Client:
 
 @lru_cache(maxsize=8)
 def _trusting(paths: frozenset[str]) -> ssl.SSLContext:
-    """The system's authorities and these. Cached, because loading them holds the loop for a tenth of a second."""
+    """A TLS context that trusts these authorities beside the system's. It is cached, as loading takes 0.1 s."""
     context = ssl.create_default_context()
     for path in paths:
         try:
@@ -203,6 +206,7 @@ def _trusting(paths: frozenset[str]) -> ssl.SSLContext:
 
 
 def _finish(response: aiohttp.ClientResponse) -> None:
+    """Closes a reply, and aborts its connection if the body was not read to its end."""
     # A reply that arrived whole has given its connection back already.
     if response.connection and response.connection.transport:
         response.connection.transport.abort()
@@ -214,7 +218,7 @@ def _origin(url: URL) -> tuple[object, ...]:
 
 
 def _parse(name: str, text: str, base: URL | None = None) -> URL:
-    """Escapes only what a request line cannot hold, since a signature covers the spelling."""
+    """Parses a URL, and escapes only what a request line cannot hold, since a signature covers the spelling."""
     with suppress(ValueError):
         text = quote(text, safe=punctuation, errors="surrogateescape")
         url = URL(text if base is None or "://" in text[:8] else urljoin(str(base), text), encoded=True)
@@ -241,6 +245,7 @@ def _is_transient(status: int, code: str) -> bool:
 
 
 def _refusal(target: Target, response: aiohttp.ClientResponse, code: str) -> Exception:
+    """The error for a reply's status, which is a `TransientError` where another attempt may pass."""
     status = response.status
     reason = f"HTTP {status}"
     with suppress(ValueError):
@@ -254,6 +259,7 @@ def _refusal(target: Target, response: aiohttp.ClientResponse, code: str) -> Exc
 
 
 def _classify(name: str, error: Exception, patience: float) -> Exception:
+    """Turns an error of aiohttp or the socket into a transient or a final one, whose message holds no URL."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "it cannot be verified")
         return StorageError(f"cannot read {name}: the server's certificate is refused: {reason}; see ca_file")

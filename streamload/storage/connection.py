@@ -20,6 +20,8 @@ from streamload.storage.urls import Url
 
 
 class Connection:
+    """The HTTP client, tasks, spools and cache with which one pass opens and reads remote objects."""
+
     def __init__(self, options: Options, cache: CacheFolder | None = None) -> None:
         self.tasks = StorageTasks()
         self.client = Client(options, self.tasks)
@@ -71,7 +73,7 @@ class Connection:
         return RemoteFile(loader, self.tasks, self._read_ahead, self._options.part_size)
 
     async def close(self) -> None:
-        """Runs to its end however the caller is cancelled."""
+        """Ends every request and frees what they held. It runs to its end even if the caller is cancelled."""
         closing = asyncio.ensure_future(self._close())
         cancelled = None
         with anyio.CancelScope(shield=True):

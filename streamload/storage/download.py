@@ -31,7 +31,7 @@ def _status(response: ClientResponse) -> int:
 
 @dataclass
 class _Transfer:
-    """The part of a transfer that is still to come. It outlives the attempts."""
+    """The bytes that are still to come, and where they go. It outlives attempts, so each resumes the last."""
 
     position: int
     stop: int | None
@@ -49,7 +49,7 @@ class _Transfer:
 
 
 class Download:
-    """Every reply is checked against the first one's size and version, since servers may ignore `If-Match`."""
+    """Reads one remote object, and checks each reply's size and version, since servers may ignore `If-Match`."""
 
     def __init__(self, target: Target, client: Client, tasks: StorageTasks, spools: Spools) -> None:
         self.size: int | None = None
@@ -97,18 +97,20 @@ class Download:
         return _Transfer(spool.size, self.size, partial(self._tasks.in_thread, spool.write))
 
     async def _complete(self, spool: Spool) -> None:
+        """Downloads what the spool still lacks of the whole object."""
         async with spool.filling:
             if not spool.complete:
                 await self._run(self._transfer_to(spool))
                 spool.complete = True
 
     async def _run(self, transfer: _Transfer) -> None:
+        """Sends requests until the transfer is complete."""
         receive, done = partial(self._receive, transfer), False
         while not done and transfer.position != transfer.stop:
             done = await self._client.exchange(self._target, receive, transfer.headers, lambda: transfer.position)
 
     async def _receive(self, transfer: _Transfer, response: ClientResponse) -> bool:
-        """False where the server chose to send less than was asked for."""
+        """Writes one reply's body. It returns False where the server chose to send less than was asked for."""
         offset, before = self._check(response), transfer.position
         if response.status == 416:
             if transfer.stop is None and self.size in (None, transfer.position):
@@ -141,7 +143,7 @@ class Download:
         raise TransientError("the reply ended early")
 
     def _check(self, response: ClientResponse) -> int:
-        """The offset at which the reply's body starts."""
+        """Raises if a reply shows that the object has changed, and gives the offset at which its body starts."""
         headers, offset, size = response.headers, 0, response.content_length
         if _status(response) != 200:
             match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())

@@ -26,6 +26,8 @@ def entry(path: str) -> Entry:
 
 
 def walk(folder: str) -> list[Entry]:
+    """Every file below the folder, sorted by path. It follows links."""
+
     def refuse(error: OSError) -> None:
         name = os.path.basename(error.filename)
         if error.filename == folder or not (name.startswith((".", "_")) or name == "lost+found"):
@@ -41,7 +43,7 @@ def walk(folder: str) -> list[Entry]:
 
 
 def _found(path: str) -> Entry:
-    """A broken link is an error only if it is chosen as a shard."""
+    """The entry for a listed path. A broken link has no size, and is an error only if it is chosen as a shard."""
     try:
         return entry(path)
     except NotFoundError:
@@ -49,11 +51,12 @@ def _found(path: str) -> Entry:
 
 
 def match(pattern: str) -> list[Entry]:
+    """The files that a glob matches, sorted by path."""
     return [_found(path) for path in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(path)]
 
 
 class LocalFile(File):
-    """Opens the file for each read, so that no ending of a pass can leave it open."""
+    """A file on disk. It is opened for each read, so that no ending of a pass can leave it open."""
 
     def __init__(self, entry: Entry) -> None:
         self.name, self._path = entry.name, os.fsencode(entry.url)

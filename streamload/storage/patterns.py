@@ -15,7 +15,7 @@ _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9_]*$")
 
 
 def kind_of(url: Url, service: Service) -> Literal["named", "glob", "folder", "either"]:
-    """Told without a request. A key without an extension may be an object or a folder."""
+    """What a URL stands for, told without a request. A key without an extension may be an object or a folder."""
     if url.is_web:
         if url.query:
             return "named"
@@ -48,6 +48,7 @@ async def match(pattern: Url, service: Service, get: Get) -> list[Entry]:
 
 
 def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    """Whether a path's names match a glob's parts. As on disk, a wildcard does not match a leading dot."""
     if not names or not parts:
         return not names and not parts
     hidden = names[0].startswith(".")
@@ -61,7 +62,7 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
 
 
 def _entries(url: Url, found: Sequence[ListedObject]) -> list[Entry]:
-    """Keys that end in a slash only mark folders."""
+    """The listed objects as sorted entries, without the keys that end in a slash, which only mark folders."""
     ordered = sorted(found, key=lambda item: unquote(item.path) if url.is_web else item.path)
     return [
         Entry(str(url.at(item.path)), url.at(item.path).name, item.size, item.version, remote=True)

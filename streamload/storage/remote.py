@@ -27,16 +27,17 @@ class ReadAhead:
         self.first_window = _FIRST_WINDOW
 
     def allowance(self, stream: object) -> int:
-        """A fair share of the limit. Never over half, so that a paused stream leaves room for those opened later."""
+        """A stream's share of the limit. It is at most half, so a paused stream leaves room for later ones."""
         held = self._held.copy()
         others = sum(held.values()) - held.get(stream, 0)
         return min(self._limit // max(2, len(held)), self._limit - others)
 
     def hold(self, stream: object, size: int) -> None:
+        """Notes how many bytes a stream has asked for and not yet given to its reader."""
         self._held[stream] = size
 
     def finished(self, size: int, window: int) -> None:
-        """The next stream may start as fast, while what it could waste stays small beside what was read."""
+        """Lets later streams start with this one's window, if that is small beside all that was read."""
         self._finished_bytes += size
         self.first_window = min(window, _FIRST_WINDOW + self._finished_bytes // 16)
 
@@ -45,7 +46,7 @@ class ReadAhead:
 
 
 class RangeLoader:
-    """Where the bytes of one opened object come from. All of it runs on the loop."""
+    """Loads ranges of one remote object from the cache or the network. It runs on the event loop."""
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class RangeLoader:
         self._tasks, self._part_size = tasks, part_size
 
     async def load(self, ranges: Sequence[Range]) -> Pieces:
+        """Joins ranges that lie close together, and fetches them in parts, all at once."""
         pieces, parts = [], []
         for start, stop in coalesce(ranges, self.size):
             # Unlike a bytearray, this is not cleared first, and takes no memory until it is written.
@@ -87,6 +89,8 @@ class RangeLoader:
 
 
 class RemoteFile(File):
+    """A remote object as a `File`. A read blocks its thread while the event loop fetches the bytes."""
+
     def __init__(self, loader: RangeLoader, tasks: StorageTasks, read_ahead: ReadAhead, part_size: int) -> None:
         self.name, self.size, self.version = loader.name, loader.size, loader.version
         self._loader, self._tasks, self._read_ahead = loader, tasks, read_ahead

@@ -46,13 +46,13 @@ def asked_wait(headers: Mapping[str, str]) -> float:
 
 @dataclass
 class FaultLog:
-    """Shared by the requests of one client."""
+    """When the next warning about a retry is due. The requests of one client share it."""
 
     quiet_until: float = -math.inf
 
 
 class Attempts:
-    """The failures in a row of one request."""
+    """Counts one request's consecutive failures, and decides on the wait and the timeout of its next attempt."""
 
     def __init__(self, name: str, options: Options, faults: FaultLog) -> None:
         self._name, self._options, self._faults = name, options, faults
@@ -66,7 +66,7 @@ class Attempts:
 
     @property
     def patience(self) -> float:
-        """A silent connection is most often a dead one, so the first attempts give up on it early."""
+        """The seconds to wait for a silent server. They start low, as a silent connection is most often dead."""
         if self._failures >= self._allowed(has_replied=False):
             return self._options.timeout
         return min(self._options.timeout, _FIRST_PATIENCE * 2.0 ** min(self._stalls, 20))

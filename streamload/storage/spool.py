@@ -65,6 +65,7 @@ class Spools:
 
     @contextmanager
     def use(self, owner: object, name: str) -> Iterator[Spool]:
+        """Lends the owner's spool, which is made if there is none, and is not evicted meanwhile."""
         if owner not in self._spools:
             self._trim()
             self._spools[owner] = Spool(name)

@@ -67,7 +67,7 @@ class Store:
         return f"Store({self.options}, {self.cache})"
 
     def list(self, path: str) -> list[Listing]:
-        """What a file, folder, glob, brace pattern or URL stands for. Blocks. Raises if nothing matches."""
+        """What a file, folder, glob, brace pattern or URL stands for. It blocks, and raises if nothing matches."""
         if path.startswith("file://"):
             path = unquote(path.removeprefix("file://").removeprefix("localhost"))
         if is_url(path):
@@ -98,7 +98,7 @@ class Store:
         return sibling
 
     def read(self, entry: Entry) -> bytes:
-        """A whole small object, such as a manifest. Blocks. Raises `NotFoundError` if there is none."""
+        """Reads a whole small object, such as a manifest. It blocks, and raises `NotFoundError` if there is none."""
         if not entry.remote:
             file = local.LocalFile(entry)
             return bytes(file.read(0, file.size))
@@ -113,7 +113,7 @@ class Store:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
-        """Leaving ends every request, and makes reads that threads are blocked in raise."""
+        """Opens a session. Leaving it ends every request, and makes the reads that threads are blocked in raise."""
 
         def connect() -> "Connection":
             cache = CacheFolder(self.cache, self._listed, self._created) if self.cache else None

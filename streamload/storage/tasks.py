@@ -19,6 +19,8 @@ _CLOSE_SECONDS = 2
 
 
 class StorageTasks:
+    """Runs a connection's requests on the event loop and its disk work in threads, and ends them all on closing."""
+
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._threads = Workers(4, "storage")
@@ -57,6 +59,7 @@ class StorageTasks:
         return request
 
     def _call(self, function: Callable[[], object]) -> bool:
+        """Schedules a call on the loop from any thread. It returns False once this is closed."""
         with self._lock:
             if not self._closed:
                 self._loop.call_soon_threadsafe(function)
@@ -78,7 +81,7 @@ class StorageTasks:
 
 
 class Request(Generic[T]):
-    """A thread's handle on a task."""
+    """A handle by which another thread waits for a task on the event loop, or cancels it."""
 
     def __init__(self, name: str, call: Callable[[Callable[[], object]], bool]) -> None:
         self._name, self._call = name, call
@@ -86,6 +89,7 @@ class Request(Generic[T]):
         self._outcome = concurrent.futures.Future[T]()
 
     def follow(self, task: "asyncio.Task[T]") -> None:
+        """Makes the task's outcome this request's."""
         self._task = task
         task.add_done_callback(self._finish)
 

@@ -17,6 +17,8 @@ def is_url(path: str) -> bool:
 
 
 class Url(NamedTuple):
+    """A URL in parts, spelt as it was given. `str` gives all of it, and `repr` leaves out the secrets."""
+
     scheme: str
     authority: str
     path: str
@@ -45,17 +47,18 @@ class Url(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What messages show."""
+        """The URL without credentials or query, as messages show it."""
         user, _, host = self.authority.rpartition("@")
         return f"{self.scheme}://{host if self.is_web or ':' in user else self.authority}/{self.path}"
 
     @property
     def unsigned(self) -> str:
-        """Tells objects apart, and stays the same when a URL is signed anew."""
+        """The URL without its signature. It tells objects apart, and stays the same when one is signed anew."""
         kept = self.query[1:].split("&")
         if _SIGNATURE.search(self.query):  # Else a short name such as `sp` may well choose the object.
             kept = [item for item in kept if not _SIGNING.fullmatch(item.partition("=")[0])]
         return f"{self.name}?{'&'.join(kept)}"
 
     def at(self, path: str) -> "Url":
+        """The same URL with another path."""
         return self._replace(path=path)

@@ -22,6 +22,7 @@ from streamload.transfer.cuda import Cuda
 
 
 def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    """The device that a user's `device=` names, or None for the CPU."""
     if device is None:
         return None
     if device == "auto":
@@ -48,13 +49,15 @@ class Route:
 
 
 class Router:
+    """Gives each pass of a loader its `Route`, and keeps one side stream for each GPU between passes."""
+
     def __init__(self, device: torch.device | None, dtype: torch.dtype | None, pin: bool) -> None:
         self._device, self._dtype, self._pin = device, dtype, pin
         self._links: dict[torch.device, Cuda] = {}
         self.gate = threading.RLock()
 
     def route(self) -> Route:
-        """Call it on the caller's thread, whose current device is what "cuda" means."""
+        """The route for a new pass. Call it on the caller's thread, whose current device is what "cuda" means."""
         device = self._device
         if not (device.type == "cuda" if device else self._pin and torch.cuda.is_available()):
             return Route(device, self._dtype, None)
@@ -83,7 +86,7 @@ class Arrival:
         self._stream: Any = None
 
     def hand_over(self) -> None:
-        """Call it on the consumer's thread."""
+        """Makes the current stream wait for the copies and claim their memory. Call it on the consumer's thread."""
         stream = self._cuda.current_stream()
         if self._stream is None or stream != self._stream:
             self._cuda.wait(stream, self._event)
@@ -101,6 +104,7 @@ class Delivery:
         self._copies: list[torch.Tensor] = []
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        """Host memory to collate into, which is pinned if the route asks for that."""
         if self._route.cuda is None:
             return Buffer(recycler.empty(shape, dtype))
         # Torch recycles pinned memory itself, and knows when a copy still reads it.
@@ -179,6 +183,7 @@ class Delivery:
         return self.send(buffer, [tuple(tensor.shape)])[0]
 
     def finish(self) -> Arrival | None:
+        """What the consumer must wait for, or None if no copy to a GPU was started."""
         return Arrival(self._route.cuda, self._copies) if self._route.cuda and self._copies else None
 
 

@@ -24,7 +24,7 @@ _TYPES = {
 
 
 def record_batch(samples: list[dict[str, Any]], types: Mapping[str, FieldType]) -> Any:
-    """A field that a sample lacks is null."""
+    """The samples as one Arrow record batch, with a null for each field that a sample lacks."""
     fields, arrays = zip(*_members(samples, types), strict=True)
     return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields))
 
@@ -34,6 +34,7 @@ def _members(rows: list[Any], types: Mapping[str, FieldType]) -> list[tuple[Any,
 
 
 def _field(name: str, values: list[Any], kind: FieldType) -> tuple[Any, Any]:
+    """The Arrow field and array for one field's values."""
     nulls = pa.array([value is None for value in values], pa.bool_())
     hints: list[str] = []
     if kind.kind == "array":
@@ -58,6 +59,7 @@ def _offsets(rows: list[Any]) -> Any:
 
 
 def _arrays(values: list[Array | None], kind: FieldType, nulls: Any) -> tuple[Any, list[str]]:
+    """Numpy arrays as one Arrow array, with the hints that a reader needs to restore them."""
     dtype = kind.numpy_dtype
     hints = ["bfloat16"] if dtype == BFLOAT16 else ["complex"] if dtype.kind == "c" else []
     stored = np.dtype("u2" if dtype == BFLOAT16 else f"f{dtype.itemsize // 2}" if hints else dtype)

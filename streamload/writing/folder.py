@@ -19,7 +19,7 @@ def _owner(name: str) -> int | None:
 
 
 class WrittenFolder:
-    """Claims a number, which all its files carry, and marks the folder as unfinished until `finish`."""
+    """One writer's claim on a folder: a number that its files carry, and a mark that stays until `finish`."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite = path, overwrite
@@ -37,7 +37,7 @@ class WrittenFolder:
         return manifest.parse(str(path), path.read_bytes()) if path.exists() else []
 
     def next_shard(self, suffix: str) -> tuple[str, Path]:
-        """Its name, and the hidden path at which it is written."""
+        """The next shard's name, and the hidden path at which it is written."""
         name = f"part-{self.number:03d}-{len(self._records):05d}{suffix}"
         return name, self._path / f".{name}.tmp"
 
@@ -46,6 +46,7 @@ class WrittenFolder:
         return [self._path / record.name for record in self._records]
 
     def publish(self, hidden: Path, record: Record) -> None:
+        """Gives a finished shard its name, and keeps its record for the manifest."""
         hidden.replace(self._path / record.name)
         self._records.append(record)
 

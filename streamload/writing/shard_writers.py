@@ -34,7 +34,7 @@ _FEWEST_BYTES_JUDGED = 4096
 
 
 class ShardWriter(ABC):
-    """Takes samples a batch at a time."""
+    """Writes one shard, a batch of samples at a time."""
 
     suffix: ClassVar[str]
     compressions: ClassVar[dict[str | None, str]]
@@ -49,7 +49,7 @@ class ShardWriter(ABC):
 
     @abstractmethod
     def write(self, samples: list[Any], types: Mapping[str, FieldType]) -> bool:
-        """False, with nothing written, where the samples need another schema than this shard has."""
+        """Writes the samples, or writes nothing and returns False if they need another schema."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -59,6 +59,7 @@ class ShardWriter(ABC):
         """Where spans should end, so that readers fetch little more than they need, and more for the record."""
 
     def record(self, name: str) -> Record:
+        """Reads the closed shard back for its checksums, syncs it to disk, and gives its record."""
         file = local.LocalFile(local.entry(self.path))
         cuts, details = self._layout(file)
         spans = list(pairwise(sorted({0, *cuts, file.size})))
@@ -69,17 +70,20 @@ class ShardWriter(ABC):
 
 
 def _column_cuts(columns: list[Range]) -> list[int]:
-    """A large column has its own checksum, so that it is not fetched for the sake of its neighbours."""
+    """The offsets that give each large column its own checksum, so that it is not fetched for its neighbours."""
     large = max(_LARGE_COLUMN, (columns[-1][1] - columns[0][0]) // 16)
     return [after[0] for before, after in pairwise(columns) if max(before[1] - before[0], after[1] - after[0]) > large]
 
 
 def _pays(compressed: int, uncompressed: int) -> bool:
+    """Whether compression saves enough to be worth decompressing."""
     # A few bytes hardly compress, and say nothing about the rows that follow them.
     return uncompressed < _FEWEST_BYTES_JUDGED or compressed <= (1 - _LEAST_SAVING) * uncompressed
 
 
 class _Columnar(ShardWriter):
+    """Writes a format that is made of Arrow record batches with one schema."""
+
     _writer: Any = None
 
     @abstractmethod
@@ -90,6 +94,7 @@ class _Columnar(ShardWriter):
         """The compression for a shard, from its first batch and a reader of that batch as a compressed file."""
 
     def _trial(self, batch: Any) -> Any:
+        """A reader of the batch as a compressed file in memory."""
         sink = pa.BufferOutputStream()
         with self._open(sink, batch.schema, self._compression) as writer:
             writer.write_batch(batch)
@@ -114,6 +119,8 @@ class _Columnar(ShardWriter):
 
 
 class ArrowWriter(_Columnar):
+    """Writes an Arrow IPC file, with a record batch for each batch of samples."""
+
     suffix = ".arrow"
     compressions: ClassVar = {"zstd": "", "lz4": "", None: ""}
 
@@ -140,6 +147,8 @@ class ArrowWriter(_Columnar):
 
 
 class ParquetWriter(_Columnar):
+    """Writes a Parquet file, with a row group for each batch of samples."""
+
     suffix = ".parquet"
     compressions: ClassVar = {"zstd": "", "lz4": "", "gzip": "", "snappy": "", None: ""}
 
@@ -164,6 +173,8 @@ class ParquetWriter(_Columnar):
 
 
 class _Sequential(ShardWriter):
+    """Writes a format that is one stream of bytes, which may be compressed as a whole."""
+
     def __init__(self, path: str, compression: str | None) -> None:
         super().__init__(path, compression)
         self._file: BinaryIO = open(path, "wb")  # noqa: SIM115
@@ -183,6 +194,8 @@ class _Sequential(ShardWriter):
 
 
 class JsonlWriter(_Sequential):
+    """Writes JSON Lines, and records the types of the fields that JSON cannot tell."""
+
     suffix = ".jsonl"
     compressions: ClassVar = {"zstd": ".zst", "gzip": ".gz", None: ""}
 
@@ -197,7 +210,7 @@ class JsonlWriter(_Sequential):
 
 
 class TarWriter(_Sequential):
-    """Its samples come packed already, since packing is what tells whether a sample fits a tar."""
+    """Writes a tar. Its samples come packed already, since packing is what tells whether a sample fits a tar."""
 
     suffix = ".tar"
     compressions: ClassVar = {None: "", "zstd": ".zst", "gzip": ".gz"}

@@ -45,6 +45,7 @@ def _is_npz(kind: FieldType) -> bool:
 
 
 def _encoded(field: str, value: Any, kind: FieldType) -> tuple[str, bytes]:
+    """A value's bytes, with the field's name under a suffix that makes readers decode them to that value."""
     suffix = tar_fields.suffix_of(field.lower())
     if suffix == "gz" and "." in field:
         inner, data = _encoded(field[:-3], value, kind)

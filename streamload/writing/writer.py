@@ -119,6 +119,7 @@ class Writer:
         return FieldError(f"cannot write the field {name!r} of row {self.rows}: {cause}")
 
     def _typed(self, sample: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+        """A copy of the sample and about its size. It widens the shard's types to hold the sample."""
         values, types, total = {}, dict(self._types), 0
         for name, value in sample.items():
             try:
@@ -133,6 +134,7 @@ class Writer:
         return values, total
 
     def _packed(self, sample: Mapping[str, Any]) -> tuple[bytes, int]:
+        """The sample as the members of a tar, and their size."""
         members: dict[str, bytes] = {}
         name = KEY
         try:
@@ -158,7 +160,7 @@ class Writer:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """After a failure, such as a full disk, samples are lost, so the folder must never look finished."""
+        """Abandons the folder on any failure, such as a full disk: samples are lost, so it must not look finished."""
         try:
             yield
         except BaseException:
@@ -167,6 +169,7 @@ class Writer:
             raise
 
     def _flush(self) -> None:
+        """Writes the waiting samples, to a new shard if they do not fit the open one's schema."""
         while self._batch:
             if self._shard is None:
                 name, path = self._folder.next_shard(self._suffix)
@@ -177,6 +180,7 @@ class Writer:
                 self._publish()
 
     def _publish(self) -> None:
+        """Closes the open shard, if there is one, and gives it its name in the folder."""
         if self._shard is not None:
             name, shard = self._shard
             shard.close()
@@ -184,6 +188,7 @@ class Writer:
             self._shard, self._shard_bytes, self._fields_by_key = None, self._batch_bytes, {}
 
     def _abandon(self) -> None:
+        """Deletes the open shard and records the finished ones. The folder stays marked as unfinished."""
         self._closed = True
         with suppress(OSError, StreamloadError):  # the error that brought us here matters more
             if self._shard is not None:

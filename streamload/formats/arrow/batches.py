@@ -27,6 +27,7 @@ _WORTH_JOINING = 1 << 20
 
 
 def storage_type(kind: Any) -> Any:
+    """The type in which an extension type is stored, or any other type itself."""
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
 
 
@@ -46,6 +47,7 @@ class _Node:
 
 
 def _nodes(kind: Any, column: int) -> Iterator[_Node]:
+    """The arrays that a type is stored as, parents first. It raises `NotImplementedError` for unions and views."""
     kind = storage_type(kind)
     if types.is_null(kind):
         yield _Node(column, 0, 64)
@@ -83,7 +85,7 @@ class _Parts:
 
 
 class BatchDecoder:
-    """For the batches that follow one schema message."""
+    """Decodes the chosen columns of the record batches that follow one schema message."""
 
     def __init__(self, name: str, schema_message: Bytes, options: ReadOptions) -> None:
         self._name, self._message, self._options = name, bytes(schema_message), options
@@ -108,6 +110,7 @@ class BatchDecoder:
         return [(field, NumberLayout.of(field)) for field in map(self.schema.field, self.chosen)]
 
     def reads_in_slices(self, decoded: int) -> bool:
+        """Whether a batch of so many decoded bytes is read a few rows at a time."""
         return self._sliceable and decoded > HUGE
 
     def buffers(self, batch: BatchMetadata) -> Iterator[tuple[_Node, int, list[Range]]]:
@@ -152,6 +155,7 @@ class BatchDecoder:
         return table.select(self.names) if self._reordered else table
 
     def rows(self, table: Any, first: int, backing: int) -> Rows:
+        """Converts a table whose first row has the number `first`. See `to_rows` for `backing`."""
         with as_damage(self._name, pa.ArrowException):
             return to_rows(self._name, table, first, self._options.limits, backing)
 

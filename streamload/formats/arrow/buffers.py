@@ -31,7 +31,7 @@ def number_dtype(kind: Any) -> np.dtype[Any]:
 
 
 def offsets_of(array: Any) -> Array:
-    """Of lists or texts."""
+    """The bounds of the rows of an array of lists or texts."""
     dtype = offset_dtype(array.type)
     if not len(array):
         return np.zeros(1, dtype)
@@ -45,11 +45,12 @@ def _bits(array: Any, buffer: int) -> Array:
 
 
 def presence(array: Any) -> Array:
+    """A bool for each value, which is false for a null."""
     return _bits(array, 0) if array.null_count else np.ones(len(array), np.bool_)
 
 
 def numbers(array: Any) -> Array:
-    """A view where possible. What it has for a null is arbitrary."""
+    """The values as a numpy array, which is a view where possible. The value for a null is arbitrary."""
     if types.is_boolean(kind := array.type):
         return _bits(array, 1)
     dtype = number_dtype(kind)

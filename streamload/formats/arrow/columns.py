@@ -25,6 +25,7 @@ HINT = b"streamload"
 
 
 def check_schema(fields: list[Any], limits: Limits) -> None:
+    """Raises if a field's type is nested more deeply than the limit."""
     level = [field.type for field in fields]
     for _ in range(limits.nesting):
         if not (level := [kind.field(child).type for kind in level for child in range(kind.num_fields)]):
@@ -33,7 +34,11 @@ def check_schema(fields: list[Any], limits: Limits) -> None:
 
 
 def to_rows(name: str, batch: Any, first: int, limits: Limits, backing: int = 0) -> Rows:
-    """`backing` is the size of the allocation that the batch's buffers are parts of, if they share one."""
+    """Converts a record batch or table, whose first row has the number `first`, into columns.
+
+    `backing` is the size of the allocation that its buffers share, if they do. A column that is small beside it is
+    copied, so as not to keep all of it alive.
+    """
     if batch.get_total_buffer_size() > int(limits.sample) and batch.nbytes > int(limits.sample):
         for row in range(batch.num_rows):
             check_size(name, f"row {first + row}", batch.slice(row, 1).nbytes, limits)
@@ -61,6 +66,7 @@ class NumberLayout:
 
     @classmethod
     def of(cls, field: Any) -> Self | None:
+        """The field's layout, or None unless it holds numbers or regular lists of them."""
         hints, ragged, shape = _hints(field), _is_list(field.type), []
         kind = field.type.value_type if ragged else field.type
         while types.is_fixed_size_list(kind):
@@ -72,14 +78,14 @@ class NumberLayout:
         return cls(dtype, tuple(shape), ragged, b"plain" in hints)
 
     def column(self, data: Any, offsets: Indices | None) -> Column:
-        """From a buffer of values and, if the rows are ragged, their bounds in elements, which start at 0."""
+        """Makes the column from a buffer of values and, for ragged rows, their bounds in elements from 0."""
         values = np.frombuffer(data, self.dtype).reshape(-1, *self.element_shape)
         values = values if values.flags.aligned else values.copy()
         return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)
 
 
 def mixed_rows(name: str, parts: Sequence[tuple[Any, Any]], first: int, count: int, limits: Limits) -> Rows:
-    """From each field with its values, which are a column already or an Arrow array that is yet to be validated."""
+    """Makes rows from pairs of a field and its values: a column, or an Arrow array that is yet to be validated."""
     columns = {field.name: values for field, values in parts}
     if sum([values.nbytes for _, values in parts]) > int(limits.sample):
         for row in range(count):
@@ -107,6 +113,7 @@ def _copied(column: Column) -> Column:
 
 
 def _hints(field: Any) -> list[bytes]:
+    """The words that `Writer` left under `HINT`, with "tensor" added for Arrow's own variable-shape tensors."""
     metadata = field.metadata or {}
     hints: list[bytes] = metadata.get(HINT, b"").split()
     extension = getattr(field.type, "extension_name", "").encode() or metadata.get(b"ARROW:extension:name")
@@ -180,7 +187,7 @@ def _dense(array: Any) -> Array | None:
 
 
 def numeric_column(array: Any, *, bfloat16: bool = False) -> Fixed | Ragged | None:
-    """None unless the rows are numbers, or arrays that differ in their first axis alone, without nulls."""
+    """The array as a column, or None unless it has numbers, or arrays varying in length, without nulls."""
     array = _plain_layout(array)
     if array.null_count:
         return None
@@ -210,6 +217,7 @@ def python_values(array: Any) -> list[Any]:
 
 
 def _moment(scalar: Any) -> Any:
+    """A date, time or duration as Python's type, or as numpy's where Python's cannot hold it."""
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):  # finer than a microsecond, or outside Python's years
@@ -249,13 +257,14 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
 
 
 def _stacked(row: list[Any]) -> Any:
-    """A row's value must not depend on the rows beside it, so one that could be an array is one."""
+    """The list as an array if it can be one, so that a row's type does not depend on the rows beside it."""
     if not row or not all(isinstance(each, np.ndarray | np.number | int | float) for each in row):
         return row
     return np.array(row) if len({np.shape(each) for each in row}) == 1 else row
 
 
 def _tensors(array: Any, field: Any, hints: tuple[bytes, ...]) -> list[Array]:
+    """The rows of a variable-shape tensor column, each with its own shape."""
     data, shapes = numeric_column(array.field("data"), bfloat16=b"bfloat16" in hints), array.field("shape").to_pylist()
     if data is None:
         raise ValueError(f"a tensor in {field.name!r} holds nulls")

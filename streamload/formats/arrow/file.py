@@ -21,6 +21,8 @@ from streamload.storage.file import Bytes, File, Range
 
 @dataclass(frozen=True, slots=True)
 class _BatchPlace:
+    """Where a record batch lies in the file, which rows it has, and which ranges its chosen columns need."""
+
     extent: MessageExtent
     first: int
     rows: int
@@ -39,7 +41,7 @@ def _batch(metadata: Bytes, extent: MessageExtent) -> BatchMetadata:
 
 
 class ArrowReader(FormatReader):
-    """Files and streams share the suffix `.arrow`. A stream gives one unit, whose rows are not counted.
+    """Reads an Arrow IPC file. A stream, which has the same suffix, gives one unit whose rows are not counted.
 
     `Shard.info` may list the rows and decoded bytes of each batch, which spares reading their metadata.
     """
@@ -71,6 +73,7 @@ class ArrowReader(FormatReader):
         self.units = [self._unit(place) for place in self._places]
 
     def _indexed(self, extents: list[MessageExtent], file: File) -> list[_BatchPlace]:
+        """Places the record batches by reading the metadata of each."""
         places, first = [], 0
         found = file.read_many([(each.start, each.body) for each in extents])
         for extent, metadata in zip(extents, map(bytes, found), strict=True):
@@ -136,6 +139,7 @@ class ArrowReader(FormatReader):
 
 
 def _recorded(extents: list[MessageExtent], batches: Sequence[tuple[int, int]]) -> list[_BatchPlace]:
+    """Places the record batches from the rows and decoded bytes that the manifest recorded, without reading."""
     if len(extents) != len(batches):
         raise ValueError(f"it has {len(extents)} record batches, and the manifest says {len(batches)}")
     places, first = [], 0

@@ -57,7 +57,7 @@ class _Table:
 
 @dataclass(frozen=True, slots=True)
 class MessageExtent:
-    """Where a message lies in a file."""
+    """The offsets in a file at which a message starts, its body starts, and it stops. Arrow calls it a Block."""
 
     start: int
     body: int
@@ -66,6 +66,8 @@ class MessageExtent:
 
 @dataclass(frozen=True, slots=True)
 class Footer:
+    """The schema of an Arrow file, and where its dictionaries and record batches lie."""
+
     schema: bytes
     """The schema, in the form of the message that starts a stream."""
     dictionaries: list[MessageExtent]
@@ -74,6 +76,8 @@ class Footer:
 
 @dataclass(frozen=True, slots=True)
 class BatchMetadata:
+    """What a record batch's message tells about its body."""
+
     rows: int
     nodes: list[tuple[int, int]]
     """A length and a count of nulls for each array, parents first."""
@@ -84,6 +88,8 @@ class BatchMetadata:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """The metadata of a schema, a dictionary or a record batch. `body` is the size of the body after it."""
+
     kind: int
     body: int
     batch: BatchMetadata | None = None

@@ -60,6 +60,8 @@ class _PieceReader:
 
 
 class _BufferReader:
+    """Reads one buffer of a record batch from start to end, and decompresses it on the way."""
+
     def __init__(self, file: File, start: int, length: int, codec: str | None) -> None:
         self._bits = np.zeros(0, np.uint8)
         self._left, stop = length, start + length
@@ -90,6 +92,7 @@ class _BufferReader:
         return data
 
     def take_bits(self, count: int) -> Any:
+        """The next `count` bits of a bitmap, as an Arrow buffer that starts at the first of them."""
         fresh = np.frombuffer(self.take(max(0, count - len(self._bits) + 7) // 8), np.uint8)
         bits = np.append(self._bits, np.unpackbits(fresh, bitorder="little"))
         self._bits = bits[count:].copy()
@@ -97,6 +100,8 @@ class _BufferReader:
 
 
 class _ArrayReader:
+    """Reads one array of a record batch a few values at a time, from its buffers and its children's."""
+
     def __init__(self, kind: Any, stored: Iterator[tuple[int, list[_BufferReader]]], limits: Limits) -> None:
         self._kind, self._storage, self._limits = kind, storage_type(kind), limits
         self._nulls, self._buffers = next(stored)
@@ -107,7 +112,7 @@ class _ArrayReader:
         self.has_nulls: bool = bool(self._nulls) or any(child.has_nulls for child in self._children)
 
     def take(self, count: int, rows: int) -> Any:
-        """`count` values, which belong to `rows` samples."""
+        """The next `count` values as an Arrow array. They belong to `rows` samples, which sets their limit."""
         kind = self._storage
         if count > 8 * rows * int(self._limits.sample):
             raise too_large(self._limits)

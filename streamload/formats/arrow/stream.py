@@ -19,6 +19,8 @@ _LARGEST_METADATA = 1 << 28
 
 
 class ArrowStreamReader(FormatReader):
+    """Reads an Arrow IPC stream from start to end, as one unit."""
+
     tag = "arrow stream"
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -37,6 +39,7 @@ class ArrowStreamReader(FormatReader):
             yield from self._batches(content, decoder, file, head)
 
     def _batches(self, content: Content, decoder: BatchDecoder, file: File, head: bytes) -> Iterator[Chunk]:
+        """Gathers small record batches into chunks, and cuts a large one into several."""
         dictionaries: list[tuple[int, bytes]] = []
         parts: list[Bytes] = []
         batches: list[tuple[BatchMetadata, Bytes]] = []
@@ -119,6 +122,7 @@ def _take(content: Content, size: int) -> memoryview:
 
 
 def _finish(content: Content, head: bytes) -> None:
+    """Takes the stream's end marker, and raises unless just a footer or nothing follows, as its start demands."""
     if len(content):
         content.take(metadata_size(content.peek(8))[0])
     if not head.startswith(MAGIC):

@@ -31,7 +31,7 @@ _WEAK = ("npy", "bin", "idx", "json")
 
 
 def discover(paths: Sequence[str], store: Store, format: str | None) -> list[Shard]:
-    """The shards that the paths stand for, in order. Blocks."""
+    """The shards that the paths stand for, in order. It does blocking I/O."""
     if format is not None:
         choice("format", format, *READERS)
     finder, shards = _Finder(store, format), []
@@ -44,10 +44,13 @@ def discover(paths: Sequence[str], store: Store, format: str | None) -> list[Sha
 
 
 def _shown(path: str) -> str:
+    """The path for a message, without a URL's secrets."""
     return Url.parse(path).name if is_url(path) else path
 
 
 class _Finder:
+    """Picks the shards from listings and tells their formats. It remembers what it learnt of each folder."""
+
     def __init__(self, store: Store, format: str | None) -> None:
         self._store, self._format = store, format
         self._has_indexes: dict[str, bool] = {}
@@ -80,6 +83,7 @@ class _Finder:
         ]
 
     def _named(self, entry: Entry) -> list[Shard]:
+        """The shards for a file that was given by name: itself, or those that it lists if it is an index."""
         if basename(entry.name) == MANIFEST and not entry.remote:
             for mark in local.match(glob.escape(os.path.join(os.path.dirname(entry.name), UNFINISHED)) + "*"):
                 refuse_unfinished(mark)
@@ -120,7 +124,7 @@ class _Finder:
         return wanted, entries
 
     def _record(self, entry: Entry) -> Record | None:
-        """For a shard that was given by name or by a glob, and that is named as `Writer` names them."""
+        """The manifest's record of a shard that was given by name or by a glob, if `Writer` made it."""
         if not SHARD_NAME.fullmatch(basename(entry.name)):
             return None
         if (folder := os.path.dirname(entry.name)) not in self._records:
@@ -146,7 +150,7 @@ class _Finder:
         return []
 
     def _preferences(self) -> list[set[str | None]]:
-        """Sets of kinds. The first that has any file gives the shards."""
+        """Sets of kinds of file, the best first. The first set that has any file gives the shards."""
         if self._format is None:
             return [{kind for kind in READERS if kind not in _WEAK}, {"npy", "bin", "idx"}, {"json"}]
         own: list[set[str | None]]
@@ -178,9 +182,11 @@ class _Finder:
         return Shard(entry, READERS[format], sidecars=(index,))
 
     def _partner(self, entry: Entry, suffix: str) -> Entry:
+        """The file beside this one that has the same stem and this suffix."""
         return self._store.sibling(entry, os.path.splitext(basename(entry.name))[0] + suffix)
 
     def _has_index(self, entry: Entry, indexes: dict[str, Entry] | None) -> bool:
+        """Whether a Megatron `.idx` lies beside a `.bin`."""
         if indexes is not None:
             return entry.name[:-4] in indexes
         folder = os.path.dirname(entry.name)  # one request for a folder, not for each shard
@@ -208,7 +214,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _visible_matches(entries: list[Entry]) -> list[Entry]:
-    """A glob that matches only hidden files means them."""
+    """A glob's matches without the hidden files, unless it matches nothing else."""
     # Not commonpath, which would rewrite a URL.
     start = len(os.path.dirname(os.path.commonprefix([entry.name for entry in entries])))  # noqa: RUF071
     hidden = [_is_hidden(entry.name[start:]) for entry in entries]
@@ -219,7 +225,7 @@ def _visible_matches(entries: list[Entry]) -> list[Entry]:
 
 
 def _refuse_twins(chosen: list[tuple[Entry, str | None]], path: str) -> None:
-    """One name in two formats, or packed and unpacked, is the same data twice, or data and its metadata."""
+    """Raises for one name in two formats, or packed and unpacked, which is the same data twice or its metadata."""
     seen: dict[str, tuple[Entry, str | None]] = {}
     unpacked: dict[str, Entry] = {}
     for entry, kind in chosen:

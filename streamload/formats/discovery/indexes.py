@@ -22,6 +22,7 @@ INDEXES = {MANIFEST: "", "index.json": ".mds", "state.json": ".arrow", "dataset_
 
 
 def checked(entry: Entry, record: Record) -> Shard:
+    """A shard that is read against its record in the manifest."""
     reader = READERS[kind_of(record.name) or ""]
     return Shard(entry, CheckedIndexedReader if reader.indexed else CheckedReader, record.rows, info=(reader, record))
 
@@ -31,6 +32,7 @@ def mds_shard(entry: Entry, rows: int | None = None, size: int | None = None) ->
 
 
 def refuse_unfinished(mark: Entry) -> None:
+    """Raises the error for a folder that still has a writer's mark."""
     folder, number = os.path.dirname(mark.name), mark.name.rpartition(UNFINISHED)[2]
     raise StreamloadError(
         f"{folder} is unfinished: the Writer of part-{number}-* is still running, or failed. Write it again with "
@@ -63,6 +65,7 @@ def listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> list
 
 
 def _hugging_face(folder: str, state: object, find: Callable[[str], Entry]) -> list[Shard] | None:
+    """The shards that a saved Hugging Face data set lists, or None if the JSON is something else."""
     if not isinstance(state, dict):
         return None
     if len(splits := state.get("splits", ())) > 1:

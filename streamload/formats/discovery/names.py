@@ -35,7 +35,7 @@ _SUFFIXES = {
 
 
 def kind_of(name: str) -> str | None:
-    """A format, or the suffix where that does not tell enough: "bin", "idx" or "json"."""
+    """The format that a file's name tells, or its suffix where that is not enough: "bin", "idx" or "json"."""
     rest, _, last = name.rpartition(".")
     return _kind(rest.rpartition(".")[2], last) if last in _WRAPPERS or not last.islower() else _SUFFIXES.get(last)
 

@@ -55,6 +55,7 @@ def parse_regular(text: Array, starts: Indices, stops: Indices, options: ReadOpt
 
 
 def _schema(probes: Sequence[dict[str, Any]], options: ReadOptions) -> Any:
+    """The Arrow schema that a few parsed lines share, or None if they have no simple one."""
     fields = {}
     for name in probes[0] if options.columns is None else options.columns:
         kind = _type([probe.get(name) for probe in probes], min(_DEEPEST, options.limits.nesting - 1))
@@ -73,6 +74,7 @@ def _type(values: list[Any], depth: int) -> Any:
 
 
 def _column(array: Any) -> Column | None:
+    """The array as a column, or None where pyarrow's values might differ from Python's."""
     leaves = array
     while not leaves.null_count and pa.types.is_list(leaves.type):
         leaves = leaves.values

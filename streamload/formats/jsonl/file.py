@@ -38,6 +38,8 @@ class _Lines:
 
 
 class JsonlReader(FormatReader):
+    """Reads a JSON Lines file, compressed or not, as one unit."""
+
     tag = "jsonl"
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -83,12 +85,14 @@ class JsonlReader(FormatReader):
         return bad.without(self._columns(self._samples(lines, oversized, bad)), numbers)
 
     def _regular(self, lines: _Lines) -> dict[str, Column] | None:
+        """The columns from one of the parsers that take many lines at once, or None if both decline."""
         asked = self._options.columns
         if self._options.limits.nesting > 1 and (columns := parse_integers(lines.text, lines.starts, lines.stops)):
             return columns if asked is None else {name: columns[name] for name in asked if name in columns}
         return parse_regular(lines.text, lines.starts, lines.stops, self._options)
 
     def _samples(self, lines: _Lines, oversized: Array, bad: BadSamples) -> list[dict[str, Any]]:
+        """Parses the lines one by one. A bad line is reported, and gives an empty sample."""
         text, limits = lines.text.data, self._options.limits
         unusual = oversized | _unusual(lines, limits.nesting)
         samples: list[dict[str, Any]] = []
@@ -133,6 +137,7 @@ class JsonlReader(FormatReader):
 
 
 def _advice(line: memoryview) -> str:
+    """A hint to add to a line's error, where the file seems to be another kind of JSON."""
     start = bytes(line[: 1 << 16]).strip()
     if start in (b"[", b"{") or start.startswith(b"[{"):
         return ". If the file is one JSON document, write an object on each line, as `jq -c '.[]'` does"

@@ -35,7 +35,7 @@ class ListedShard:
 
 
 def parse_index(name: str, data: bytes) -> list[ListedShard] | None:
-    """None if the file is not MDS's."""
+    """The shards that an `index.json` lists, or None if it is not an MDS index."""
     with as_damage(name, AttributeError):
         index = orjson.loads(data)
         if not isinstance(index, dict) or "version" not in index or not isinstance(index.get("shards"), list):
@@ -64,6 +64,8 @@ def _head_size(start: Bytes) -> int:
 
 
 class _Head:
+    """A shard's header: its columns and its samples' offsets, with the rows of each chunk in `spans`."""
+
     def __init__(self, name: str, data: Bytes, shard: Shard, options: ReadOptions) -> None:
         self._name, self._options = name, options
         if len(data) < _head_size(data):
@@ -88,6 +90,8 @@ class _Head:
 
 
 class MdsReader(FormatReader):
+    """Reads an MDS shard that is not compressed. Each run of samples is a unit."""
+
     tag = "mds"
     indexed = True
 
@@ -108,6 +112,7 @@ class MdsReader(FormatReader):
 
 
 def is_packed(name: str) -> bool:
+    """Whether the name is that of a shard compressed as a whole."""
     return bool(named_codec(name)) or name.rpartition(".")[2] in _WHOLE_CODECS
 
 
@@ -138,7 +143,7 @@ class PackedMdsReader(FormatReader):
                 yield Chunk(share, partial(head.decode, data, first, last) if last else partial(Rows, {}, np.arange(0)))
 
     def _unpacked(self, file: File) -> File:
-        """Brotli and Snappy, which MDS alone uses, cannot be streamed with what pyarrow offers."""
+        """The file to stream from. Brotli and Snappy are unpacked whole, as pyarrow cannot stream them."""
         if not self._codec:
             return file
         if not 0 <= self._shard.info < 1 << 32:
@@ -147,6 +152,8 @@ class PackedMdsReader(FormatReader):
 
 
 class _Unpacked(File):
+    """A file whose decompressed bytes are all in memory."""
+
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self.size, self.version, self._data = name, len(data), None, memoryview(data)
 

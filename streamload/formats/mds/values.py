@@ -30,6 +30,8 @@ _PIXELS = {"I": "<i4", "F": "<f4", "I;16": "<u2"}
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """The name, encoding and size in bytes of each column. The size is None where it varies."""
+
     names: list[str]
     encodings: list[str]
     sizes: list[int | None]
@@ -38,7 +40,10 @@ class Schema:
 def decode(
     name: str, schema: Schema, chosen: list[str], data: Bytes, offsets: Indices, first: int, options: ReadOptions
 ) -> Rows:
-    """`offsets` are the samples' bounds in `data`. A sample is the sizes of its variable columns, then all values."""
+    """Decodes the chosen columns of the samples that lie between `offsets` in `data`.
+
+    A sample is stored as the sizes of its variable columns, followed by the values of all columns.
+    """
     view, variable = memoryview(data), [index for index, size in enumerate(schema.sizes) if size is None]
     letters, lengths = np.frombuffer(view, np.uint8), np.diff(offsets)
     if lengths.min() < 4 * len(variable):
@@ -74,12 +79,13 @@ def _joined(view: memoryview, starts: Indices, stops: Indices, dtype: np.dtype[A
 
 
 def _array_options(encoding: str) -> tuple[np.dtype[Any] | None, tuple[int, ...] | None]:
+    """The dtype and the shape that an encoding such as "ndarray:int32:2,3" fixes, if it does."""
     _, dtype, shape = [*encoding.split(":"), "", ""][:3]
     return _NUMBERS[dtype] if dtype else None, tuple(map(int, shape.split(","))) if shape else None
 
 
 def _numeric(encoding: str, view: memoryview, starts: Indices, stops: Indices) -> Fixed | Ragged | None:
-    """None unless the values are numbers, or sound arrays that differ in their length alone."""
+    """All values as one column, or None unless they are numbers, or sound arrays that differ in length alone."""
     letters = np.frombuffer(view, np.uint8)
     if encoding in _NUMBERS:
         if (stops - starts != (dtype := _NUMBERS[encoding]).itemsize).any():
@@ -110,7 +116,7 @@ def _numeric(encoding: str, view: memoryview, starts: Indices, stops: Indices) -
 
 
 def _decoder(encoding: str, options: ReadOptions) -> Callable[[memoryview], Any]:
-    """Images stay encoded, as in a tar. So does an encoding that is not known, and a pickle that is not allowed."""
+    """The function that decodes one value. Image files, unknown encodings and forbidden pickles stay bytes."""
     if encoding.partition(":")[0] == "ndarray":
         return lambda data: _array(data, _array_options(encoding)[0])
     decoders: dict[str, Callable[[memoryview], Any]] = {
@@ -137,6 +143,7 @@ def _array(data: memoryview, dtype: np.dtype[Any] | None) -> Array:
 
 
 def _items(data: memoryview) -> list[memoryview]:
+    """Splits a list that is stored as a count, the items' sizes and the items."""
     (count,) = struct.unpack_from("<I", data)
     bounds = list(accumulate(np.frombuffer(data, "<u4", count, 4).tolist(), initial=4 + 4 * count))
     if bounds[-1] != len(data):

@@ -31,6 +31,8 @@ _Batch: TypeAlias = tuple[int, Callable[[int], Rows]]
 
 @dataclass(frozen=True, slots=True)
 class _SelectedGroup:
+    """A row group with the columns that were asked for, the number of its first row and its decoded bytes."""
+
     index: int
     first: int
     rows: int
@@ -40,6 +42,8 @@ class _SelectedGroup:
 
 
 class ParquetReader(FormatReader):
+    """Reads a Parquet file with pyarrow, and its lists of numbers with the native kernel where it can."""
+
     tag = "parquet"
     indexed = True
 
@@ -65,6 +69,7 @@ class ParquetReader(FormatReader):
             self._lists = self._list_columns()
 
     def _list_columns(self) -> dict[int, ListColumn]:
+        """The columns that the native kernel may decode, by the index of their leaf."""
         if len(self._names) < len(self._fields):  # Several columns have one name.
             return {}
         fields = dict(self._fields)
@@ -75,6 +80,7 @@ class ParquetReader(FormatReader):
         return {leaf: lists for leaf, lists in found.items() if lists}
 
     def _index(self, file: File, groups: list[RowGroup], leaves: int) -> None:
+        """Checks the row groups, and makes a unit of each that has rows."""
         units, first = [], 0
         self._groups: list[_SelectedGroup] = []
         for index, group in enumerate(groups):
@@ -105,6 +111,7 @@ class ParquetReader(FormatReader):
         self.units = units
 
     def _decoded(self, column: ColumnChunk, leaf: int) -> int:
+        """Estimates a column chunk's bytes once decoded."""
         width: int = _WIDTHS.get(column.physical_type) or self._metadata.schema.column(leaf).length
         if width > 0:
             return column.values * width
@@ -142,6 +149,7 @@ class ParquetReader(FormatReader):
         return found[1](group.first)
 
     def _batches(self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int) -> Iterator[_Batch]:
+        """A row group in batches of `step` rows. pyarrow takes over where the native kernel gives up."""
         done = 0
         for batch in self._native_batches(source, buffer_size, group, step):
             yield batch
@@ -197,6 +205,7 @@ class ParquetReader(FormatReader):
 
     @contextmanager
     def _open(self, file: File, ranges: Sequence[Range], streamed: Sequence[Range]) -> Iterator[ParquetInput]:
+        """Opens the file for pyarrow. A store's error is raised as itself, however pyarrow wrapped it."""
         source = ParquetInput(file, ranges, streamed)
         try:
             with as_damage(self._name, pa.ArrowException):

@@ -15,6 +15,8 @@ _FILE: Wanted = {4: {1: {3: _COLUMN}, 3: {}}}
 
 @dataclass(frozen=True, slots=True)
 class ColumnChunk:
+    """The footer's entry for one column of one row group."""
+
     range: Range
     physical_type: int
     values: int
@@ -27,6 +29,8 @@ class ColumnChunk:
 
 @dataclass(frozen=True, slots=True)
 class RowGroup:
+    """The footer's entry for one row group."""
+
     rows: int
     columns: list[ColumnChunk]
 

@@ -18,6 +18,7 @@ class _StreamedColumn:
         self._last = b""
 
     def has(self, start: int, size: int) -> bool:
+        """Whether a read goes on from the last one, or reaches back only into the bytes kept from it."""
         return self.position - len(self._last) <= start <= self.position and start + size <= self.stop
 
     def read(self, start: int, size: int) -> Bytes:

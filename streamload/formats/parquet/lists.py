@@ -48,7 +48,7 @@ _NOT_UNDERSTOOD: tuple[type[Exception], ...] = (
 
 
 class UnusualError(Exception):
-    """These pages need pyarrow."""
+    """The native kernel cannot decode these pages, so pyarrow must."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class ListColumn:
 
     @classmethod
     def of(cls, field: Any, leaf: Any) -> Self | None:
-        """From a column's Arrow field and its Parquet description. None unless it is lists of numbers."""
+        """The layout for an Arrow field and its Parquet leaf, or None unless it is lists of numbers."""
         lists, kind = [], field.type
         while types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
             lists.append(kind)
@@ -78,6 +78,7 @@ class ListColumn:
         return cls(tuple(lists), ragged, leaf.max_definition_level, int(field.nullable), NumberLayout.of(field))
 
     def suits(self, column: ColumnChunk) -> bool:
+        """Whether the native kernel can decode this column chunk, and it is large enough to gain by that."""
         known = (column.physical_type, self.lists[-1].value_type) in _STORED and column.codec in CODECS
         return known and column.values >= _FEWEST_VALUES and extension.available()
 
@@ -130,6 +131,7 @@ class ListColumn:
         return places - np.searchsorted(holes, places), levels, page.entries - len(holes)
 
     def _array(self, values: Array, starts: Indices, levels: Array) -> Any:
+        """Nests flat values into a column or an Arrow array, by the starts and levels of their lists."""
         bounds = np.append(starts, len(values))
         if (width := math.prod(kind.list_size for kind in self.lists[self.ragged :])) != 1:
             bounds, rest = np.divmod(bounds, width)
@@ -173,6 +175,7 @@ def _levels_below(data: Bytes, highest: int, count: int, below: int) -> tuple[In
 
 
 def _read_values(unread: deque[tuple[DataPage, int]], count: int, dtype: np.dtype[Any]) -> Array:
+    """Takes the next `count` values from the pages at the front of the queue."""
     values, done = recycler.empty((count,), dtype), 0
     while done < count:
         page, left = unread.popleft()

@@ -31,6 +31,8 @@ _AT_ONCE = 1 << 23
 
 @dataclass(frozen=True, slots=True)
 class DataPage:
+    """One data page, with its levels still encoded and its values yet to be read."""
+
     entries: int
     """How many levels of each kind it has: one for each value, empty list or null."""
     repetition_levels: Bytes
@@ -40,7 +42,10 @@ class DataPage:
 
 
 def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: np.dtype[Any]) -> Iterator[DataPage]:
-    """`stored` is the values' type in the file, where small integers take four bytes. Anything odd is a ValueError."""
+    """The pages of a column chunk. Anything unusual is a ValueError.
+
+    `stored` is the values' type in the file, where small integers take four bytes.
+    """
     codec, dictionary = pa.Codec(name) if (name := CODECS[column.codec]) else None, None
     for header, body in _stored_pages(read, *column.range):
         kind, size = header[_KIND], header[_SIZE]
@@ -71,6 +76,7 @@ def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: 
 
 
 def _stored_pages(read: ReadAt, start: int, stop: int) -> Iterator[tuple[Any, memoryview]]:
+    """Each page's parsed header, with its body as it is stored."""
     ahead = read(start, min(REREAD, stop - start))
     while start < stop:
         header, header_size = struct(bytes(ahead), 0, _HEADER)

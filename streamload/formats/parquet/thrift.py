@@ -10,6 +10,7 @@ _NOTHING: Wanted = {}
 
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
+    """The unsigned integer that starts at `at`, and the offset after it."""
     number = 0
     for shift in range(0, 70, 7):
         byte = data[at]
@@ -20,6 +21,7 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def struct(data: bytes, at: int, wanted: Wanted) -> tuple[dict[int, Any], int]:
+    """The wanted fields of the struct that starts at `at`, by their numbers, and the offset after it."""
     fields: dict[int, Any] = {}
     number = 0
     while head := data[at]:

@@ -40,7 +40,7 @@ def suffix_of(field: str) -> str:
 
 
 def decode(field: str, data: Bytes, options: ReadOptions) -> Any:
-    """Bytes for a suffix that is not known, and for a pickle that the user did not allow."""
+    """A member's value. It stays bytes for an unknown suffix, and for a pickle that the user did not allow."""
     suffix, limits = suffix_of(field), options.limits
     if suffix in TEXT:
         return str(data, "utf-8-sig")
@@ -72,6 +72,7 @@ def unpickle(data: Bytes, from_torch: bool = False) -> Any:
 
 
 def _read_within(packed: io.BufferedIOBase, limits: Limits) -> bytes:
+    """Reads a stream to its end, and raises once it passes the limit on a sample's size."""
     parts, size = [], 0
     while part := packed.read(1 << 18):
         parts.append(part)

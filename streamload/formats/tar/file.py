@@ -23,6 +23,8 @@ _PASSED_OVER = 1 << 26
 
 
 class TarReader(FormatReader):
+    """Reads a tar archive, compressed or not, as one unit."""
+
     tag = "tar"
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -84,6 +86,7 @@ class TarReader(FormatReader):
         return bad.without(columns, np.arange(first, first + count))
 
     def _column(self, name: str, data: Array, samples: Samples, own: Indices, bad: BadSamples) -> Column:
+        """Decodes one field. `own` has the indices of its members."""
         rows, starts, sizes = samples.sample[own], samples.starts[own], samples.sizes[own]
         repeated = rows[1:][rows[1:] == rows[:-1]].tolist()
         for row in repeated:
@@ -111,7 +114,7 @@ def _take_blocks(content: Content, size: int) -> Array:
 
 
 def _integers(data: Array, starts: Indices, sizes: Indices) -> Fixed | None:
-    """None unless each member is a few digits and nothing else."""
+    """Parses all members as integers at once, or gives None unless each is a few digits and nothing else."""
     if sizes.min() < 1 or sizes.max() > 18:
         return None
     places = np.arange(sizes.max())
@@ -120,7 +123,7 @@ def _integers(data: Array, starts: Indices, sizes: Indices) -> Fixed | None:
 
 
 def _finish(content: Content) -> None:
-    """The walk stopped at something that is no header. Two blocks of zeros, and only zeros after them, are the end."""
+    """Reads on from where the headers stopped, and raises unless that is two or more blocks of zeros alone."""
     end = content.taken
     while content.fill(1):
         if np.frombuffer(content.take(len(content)), np.uint8).any():

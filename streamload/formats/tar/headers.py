@@ -56,6 +56,7 @@ def _leap(data: Array, position: int, stop: int, found: list[int]) -> tuple[int,
 
 
 def _unusual_size(field: bytes) -> int:
+    """Parses a size that is binary or oddly padded. It gives -1 if the field holds no size."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:], "big")
     digits = field.split(b"\0")[0].strip()
@@ -63,6 +64,7 @@ def _unusual_size(field: bytes) -> int:
 
 
 def _octal(fields: Array) -> Indices:
+    """Parses an octal number from each row of bytes."""
     digits = fields - np.uint8(ord("0"))
     valid = digits < 8
     if len(valid) and valid.tobytes() == valid[0].tobytes() * len(valid):  # as one writer lays them all out
@@ -80,7 +82,7 @@ def _among(kinds: Array, wanted: Array) -> Array:
 
 
 def _strings(fields: Array) -> Array:
-    """Fields that end at their first zero byte."""
+    """Each row of bytes as a string that ends at its first zero byte."""
     strings = np.ascontiguousarray(fields).view(f"S{fields.shape[1]}").ravel()
     if np.strings.str_len(strings).sum() != np.count_nonzero(fields):
         return np.array([each.partition(b"\0")[0] for each in strings.tolist()], strings.dtype)
@@ -88,7 +90,7 @@ def _strings(fields: Array) -> Array:
 
 
 def members(data: Array, found: list[int], offset: int) -> Members:
-    """`offset` is where `data` lies in the archive, for messages."""
+    """Checks the headers at `found`, and lists their regular files. `offset` places `data` for messages."""
     places = np.array(found, np.int64)
     headers = data[: len(data) // BLOCK * BLOCK].reshape(-1, BLOCK)[places // BLOCK]
     claimed = headers[:, 148:156].copy()

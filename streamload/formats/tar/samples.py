@@ -10,6 +10,8 @@ from streamload.formats.tar.headers import Members
 
 @dataclass(frozen=True, slots=True)
 class Samples:
+    """Consecutive samples of a tar: their keys, their fields' names, and where their members lie."""
+
     keys: list[str]
     fields: list[str]
     sample: Indices
@@ -19,6 +21,7 @@ class Samples:
     sizes: Indices
 
     def head(self, count: int) -> "Samples":
+        """The first `count` samples."""
         stop = int(np.searchsorted(self.sample, count))
         members = (each[:stop] for each in (self.sample, self.field, self.starts, self.sizes))
         return Samples(self.keys[:count], self.fields, *members)
@@ -62,7 +65,7 @@ class SeenKeys:
         self._runs: list[tuple[Array, Array]] = []
 
     def add(self, samples: Samples) -> str | None:
-        """Gives a key that was seen before with other fields."""
+        """Notes these samples, and gives the first key that was seen before with other fields, if any."""
         if not samples.keys:
             return None
         keys = np.fromiter(map(hash, samples.keys), np.int64, len(samples.keys))

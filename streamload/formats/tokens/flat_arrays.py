@@ -22,6 +22,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
 
 def _header(file: File, dtype: str | None) -> Header:
+    """Reads a `.npy` or llm.c header, or makes one up for bare tokens of this dtype."""
     head = bytes(file.read(0, _LLMC_HEADER))
     refuse_pointer(file.name, head)
     if codec := named_codec(file.name):
@@ -43,7 +44,7 @@ def _header(file: File, dtype: str | None) -> Header:
 
 
 class FlatArrayReader(FormatReader):
-    """One axis is one sequence. With more, or with named fields, the first axis counts rows.
+    """Reads one array. With one axis it is one sequence; with more, or named fields, the first counts rows.
 
     `Shard.info` is the dtype of a file that has no header.
     """
@@ -111,6 +112,7 @@ def _column(values: Array) -> Column:
 
 
 def _slices(length: int, width: int, options: ReadOptions) -> list[Range]:
+    """The ranges of elements into which `ReadOptions.slices` cuts one long sequence."""
     if options.slices is None or not length:
         return [(0, length)] if length else []
     multiple, overlap = options.slices

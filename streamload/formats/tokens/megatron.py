@@ -21,6 +21,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8
 
 
 def _read_index(index: File, data: File) -> tuple[np.dtype[Any], Array]:
+    """Checks an `.idx` against its `.bin`, and gives the tokens' dtype and the sequences' lengths."""
     head = bytes(index.read(0, _HEADER.size))
     if head.startswith(b"TNTIDX"):
         raise ShardError(f"{index.name} is Megatron's old lazy format; build it again with --dataset-impl mmap")
@@ -48,7 +49,7 @@ def _read_index(index: File, data: File) -> tuple[np.dtype[Any], Array]:
 
 
 class MegatronReader(FormatReader):
-    """A row is a sequence of the index. Their lengths stay in memory, at four bytes each."""
+    """Reads each sequence of the index as a row. Their lengths stay in memory, at four bytes each."""
 
     tag = "megatron"
     indexed = True

@@ -17,7 +17,7 @@ from streamload.storage.file import Bytes, File, Range
 
 
 class _CheckedFile(File):
-    """Widens each read to whole spans."""
+    """A file that widens each read to the spans that have checksums, and checks those."""
 
     def __init__(self, file: File, bounds: list[int], checksums: str) -> None:
         self.name, self.size, self.version = file.name, file.size, file.version
@@ -62,7 +62,7 @@ class _CheckedFile(File):
 
 
 class CheckedReader(FormatReader):
-    """Around the format's own reader. `Shard.info` is that reader's class and the shard's `Record`."""
+    """Wraps a format's reader to check what it reads. `Shard.info` is that reader's class and the `Record`."""
 
     tag = "written stream"
 
@@ -102,5 +102,7 @@ class CheckedReader(FormatReader):
 
 
 class CheckedIndexedReader(CheckedReader):
+    """A `CheckedReader` for a format whose rows are counted when a shard is opened."""
+
     tag = "written"
     indexed = True

@@ -22,7 +22,11 @@ _OTHERS = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uu
 
 @dataclass(frozen=True, slots=True)
 class FieldType:
-    """A "long" is an int that no float holds, "json" any mix of JSON's values, and "other" a date or the like."""
+    """The type of a field's values.
+
+    Among the kinds, "long" is an int that no float holds, "json" any mix of JSON's values, and "other" a date or the
+    like.
+    """
 
     kind: Kind
     dtype: str = ""
@@ -40,6 +44,7 @@ class FieldType:
         return BFLOAT16 if self.dtype == "bfloat16" else np.dtype(self.dtype)
 
     def contains(self, *kinds: Kind) -> bool:
+        """Whether this type, or a member at any depth, is of one of these kinds."""
         return self.kind in kinds or any(member.contains(*kinds) for _, member in self.members)
 
     @property
@@ -134,6 +139,7 @@ def _frozen_list(values: list[Any] | tuple[Any, ...]) -> tuple[list[Any], FieldT
 
 
 def _as_list(kind: FieldType) -> FieldType:
+    """An array's type as that of a list of its elements."""
     if kind.kind == "list":
         return kind
     member = replace(kind, shape=(None, *kind.shape[2:]) if len(kind.shape) > 1 else ())

@@ -11,6 +11,7 @@ from streamload.formats.written.field_types import FieldType
 
 
 def _spelled(value: Any) -> Any:
+    """A value that JSON has no type for, as lists or text."""
     if isinstance(value, np.ndarray | np.generic) and is_numeric(value.dtype):
         value = np.asarray(value)
         if value.dtype.kind == "c":
@@ -29,6 +30,7 @@ def to_json(value: Any) -> bytes:
 
 
 def restored(column: Column, kind: FieldType) -> Column:
+    """A column that was parsed from JSON, with the arrays and bytes that `Writer` was given."""
     if kind.kind == "array" and (dtype := kind.numpy_dtype).kind != "c":
         if isinstance(column, Fixed):
             return Fixed(column.values.astype(dtype))

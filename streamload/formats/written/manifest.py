@@ -19,6 +19,8 @@ SHARD_NAME = re.compile(r"part-(\d{3,})-\d{5,}\.(?:arrow|parquet|jsonl|tar)(?:\.
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """What the manifest tells about one shard."""
+
     name: str
     rows: int
     spans: list[int]

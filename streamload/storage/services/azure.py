@@ -32,6 +32,8 @@ def _environment(*names: str) -> str | None:
 
 
 class Azure(Service):
+    """A container in Azure Blob Storage, reached with an account key, a SAS or a token."""
+
     def __init__(self, root: Url, options: Options) -> None:
         container, _, host = root.authority.partition("@")
         named = host.partition(".")[0] or options.account

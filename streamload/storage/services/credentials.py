@@ -18,6 +18,7 @@ _ASK_EVERY_SECONDS = 30.0
 
 
 def require(module: str, extra: str) -> None:
+    """Raises an ImportError that names the extra to install, unless the module can be imported."""
     try:
         importlib.import_module(module)
     except ImportError as error:
@@ -43,16 +44,18 @@ class Credentials(Generic[T]):
 
     @property
     def due(self) -> bool:
+        """Whether `renew` should be called before the next request."""
         return time.monotonic() >= self._due_at
 
     def expire(self) -> bool:
-        """False if there is nowhere to get others from."""
+        """Makes the next request look for credentials anew. It returns False if they are fixed."""
         if self._source is None:
             return False
         self._current, self._due_at = None, -math.inf
         return True
 
     def renew(self, name: str) -> None:
+        """Gets the current value, which may block. After a failure, the last one serves unless it was refused."""
         with self._lock:
             if not self.due or self._source is None:
                 return

@@ -19,6 +19,8 @@ _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 
 
 class Gcs(Service):
+    """A bucket in Google Cloud Storage."""
+
     def __init__(self, root: Url, options: Options) -> None:
         emulator = None if options.endpoint else os.environ.get("STORAGE_EMULATOR_HOST")
         endpoint = options.endpoint or emulator or "https://storage.googleapis.com"

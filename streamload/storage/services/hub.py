@@ -18,7 +18,7 @@ _REPOSITORY = r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/|$)"
 
 
 def _match(url: Url) -> re.Match[str]:
-    """A model's URL has its owner where the others have their kind."""
+    """Finds the repository's name and revision. A model's URL has its owner where the others have their kind."""
     name = r"[\w.-]+/[\w.-]+" if url.authority in _KINDS else r"[\w.-]+"
     match = re.match(f"(?P<name>{name}){_REPOSITORY}", url.path)
     if not match:
@@ -27,7 +27,7 @@ def _match(url: Url) -> re.Match[str]:
 
 
 class Hub(Service):
-    """The first reply pins the revision to its commit, so that a push changes nothing under a running job."""
+    """A repository on the Hub. The first reply pins its commit, so that a push changes nothing under a running job."""
 
     def __init__(self, root: Url, options: Options) -> None:
         match = _match(root)
@@ -63,7 +63,7 @@ class Hub(Service):
         return plain_etag(headers.get("X-Linked-Etag"))
 
     async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
-        """Tells no versions, so that opening a file follows its redirect once: the Hub counts each against a limit."""
+        """Lists files without versions, so that opening one follows its redirect once: the Hub limits redirects."""
         folder = self._inside(prefix).rpartition("/")[0]
         tree = f"{self._endpoint}/api/{self._kind}/{self._name}/tree/{self._commit or self._revision}"
         address: str | None = f"{tree}{'/' if folder else ''}{quote(folder)}?recursive={str(recursive).lower()}"

@@ -23,6 +23,8 @@ _NO_PAYLOAD = hashlib.sha256().hexdigest()
 
 
 class AccessKeys(NamedTuple):
+    """The AWS credentials that sign a request. Their repr hides them."""
+
     access_key: str
     secret_key: str
     token: str | None
@@ -32,7 +34,7 @@ class AccessKeys(NamedTuple):
 
 
 class S3(Service):
-    """botocore finds credentials and profiles. It does not sign, because its debug log would show the token."""
+    """A bucket in S3. botocore finds credentials, but does not sign, because its debug log would show the token."""
 
     def __init__(self, root: Url, options: Options) -> None:
         self._bucket, self._options = root.authority, options

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Reply(NamedTuple):
+    """A whole small HTTP reply, such as one page of a listing."""
+
     body: bytes
     content_type: str
     following: str | None
@@ -22,6 +24,8 @@ class Reply(NamedTuple):
 
 
 class ListedObject(NamedTuple):
+    """An object as a store's listing describes it."""
+
     path: str
     size: int | None = None
     version: str | None = None
@@ -76,11 +80,12 @@ class Service(ABC):
 
 
 def plain_etag(etag: str | None) -> str | None:
-    """The same whether it came in a listing or in a header."""
+    """An ETag without quotes or the weak mark, so that a listing's and a header's compare equal."""
     return (etag or "").removeprefix("W/").strip('"') or None
 
 
 def parse_listing(page: Reply, prefix: Url, tag: str) -> ElementTree.Element:
+    """The XML of a listing. It raises unless the root has this tag."""
     try:
         root = ElementTree.fromstring(page.body)
     except ElementTree.ParseError:

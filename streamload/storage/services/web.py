@@ -22,6 +22,8 @@ _DEEPEST = 32
 
 
 class Web(Service):
+    """A plain HTTP server, whose index pages serve as listings."""
+
     def __init__(self, root: Url, options: Options) -> None:
         self.credentials = Credentials.of_token(options.token)
         user, _, password = root.authority.rpartition("@")[0].partition(":")
