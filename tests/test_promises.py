@@ -12,12 +12,15 @@ from hypothesis import strategies as st
 
 import streamload as sl
 from tests import cases
-from tests.support import batches, contents, plain, through_json
+from tests.support import batches, contents, plain, through_json, write
 
 FOLDER = tempfile.TemporaryDirectory()
 CASES = cases.build(Path(FOLDER.name))
 POOL, SMALL_POOL = 12000, 5000
 EXACT = [name for name in CASES if name not in cases.INEXACT]
+# The ranks' numbers of batches are known ahead in these.
+COUNTED = ["parquet", "arrow", "many shards", "large row groups", "batch", "list", "dataset", "order", "batch order"]
+COUNTED += ["late map", "async map", "drop last", "balanced", "balanced samples", "steps"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -26,8 +29,19 @@ def _clean_up():
     FOLDER.cleanup()
 
 
+def light_tar(format):
+    """Half the rows and half the fields, since the shared tar cases are by far the slowest to read."""
+    rows = [{"id": row["id"], "tokens": row["tokens"]} for row in cases.ROWS[::2]]
+    data = sl.read(write(Path(FOLDER.name, f"light {format}"), rows, format))
+    data = data.map(lambda row: {name.removesuffix(".npy"): value for name, value in row.items()})
+    return lambda: (data, {"sampler": sl.BucketSampler("tokens", batch_size=6)})
+
+
+LIGHT = {f"light {format}": light_tar(format) for format in ("tar", "tar.zst")}
+
+
 def make(name, shuffle=True, pool=POOL, **options):
-    data, own = CASES[name]()
+    data, own = (CASES | LIGHT)[name]()
     return sl.Loader(data, shuffle=shuffle, pool=pool, **own, **options)
 
 
@@ -97,8 +111,8 @@ def run_ranks(name, pool, world, states, counts, uneven="exact"):
     return given_batches, new_states
 
 
-@pytest.mark.parametrize("name", EXACT)
-@settings(max_examples=3)
+@pytest.mark.parametrize("name", [name for name in EXACT if f"light {name}" not in LIGHT] + list(LIGHT))
+@settings(max_examples=10)
 @given(
     pool=st.sampled_from([POOL, SMALL_POOL]),
     stages=st.lists(st.tuples(st.integers(2, 5), st.lists(st.integers(1, 4), min_size=1)), min_size=1, max_size=3),
@@ -116,17 +130,27 @@ def test_any_chain_of_resizes_gives_each_sample_once(name, pool, stages, last):
     assert contents(got) == whole(name, pool)
 
 
-@pytest.mark.parametrize("name", ["parquet", "arrow", "many shards", "large row groups", "list", "dataset", "late map"])
+@pytest.mark.parametrize("name", COUNTED)
 @pytest.mark.parametrize("uneven", ["fill", "drop"])
 def test_ranks_with_known_counts_stay_in_step_without_a_process_group(name, uneven):
     before, states = run_ranks(name, POOL, 3, None, [4], uneven)
     after, _ = run_ranks(name, POOL, 7, states, [None], uneven)
     assert len({len(own) for own in after}) == 1
-    got, expected = contents(batch for own in before + after for batch in own), whole(name, POOL)
-    assert set(got) == set(expected) if uneven == "fill" else got <= expected
+    if name in EXACT:
+        got, expected = contents(batch for own in before + after for batch in own), whole(name, POOL)
+        assert set(got) == set(expected) if uneven == "fill" else got <= expected
     fresh, _ = run_ranks(name, POOL, 7, None, [None], uneven)
-    lengths = {len(make(name, ranks=sl.Ranks(rank, 7, uneven=uneven))) for rank in range(7)}
-    assert {len(own) for own in fresh} == lengths
+    (steps,) = {len(own) for own in fresh}
+    assert {len(make(name, ranks=sl.Ranks(rank, 7, uneven=uneven))) for rank in range(7)} == {steps} != {0}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in COUNTED])
+@pytest.mark.parametrize("uneven", ["fill", "drop"])
+def test_ranks_with_unknown_counts_refuse_to_start_without_a_process_group(name, uneven):
+    """tests/distributed shows that they stay in step with one."""
+    for rank in range(3):
+        with pytest.raises(sl.RankError, match="there is no process group"):
+            batches(make(name, ranks=sl.Ranks(rank, 3, uneven=uneven)), 1)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -75,8 +75,7 @@ def with_a_silent_peer():
 early = make("token budget")
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 if sys.argv[2] == "first":
-    result = {f"{name}/fill": stop_and_restore(name, "fill") for name in sys.argv[3:]}
-    result |= {f"{name}/drop": stop_and_restore(name, "drop") for name in sys.argv[3:7]}
+    result = {f"{name}/{uneven}": stop_and_restore(name, uneven) for name in CASES for uneven in ("fill", "drop")}
     result |= {"early": train(early), "checkpoint": through_checkpoint()}
     result |= {"lopsided": {uneven: lopsided(uneven) for uneven in ("fill", "drop")}}
     result |= {"silent": with_a_silent_peer() if rank == 0 else None}

@@ -1,5 +1,8 @@
 import json
+import tempfile
 from collections import Counter
+from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +11,10 @@ from tests import cases
 from tests.distributed.launch import results
 from tests.support import batches, contents, through_json
 
-NAMES = ["filter", "token budget", "jsonl.zst", "parquet", "pack split", "episode windows", "skipping map", "group"]
-NAMES += ["stateful iterable", "many streams", "skipped damage", "balanced", "mix", "steps"]
+with tempfile.TemporaryDirectory() as scratch:
+    NAMES = list(cases.build(Path(scratch)))
+RESIZED = ["filter", "token budget", "jsonl.zst", "parquet", "pack split", "episode windows", "skipping map", "group"]
+RESIZED += ["stateful iterable", "many streams", "skipped damage", "balanced", "mix", "steps"]
 EXACT = [name for name in NAMES if name not in cases.INEXACT]
 pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("process groups")]
 
@@ -21,19 +26,19 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def three(folder):
-    return results("job_cases.py", 3, folder, "first", *NAMES)
+    return results("job_cases.py", 3, folder, "first")
 
 
 @pytest.fixture(scope="module")
 def four(folder, three):
-    (folder / "states.json").write_text(json.dumps({name: three[0][f"{name}/fill"]["state"] for name in NAMES}))
+    (folder / "states.json").write_text(json.dumps({name: three[0][f"{name}/fill"]["state"] for name in RESIZED}))
     return results("job_cases.py", 4, folder, "resized")
 
 
 @pytest.fixture(scope="module")
 def everything(folder):
     made = cases.build(folder / "alone")
-    return lambda name: contents(through_json(batches(sl.Loader(made[name]()[0], **made[name]()[1]))))
+    return cache(lambda name: contents(through_json(batches(sl.Loader(made[name]()[0], **made[name]()[1])))))
 
 
 def without_repeats(ranks):
@@ -41,10 +46,11 @@ def without_repeats(ranks):
     return list({json.dumps(batch): batch for own in ranks for batch in own}.values())
 
 
-@pytest.mark.parametrize("name", [f"{name}/fill" for name in NAMES] + [f"{name}/drop" for name in NAMES[:4]])
+@pytest.mark.parametrize("name", [f"{name}/{uneven}" for name in NAMES for uneven in ("fill", "drop")])
 def test_ranks_take_equal_steps_and_rank_0s_state_restores_them_all(three, name):
     assert len({len(rank[name]["whole"]) for rank in three}) == 1
     for rank in three:
+        assert rank[name]["whole"]
         assert rank[name]["rest"] == rank[name]["whole"][3:]
 
 
@@ -53,16 +59,20 @@ def test_filling_loses_no_sample(three, everything, name):
     assert contents(without_repeats(rank[f"{name}/fill"]["whole"] for rank in three)) == everything(name)
 
 
-@pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.parametrize("name", EXACT)
+def test_dropping_repeats_no_sample(three, everything, name):
+    assert contents(batch for rank in three for batch in rank[f"{name}/drop"]["whole"]) <= everything(name)
+
+
+@pytest.mark.parametrize("name", ["filter", "token budget", "jsonl.zst", "parquet"])
 def test_stats_count_what_equal_steps_drop_and_repeat(three, everything, name):
     total = everything(name).total()
     fill, drop = ([rank[f"{name}/{uneven}"]["stats"] for rank in three] for uneven in ("fill", "drop"))
     assert sum(stats["rows"] - stats["repeated"] for stats in fill) == total
     assert sum(stats["rows"] + stats["dropped"] for stats in drop) == total
-    assert contents(batch for rank in three for batch in rank[f"{name}/drop"]["whole"]) <= everything(name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", RESIZED)
 def test_rank_0s_state_gives_the_rest_of_the_epoch_on_more_ranks(three, four, everything, name):
     assert len({len(rank[name]) for rank in four}) == 1
     if name in EXACT:
