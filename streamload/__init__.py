@@ -30,6 +30,8 @@ from streamload.stats import Stats
 from streamload.storage.cache import Cache
 from streamload.writing.writer import Writer
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "BalancedSampler",
     "BatchSampler",
