@@ -46,6 +46,10 @@ class Dataset:
     stop: str | None = None
     """When a mix ends. None if this is no mix."""
 
+    @property
+    def is_mix(self) -> bool:
+        return self.stop is not None
+
     def __repr__(self) -> str:
         parts = (
             ".".join([f"<{branch.source!r}>", *(each.identity() for each in branch.transforms)])

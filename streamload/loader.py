@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, Self
 
 import anyio
@@ -21,7 +22,7 @@ from streamload.kernels import extension
 from streamload.runtime.engine import Engine
 from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
 from streamload.samplers.batch import BatchSampler, Items
-from streamload.samplers.sampler import Sampler
+from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.delivery import check_device
 
@@ -89,6 +90,12 @@ class Loader:
             raise ValueError(f"dtype is for floating fields, so it cannot be {dtype}; a rule's own dtype can")
         if not isinstance(ranks, Ranks | None):
             raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
+        if not isinstance(sampler.needs(), Needs):
+            raise TypeError(f"{type(sampler).__name__}.needs must return a Needs, not {sampler.needs()!r}")
+        if not isinstance(sampler.samples, Real | None):
+            raise TypeError(
+                f"{type(sampler).__name__}.samples is the number of draws in an epoch; rename your attribute"
+            )
         dataset = sampler.prepare(as_dataset(data))
         late = any(each.late for branch in dataset.branches for each in branch.transforms)
         config = Config(
@@ -108,7 +115,7 @@ class Loader:
             timeout=None if timeout is None else arguments.number("timeout", timeout),
         )
         extension.warn_once_if_missing()
-        self.__setstate__((config, Checkpoint(0, 0), False))
+        self.__setstate__((config, Checkpoint.start_of(0), False))
 
     def __getstate__(self) -> tuple[Config, Checkpoint, bool]:
         return self._own.config, self._own.checkpoint(), self._own.pass_has_batches
@@ -144,7 +151,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The pass's number. It advances when a pass ends, or when the next starts after `break`."""
-        return self._engine.epoch
+        return self._engine.pass_number
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass this epoch, from its start. The current number changes nothing."""

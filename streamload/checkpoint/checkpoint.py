@@ -30,6 +30,11 @@ class Checkpoint:
     rules: tuple[tuple[int, int], ...] = field(default_factory=lambda: ((0, order_rules.newest_version()),))
     """Pairs of an epoch of the data and the version of the order rules that holds from that epoch on."""
 
+    @classmethod
+    def start_of(cls, epoch: int) -> "Checkpoint":
+        """The start of the pass with this number, which reads that epoch of the data."""
+        return cls(epoch=epoch, first_epoch=epoch)
+
     def rules_of(self, epoch: int) -> int:
         """The version of the order rules for an epoch of the data."""
         return next(version for first, version in reversed(self.rules) if first <= epoch)

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload.checkpoint.checkpoint import Checkpoint
-from streamload.epoch.position import MixShare, OpenPool, Position, StreamCursor, WaitingRows
-from streamload.sources.cursor import Address, Cursor, coordinate, locate
+from streamload.epoch.position import MixProgress, OpenPool, Position, StreamCursor, WaitingRows
+from streamload.sources.cursor import Address, Cursor, Lane, Stripe, coordinate, locate
 
 Record: TypeAlias = dict[str, Any]
 _WAITING_COLUMNS = ("block", "index", "packed", "age")
@@ -155,7 +155,7 @@ def _load_stream_cursor(record: Record) -> StreamCursor:
     shares = []
     for share in (source["mix"] for source in record["sources"] if "mix" in source):
         pending = tuple((_load_address(each), int(each["rows"], 16)) for each in share["pending"])
-        shares.append(MixShare(share["weight"], share["served"], pending))
+        shares.append(MixProgress(share["weight"], share["served"], pending))
     return StreamCursor(tuple(map(_load_cursor, record["sources"])), record["exhausted"], tuple(shares))
 
 
@@ -169,7 +169,7 @@ def _dump_cursor(cursor: Cursor) -> Record:
         "most_lanes": cursor.most_lanes,
         "end_together": cursor.end_together,
         "stripes": cursor.stripes,
-        "snapshot": cursor.snapshot and _dump_address(cursor.snapshot),
+        "snapshot": cursor.resume_at and _dump_address(cursor.resume_at),
     }
 
 
@@ -179,11 +179,11 @@ def _load_cursor(record: Record) -> Cursor:
         world_size=record["world_size"],
         spans=_tuples([coordinate(*at) for at in span] for span in record["spans"]),
         next_lap=record["next_lap"],
-        lanes=_tuples([coordinate(*at) for at in lane] for lane in record["lanes"]),
+        lanes=tuple(Lane(*(coordinate(*at) for at in lane)) for lane in record["lanes"]),
         most_lanes=record["most_lanes"],
         end_together=record["end_together"],
-        stripes=_tuples(record["stripes"]),
-        snapshot=record["snapshot"] and _load_address(record["snapshot"]),
+        stripes=tuple(Stripe(*stripe) for stripe in record["stripes"]),
+        resume_at=record["snapshot"] and _load_address(record["snapshot"]),
     )
 
 

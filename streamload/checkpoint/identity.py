@@ -50,7 +50,7 @@ def differences(saved: Identity, current: Identity) -> list[str]:
     """A phrase for each difference. What either side lacks or has as None is unknown, and agrees with anything."""
     theirs, ours = _by_phrase(saved), _by_phrase(json.loads(json.dumps(current)))
     return [
-        f"{phrase} was {theirs[phrase]} and is {value}"
+        f"{phrase} was {theirs[phrase]} and is {value}".replace("NoneType", "not set")
         for phrase, value in ours.items()
         if value is not None and theirs.get(phrase) not in (None, value)
     ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamload.epoch.mixing import merge_pending
 from streamload.epoch.pools import Epoch
-from streamload.epoch.position import BLOCK, INDEX, PACKED, MixShare, Position, WaitingRows, from_bits, to_bits
+from streamload.epoch.position import BLOCK, INDEX, PACKED, MixProgress, Position, WaitingRows, from_bits, to_bits
 from streamload.epoch.stream import RankStream
 
 _DELIVERED = np.iinfo(np.int64).max
@@ -36,7 +36,7 @@ async def reweight(position: Position, epochs: Callable[[int], Epoch]) -> Positi
     table = np.concatenate(partly_packed)
     used, table[:, BLOCK] = np.unique(table[:, BLOCK], return_inverse=True)
     branches = zip(epoch.stream.config.data.branches, pending, strict=True)
-    shares = tuple(MixShare(branch.weight, 0, merge_pending(blocks)) for branch, blocks in branches)
+    shares = tuple(MixProgress(branch.weight, 0, merge_pending(blocks)) for branch, blocks in branches)
     return position._replace(
         cursor=position.cursor._replace(shares=shares, exhausted=False),
         open_pools=(),
@@ -60,5 +60,5 @@ async def _undelivered_rows(position: Position, epoch: Epoch) -> WaitingRows:
         rows = np.flatnonzero(packed != _DELIVERED)
         unused = unused.followed_by(pool.rows.addresses(rows, packed[rows]))
         if saved.leftover:
-            unused = unused.followed_by(pool.leftover.waiting)
+            unused = unused.followed_by(pool.leftover.waiting_addresses)
     return unused

@@ -12,8 +12,8 @@ import numpy as np
 
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import CUSTOM, Identity
-from streamload.epoch.position import MixShare, OpenPool, Position, StreamCursor, WaitingRows
-from streamload.sources.cursor import Address, Cursor
+from streamload.epoch.position import MixProgress, OpenPool, Position, StreamCursor, WaitingRows
+from streamload.sources.cursor import Address, Cursor, Lane, Stripe
 
 _SOURCES = {"Shards": "shards", "Indexed": "sequence", "Streamed": "iterable", "Live": "live"}
 _SAMPLERS = {
@@ -38,6 +38,8 @@ _FORMATS = {
     "CheckedIndexedReader": "written",
     "ArrowStreamReader": "arrow stream",
 }
+_NUMPY_TYPE = re.compile(r"'(u?int\d+|float\d+|bool_?)'")
+"""Of a numpy number among a sampler's options, that release stored the type and not the value."""
 
 
 def load_identity(old: dict[str, Any], current: Identity) -> Identity:
@@ -52,7 +54,11 @@ def load_identity(old: dict[str, Any], current: Identity) -> Identity:
         **{key: old[key] for key in ("seed", "shuffle", "pool", "uneven")},
         "steps": old["steps"] == "set",
         "sampler": custom if current["sampler"] == custom else _SAMPLERS.get(old["sampler"], custom),
-        "sampler_options": {key.removeprefix(prefix): value for key, value in old.items() if key.startswith(prefix)},
+        "sampler_options": {
+            key.removeprefix(prefix): value
+            for key, value in old.items()
+            if key.startswith(prefix) and not _NUMPY_TYPE.search(repr(value))
+        },
         "stop": None if old["the mix's stop"] == "not set" else old["the mix's stop"],
         "sources": sources,
     }
@@ -87,6 +93,11 @@ def _load(value: Any) -> Any:
     return convert(**dict(zip(fields.split(), _load(content), strict=True)))
 
 
+def _cursor(lanes: Any, stripes: Any, snapshot: Any, **fields: Any) -> Cursor:
+    lanes, stripes = tuple(map(Lane._make, lanes)), tuple(map(Stripe._make, stripes))
+    return Cursor(lanes=lanes, stripes=stripes, resume_at=snapshot and Address(*snapshot), **fields)
+
+
 def _stream_cursor(cursor: Cursor | StreamCursor) -> StreamCursor:
     return StreamCursor((cursor,), cursor.exhausted) if isinstance(cursor, Cursor) else cursor
 
@@ -99,10 +110,10 @@ _RECORDS: dict[str, tuple[str, Callable[..., Any]]] = {
     "Address": ("start snapshot", Address),
     "Cursor": (
         "rank world_size spans lanes most_lanes end_together next_lap stripes snapshot",
-        lambda snapshot, **fields: Cursor(snapshot=snapshot and Address(*snapshot), **fields),
+        _cursor,
     ),
     "Head": ("address rows", lambda address, rows: (address, rows)),
-    "Track": ("weight cursor pending served", lambda cursor, **fields: (cursor, MixShare(**fields))),
+    "Track": ("weight cursor pending served", lambda cursor, **fields: (cursor, MixProgress(**fields))),
     "MixCursor": ("tracks exhausted", _mix_cursor),
     "Waiting": ("blocks table", WaitingRows),
     "Recipe": (

@@ -153,6 +153,8 @@ class Pad(Rule):
         if not all(-ndim <= axis < ndim for axis in self.axes):
             raise fields.error(name, 0, f"its shape is {arrays[0].shape}, so Pad cannot have axes={self.axes}")
         axes = [axis % ndim for axis in self.axes]
+        if len(set(axes)) < len(axes):
+            raise fields.error(name, 0, f"its shape is {arrays[0].shape}, so axes={self.axes} names one axis twice")
         sizes = np.array([array.shape for array in arrays])
         if (np.delete(sizes != sizes[0], axes, axis=1)).any():
             fields.refuse(name, Objects(arrays), tuple(axes))

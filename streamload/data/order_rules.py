@@ -32,6 +32,18 @@ class OrderRules:
     """The same before a map of single samples, which often decodes them into something many times larger."""
     largest_json_block: int
     """The same for JSON Lines, in bytes of text."""
+    most_opened_for_shares: int
+    """Up to so many shards are opened to count their rows, so that the ranks' shares are equal."""
+    most_asked_for_size: int
+    """Failing that, up to so many are asked for their size."""
+    least_bytes_for_lanes: int
+    """Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
+    usual_block_rows: int
+    """The rows in a block of wrapped items, for a sampler that names no batch size."""
+    most_block_rows: int
+    """The rows in a block of a list or an array."""
+    most_empty_laps: int
+    """After so many laps without a row of a source, a rank's mix goes on without that source."""
     first_pool_bytes: int
     """The size of an epoch's first pool. It is small so that the first batch comes early, and later pools double."""
     first_costly_pool_bytes: int
@@ -68,6 +80,12 @@ VERSIONS = {
         largest_block=2_000_000,
         largest_mapped_block=250_000,
         largest_json_block=800_000,
+        most_opened_for_shares=128,
+        most_asked_for_size=1024,
+        least_bytes_for_lanes=32_000_000,
+        usual_block_rows=32,
+        most_block_rows=4096,
+        most_empty_laps=8,
         first_pool_bytes=8_000_000,
         first_costly_pool_bytes=2_000_000,
         first_pool_reads=16,

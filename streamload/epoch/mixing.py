@@ -1,7 +1,7 @@
 """Interleaves sources so that each has its share at every point.
 
-Each row is due at a time, which is the cost that its source has served before it, divided by the source's weight. Rows
-leave in the order of those times.
+Each row is due at a time, which is the cost that its source has served up to its middle, divided by the source's
+weight. Rows leave in the order of those times.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -11,15 +11,13 @@ from typing import TypeAlias
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.epoch.position import Bits, MixShare, StreamCursor, from_bits, to_bits
+from streamload.epoch.position import Bits, MixProgress, StreamCursor, from_bits, to_bits
 from streamload.epoch.stream import RankStream, Read
 from streamload.errors import ReplayError
 from streamload.sources.cursor import Address, Cursor, lap_of
 from streamload.transforms.chain import SourceRows
 
 _Pending: TypeAlias = tuple[tuple[Address, Bits], ...]
-_MOST_EMPTY_LAPS = 8
-"""A rank may have no row of a tiny source. After so many laps without one, it goes on without that source."""
 
 
 class MixStream(RankStream):
@@ -27,7 +25,9 @@ class MixStream(RankStream):
 
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int) -> StreamCursor:
         cursors = await context.tasks.gather(reader.start(context, epoch, rank, world_size) for reader in self.readers)
-        return StreamCursor(tuple(cursors), False, tuple(MixShare(each.weight) for each in self.config.data.branches))
+        return StreamCursor(
+            tuple(cursors), False, tuple(MixProgress(each.weight) for each in self.config.data.branches)
+        )
 
     async def reshard(
         self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
@@ -36,14 +36,16 @@ class MixStream(RankStream):
         for source, reader in enumerate(self.readers):
             cursors.append(await reader.reshard(context, epoch, [each.sources[source] for each in old], world_size))
             pending = merge_pending(block for each in old for block in each.shares[source].pending)
-            shares.append([MixShare(old[0].shares[source].weight, 0, own) for own in _share_out(pending, world_size)])
+            shares.append(
+                [MixProgress(old[0].shares[source].weight, 0, own) for own in _share_out(pending, world_size)]
+            )
         exhausted = all(each.exhausted for each in old)
         return [
             StreamCursor(tuple(each[rank] for each in cursors), exhausted, tuple(each[rank] for each in shares))
             for rank in range(world_size)
         ]
 
-    async def remaining_weight(self, context: PassContext, epoch: int, cursor: StreamCursor) -> None:
+    async def remaining_extent(self, context: PassContext, epoch: int, cursor: StreamCursor) -> None:
         return None
 
     async def reads(self, context: PassContext, epoch: int, cursor: StreamCursor) -> AsyncGenerator[Read, None]:
@@ -83,7 +85,7 @@ class MixStream(RankStream):
                 raise ReplayError
             yield whole.take(from_bits(rows)), pending[number + 1 :], cursor
         empty_laps = 0
-        while empty_laps < _MOST_EMPTY_LAPS:
+        while empty_laps < self.rules.most_empty_laps:
             empty_laps += 1
             async with aclosing(chain.blocks(context, epoch, cursor)) as blocks:
                 async for block, cursor, _ in blocks:
@@ -96,7 +98,7 @@ class MixStream(RankStream):
 
 
 def _take_due(
-    context: PassContext, cursors: list[Cursor], shares: list[MixShare], at_hand: dict[int, SourceRows]
+    context: PassContext, cursors: list[Cursor], shares: list[MixProgress], at_hand: dict[int, SourceRows]
 ) -> Read:
     """Takes the rows that are due before any row that is not read yet, and updates `shares` and `at_hand`."""
     costs = {source: np.asarray(rows.mix_costs) for source, rows in at_hand.items()}
@@ -124,7 +126,7 @@ def _as_pending(rows: SourceRows) -> tuple[Address, Bits]:
     return rows.address, to_bits(rows.indices)
 
 
-def _seen_whole(cursor: Cursor, share: MixShare) -> bool:
+def _seen_whole(cursor: Cursor, share: MixProgress) -> bool:
     """Whether nothing is left of a source's first lap."""
     return all(map(lap_of, [*(address.start for address, _ in share.pending), *cursor.next_coordinates()]))
 

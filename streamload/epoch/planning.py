@@ -20,14 +20,15 @@ from streamload.samplers.sampler import Pool
 
 _FEWEST_ROWS_FOR_A_THREAD = 4096
 _PLANS_BETWEEN_PAUSES = 1024
+_DETAILS_OF_A_PLAN = 5
 
 
 class PlannedPool:
     """A pool's rows with the sampler's plans for them. Make one with `plan`."""
 
-    def __init__(self, stream: RankStream, recipe: OpenPool, rows: PoolRows) -> None:
-        self._stream, self._recipe, self.rows = stream, recipe, rows
-        self._rng = np.random.default_rng(recipe.seed)
+    def __init__(self, stream: RankStream, open_pool: OpenPool, rows: PoolRows) -> None:
+        self._stream, self._open_pool, self.rows = stream, open_pool, rows
+        self._rng = np.random.default_rng(open_pool.seed)
         self._packed = rows.packed()
         self.nbytes = rows.block.spanned_bytes
         """About what the rows of all its batches take, before padding and widening."""
@@ -36,29 +37,32 @@ class PlannedPool:
         self.leftover = PoolRows.empty()
         """The rows that wait for the next pool."""
         self.dropped = 0
-        self.layout = dict(recipe.layout)
+        self.layout = dict(open_pool.layout)
         self.assemble: Assembler | None = None
         """Makes its batches. It is None where late maps must run first."""
         self._hash = xxhash.xxh3_64(_as_bytes(rows.block.origin))
 
     @classmethod
     async def plan(
-        cls, stream: RankStream, context: PassContext, recipe: OpenPool, waiting: PoolRows, reads: list[Read]
+        cls, stream: RankStream, context: PassContext, open_pool: OpenPool, waiting: PoolRows, reads: list[Read]
     ) -> "PlannedPool":
-        """Joins the waiting rows and the reads, and plans them. It empties `reads`, so that their blocks can go."""
+        """Joins the waiting rows and the reads, and plans them. It empties `reads`, so that their blocks can go.
+
+        Of the rows that the sampler leaves, those that have waited too long are shown to it again, as a last pool.
+        """
 
         def gather() -> tuple[PlannedPool, Indices]:
             with context.counters.timed("pool"):
                 new = [rows for read in reads for rows in read.rows]
-                pool = cls(stream, recipe, waiting.with_new(new))
+                pool = cls(stream, open_pool, waiting.with_new(new))
                 pool._hash.update("".join([rows.fingerprint for rows in new]).encode())
                 order = pool._order(reads)
                 reads.clear()
                 return pool, order
 
         pool, order = await context.workers.run(gather, urgent=True)
-        left = await pool._sample(context, order, last=recipe.last)
-        if recipe.last:
+        left = await pool._sample(context, order, last=open_pool.last)
+        if open_pool.last:
             pool.dropped, left = pool.dropped + len(left), left[:0]
         elif len(left) and (due := overdue(stream, pool.rows, left)).any():
             unplanned = await pool._sample(context, left[due], last=True)
@@ -68,6 +72,7 @@ class PlannedPool:
 
     @property
     def sorted_by_size(self) -> bool:
+        """Whether every plan has a size, so that ranks can take plans of similar sizes at each step."""
         return None not in self.plans.sizes
 
     @property
@@ -101,18 +106,22 @@ class PlannedPool:
             last=last,
             shuffled=stream.config.shuffle,
             live=stream.traits.live,
-            world_size=self._recipe.world_size,
+            world_size=self._open_pool.world_size,
             offsets=self._packed.take(order),
-            draws=self._recipe.draws,
+            draws=self._open_pool.draws,
         )
         details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.
-        async with aclosing(sampler.plans(pool)) as plans:
+        if not hasattr(plans := sampler.plans(pool), "__aiter__"):
+            getattr(plans, "close", bool)()  # Or Python would also warn of a coroutine that was never awaited.
+            raise TypeError(f"{type(sampler).__name__}.plans must be an `async def` that yields each Plan")
+        async with aclosing(plans):
             async for plan in plans:
                 if not isinstance(plan, Plan):
                     raise TypeError(f"{type(sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])")
                 if len(plan.rows):
-                    details += plan.rows, plan.size, plan.repeated, plan.packing, bool(plan.drop)
-                    if not len(details) % _PLANS_BETWEEN_PAUSES:
+                    # The rows are copied, since the sampler may fill the same array or list again.
+                    details += np.array(plan.rows), plan.size, plan.repeated, plan.packing, bool(plan.drop)
+                    if not len(details) % (_PLANS_BETWEEN_PAUSES * _DETAILS_OF_A_PLAN):
                         await asyncio.sleep(0)
         if not details:
             return order
@@ -121,7 +130,10 @@ class PlannedPool:
         return await pool.run(self._add_plans, details, order)
 
     def _add_plans(self, details: list[Any], order: Indices) -> Indices:
-        plan_rows, sizes, repeated, packings, drops = (details[field::5] for field in range(5))
+        """Checks the plans and enters them in `plans`. Returns the rows that are in none, or not packed to the end."""
+        plan_rows, sizes, repeated, packings, drops = (
+            details[field::_DETAILS_OF_A_PLAN] for field in range(_DETAILS_OF_A_PLAN)
+        )
         rows = np.concatenate(plan_rows)
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
             name = type(self._stream.config.sampler).__name__
@@ -133,12 +145,17 @@ class PlannedPool:
         kept = np.flatnonzero(np.logical_not(drops)).tolist()
         self.plans += table if len(kept) == len(table) else table.select(kept)
         self.dropped += int(counts[drops].sum())
-        if kept and (packing := packings[kept[-1]]) and packing.unfinished:
-            row = plan_rows[kept[-1]][-1]
-            left[row], self._packed[order[row]] = True, packing.unfinished
+        if any(packings):
+            last_plan = np.zeros(len(order), np.int64)
+            last_plan[rows] = np.repeat(np.arange(len(table)), counts)
+            for number in kept:
+                row, packing = plan_rows[number][-1], packings[number]
+                if packing and packing.unfinished and last_plan[row] == number:
+                    left[row], self._packed[order[row]] = True, packing.unfinished
         return order[left]
 
     def _finish(self, context: PassContext, left: Indices) -> None:
+        """Sets aside the rows that wait, sorts and hashes the plans, and binds the rules of collation."""
         with context.counters.timed("pool"):
             if len(left):
                 self.leftover = self.rows.left_to_wait(left, self._packed[left])

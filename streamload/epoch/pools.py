@@ -30,7 +30,8 @@ class Epoch:
     async def start(self, rank: int, world_size: int) -> Position:
         """A rank's position at the start of the epoch."""
         cursor = await self.stream.start(self.context, self.number, rank, world_size)
-        draws = self.share_of_draws(self.stream.config.sampler.samples, rank, world_size)
+        samples = self.stream.config.sampler.samples
+        draws = self.share_of_draws(None if samples is None else int(samples), rank, world_size)
         return Position(self.number, 0, cursor, draws=draws)
 
     def share_of_draws(self, draws: int | None, rank: int, world_size: int) -> int | None:
@@ -53,7 +54,9 @@ class Epoch:
                 yield position._replace(open_pools=(first._replace(digest=pool.digest), *others)), pool
             if first.leftover:
                 waiting = waiting.with_waiting(pool.leftover)
-            position = position._replace(step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting)
+            position = position._replace(
+                step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting_addresses
+            )
             del pool
         while (len(waiting) or not position.cursor.exhausted) and position.draws != 0:
             position, pool = await self._next_pool(position, waiting, rank, world_size)
@@ -67,7 +70,7 @@ class Epoch:
     ) -> tuple[Position, PlannedPool]:
         """Reads and plans a new pool, and gives the position in which that is open."""
         stream, context, cursor, reads = self.stream, self.context, position.cursor, []
-        remaining = await stream.remaining_weight(context, self.number, cursor)
+        remaining = await stream.remaining_extent(context, self.number, cursor)
         budget = PoolBudget(stream, position, len(waiting), remaining)
         while not cursor.exhausted:
             context.rows_wanted = max(1, budget.missing_rows)
@@ -75,8 +78,8 @@ class Epoch:
             cursor = reads[-1].cursor
             if budget.add(reads[-1]):
                 break
-        recipe = OpenPool(
-            waiting=waiting.waiting,
+        open_pool = OpenPool(
+            waiting=waiting.waiting_addresses,
             cursor=position.cursor,
             reads=len(reads),
             last=cursor.exhausted,
@@ -85,23 +88,23 @@ class Epoch:
             layout=position.layout,
             draws=budget.draws(last=cursor.exhausted),
         )
-        pool = await PlannedPool.plan(stream, context, recipe, waiting, reads)
+        pool = await PlannedPool.plan(stream, context, open_pool, waiting, reads)
         context.counters.add("dropped", pool.dropped)
         phase = float(np.random.default_rng([stream.config.seed, self.number, _PHASE_SEED]).random())
-        opened = recipe._replace(
+        opened = open_pool._replace(
             batches=len(pool.plans),
             undelivered=(1 << len(pool.plans)) - 1,
             phase=phase if pool.sorted_by_size else None,
             leftover=len(pool.leftover),
             digest=pool.digest,
         )
-        drawn = (recipe.draws or 0) if len(pool.rows) else 0
+        drawn = (open_pool.draws or 0) if len(pool.rows) else 0
         position = position._replace(
             cursor=cursor,
             open_pools=(opened,),
             waiting=WaitingRows(),
             pools_made=position.pools_made + 1,
-            reads_made=position.reads_made + recipe.reads,
+            reads_made=position.reads_made + open_pool.reads,
             layout=tuple(pool.layout.items()),
             draws=None if position.draws is None else position.draws - drawn,
         )

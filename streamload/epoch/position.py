@@ -37,12 +37,12 @@ def quantiles(phase: float, start: int, stop: int) -> Array:
     return (phase + np.arange(start, stop) * _GOLDEN_RATIO) % 1
 
 
-class MixShare(NamedTuple):
+class MixProgress(NamedTuple):
     """What a mix knows of one of its sources, beside that source's cursor."""
 
     weight: float
     served: int = 0
-    """The cost of all the rows that the source has given."""
+    """The cost of all the rows that the source has given, in 1,024ths of a sample or token."""
     pending: tuple[tuple[Address, Bits], ...] = ()
     """Blocks that lie before the cursor, with those of their rows that are still to come."""
 
@@ -52,7 +52,7 @@ class StreamCursor(NamedTuple):
 
     sources: tuple[Cursor, ...]
     exhausted: bool
-    shares: tuple[MixShare, ...] = ()
+    shares: tuple[MixProgress, ...] = ()
 
 
 class WaitingRows(NamedTuple):

@@ -25,7 +25,7 @@ class PoolRows:
         self, waited: Block, waiting: WaitingRows, waited_bytes: Array, new: Sequence[SourceRows] = ()
     ) -> None:
         self.block = join([waited, *(rows.block for rows in new)])
-        self.waiting, self.first_new, self._waited_bytes = waiting, len(waited), waited_bytes
+        self.waiting_addresses, self.first_new, self._waited_bytes = waiting, len(waited), waited_bytes
         self._blocks = [*waiting.blocks, *((rows.source, rows.address) for rows in new)]
         self._stops = np.cumsum([len(waited), *map(len, new)])
         self._indices = np.concatenate([waiting.table[:, INDEX], *(rows.indices for rows in new)])
@@ -50,21 +50,23 @@ class PoolRows:
         if not len(self) or not len(other):
             return self if len(self) else other
         row_bytes = np.concatenate([self._waited_bytes, other._waited_bytes])
-        return PoolRows(join([self.block, other.block]), self.waiting.followed_by(other.waiting), row_bytes)
+        return PoolRows(
+            join([self.block, other.block]), self.waiting_addresses.followed_by(other.waiting_addresses), row_bytes
+        )
 
     def with_new(self, new: Sequence[SourceRows]) -> "PoolRows":
         """A pool of these waiting rows and newly read ones."""
-        return PoolRows(self.block, self.waiting, self._waited_bytes, new)
+        return PoolRows(self.block, self.waiting_addresses, self._waited_bytes, new)
 
     def packed(self) -> Indices:
         """For each row, how many of its elements earlier pools have packed."""
         packed = np.zeros(len(self), np.int64)
-        packed[: self.first_new] = self.waiting.table[:, PACKED]
+        packed[: self.first_new] = self.waiting_addresses.table[:, PACKED]
         return packed
 
     def ages(self, rows: Indices) -> Indices:
         """How many pools each of these rows has waited."""
-        return self._look_up(rows, self.waiting.table[:, AGE], np.zeros(len(rows), np.int64))
+        return self._look_up(rows, self.waiting_addresses.table[:, AGE], np.zeros(len(rows), np.int64))
 
     def row_bytes(self, rows: Indices) -> Array:
         return self._look_up(rows, self._waited_bytes, self._new_bytes[np.searchsorted(self._stops, rows, "right")])
@@ -77,8 +79,10 @@ class PoolRows:
 
     def addresses(self, rows: Indices, packed: Indices) -> WaitingRows:
         """The addresses of these rows as the next pool takes them over, with so many elements of each packed."""
-        new_numbers = np.searchsorted(self._stops, rows, "right") - 1 + len(self.waiting.blocks)
-        used, inverse = np.unique(self._look_up(rows, self.waiting.table[:, BLOCK], new_numbers), return_inverse=True)
+        new_numbers = np.searchsorted(self._stops, rows, "right") - 1 + len(self.waiting_addresses.blocks)
+        used, inverse = np.unique(
+            self._look_up(rows, self.waiting_addresses.table[:, BLOCK], new_numbers), return_inverse=True
+        )
         blocks: dict[tuple[int, Address], int] = {}  # A mix may bring one block in several reads.
         numbers = np.array([blocks.setdefault(self._blocks[number], len(blocks)) for number in used], np.int64)
         table = np.stack([numbers[inverse], self._indices[rows], packed, self.ages(rows) + 1], 1)

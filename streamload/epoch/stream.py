@@ -11,14 +11,11 @@ from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
 from streamload.epoch.position import Position, StreamCursor
 from streamload.sources.cursor import Cursor
-from streamload.sources.source import Cost, LoadedBlock, ReadSettings, SourceReader, Traits
+from streamload.sources.source import Effort, LoadedBlock, ReadSettings, SourceReader, Traits
 from streamload.transforms.chain import SourceRows, TransformChain
 from streamload.transforms.map import Map
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
-
-_USUAL_ROWS = 32
-"""The rows in a block of wrapped items, for a sampler that names no batch size."""
 
 
 @dataclass(slots=True)
@@ -28,7 +25,8 @@ class Read:
     rows: list[SourceRows]
     cursor: StreamCursor
     """Where the stream goes on."""
-    weight: float = 0.0
+    extent: float = 0.0
+    """How much of the stream it is, in the unit of `remaining_extent`."""
     order: Indices | None = None
     """How a mix interleaves the rows."""
     repeats: bool = False
@@ -59,7 +57,7 @@ class RankStream:
         early = {type(transform) for chain in self.chains for transform in chain.transforms}
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
-            cost=Cost.HIGH if Map in early else max(reader.traits.cost for reader in readers),
+            effort=Effort.HIGH if Map in early else max(reader.traits.effort for reader in readers),
             sharded=any(reader.traits.sharded for reader in readers),
             shuffles_rows=Windows not in early and all(reader.traits.shuffles_rows for reader in readers),
         )
@@ -68,28 +66,28 @@ class RankStream:
 
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int) -> StreamCursor:
         """A rank's share of a whole epoch."""
-        return _alone(await self.readers[0].start(context, epoch, rank, world_size))
+        return _single_source(await self.readers[0].start(context, epoch, rank, world_size))
 
     async def reshard(
         self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
     ) -> list[StreamCursor]:
         """Shares out all that the old cursors have left among another number of ranks."""
         cursors = await self.readers[0].reshard(context, epoch, [each.sources[0] for each in old], world_size)
-        return list(map(_alone, cursors))
+        return list(map(_single_source, cursors))
 
     async def reads(self, context: PassContext, epoch: int, cursor: StreamCursor) -> AsyncGenerator[Read, None]:
         """The reads from a cursor on. The last one's cursor is exhausted."""
         async with aclosing(self.chains[0].blocks(context, epoch, cursor.sources[0])) as blocks:
-            async for rows, after, weight in blocks:
-                yield Read([rows], _alone(after), weight)
+            async for rows, after, extent in blocks:
+                yield Read([rows], _single_source(after), extent)
 
-    async def remaining_weight(self, context: PassContext, epoch: int, cursor: StreamCursor) -> float | None:
-        """The weight of all the reads from a cursor on, if known."""
-        return await self.readers[0].remaining_weight(context, epoch, cursor.sources[0])
+    async def remaining_extent(self, context: PassContext, epoch: int, cursor: StreamCursor) -> float | None:
+        """The extent of all the reads from a cursor on, if known."""
+        return await self.readers[0].remaining_extent(context, epoch, cursor.sources[0])
 
     def keeps_rows(self) -> bool:
         """Whether the sampler gets exactly the stored rows, so that counting those tells how many it gets."""
-        return not self.config.data.stop and all(transform.keeps_rows for transform in self.chains[0].transforms)
+        return not self.config.data.is_mix and all(transform.keeps_rows for transform in self.chains[0].transforms)
 
     def forget_before(self, delivered: Position) -> None:
         """Lets sources that hold their blocks for a pass after `break` drop those that this position has no use for."""
@@ -108,7 +106,7 @@ class RankStream:
             chain.close()
 
 
-def _alone(cursor: Cursor) -> StreamCursor:
+def _single_source(cursor: Cursor) -> StreamCursor:
     return StreamCursor((cursor,), cursor.exhausted)
 
 
@@ -130,10 +128,10 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         rules=rules,
         pool_bytes=config.pool_bytes,
         block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
-        block_rows=config.sampler.usual_rows() or _USUAL_ROWS,
+        block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
         most_lanes=max(4, rules.strata // sources),
         transformed=bool(transforms),
         row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
         slices=slices,
-        finish_early=None if early else cast,
+        cast_at_once=None if early else cast,
     )

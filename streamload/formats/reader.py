@@ -92,7 +92,7 @@ class Unit:
     held: int = 0
     """About how many bytes stay in memory while its chunks are read."""
 
-    def weight(self, by_rows: bool) -> int:
+    def extent(self, by_rows: bool) -> int:
         """Its size beside other units: its rows where all of them are counted, and else its bytes."""
         return (self.rows or 0) if by_rows else max(1, self.size)
 

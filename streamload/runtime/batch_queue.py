@@ -29,7 +29,7 @@ class ReadyBatches:
     step: int
     """The step of the first batch."""
     arrival: Arrival | None
-    taken: int = 0
+    next_index: int = 0
 
 
 class BatchQueue:
@@ -38,6 +38,7 @@ class BatchQueue:
     def __init__(self) -> None:
         self.ready: deque[ReadyBatches] = deque()
         self.taken = 0
+        """How many batches the caller has taken."""
         self.delivered: tuple[Position, int] | None = None
         """A position, and the step after the last batch that the caller took."""
         self.delivered_before: tuple[Position, int] | None = None
@@ -100,11 +101,11 @@ class BatchQueue:
     def take(self) -> tuple[Any, int, int]:
         """The next ready batch, its number of samples, and how many of those are repeats."""
         ready = self.ready[0]
-        index = ready.taken
-        batch, ready.batches[index], ready.taken = ready.batches[index], None, index + 1
-        if ready.taken == len(ready.batches):
+        index = ready.next_index
+        batch, ready.batches[index], ready.next_index = ready.batches[index], None, index + 1
+        if ready.next_index == len(ready.batches):
             self.ready.popleft()
-        self.delivered_before, self.delivered = self.delivered, (ready.position, ready.step + ready.taken)
+        self.delivered_before, self.delivered = self.delivered, (ready.position, ready.step + ready.next_index)
         self.waiting_since = None
         self.taken += 1
         if self.taken >= self._wake_at:

@@ -22,7 +22,7 @@ from streamload.epoch.length import count_batches, count_steps, may_be_counted
 from streamload.epoch.mixing import MixStream
 from streamload.epoch.pools import Epoch
 from streamload.epoch.stream import RankStream
-from streamload.errors import LoaderTimeoutError, StateError
+from streamload.errors import LoaderTimeoutError, ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.pipeline import Pipeline
@@ -30,8 +30,8 @@ from streamload.stats import Counters
 from streamload.transfer.delivery import Router
 
 
-class State(Enum):
-    """The state of an engine's pipeline. Beginning a pass leads to RUNNING, and a new checkpoint to IDLE."""
+class PipelineStatus(Enum):
+    """The status of an engine's pipeline. Beginning a pass leads to RUNNING, and a new checkpoint to IDLE."""
 
     IDLE = auto()
     """None was started from the current checkpoint."""
@@ -51,15 +51,16 @@ class Engine:
         """By the version of their order rules. There is more than one only after a restore from an older release."""
         self._stream = self._stream_under(order_rules.newest_version())
         self._in_step = config.ranks.uneven != "exact" or config.steps is not None
+        """All ranks take the same number of steps in a pass."""
 
-        self.epoch, self.taken = start.epoch, start.taken
+        self.pass_number, self.steps_in_pass = start.epoch, start.taken
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
         self.pass_has_batches = False
         """The caller has had a batch of this pass, so the next `for` begins a new one."""
         self.ticket = 0
         """It changes with each pass and checkpoint. An iterator that holds an older one is no longer valid."""
 
-        self.state, self._start = State.IDLE, start
+        self.status, self._start = PipelineStatus.IDLE, start
         # These belong to the latest pipeline.
         self.queue = BatchQueue()
         self.thread: LoopThread | None = None
@@ -76,7 +77,7 @@ class Engine:
 
     def _stream_under(self, version: int) -> RankStream:
         if version not in self._streams:
-            kind = MixStream if self.config.data.stop else RankStream
+            kind = MixStream if self.config.data.is_mix else RankStream
             self._streams[version] = kind(self.config, order_rules.VERSIONS[version])
         return self._streams[version]
 
@@ -93,11 +94,16 @@ class Engine:
         self.ticket += 1
         if self.pass_has_batches:
             self._next_pass(finished=False)
-        if self.state is not State.RUNNING or self.queue.ended or self._caller is not (caller and caller.token):
+        if (
+            self.status is not PipelineStatus.RUNNING
+            or self.queue.ended
+            or self._caller is not (caller and caller.token)
+        ):
             self._start_pipeline(caller)
         self.counters.start_pass()
 
     def _start_pipeline(self, caller: CallerLoop | None) -> None:
+        """Stops the latest pipeline, and starts one from where the caller stands."""
         start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
         self._stop()
         check_restorable(start, ranks, self._stream)
@@ -120,7 +126,7 @@ class Engine:
         self._stop_when_collected()
         self._stop_when_collected = weakref.finalize(self, self.thread.stop)
         self._start, self.queue, self._ranks, self._caller = start, queue, ranks, caller and caller.token
-        self.state = State.RUNNING
+        self.status = PipelineStatus.RUNNING
 
     def end_pass(self) -> None:
         """Notes that the caller has had every batch of the pass."""
@@ -136,38 +142,44 @@ class Engine:
 
     def _next_pass(self, *, finished: bool) -> None:
         goes_on = self.config.steps is not None or (self._stream.traits.once and not finished)
-        self._set_pass(self.epoch + 1, goes_on=goes_on)
+        self._set_pass(self.pass_number + 1, goes_on=goes_on)
 
     def set_epoch(self, epoch: int) -> None:
         """See `Loader.set_epoch`. With `steps=`, naming the very next pass goes on as that pass would."""
-        if epoch != self.epoch:
-            is_next = self.config.steps is not None and epoch == self.epoch + 1 and self.taken > 0
-            self._set_pass(epoch, goes_on=self._stream.traits.once or is_next)
+        if epoch != self.pass_number:
+            is_next = self.config.steps is not None and epoch == self.pass_number + 1 and self.steps_in_pass > 0
+            can_go_on = not isinstance(self.queue.error, ReplayError)
+            self._set_pass(epoch, goes_on=self._stream.traits.once or (is_next and can_go_on))
 
     def _set_pass(self, epoch: int, *, goes_on: bool) -> None:
         """Numbers the next pass, which goes on where this one stands, or else begins that epoch of the data."""
         if goes_on:
-            self.epoch, self.taken, self.pass_has_batches = epoch, 0, False
+            self.pass_number, self.steps_in_pass, self.pass_has_batches = epoch, 0, False
         elif self._stream.traits.once:  # Only the stream that has read it knows how far it is used up.
-            self._go_to(Checkpoint(epoch, epoch, rules=self._start.rules))
+            self._go_to(replace(Checkpoint.start_of(epoch), rules=self._start.rules))
         else:
-            self._go_to(Checkpoint(epoch, epoch))
+            self._go_to(Checkpoint.start_of(epoch))
 
     def _go_to(self, start: Checkpoint) -> None:
+        """Ends the pass, and makes the next one begin at a checkpoint."""
         self._stop()
         self.ticket += 1
-        self.state, self._start, self.queue, self._sync = State.IDLE, start, BatchQueue(), None
-        self.epoch, self.taken, self.pass_has_batches = start.epoch, start.taken, False
+        self.status, self._start, self.queue, self._sync = PipelineStatus.IDLE, start, BatchQueue(), None
+        self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
 
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
-        queue, ranks, start = self.queue, self._ranks, replace(self._start, epoch=self.epoch, taken=self.taken)
+        queue, ranks, start = (
+            self.queue,
+            self._ranks,
+            replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass),
+        )
         # A source that is read once has moved even if no batch came, so there the pipeline's position counts at once.
         if not ranks or not queue.delivered or not (queue.taken or self._stream.traits.once):
             return start
         position, step = queue.delivered
         if before_last and self.pass_has_batches:
-            start = replace(start, taken=max(0, self.taken - 1))
+            start = replace(start, taken=max(0, self.steps_in_pass - 1))
             if queue.taken == 1 or not queue.delivered_before:
                 return start
             position, step = queue.delivered_before
@@ -206,7 +218,7 @@ class Engine:
             return self.config.steps
         if not may_be_counted(self._stream) or not all(each.keeps_rows for each in self._stream.late_maps):
             return None
-        ranks, number = self.config.ranks.team(), self.epoch + self.pass_has_batches
+        ranks, number = self.config.ranks.team(), self.pass_number + self.pass_has_batches
         stream = self._stream if self.pass_has_batches else self._stream_under(self._start.rules_of(number))
         counts: list[int | None] = []
         errors: list[BaseException | None] = []
@@ -232,8 +244,8 @@ class Engine:
 
     def _stop(self) -> None:
         """Tells the pipeline to end, without waiting for that."""
-        if self.thread and self.state is State.RUNNING:
-            self.state = State.STOPPED
+        if self.thread and self.status is PipelineStatus.RUNNING:
+            self.status = PipelineStatus.STOPPED
             self.thread.stop()
         self.queue.ready.clear()
 

@@ -13,7 +13,7 @@ import anyio.lowlevel
 
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.errors import LoaderTimeoutError
-from streamload.runtime.engine import Engine, State
+from streamload.runtime.engine import Engine, PipelineStatus
 
 _END = object()
 _NOT_YET = object()
@@ -44,9 +44,9 @@ class _Pass:
             engine.begin_pass(CallerLoop() if is_async else None)
             self._ticket, self._queue = engine.ticket, engine.queue
             self._leave = weakref.finalize(self, engine.leave_pass, self._ticket)
-        if self._ticket != engine.ticket or engine.state is not State.RUNNING:
+        if self._ticket != engine.ticket or engine.status is not PipelineStatus.RUNNING:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
-        if engine.taken >= self._most_batches:
+        if engine.steps_in_pass >= self._most_batches:
             return self._end()
         queue = self._queue
         ended = queue.ended  # It is read first, so that batches put just before the end are seen.
@@ -57,7 +57,7 @@ class _Pass:
             counters.rows += samples
             counters.repeated += repeated
             engine.pass_has_batches = True
-            engine.taken += engine.config.steps is not None
+            engine.steps_in_pass += engine.config.steps is not None
             return batch
         if not ended:
             return _NOT_YET

@@ -69,7 +69,7 @@ class LoopThread:
         async def root() -> None:
             nonlocal failure
             loop, tasks, here = asyncio.get_running_loop(), Tasks(), CallerLoop()
-            loop.set_exception_handler(_unheard)
+            loop.set_exception_handler(_log_late_error)
             recycler = Recycler()
             pools.extend([Workers(workers, "worker", recycler), Workers(_IO_THREADS, "io", recycler)])
             failure = RuntimeError("the loader was closed during this pass")
@@ -124,7 +124,7 @@ class LoopThread:
             self._thread.join(5 + _PATIENCE)
 
 
-def _unheard(loop: object, context: dict[str, Any]) -> None:
+def _log_late_error(loop: object, context: dict[str, Any]) -> None:
     # Work that was read ahead may fail after the pass has ended for another reason.
     log.debug("after the pass: %s", context["message"])
 

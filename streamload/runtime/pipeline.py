@@ -84,6 +84,7 @@ class Pipeline:
                 del scheduled, due  # They hold the pool.
 
     async def _make(self, context: PassContext, due: Scheduled, needs_every_step: bool) -> ReadyBatches | None:
+        """The batches for some plans, or None if late maps have left no row of them."""
         if self._stream.late_maps:
             block, plans = await map_late(context, self._stream, due, needs_every_step=needs_every_step)
         else:

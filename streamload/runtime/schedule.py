@@ -89,7 +89,7 @@ class Schedule:
                         step += len(due)
                 counters.add("dropped", int(pool.plans.counts[plans].sum()))
                 # After the end, reading on only serves to count what is dropped, so it must be harmless and finite.
-                if ended and (stream.traits.once or stream.traits.sharded or stream.config.data.stop):
+                if ended and (stream.traits.once or stream.traits.sharded or stream.config.data.is_mix):
                     break
                 del pool
         while self._uneven == "fill" and (count := await self._steps_some_can_take(start, step)):
@@ -97,7 +97,7 @@ class Schedule:
             yield _repeats(*last, step, count)
             step += count
         if self._sync and ends_by_sync:
-            await self._tell(self._sync.leave)
+            await self._call_store(self._sync.leave)
         if not step and (self._ranks.world_size == 1 or self._uneven != "exact"):
             await self._refuse_if_all_was_dropped(start, counters.count("dropped") > dropped_before)
 
@@ -117,7 +117,7 @@ class Schedule:
 
     async def _own_pools_ended(self) -> None:
         if self._sync:
-            await self._tell(self._sync.finish)
+            await self._call_store(self._sync.finish)
 
     async def _borrow(self, number: int) -> tuple[Position, PlannedPool]:
         """For a rank without data: the first pool of the lowest rank that has some. That rank need not be asked."""
@@ -172,7 +172,7 @@ class Schedule:
         """Every rank's planned step, once `undecided` names no more ranks to wait for."""
         assert self._sync
         for pause in pauses():
-            progress: list[Progress] = await self._tell(self._sync.progress)
+            progress: list[Progress] = await self._call_store(self._sync.progress)
             if not (awaited := undecided(progress)):
                 break
             # Only the caller's own waiting counts: a rank that is busy saving a checkpoint is not dead.
@@ -186,13 +186,13 @@ class Schedule:
         """Tells the other ranks a position, for their steps and for their saved states."""
         if sync := self._sync:
             steps = position.step, position.planned_step
-            await self._tell(lambda: sync.post(encoding.pack(encoding.dump_position(position)), *steps))
+            await self._call_store(lambda: sync.post(encoding.pack(encoding.dump_position(position)), *steps))
 
     @cached_property
     def _sync_thread(self) -> Workers:
         return self._context.own_thread("ranks")
 
-    async def _tell(self, call: Callable[[], Any]) -> Any:
+    async def _call_store(self, call: Callable[[], Any]) -> Any:
         """Makes a call to the store, in order and off the event loop."""
         return await self._sync_thread.run(call)
 

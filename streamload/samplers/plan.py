@@ -21,7 +21,8 @@ class Packing:
         starts: For each segment, the element of its sample at which it begins.
         lengths: For each segment, how many elements it has.
         slots: For each segment, where it begins in the batch's rows laid end to end. They must rise.
-        unfinished: If not 0, the last segment's sample goes on from this element, in the next plan or the next pool.
+        unfinished: If not 0, the last segment's sample goes on from this element. Unless a later plan has that
+            sample, it waits for the next pool.
     """
 
     fields: Sequence[Key]
@@ -32,7 +33,8 @@ class Packing:
     unfinished: int = 0
 
     def __post_init__(self) -> None:
-        self.starts, self.lengths, self.slots = map(np.asarray, (self.starts, self.lengths, self.slots))
+        self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields
+        self.starts, self.lengths, self.slots = map(np.array, (self.starts, self.lengths, self.slots))
 
 
 @dataclass(slots=True)
@@ -41,7 +43,8 @@ class Plan:
 
     Args:
         rows: Positions in the pool.
-        size: The batch's longest length. If every plan has one, ranks take similar sizes at each step.
+        size: The batch's longest length. If every plan has one, the loader chooses their order, so that ranks take
+            similar sizes at each step.
         repeated: How many of the rows are repeats, for `stats()`.
         drop: Give no batch, and count the rows as dropped.
         packing: A `Packing`, to lay the rows end to end in place of padding each.

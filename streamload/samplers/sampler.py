@@ -23,7 +23,8 @@ class Pool:
 
     Attributes:
         rng: A generator seeded for this pool. Use no other randomness, or a resume would give other batches.
-        last: No pool follows, so rows left in no plan are dropped.
+        last: No more rows will join these, so those left in no plan are dropped. It is true at the end of an epoch,
+            and for rows that have waited too long.
         shuffled: The loader has `shuffle=True`, and the rows are in a random order already.
         live: The rows come from a live source, a few at a time.
         world_size: How many ranks there are.
@@ -107,11 +108,14 @@ class Sampler(ABC):
     """Turns a pool of rows into plans for batches. Subclass it and write `plans`.
 
     A sampler keeps no state between pools. That is what lets the loader resume it, on any number of ranks. The other
-    methods tell the loader about it. By default they go by its `batch_size` and `last_batch`, if it has those.
+    methods tell the loader about it. By default they go by its `batch_size` and `last_batch`, if it has those, but it
+    is `plans` that must drop or fill a short batch.
+
+    Attributes:
+        samples: If set, an epoch has this many draws over all ranks, and `Pool.draws` is a pool's part of them.
     """
 
     samples: int | None = None
-    """If set, an epoch has this many draws over all ranks, and `Pool.draws` is a pool's part of them."""
 
     @abstractmethod
     def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
@@ -127,7 +131,8 @@ class Sampler(ABC):
 
     def usual_rows(self) -> int | None:
         """How many rows a batch usually has. Items of a torch `Dataset` or an iterable are loaded so many at a time."""
-        return getattr(self, "batch_size", None)
+        size = getattr(self, "batch_size", None)
+        return size.item() if isinstance(size, np.generic) else size
 
     def least_rows(self) -> int:
         """The fewest rows that can make a full batch. A pool has at least so many, unless it is the last."""
@@ -158,6 +163,8 @@ def plans_like(sampler: Sampler, kind: type[Sampler]) -> bool:
 
 def _plain(value: Any) -> Any:
     """An option as JSON that is the same in every process."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, np.ndarray):
         return hashlib.blake2b(repr(value.tolist()).encode(), digest_size=6).hexdigest()
     if isinstance(value, dict):

@@ -16,7 +16,7 @@ from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
 from streamload.storage.store import Session, Store
 
-REMEMBERED_SHARDS = 128
+_REMEMBERED_SHARDS = 128
 """Of up to so many shards, the indexes stay in memory."""
 _OPENED_AT_ONCE = 32
 _SEARCHED_BYTES = 256_000_000
@@ -43,7 +43,7 @@ class ShardIndex:
     @cached_property
     def bounds(self) -> list[int]:
         """The fraction at which each unit begins, and at last `WHOLE`."""
-        totals = list(accumulate((unit.weight(self.rows is not None) for unit in self.units.values()), initial=0))
+        totals = list(accumulate((unit.extent(self.rows is not None) for unit in self.units.values()), initial=0))
         return [total * WHOLE // max(1, totals[-1]) for total in totals]
 
     def reordered(self, order: list[int]) -> "ShardIndex":
@@ -81,7 +81,7 @@ class Catalog:
         """A shard's file. It is an error if that has changed since this catalog first opened it."""
         files = self._files.get(context, dict)
         if shard not in files:
-            if len(files) > REMEMBERED_SHARDS:
+            if len(files) > _REMEMBERED_SHARDS:
                 del files[next(iter(files))]
             files[shard] = context.tasks.start(self._open_file(context, shard))
         return await asyncio.shield(files[shard])
@@ -107,7 +107,7 @@ class Catalog:
         except self.skippable as error:
             index = ShardIndex(None, {}, str(error))
         self._rows[shard] = index.rows
-        if len(self.shards) <= REMEMBERED_SHARDS:
+        if len(self.shards) <= _REMEMBERED_SHARDS:
             self._indexes[shard] = index
         return index
 

@@ -49,6 +49,23 @@ class Address(NamedTuple):
     """What a wrapped iterable's own `state_dict` gave just before the block, if it has one."""
 
 
+class Lane(NamedTuple):
+    """A part that is being read in turn with others, as three coordinates."""
+
+    at: int
+    stop: int
+    began: int
+
+
+class Stripe(NamedTuple):
+    """An endless series of blocks in one lap of a source of unknown size."""
+
+    lap: int
+    block: int
+    """The number of its next block."""
+    stride: int
+
+
 class Cursor(NamedTuple):
     """What a rank has yet to read of one source."""
 
@@ -60,22 +77,20 @@ class Cursor(NamedTuple):
     """The first lap that is not shared out among the ranks yet."""
 
     # These are for sources of known size.
-    lanes: tuple[tuple[int, int, int], ...] = ()
-    """The parts that are being read in turn. Each has the coordinates at which it goes on, ends and began."""
+    lanes: tuple[Lane, ...] = ()
     most_lanes: int = 1
     end_together: bool = False
     """The lanes began together, and the one that is furthest behind is read next. Otherwise they take turns."""
 
     # These are for sources of unknown size.
-    stripes: tuple[tuple[int, int, int], ...] = ()
-    """Endless series of blocks. Each has a lap, the number of its next block, and the stride to the one after."""
-    snapshot: Address | None = None
+    stripes: tuple[Stripe, ...] = ()
+    resume_at: Address | None = None
     """A block at which a wrapped iterable can go on without being read from its start."""
 
     @classmethod
     def of_block(cls, address: Address) -> "Cursor":
         """A cursor that has nothing to read but the block at an address."""
-        return cls(0, 1, ((address.start, address.start + 1),), snapshot=address if address.snapshot else None)
+        return cls(0, 1, ((address.start, address.start + 1),), resume_at=address if address.snapshot else None)
 
     @property
     def exhausted(self) -> bool:
@@ -83,7 +98,7 @@ class Cursor(NamedTuple):
 
     def unread_spans(self) -> list[Span]:
         """What is left of the lanes, and then the spans that are not begun."""
-        return [*(lane[:2] for lane in self.lanes), *self.spans]
+        return [*((lane.at, lane.stop) for lane in self.lanes), *self.spans]
 
     def next_coordinates(self) -> list[int]:
         """Where each lane, span and stripe goes on."""

@@ -21,7 +21,7 @@ _MOST_FIELDS = 8
 _LAST_ROW = np.array([-1])
 
 
-def digest(values: Sequence[object]) -> str:
+def short_hash(values: Sequence[object]) -> str:
     """A short hash of plain values."""
     return hashlib.blake2b(repr(values).encode(), digest_size=6).hexdigest()
 
@@ -30,7 +30,7 @@ def files_digest(entries: Sequence[Entry]) -> str | None:
     """A hash of a few bytes from eight places in each local file. It is None if one cannot be read."""
     with suppress(StreamloadError):
         spots = [(file, file.size * eighth // 8) for file in map(LocalFile, entries) for eighth in range(8)]
-        return digest([bytes(file.read(spot, spot + 128)) for file, spot in spots])
+        return short_hash([bytes(file.read(spot, spot + 128)) for file, spot in spots])
     return None
 
 
@@ -46,7 +46,7 @@ def items_digest(items: Any) -> str:
             return tuple(value.shape)
         return value[:64] if isinstance(value, str | bytes) else value if isinstance(value, int) else None
 
-    return digest([outline(items[len(items) * quarter // 4]) for quarter in range(4)])
+    return short_hash([outline(items[len(items) * quarter // 4]) for quarter in range(4)])
 
 
 def block_fingerprint(block: Block) -> str:

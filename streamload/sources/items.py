@@ -14,7 +14,7 @@ from streamload.data.block import SHARD, Block, origins
 from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
 
 _EPOCHS_BETWEEN_LAPS = 10_007
-"""A mix's repeats of a source are told to it as epochs that no run is likely to reach."""
+"""A mix's repeats of a source are told to it as epochs that no run is likely to reach. States depend on it."""
 
 
 class ItemLoader:

@@ -18,7 +18,7 @@ from streamload.concurrency.workers import Workers
 from streamload.errors import StateError
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.items import ItemLoader, tell_epoch
-from streamload.sources.source import Access, BlockTask, Cost, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
@@ -50,7 +50,7 @@ class IterableReader(UnsizedReader):
         self._has_state = hasattr(source.items, "state_dict") and hasattr(source.items, "load_state_dict")
         traits = Traits(
             access=Access.ONCE if isinstance(source.items, Iterator) and not self._has_state else Access.FROM_START,
-            cost=Cost.HIGH,
+            effort=Effort.HIGH,
             sharded=source.sharded,
             local_row_numbers=source.sharded and source.dataset is None,
             blocks_at_once=2 * source.processes + 1,

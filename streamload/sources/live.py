@@ -12,7 +12,7 @@ import anyio
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.sources.cursor import WHOLE, Address, Cursor, locate
-from streamload.sources.source import Access, Cost, ReadSettings, Source, Traits
+from streamload.sources.source import Access, Effort, ReadSettings, Source, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
@@ -110,7 +110,9 @@ class LiveReader(UnsizedReader):
     """Makes a block of the items that the next batch still needs, as soon as they have come."""
 
     def __init__(self, source: LiveSource, settings: ReadSettings) -> None:
-        traits = Traits(access=Access.LIVE, cost=Cost.HIGH, sharded=source.sharded, local_row_numbers=source.sharded)
+        traits = Traits(
+            access=Access.LIVE, effort=Effort.HIGH, sharded=source.sharded, local_row_numbers=source.sharded
+        )
         super().__init__(settings, traits)
         self._source = source.items
         self._arrived: deque[Any] = deque()

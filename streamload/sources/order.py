@@ -28,7 +28,7 @@ class PartOrder:
     shards: Indices
     lows: Indices
     highs: Indices
-    weights: Array
+    extents: Array
     """Each part's rows, or its bytes where the rows are not counted, or 1 where neither is known. None is 0."""
 
     def __len__(self) -> int:
@@ -36,31 +36,31 @@ class PartOrder:
 
     def shuffled(self, strata: int, rng: np.random.Generator) -> "PartOrder":
         order = stratified_order(len(self), strata, rng)
-        return PartOrder(self.shards[order], self.lows[order], self.highs[order], self.weights[order])
+        return PartOrder(self.shards[order], self.lows[order], self.highs[order], self.extents[order])
 
     @cached_property
     def _totals(self) -> Array:
-        return np.append(0.0, np.cumsum(self.weights, dtype=np.float64))
+        return np.append(0.0, np.cumsum(self.extents, dtype=np.float64))
 
     def span_of(self, lap: int, part: int) -> Span:
         return coordinate(lap, part, int(self.lows[part])), coordinate(lap, part, int(self.highs[part]))
 
-    def weight_before(self, at: int) -> float:
-        """The weight of all that the lap has before a coordinate."""
+    def extent_before(self, at: int) -> float:
+        """The extent of all that the lap has before a coordinate."""
         _, part, fraction = locate(at)
         if part >= len(self.shards):
             return float(self._totals[-1])
         low, high = self.lows.item(part), self.highs.item(part)
         share = 0.0 if fraction <= low else 1.0 if fraction >= high else (fraction - low) / (high - low)
-        return self._totals.item(part) + self.weights.item(part) * share  # type: ignore[no-any-return]
+        return self._totals.item(part) + self.extents.item(part) * share  # type: ignore[no-any-return]
 
-    def weight_of(self, span: Span) -> float:
-        return self.weight_before(span[1]) - self.weight_before(span[0])
+    def extent_of(self, span: Span) -> float:
+        return self.extent_before(span[1]) - self.extent_before(span[0])
 
-    def coordinate_at(self, lap: int, weight: float) -> int:
-        """The coordinate that has this much weight before it."""
-        part = min(int(np.searchsorted(self._totals, weight, side="right")) - 1, len(self) - 1)
-        share = (weight - self._totals[part]) / self.weights[part]
+    def coordinate_at(self, lap: int, extent: float) -> int:
+        """The coordinate that has this much extent before it."""
+        part = min(int(np.searchsorted(self._totals, extent, side="right")) - 1, len(self) - 1)
+        share = (extent - self._totals[part]) / self.extents[part]
         # Rounding must not leave a sliver of a part, which would be read for no row, nor land on a row's middle.
         if share < 1e-9 or share > 1 - 1e-9:
             return coordinate(lap, part + round(share))
@@ -81,21 +81,21 @@ def count_parts(spans: Sequence[Span]) -> int:
 def equal_shares(
     orders: Mapping[int, PartOrder], spans: Sequence[Span], world_size: int, ranks: Sequence[int]
 ) -> list[tuple[Span, ...]]:
-    """Cuts the spans into consecutive shares of equal weight, and gives those of `ranks`. `orders` is by lap."""
+    """Cuts the spans into consecutive shares of equal extent, and gives those of `ranks`. `orders` is by lap."""
     spans = sorted(spans)
     if world_size == 1 or not spans:
         return [tuple(spans) for _ in ranks]
-    totals = np.append(0.0, np.cumsum([orders[lap_of(span[0])].weight_of(span) for span in spans]))
+    totals = np.append(0.0, np.cumsum([orders[lap_of(span[0])].extent_of(span) for span in spans]))
 
     def border(rank: int) -> tuple[int, int]:
         """The number of the span in which a rank's share begins, and the coordinate."""
         if rank in (0, world_size):
             return (0, spans[0][0]) if rank == 0 else (len(spans) - 1, spans[-1][1])
-        weight = totals[-1] * rank / world_size
-        index = min(int(np.searchsorted(totals, weight, side="right")) - 1, len(spans) - 1)
+        extent = totals[-1] * rank / world_size
+        index = min(int(np.searchsorted(totals, extent, side="right")) - 1, len(spans) - 1)
         start, stop = spans[index]
         order = orders[lap_of(start)]
-        at = order.coordinate_at(lap_of(start), order.weight_before(start) + weight - totals[index])
+        at = order.coordinate_at(lap_of(start), order.extent_before(start) + extent - totals[index])
         return index, min(max(at, start), stop)
 
     shares = []

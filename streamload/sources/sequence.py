@@ -11,18 +11,17 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.data.columns import Objects
-from streamload.sources.cursor import WHOLE, Cursor, rows_before
+from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.fingerprints import items_digest
 from streamload.sources.items import ItemLoader, tell_epoch
 from streamload.sources.order import PartOrder
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Cost, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 """Indexing these runs none of the user's code."""
-_MOST_ROWS_IN_A_BLOCK = 4096
 _BLOCKS_IN_A_PART = 8
-"""With windows over rows, so many consecutive blocks are shuffled as one."""
+"""With windows over rows, so many consecutive blocks are shuffled as one. Saved states depend on it."""
 _REMEMBERED_LAPS = 4
 
 
@@ -56,23 +55,23 @@ class SequenceReader(SizedReader):
     """Reads a sequence as a single shard, whose rows are the epoch's list of indices."""
 
     def __init__(self, source: SequenceSource, settings: ReadSettings) -> None:
-        in_memory, own_order = isinstance(source.items, _IN_MEMORY), source.order is None
+        in_memory, default_order = isinstance(source.items, _IN_MEMORY), source.order is None
         traits = Traits(
             access=Access.RANDOM,
-            cost=Cost.LOW if in_memory else Cost.HIGH,
+            effort=Effort.LOW if in_memory else Effort.HIGH,
             sharded=source.sharded,
-            local_row_numbers=source.sharded and own_order,
-            consecutive=own_order,
-            shuffles_rows=own_order and not settings.row_windows,
+            local_row_numbers=source.sharded and default_order,
+            consecutive=default_order,
+            shuffles_rows=default_order and not settings.row_windows,
             blocks_at_once=2 * source.processes + 1,
         )
         super().__init__(settings, traits)
         self._source, self._loader = source, ItemLoader(source.items, source.processes, settings)
         self._indices_by_lap: PerPass[dict[tuple[int, int], Any]] = PerPass()
         self._block_rows = settings.block_rows
-        if in_memory and own_order and not settings.transformed and len(source.items):
+        if in_memory and default_order and not settings.transformed and len(source.items):
             fitting = settings.block_bytes // Objects([source.items[0]]).nbytes
-            self._block_rows = min(_MOST_ROWS_IN_A_BLOCK, max(1, fitting))
+            self._block_rows = min(settings.rules.most_block_rows, max(1, fitting))
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the wrapped {type(self._source.items).__name__}"
@@ -129,8 +128,7 @@ class SequenceReader(SizedReader):
                 yield self._loader.task(context, start, stop, indices[first : first + size], lap)
 
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int:
-        count, parts = self._count(), await self._remaining_parts(context, epoch, cursor)
-        return sum(rows_before(high, 0, WHOLE, count) - rows_before(low, 0, WHOLE, count) for _, low, high in parts)
+        return await self._count_remaining(context, epoch, cursor, [self._count()])
 
     def close(self) -> None:
         self._loader.close()

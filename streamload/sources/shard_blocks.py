@@ -58,7 +58,7 @@ class ShardBlocks:
         """The blocks of a unit that must be read in order, such as a compressed stream."""
         threads = self._catalog.threads(context, shard)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
-        finish = self._settings.finish_early if lanes >= context.workers.count else None
+        finish = self._settings.cast_at_once if lanes >= context.workers.count else None
 
         def next_task() -> BlockTask:
             start, chunk = cutter.next_past(low)
@@ -122,6 +122,7 @@ class _Cutter:
                     self.reached = self.stop
                     return start, chunk
                 # A decompressor may give chunks after it has taken all its input. Each needs a range of its own.
+                # Saved states hold these fractions, so the sums must stay as they are.
                 end = min(int(chunk.end * width), width - (1 if self._counted else width >> 14))
                 self.reached = min(max(self._start + end, start + (width >> 30) + 1), self.stop - 1)
                 if self.reached > low:

@@ -11,22 +11,19 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.formats.reader import ReadOptions, Shard
-from streamload.sources.catalog import REMEMBERED_SHARDS, Catalog, ShardIndex
-from streamload.sources.cursor import WHOLE, Cursor, rows_before
-from streamload.sources.fingerprints import digest, files_digest
+from streamload.sources.catalog import Catalog, ShardIndex
+from streamload.sources.cursor import WHOLE, Cursor
+from streamload.sources.fingerprints import files_digest, short_hash
 from streamload.sources.order import PartOrder, stratified_order
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Cost, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
 from streamload.storage.store import Store
 
-_MOST_ASKED_FOR_SIZE = 1024
 _MOST_OPENED_FOR_LEN = 2048
-_LEAST_BYTES_FOR_LANES = 32_000_000
-"""Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
 _REMOTE_PARTS_AT_ONCE = 16
 _NEARLY_NOTHING = 1e-3
-"""The weight of an empty or damaged shard, which one rank still has to open."""
+"""The extent of an empty or damaged shard, which one rank still has to open."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +51,8 @@ class ShardSource(Source):
         local = not any(entry.remote for entry in entries)
         return {
             "kind": "shards",
-            "shards": f"{len(names)}, {names[0]} to {names[-1]} ({digest(names)})",
-            "shard_sizes": None if None in sizes else f"{sum(size or 0 for size in sizes)} bytes ({digest(sizes)})",
+            "shards": f"{len(names)}, {names[0]} to {names[-1]} ({short_hash(names)})",
+            "shard_sizes": None if None in sizes else f"{sum(size or 0 for size in sizes)} bytes ({short_hash(sizes)})",
             "shard_contents": files_digest([entries[0], entries[-1]]) if local else None,
             "format": self.shards[0].reader.tag,
             "columns": sorted(self.options.columns or ["all"]),
@@ -71,7 +68,7 @@ class ShardReader(SizedReader):
         self._remote = any(shard.entry.remote for shard in source.shards)
         traits = Traits(
             access=Access.RANDOM,
-            cost=Cost.LOW if self._few and source.shards[0].reader.indexed else Cost.MEDIUM,
+            effort=Effort.LOW if self._few and source.shards[0].reader.indexed else Effort.MEDIUM,
             consecutive=not source.options.skip,
             blocks_at_once=settings.most_lanes * 3 // 2 if self._remote else 0,
         )
@@ -83,8 +80,8 @@ class ShardReader(SizedReader):
         self._blocks = ShardBlocks(self._catalog, settings, self._remote)
         self._row_counts: dict[int, list[Any] | None] = {}
         """The results of `_count_rows`, by how many shards it was allowed to open."""
-        self._weighed: tuple[PartOrder, PartOrder] | None = None
-        """The latest order, and the same with better weights."""
+        self._measured: tuple[PartOrder, PartOrder] | None = None
+        """The latest order, and the same with better extents."""
         self._units_are_blocks = False
         """Every unit of every shard is known to be a single block."""
         self._lanes = settings.most_lanes
@@ -111,7 +108,7 @@ class ShardReader(SizedReader):
     def _limit_lanes(self, indexes: list[ShardIndex]) -> None:
         """Allows no more lanes than fit in memory, given what the largest unit holds while it is read."""
         held = max((unit.held for index in indexes for unit in index.units.values() if not unit.single), default=0)
-        room = max(self.settings.pool_bytes, _LEAST_BYTES_FOR_LANES)
+        room = max(self.settings.pool_bytes, self.settings.rules.least_bytes_for_lanes)
         self._lanes = max(1, min(self.settings.most_lanes, room // max(1, held)))
 
     def _order_of_units(self, indexes: list[ShardIndex]) -> PartOrder:
@@ -126,36 +123,36 @@ class ShardReader(SizedReader):
             self._lanes = 1
         counted = all(unit.rows is not None for unit in all_units)
         parts: list[tuple[int, int, int]] = []
-        weights: list[float] = []
+        extents: list[float] = []
         for shard, index in enumerate(indexes):
             units, bounds = list(index.units.values()), index.bounds
             for first in range(0, len(units), per_part):
                 own = units[first : first + per_part]
                 parts.append((shard, bounds[first], bounds[first + len(own)]))
-                weights.append(sum(unit.weight(counted) for unit in own))
+                extents.append(sum(unit.extent(counted) for unit in own))
             if index.damage:
                 parts.append((shard, 0, WHOLE))
-                weights.append(_NEARLY_NOTHING)
+                extents.append(_NEARLY_NOTHING)
         shards, lows, highs = np.array(parts, np.int64).reshape(-1, 3).T
-        return PartOrder(shards, lows, highs, np.array(weights, np.float64))
+        return PartOrder(shards, lows, highs, np.array(extents, np.float64))
 
     async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
         order = await self._order(context, epoch, lap)
         if self._few:
             return order
-        if self._weighed is None or self._weighed[0] is not order:
-            weights = await self._shard_weights(context)
-            by_part = np.maximum(np.array(weights, np.float64), _NEARLY_NOTHING)[order.shards] if weights else None
-            self._weighed = order, order if by_part is None else replace(order, weights=by_part)
-        return self._weighed[1]
+        if self._measured is None or self._measured[0] is not order:
+            extents = await self._shard_extents(context)
+            by_part = np.maximum(np.array(extents, np.float64), _NEARLY_NOTHING)[order.shards] if extents else None
+            self._measured = order, order if by_part is None else replace(order, extents=by_part)
+        return self._measured[1]
 
-    async def _shard_weights(self, context: PassContext) -> list[Any] | None:
+    async def _shard_extents(self, context: PassContext) -> list[Any] | None:
         """Each shard's rows, or else its bytes, if either can be had without asking too many shards."""
-        if (counts := await self._count_rows(context, REMEMBERED_SHARDS)) is not None:
+        if (counts := await self._count_rows(context, self.settings.rules.most_opened_for_shares)) is not None:
             return counts
         if None not in (sizes := [shard.entry.size for shard in self._shards]):
             return sizes
-        if len(sizes) > _MOST_ASKED_FOR_SIZE:
+        if len(sizes) > self.settings.rules.most_asked_for_size:
             return None
         return await context.tasks.gather(self._catalog.size(context, shard) for shard in range(len(sizes)))
 
@@ -174,13 +171,10 @@ class ShardReader(SizedReader):
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
         if self._catalog.options.skip or self.settings.slices:
             return None
-        counts = await self._count_rows(context, REMEMBERED_SHARDS if cheaply else _MOST_OPENED_FOR_LEN)
-        if counts is None:
+        most_opened = self.settings.rules.most_opened_for_shares if cheaply else _MOST_OPENED_FOR_LEN
+        if (counts := await self._count_rows(context, most_opened)) is None:
             return None
-        return sum(
-            rows_before(high, 0, WHOLE, counts[shard]) - rows_before(low, 0, WHOLE, counts[shard])
-            for shard, low, high in await self._remaining_parts(context, epoch, cursor)
-        )
+        return await self._count_remaining(context, epoch, cursor, counts)
 
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int

@@ -8,7 +8,7 @@ from itertools import islice
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.tasks import Prefetcher
-from streamload.sources.cursor import WHOLE, Cursor, Span, coordinate, lap_of, locate
+from streamload.sources.cursor import WHOLE, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
 from streamload.sources.order import PartOrder, count_parts, equal_shares
 from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
 
@@ -47,7 +47,7 @@ class SizedReader(SourceReader):
         return 0
 
     async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
-        """The lap's order with the best weights that can be had, for cutting it among ranks."""
+        """The lap's order with the best extents that can be had, for cutting it among ranks."""
         return await self._order(context, epoch, lap)
 
     async def _order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
@@ -89,21 +89,23 @@ class SizedReader(SourceReader):
             lanes = max(1, -(-parts // waves))
         return Cursor(rank, world_size, spans, next_lap, most_lanes=lanes, end_together=lanes >= parts)
 
-    async def remaining_weight(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
+    async def remaining_extent(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
         orders = await self._orders_by_lap(context, epoch, cursor)
-        return sum([orders[lap_of(span[0])].weight_of(span) for span in cursor.unread_spans()])
+        return sum([orders[lap_of(span[0])].extent_of(span) for span in cursor.unread_spans()])
 
-    async def _remaining_parts(self, context: PassContext, epoch: int, cursor: Cursor) -> list[tuple[int, int, int]]:
-        """The shard, and the lowest and highest fraction, of each part that a cursor has left."""
-        orders, parts = await self._orders_by_lap(context, epoch, cursor), []
+    async def _count_remaining(self, context: PassContext, epoch: int, cursor: Cursor, counts: Sequence[int]) -> int:
+        """The stored rows that a cursor has left, given those of each shard."""
+        orders, total = await self._orders_by_lap(context, epoch, cursor), 0
         for (start, stop), _ in _parts(orders, tuple(cursor.unread_spans())):
             lap, part, low = locate(start)
-            parts.append((int(orders[lap].shards[part]), low, low + stop - start))
-        return parts
+            rows = counts[orders[lap].shards.item(part)]
+            total += rows_before(low + stop - start, 0, WHOLE, rows) - rows_before(low, 0, WHOLE, rows)
+        return total
 
     async def blocks(
         self, context: PassContext, epoch: int, cursor: Cursor
     ) -> AsyncGenerator[tuple[BlockTask, Cursor], None]:
+        """Keeps `most_lanes` parts open, and takes a block from each in turn, or from the one furthest behind."""
         orders = await self._orders_by_lap(context, epoch, cursor)
         lanes, spans, most = list(cursor.lanes), cursor.spans, cursor.most_lanes
         early = self._parts_opened_early(context)
@@ -121,7 +123,7 @@ class SizedReader(SourceReader):
                 if not opened or (spans and len(lanes) < most):
                     coming = _parts(orders, spans)
                     for (start, stop), later_spans in islice(coming, most - len(lanes)):
-                        lanes.append((start, stop, start))
+                        lanes.append(Lane(start, stop, start))
                         spans = later_spans
                     for part in [*lanes, *(span for span, _ in islice(coming, max(0, early - most)))]:
                         open_part(*part[:2])
@@ -131,9 +133,9 @@ class SizedReader(SourceReader):
                 task = await anext(opened[stop])
                 if task.start < at or task.stop > stop:
                     task.own_span = max(at, task.start), min(stop, task.stop)
-                task.weight = orders[lap_of(at)].weight_of((at, min(stop, task.stop)))
+                task.extent = orders[lap_of(at)].extent_of((at, min(stop, task.stop)))
                 if task.stop < stop:
-                    lanes.append((task.stop, stop, began))
+                    lanes.append(Lane(task.stop, stop, began))
                 else:
                     await opened.pop(stop).aclose()
                 yield task, cursor._replace(spans=spans, lanes=tuple(lanes))
@@ -150,7 +152,7 @@ class SizedReader(SourceReader):
         tasks = self._shard_blocks(context, epoch, lap, int(order.shards[part]), low, stop - base, lanes)
         async with aclosing(tasks):
             async for task in tasks:
-                task.sequence, task.begins_shard, task.ends_shard = (epoch, base), task.start == 0, task.stop == WHOLE
+                task.run, task.begins_shard, task.ends_shard = (epoch, base), task.start == 0, task.stop == WHOLE
                 task.start += base
                 task.stop += base
                 if self.settings.row_windows:
@@ -160,6 +162,7 @@ class SizedReader(SourceReader):
     def _blocks_before(
         self, context: PassContext, epoch: int, order: PartOrder, start: int, stop: int
     ) -> list[AsyncGenerator[BlockTask, None]]:
+        """See `BlockTask.blocks_before`. It is for the block from `start` to `stop`."""
         fraction = locate(start)[2]
         lows, back = [fraction - 1], 2 * (stop - start)
         while lows[-1] > 0:
@@ -177,6 +180,6 @@ def _parts(orders: dict[int, PartOrder], spans: tuple[Span, ...]) -> Iterator[tu
             yield part, spans
 
 
-def _furthest_behind(lanes: list[tuple[int, int, int]]) -> int:
+def _furthest_behind(lanes: list[Lane]) -> int:
     progress = [(at - began) / (stop - began) for at, stop, began in lanes]
     return progress.index(min(progress))

@@ -28,12 +28,13 @@ class Access(IntEnum):
     """Its items also come at their own pace. It is read only as far as batches are wanted, and has no saved state."""
 
 
-class Cost(IntEnum):
+class Effort(IntEnum):
     """What it takes to make a source's rows, which decides how much the first batch may wait for."""
 
     LOW = 0
     """The rows need no parsing, and no more shards need opening, so a whole pool is read in a moment."""
     MEDIUM = 1
+    """The rows must be parsed, or shards opened."""
     HIGH = 2
     """A user's code makes the rows, which may take any time."""
 
@@ -43,7 +44,7 @@ class Traits:
     """What the pipeline has to know about a source."""
 
     access: Access
-    cost: Cost
+    effort: Effort
     sharded: bool = False
     """It holds this rank's rows alone."""
     local_row_numbers: bool = False
@@ -103,15 +104,16 @@ class BlockTask:
     """If set, it is awaited for a remote block's bytes or the work of a process, and its result replaces `load`."""
     own_span: Span | None = None
     """The coordinates whose rows are this rank's, where it shares the block with another."""
-    weight: float = 0.0
-    """This rank's share of the block, in the unit of `SourceReader.remaining_weight`."""
+    extent: float = 0.0
+    """This rank's share of the block, in the unit of `SourceReader.remaining_extent`."""
     snapshot: str | None = None
     """See `Address.snapshot`."""
 
     # The rest is for windows that run over consecutive rows, and so from one block into the next.
-    sequence: Hashable = None
+    run: Hashable = None
     """Blocks with the same value come in their stored order."""
     begins_shard: bool = False
+    """Windows carry nothing into this block."""
     ends_shard: bool = False
     blocks_before: "Callable[[], list[AsyncGenerator[BlockTask, None]]]" = list
     """Gives ever longer runs of the blocks that lie just before this one. The last run begins with the shard."""
@@ -140,7 +142,7 @@ class ReadSettings:
     """Windows run over consecutive rows, so these must stay in their stored order."""
     slices: tuple[int, int] | None
     """See `ReadOptions.slices`."""
-    finish_early: Callable[[LoadedBlock], None] | None
+    cast_at_once: Callable[[LoadedBlock], None] | None
     """Set where the cast is all that follows decoding. A source that decodes ahead calls it while the block is hot."""
 
     def rng(self, *key: int) -> np.random.Generator:
@@ -172,7 +174,7 @@ class SourceReader(ABC):
     ) -> AsyncGenerator[tuple[BlockTask, Cursor | None], None]:
         """The cursor's blocks, each with the cursor after it. A block without one is only there for windows to see."""
 
-    async def remaining_weight(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
+    async def remaining_extent(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
         """How much a cursor has left, in rows, bytes or shards, whichever is known. None if none is."""
         return None
 

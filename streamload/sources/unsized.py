@@ -12,7 +12,7 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.block import Block, origins
 from streamload.errors import StreamloadError
-from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
+from streamload.sources.cursor import WHOLE, Address, Cursor, Stripe, coordinate, lap_of, locate
 from streamload.sources.source import BlockTask, LoadedBlock, ReadSettings, SourceReader, Traits
 
 
@@ -58,7 +58,7 @@ class UnsizedReader(SourceReader):
     def _task(self, context: PassContext, epoch: int, at: int, held: HeldItems | None) -> BlockTask:
         """The task for a block's items. Without items it is the empty block that marks the end."""
         task = self._new_task(context, at, held or HeldItems([], 0))
-        task.sequence = 0 if self.traits.once else epoch, lap_of(at)
+        task.run = 0 if self.traits.once else epoch, lap_of(at)
         task.begins_shard, task.ends_shard = locate(at)[1] == self._first_block, held is None
         if held:
             task.snapshot, task.window_carries = held.snapshot, held.window_carries
@@ -68,19 +68,19 @@ class UnsizedReader(SourceReader):
         if self.traits.sharded:
             rank, world_size = 0, 1
         first = locate(self._next)[1] if self.traits.once else 0
-        stripe = lap, first + (rank - first) % world_size, world_size
+        stripe = Stripe(lap, first + (rank - first) % world_size, world_size)
         return Cursor(rank, world_size, next_lap=lap + 1, stripes=(stripe,))
 
     async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:
         """New stripes begin at the block that the foremost rank has reached. Unread blocks before it become spans."""
         next_lap = max(cursor.next_lap for cursor in old)
         stripes = [stripe for cursor in old for stripe in cursor.stripes]
-        stripes += [(lap, each.rank, each.world_size) for each in old for lap in range(each.next_lap, next_lap)]
+        stripes += [Stripe(lap, each.rank, each.world_size) for each in old for lap in range(each.next_lap, next_lap)]
         spans = [span for cursor in old for span in cursor.spans]
-        new_stripes: list[list[tuple[int, int, int]]] = [[] for _ in range(world_size)]
-        for lap in sorted({stripe[0] for stripe in stripes}):
-            own = [stripe for stripe in stripes if stripe[0] == lap]
-            if len(own) < own[0][2]:  # A rank has met the end, so little is left, and the stripes are handed on whole.
+        new_stripes: list[list[Stripe]] = [[] for _ in range(world_size)]
+        for lap in sorted({stripe.lap for stripe in stripes}):
+            own = [stripe for stripe in stripes if stripe.lap == lap]
+            if len(own) < own[0].stride:  # A rank has met the end, so little is left, and stripes are handed on whole.
                 for index, stripe in enumerate(own):
                     new_stripes[index % world_size].append(stripe)
                 continue
@@ -88,12 +88,12 @@ class UnsizedReader(SourceReader):
             behind = (block for _, first, stride in own for block in range(first, foremost, stride))
             spans += [(coordinate(lap, block), coordinate(lap, block + 1)) for block in behind]
             for rank in range(world_size):
-                new_stripes[rank].append((lap, foremost + rank, world_size))
-        snapshots = [cursor.snapshot for cursor in old if cursor.snapshot]
+                new_stripes[rank].append(Stripe(lap, foremost + rank, world_size))
+        snapshots = [cursor.resume_at for cursor in old if cursor.resume_at]
         snapshot = min(snapshots) if len(snapshots) == len(old) else None
         spans.sort()
         return [
-            Cursor(rank, world_size, tuple(spans[rank::world_size]), next_lap, stripes=tuple(own), snapshot=snapshot)
+            Cursor(rank, world_size, tuple(spans[rank::world_size]), next_lap, stripes=tuple(own), resume_at=snapshot)
             for rank, own in enumerate(new_stripes)
         ]
 
@@ -102,20 +102,23 @@ class UnsizedReader(SourceReader):
     ) -> AsyncGenerator[tuple[BlockTask, Cursor | None], None]:
         while not cursor.exhausted:
             at = min(cursor.next_coordinates())
-            async with aclosing(self._blocks_up_to(context, epoch, at, cursor.snapshot)) as tasks:
+            async with aclosing(self._blocks_up_to(context, epoch, at, cursor.resume_at)) as tasks:
                 async for task in tasks:
                     if task.start < at:
                         yield task, None
             lap, block, _ = locate(at)
             spans = [span for span in cursor.spans if span[0] != at]
-            stripes = [(lap, block + each[2], each[2]) if each[:2] == (lap, block) else each for each in cursor.stripes]
+            stripes = [
+                each._replace(block=block + each.stride) if (each.lap, each.block) == (lap, block) else each
+                for each in cursor.stripes
+            ]
             if task.ends_shard:
                 spans = [span for span in spans if lap_of(span[0]) != lap]
-                stripes = [stripe for stripe in stripes if stripe[0] != lap]
+                stripes = [stripe for stripe in stripes if stripe.lap != lap]
                 if task.start < at:  # The end lay in another rank's block, and that rank gives the last window.
                     task = self._task(context, epoch, at, None)
                     task.begins_shard = True
-            cursor = cursor._replace(spans=tuple(spans), stripes=tuple(stripes), snapshot=self._snapshot_after(at))
+            cursor = cursor._replace(spans=tuple(spans), stripes=tuple(stripes), resume_at=self._snapshot_after(at))
             yield task, cursor
 
     async def _blocks_up_to(

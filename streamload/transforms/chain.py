@@ -15,7 +15,7 @@ from streamload.concurrency.workers import JobSize
 from streamload.data.block import SHARD, Block, Describe, join
 from streamload.data.columns import Indices, counting
 from streamload.sources.cursor import Address, Cursor, rows_before
-from streamload.sources.source import BlockTask, Cost, Load, LoadedBlock, SourceReader
+from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, SourceReader
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import WindowCarry, Windows
@@ -81,12 +81,12 @@ class TransformChain:
     async def blocks(
         self, context: PassContext, epoch: int, cursor: Cursor
     ) -> AsyncGenerator[tuple[SourceRows, Cursor, float], None]:
-        """This rank's rows of each block, with the cursor after it and the block's weight."""
+        """This rank's rows of each block, with the cursor after it and the block's extent."""
         with context.tasks.prefetch(self._jobs(context, epoch, cursor), self._jobs_ahead(context)) as jobs:
             async for job, found in jobs:
                 for rows, (task, after) in zip(await job, found, strict=True):
                     if after is not None:
-                        yield rows, after, task.weight
+                        yield rows, after, task.extent
 
     async def block_at(self, context: PassContext, epoch: int, address: Address) -> SourceRows:
         """Reads a whole block again. It is not counted in the stats."""
@@ -104,7 +104,7 @@ class TransformChain:
         if traits.live:
             return 0
         awaited = max((each.concurrency for each in maps if each.is_async), default=0)
-        if traits.cost == Cost.HIGH or traits.shuffles_rows:  # These have small blocks, so it takes several.
+        if traits.effort == Effort.HIGH or traits.shuffles_rows:  # These have small blocks, so it takes several.
             awaited //= self.reader.settings.block_rows
         elif not any(each.batched for each in maps):
             awaited = 0
@@ -116,7 +116,7 @@ class TransformChain:
     ) -> AsyncGenerator[tuple[asyncio.Task[list[SourceRows]], list[_Found]], None]:
         # A map-style dataset's blocks are one batch each, which may take less time than handing it to a thread.
         traits = self.reader.traits
-        small = traits.seekable and traits.cost == Cost.HIGH and not self.transforms
+        small = traits.seekable and traits.effort == Effort.HIGH and not self.transforms
         size, found = JobSize(_MOST_BLOCKS_IN_A_JOB if small else 1), []
         async with aclosing(self.reader.blocks(context, epoch, cursor)) as blocks:
             async for task, after in blocks:
@@ -218,9 +218,9 @@ class TransformChain:
         if not self._row_windows:
             return {}, {}
         latest, after = self._latest_carries.get(context, dict), self._carries({})
-        stop, before = latest.pop(task.sequence, (None, None))
+        stop, before = latest.pop(task.run, (None, None))
         if not task.ends_shard:
-            latest[task.sequence] = task.stop, after
+            latest[task.run] = task.stop, after
             if len(latest) > _MOST_OPEN_SEQUENCES:
                 del latest[next(iter(latest))]
         return before if stop == task.start else None, after

@@ -83,3 +83,15 @@ def test_another_dtype_or_collation_is_no_change_of_the_rows(tmp_path, format):
     other = bucketed(tmp_path, collate={"x": sl.List()})
     given, loader = restored(bucketed(tmp_path, dtype=torch.float16), other)
     assert sorted(given + ids(loader)) == list(range(200))
+
+
+def test_the_errors_remedy_works_with_steps():
+    def make(modulus):
+        return sl.Loader(sl.wrap(range(400)).filter(lambda number: number % modulus), batch_size=8, steps=20)
+
+    next(iter(first := make(5)))
+    (second := make(7)).load_state_dict(first.state_dict())
+    with pytest.raises(sl.StateError, match="set_epoch"):
+        list(second)
+    second.set_epoch(second.epoch + 1)
+    assert len(list(second)) == 20

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import streamload as sl
-from tests.support import batches, samples, through_json
+from tests.support import batches, ids, samples, through_json
 
 ROWS = samples(120)
 
@@ -148,3 +148,51 @@ def test_a_dataclass_with_the_released_attributes_is_still_understood():
     sampler = Fixed(5, "fill")
     assert (sampler.least_rows(), sampler.usual_rows(), sampler.fills()) == (5, 5, True)
     assert min(len(batch["id"]) for batch in list(sl.Loader(ROWS, sampler=sampler, pool=300))[:-1]) >= 5
+
+
+def test_a_sampler_may_fill_one_array_again_for_each_plan():
+    class Reusing(sl.Sampler):
+        async def plans(self, pool):
+            rows = np.zeros(8, np.int64)
+            for start in range(0, len(pool), 8):
+                rows[:] = range(start, start + 8)
+                yield sl.Plan(rows)
+
+    assert ids(sl.Loader(ROWS, sampler=Reusing())) == list(range(120))
+
+
+def test_numpy_numbers_among_a_samplers_options_count_as_their_values():
+    class Draws(sl.Sampler):
+        def __init__(self, batch_size):
+            self.batch_size, self.samples = batch_size, np.int64(40)
+
+        async def plans(self, pool):
+            for rows in pool.rng.integers(len(pool), size=pool.draws).reshape(-1, self.batch_size):
+                yield sl.Plan(rows)
+
+    loader = sl.Loader(ROWS, sampler=Draws(np.int64(8)))
+    expected, given = ids(sl.Loader(ROWS, sampler=Draws(8))), ids(loader, 2)
+    (restored := sl.Loader(ROWS, sampler=Draws(8))).load_state_dict(through_json(loader.state_dict()))
+    assert given + ids(restored) == expected
+    with pytest.raises(sl.StateError, match="batch_size was 8 and is 4"):
+        sl.Loader(ROWS, sampler=Draws(np.int64(4))).load_state_dict(loader.state_dict())
+
+
+def test_an_unfinished_sample_waits_whichever_plan_has_left_it():
+    class Halting(sl.Sampler):
+        async def plans(self, pool):
+            yield sl.Plan([0], packing=sl.Packing("tokens", (1, 2), [0], [2], [0], unfinished=2))
+            yield sl.Plan([1], packing=sl.Packing("tokens", (1, 2), [0], [2], [0]))
+
+    loader = sl.Loader([{"tokens": [1, 2, 3]}, {"tokens": [4, 5]}], sampler=Halting())
+    assert [batch["tokens"].tolist() for batch in loader] == [[[1, 2]], [[4, 5]]]
+    assert loader.stats().dropped == 1
+
+
+def test_plans_that_is_no_async_generator_is_named():
+    class Plain(sl.Sampler):
+        def plans(self, pool):
+            yield sl.Plan([0])
+
+    with pytest.raises(TypeError, match="must be an `async def` that yields"):
+        list(sl.Loader(ROWS, sampler=Plain()))
