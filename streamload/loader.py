@@ -140,7 +140,7 @@ class Loader:
         return AsyncBatchIterator(self, self._engine)
 
     def __len__(self) -> int:
-        """The batches of a whole epoch on this rank. Raises `TypeError` unless that is known exactly."""
+        """The batches of the whole running or next epoch on this rank. Raises `TypeError` unless known exactly."""
         if (length := self._engine.length()) is None:
             raise TypeError("this loader's number of batches is not known before reading; steps= fixes one")
         return length
@@ -154,7 +154,7 @@ class Loader:
         return self._engine.pass_number
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass this epoch, from its start. The current number changes nothing."""
+        """Makes the next pass this epoch, from its start. A restored state of this epoch keeps its place."""
         self._engine.set_epoch(arguments.integer("epoch", epoch, 0))
 
     def state_dict(self, *, before_last: bool = False) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import json
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from streamload.epoch.config import Config
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler, Items
@@ -28,8 +30,21 @@ CUSTOM = "custom:"
 
 
 def identify(config: Config) -> Identity:
-    """A loader's identity. It may read a few bytes of local shards."""
-    kind = type(config.sampler)
+    """A loader's identity. It may read some MB of local shards."""
+    sources = [
+        {**branch.source.identity(), "transforms": [each.identity() for each in branch.transforms]}
+        for branch in config.data.branches
+    ]
+    return {**identify_arguments(config), "sources": sources}
+
+
+def identify_arguments(config: Config) -> Identity:
+    """The part of the identity that is not about the data. It is the same on all ranks."""
+    kind, options = type(config.sampler), config.sampler.identity()
+    if any(branch.source.sharded for branch in config.data.branches):
+        # Ids or lengths that are given by index belong to this rank's items, and one rank's state serves all.
+        by_index = {name for name, value in vars(config.sampler).items() if isinstance(value, np.ndarray | list)}
+        options = {name: None if name in by_index else value for name, value in options.items()}
     return {
         "seed": config.seed,
         "shuffle": config.shuffle,
@@ -37,12 +52,8 @@ def identify(config: Config) -> Identity:
         "steps": config.steps is not None,
         "uneven": config.ranks.uneven,
         "sampler": _SAMPLER_TAGS.get(kind, CUSTOM + kind.__name__),
-        "sampler_options": config.sampler.identity(),
+        "sampler_options": options,
         "stop": config.data.stop,
-        "sources": [
-            {**branch.source.identity(), "transforms": [each.identity() for each in branch.transforms]}
-            for branch in config.data.branches
-        ],
     }
 
 

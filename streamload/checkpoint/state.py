@@ -8,6 +8,7 @@ import base64
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from streamload.checkpoint import encoding, version_1
@@ -36,7 +37,8 @@ def load(state: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Ident
     states = state if isinstance(state, list | tuple) else [state]
     if not states:
         raise StateError("the list of states is empty")
-    return merge([_load_one(each, identity) for each in states]).with_newest_rules(endless=identity["steps"])
+    merged = merge([_load_one(each, identity) for each in states])
+    return replace(merged.with_newest_rules(endless=identity["steps"]), restored=True)
 
 
 def _load_one(state: Any, identity: Identity) -> Checkpoint:

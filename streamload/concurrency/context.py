@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
@@ -12,6 +12,9 @@ from streamload.concurrency.workers import Workers
 from streamload.stats import Counters
 
 T = TypeVar("T")
+Judge: TypeAlias = Callable[[Any, Any], Exception | None]
+"""Given the first rank's value and this rank's, it returns a `RankError`, a warning or None. "ranks 0 and 1" will be
+put before the message."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -31,6 +34,11 @@ class PassContext:
     caller: CallerLoop | None
     """The event loop on which the caller runs `async for`, if it does."""
     rank: int = 0
+    world_size: int = 1
+    compare: Callable[[str, int, Any, Judge], None] | None = None
+    """Takes a topic, an epoch and a JSON value that must be equal on all ranks. It blocks briefly, for the store."""
+    rereading: bool = False
+    """The rank has read its share, and reads on only to fill steps, so `stats()` must not count those rows."""
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""
     own_threads: list[Workers] = field(default_factory=list)

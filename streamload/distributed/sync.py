@@ -1,36 +1,36 @@
 """Tells other ranks how far this one has planned, through torch.distributed's store. No collective is used.
 
-Each rank posts a numbered record for each pool, and keeps one key up to date with its `Progress`. Every call to the
-store returns at once: a blocking one would stall the store's other users, and could not be cancelled.
+Each rank posts a numbered record for each pool, and keeps one key up to date with its `Progress`. However many ranks
+there are, reading all of either takes a few calls.
 """
 
 import atexit
-import hashlib
 import os
 import threading
 import time
-from collections import Counter, deque
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import torch.distributed as dist
 
+from streamload.distributed.link import Link
 from streamload.distributed.ranks import RankInfo
 from streamload.errors import RankError
 
 _KEPT_STEPS, _KEPT_RECORDS = 4096, 64
 """A record is deleted once it is older than both of these."""
+_LISTED_STEPS = 64
+"""A record lists the first steps of so many records up to itself, so that a reader can jump to the one it needs."""
+_MOST_CLOSED = 16
+"""Of more closed channels than this, the oldest is given up: it was one that some rank never joined."""
 _LINGER_SECONDS = 20
-_loaders: Counter[str] = Counter()
-_lingering: dict[str, "RankSync"] = {}
-
-
-def loader_key(identity: object) -> str:
-    """A key that is the same on all ranks and differs between loaders, if all ranks use their loaders in one order."""
-    digest = hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest()
-    _loaders[digest] += 1
-    return f"streamload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{digest}/{_loaders[digest]}"
+_closed: "weakref.WeakKeyDictionary[Link, dict[str, _Leftovers]]" = weakref.WeakKeyDictionary()
+_lingering: "deque[RankSync]" = deque(maxlen=4)
+_tidying = threading.Lock()
 
 
 class Progress(NamedTuple):
@@ -43,6 +43,13 @@ class Progress(NamedTuple):
     """It will plan no more."""
 
 
+class _Leftovers(NamedTuple):
+    """This rank's keys in a channel that it has closed, which other ranks may still read."""
+
+    keys: list[str]
+    announced: bool = False
+
+
 def pauses() -> Iterator[float]:
     """The seconds to sleep between one look at the store and the next."""
     pause = 0.001
@@ -52,100 +59,123 @@ def pauses() -> Iterator[float]:
 
 
 class RankSync:
-    """This rank's link to the others, from one checkpoint on. Its methods block briefly, on any thread.
+    """This rank's messages to and from the others, from one checkpoint on. Its methods block briefly, on any thread.
 
     Args:
-        key: The loader's `loader_key`.
-        start: Names the checkpoint, the same on all ranks.
+        channel: Names the loader and the checkpoint, the same on all ranks.
     """
 
-    def __init__(self, ranks: RankInfo, key: str, start: str) -> None:
-        self.ranks, self._key, self._prefix = ranks, key, f"{key}/{start}"
-        self._store = dist.distributed_c10d._get_process_group_store(ranks.group)
-        self._client: Any = None
-        self._lock = threading.Lock()
+    def __init__(self, ranks: RankInfo, link: Link, channel: str) -> None:
+        self.ranks, self.channel, self._link, self._call = ranks, channel, link, link.call
         self._own = Progress()
-        self._posted: deque[tuple[int, int]] = deque()
-        """The number and the planned step of each record that is still in the store."""
-        self.has_left = False
-
-    def _call(self, method: str, *args: Any) -> Any:
-        with self._lock:
-            try:
-                if self._client is None:  # A clone is not held up by others' waits, but older torch has none.
-                    self._client = self._store.clone() if hasattr(self._store, "clone") else self._store
-                return getattr(self._client, method)(*args)
-            except RuntimeError as error:
-                raise RankError("the process group's store is gone, so the rank that held it has ended") from error
+        self._posted: deque[tuple[int, int, int]] = deque()
+        """The number, the first step and the planned step of each record that is still in the store."""
+        self._present: set[int] = set()
+        """The ranks that are known to have posted."""
+        self._is_closed, self._posting = False, threading.Lock()
 
     def post(self, record: bytes, step: int, planned_step: int) -> None:
         """Posts the record that holds for the steps from `step` to `planned_step`. The first only marks the start."""
-        own, number = f"{self._prefix}/{self.ranks.rank}", self._own.records
+        own, number = f"{self.channel}/{self.ranks.rank}", self._own.records
         self._own = Progress(number + 1, planned_step if number else step)
         # A rank that needs no word from the others goes on without the store.
-        with suppress(RankError):
-            self._call("multi_set", [f"{own}/{number}", own], [b"%d %b" % (step, record), self._own_progress()])
-            self._posted.append((number, planned_step))
-            while len(self._posted) > _KEPT_RECORDS and self._posted[0][1] < step - _KEPT_STEPS:
+        with self._posting, suppress(RankError):
+            if self._is_closed:
+                return
+            if not number:
+                _tidy(self._link, self.channel)
+            self._posted.append((number, step, planned_step))
+            steps = b" ".join(b"%d" % first for _, first, _ in islice(reversed(self._posted), _LISTED_STEPS))
+            self._call("multi_set", [f"{own}/{number}", own], [steps + b"\n" + record, b"%d %d %d" % self._own])
+            if not number:
+                self._call("append", f"{self.channel}/present", f"{self.ranks.rank} ")
+            while len(self._posted) > _KEPT_RECORDS and self._posted[0][2] < step - _KEPT_STEPS:
                 self._call("delete_key", f"{own}/{self._posted.popleft()[0]}")
 
     def finish(self) -> None:
         """Tells the others that this rank has planned all its batches."""
         self._own = self._own._replace(finished=True)
         with suppress(RankError):
-            self._call("set", f"{self._prefix}/{self.ranks.rank}", self._own_progress())
-
-    def _own_progress(self) -> bytes:
-        return b"%d %d %d" % self._own
+            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d" % self._own)
 
     def progress(self) -> list[Progress]:
         """The progress of every rank."""
-        keys = [f"{self._prefix}/{rank}" for rank in range(self.ranks.world_size)]
-        present = keys if self._call("check", keys) else [key for key in keys if self._call("check", [key])]
-        values = dict(zip(present, self._call("multi_get", present) if present else (), strict=True))
-        numbers = [list(map(int, values.get(key, b"0 0 0").split())) for key in keys]
-        return [Progress(records, planned_step, bool(finished)) for records, planned_step, finished in numbers]
+        roll = f"{self.channel}/present"
+        if len(self._present) < self.ranks.world_size and (self._present or self._call("check", [roll])):
+            self._present = set(map(int, self._call("get", roll).split()))
+        present, found = sorted(self._present), [Progress()] * self.ranks.world_size
+        values = self._call("multi_get", [f"{self.channel}/{rank}" for rank in present]) if present else ()
+        for rank, value in zip(present, values, strict=True):
+            records, planned_step, finished = map(int, value.split())
+            found[rank] = Progress(records, planned_step, bool(finished))
+        return found
 
     def records_at(self, step: int, timeout: float) -> dict[int, bytes]:
         """Each other rank's record that holds after so many steps. It waits for ranks that have not planned so far."""
-        found: dict[int, bytes] = {}
-        deadline, others = time.monotonic() + timeout, set(range(self.ranks.world_size)) - {self.ranks.rank}
+        deadline = time.monotonic() + timeout
         for pause in pauses():
-            progress = self.progress()
-            for rank in others - found.keys():
-                if progress[rank].finished or progress[rank].planned_step >= step:
-                    found[rank] = self._record_at(step, rank, progress[rank].records)
-            if len(found) == len(others):
+            others = {rank: each for rank, each in enumerate(self.progress()) if rank != self.ranks.rank}
+            if not (
+                behind := [rank for rank, each in others.items() if not each.finished and each.planned_step < step]
+            ):
                 break
             if time.monotonic() > deadline:
-                raise silence(sorted(others - found.keys()), step, timeout)
+                raise silence(behind, step, timeout)
             time.sleep(pause)
+        found, numbers = {}, {rank: each.records - 1 for rank, each in others.items()}
+        while numbers:
+            keys = [f"{self.channel}/{rank}/{number}" for rank, number in numbers.items()]
+            if not self._call("check", keys):
+                raise RankError("a rank is thousands of steps ahead of this one, so their states cannot be joined")
+            for rank, value in zip(list(numbers), self._call("multi_get", keys), strict=True):
+                steps, _, record = bytes(value).partition(b"\n")
+                if too_late := min(numbers[rank], sum(int(first) >= step for first in steps.split())):
+                    numbers[rank] -= too_late
+                else:
+                    found[rank] = record
+                    del numbers[rank]
         return found
-
-    def _record_at(self, step: int, rank: int, records: int) -> bytes:
-        for number in reversed(range(records)):
-            key = f"{self._prefix}/{rank}/{number}"
-            if not self._call("check", [key]):
-                break
-            first_step, _, record = bytes(self._call("get", key)).partition(b" ")
-            if int(first_step) < step or not number:
-                return record
-        raise RankError(f"rank {rank} is thousands of steps ahead of this one, so their states cannot be joined")
 
     def leave(self) -> None:
         """Tells the others that this rank knows where the epoch ends, and so needs the store no longer."""
-        self.has_left = True
         with suppress(RankError):
-            self._call("set", f"{self._prefix}/{self.ranks.rank}/left", b"")
-        if dist.is_initialized() and dist.get_rank() == 0 and not os.environ.get("TORCHELASTIC_USE_AGENT_STORE"):
-            _lingering[self._key] = self
+            self._call("add", f"{self.channel}/left", 1)
+        if dist.is_initialized() and dist.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            _lingering.append(self)
 
     def linger(self, deadline: float) -> None:
         """Waits until all ranks have left. The process that holds the store does so before it exits."""
-        keys = [f"{self._prefix}/{rank}/left" for rank in range(self.ranks.world_size)]
         with suppress(RankError):
-            while not self._call("check", keys) and time.monotonic() < deadline:
+            while (
+                time.monotonic() < deadline and 0 < self._call("add", f"{self.channel}/left", 0) < self.ranks.world_size
+            ):
                 time.sleep(0.02)
+
+    def close(self) -> None:
+        """Posts no more. A later pass deletes this rank's keys, once all ranks have closed the channel."""
+        with self._posting, _tidying:
+            own, self._is_closed = f"{self.channel}/{self.ranks.rank}", True
+            keys = [own, *(f"{own}/{number}" for number, _, _ in self._posted)]
+            _closed.setdefault(self._link, {})[self.channel] = _Leftovers(keys)
+
+
+def _tidy(link: Link, opened: str) -> None:
+    """Deletes this rank's keys in the channels that all ranks have closed. The last rank deletes the common ones."""
+    with _tidying:
+        closed = _closed.setdefault(link, {})
+        # A rank that has looked at a batch by itself comes to the same channel again with the others.
+        if opened in closed and closed.pop(opened).announced:
+            link.call("add", f"{opened}/closed", -1)
+        while len(closed) > _MOST_CLOSED:
+            del closed[next(iter(closed))]
+        for channel, (keys, announced) in list(closed.items()):
+            closed[channel] = _Leftovers(keys, announced=True)
+            if link.call("add", f"{channel}/closed", int(not announced)) >= link.world_size:
+                del closed[channel]
+                if link.call("add", f"{channel}/tidied", 1) == link.world_size:
+                    keys = [*keys, *(f"{channel}/{name}" for name in ("present", "left", "closed", "tidied"))]
+                for key in keys:
+                    link.call("delete_key", key)
 
 
 def silence(ranks: list[int], step: int, timeout: float) -> RankError:
@@ -159,5 +189,5 @@ def silence(ranks: list[int], step: int, timeout: float) -> RankError:
 @atexit.register
 def _linger() -> None:
     deadline = time.monotonic() + _LINGER_SECONDS
-    for sync in _lingering.values():
+    for sync in _lingering:
         sync.linger(deadline)

@@ -11,7 +11,7 @@ from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
 from streamload.epoch.position import Position, StreamCursor
 from streamload.sources.cursor import Cursor
-from streamload.sources.source import Effort, LoadedBlock, ReadSettings, SourceReader, Traits
+from streamload.sources.source import Effort, LoadedBlock, ReadSettings, SourceReader, Term, Traits
 from streamload.transforms.chain import SourceRows, TransformChain
 from streamload.transforms.map import Map
 from streamload.transforms.weigh import Weigh
@@ -85,6 +85,15 @@ class RankStream:
         """The extent of all the reads from a cursor on, if known."""
         return await self.readers[0].remaining_extent(context, epoch, cursor.sources[0])
 
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        """What must be equal on all ranks for their shares of an epoch to fit together. None is any epoch."""
+        return {
+            phrase + (f" of source {index}" if len(self.readers) > 1 else ""): term
+            for index, reader in enumerate(self.readers)
+            if not reader.traits.sharded and self.config.data.branches[index].weight
+            for phrase, term in reader.terms(epoch).items()
+        }
+
     def keeps_rows(self) -> bool:
         """Whether the sampler gets exactly the stored rows, so that counting those tells how many it gets."""
         return not self.config.data.is_mix and all(transform.keeps_rows for transform in self.chains[0].transforms)
@@ -131,6 +140,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
         most_lanes=max(4, rules.strata // sources),
         transformed=bool(transforms),
+        keeps_rows=all(each.keeps_rows for each in transforms),
+        with_replacement=config.sampler.needs().replacement,
         row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
         slices=slices,
         cast_at_once=None if early else cast,

@@ -109,6 +109,8 @@ class Shard:
     """Other objects that the reader needs."""
     info: Any = None
     """What discovery has to tell the reader."""
+    checksums: str | None = None
+    """What a manifest records of its content."""
 
 
 class FormatReader(ABC):

@@ -5,26 +5,23 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any
 
 from streamload.checkpoint import encoding, state
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
 from streamload.checkpoint.restore import check_restorable
-from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data import order_rules
 from streamload.distributed.ranks import RankInfo
-from streamload.distributed.sync import RankSync, loader_key
 from streamload.epoch.config import Config
-from streamload.epoch.length import count_batches, count_steps, may_be_counted
 from streamload.epoch.mixing import MixStream
-from streamload.epoch.pools import Epoch
 from streamload.epoch.stream import RankStream
-from streamload.errors import LoaderTimeoutError, ReplayError, StateError
+from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
+from streamload.runtime.lengths import Lengths
 from streamload.runtime.loop_thread import LoopThread
+from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.stats import Counters
 from streamload.transfer.delivery import Router
@@ -66,11 +63,13 @@ class Engine:
         self.thread: LoopThread | None = None
         self._ranks: RankInfo | None = None
         self._caller: object = None
-        self._sync: RankSync | None = None
         self._stop_when_collected: Callable[[], object] = lambda: None
 
-        self._synced_epochs = 0
-        """How often the ranks found an epoch's end together. It keeps apart the records of two runs of one epoch."""
+        self.peers = Peers()
+        self._lengths = Lengths(self.counters)
+        self._known_identity: Identity | None = None
+        self._named_again_at: int | None = None
+        """How many batches the caller had taken when `set_epoch` named the pass that was under way."""
         for reader in self._stream.readers:
             if reader.traits.live:  # Its task on the caller's loop would else outlive an engine that is in a cycle.
                 weakref.finalize(self, reader.close)
@@ -81,18 +80,18 @@ class Engine:
             self._streams[version] = kind(self.config, order_rules.VERSIONS[version])
         return self._streams[version]
 
-    @cached_property
+    @property
     def _identity(self) -> Identity:
-        return identify(self.config)
-
-    @cached_property
-    def _sync_key(self) -> str:
-        return loader_key({**self._identity, "sources": None})  # Ranks may each have their own sources.
+        """It is found anew for each checkpoint from which a pass begins, since a list may have grown."""
+        self._known_identity = self._known_identity or identify(self.config)
+        return self._known_identity
 
     def begin_pass(self, caller: CallerLoop | None) -> None:
         """Leaves a pass that was broken off, and starts a pipeline unless the running one can go on."""
         self.ticket += 1
-        if self.pass_has_batches:
+        if self._begins_again:
+            self._go_to(self._start)
+        elif self.pass_has_batches:
             self._next_pass(finished=False)
         if (
             self.status is not PipelineStatus.RUNNING
@@ -107,14 +106,10 @@ class Engine:
         start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
         self._stop()
         check_restorable(start, ranks, self._stream)
-        if ranks.group is None or not self._in_step:
-            self._sync = None
-        elif self._sync is None or self._sync.ranks != ranks:
-            name = f"{start.epoch}-{start.step}-{start.world_size}-{self._synced_epochs}"
-            self._sync = RankSync(ranks, self._sync_key, name)
         streams = {version: self._stream_under(version) for _, version in start.rules}
+        self.peers.join(streams[start.rules_of(start.first_epoch)], start, ranks, in_step=self._in_step)
         route = self.router.route()
-        pipeline = Pipeline(lambda epoch: streams[start.rules_of(epoch)], start, ranks, self._sync, route, queue)
+        pipeline = Pipeline(lambda epoch: streams[start.rules_of(epoch)], start, ranks, self.peers, route, queue)
         self.thread = LoopThread(
             pipeline.run,
             queue.end,
@@ -131,7 +126,6 @@ class Engine:
     def end_pass(self) -> None:
         """Notes that the caller has had every batch of the pass."""
         self.counters.end_pass()
-        self._synced_epochs += bool(self._sync and self._sync.has_left)
         self._next_pass(finished=True)
 
     def leave_pass(self, ticket: int) -> None:
@@ -150,6 +144,13 @@ class Engine:
             is_next = self.config.steps is not None and epoch == self.pass_number + 1 and self.steps_in_pass > 0
             can_go_on = not isinstance(self.queue.error, ReplayError)
             self._set_pass(epoch, goes_on=self._stream.traits.once or (is_next and can_go_on))
+        elif self.pass_has_batches and self.config.steps is None and not self._stream.traits.once:
+            self._named_again_at = self.queue.taken
+
+    @property
+    def _begins_again(self) -> bool:
+        """Whether the next `for` repeats this pass. Not so if it went on after `set_epoch`, as it does in trainers."""
+        return self._named_again_at == self.queue.taken
 
     def _set_pass(self, epoch: int, *, goes_on: bool) -> None:
         """Numbers the next pass, which goes on where this one stands, or else begins that epoch of the data."""
@@ -164,16 +165,15 @@ class Engine:
         """Ends the pass, and makes the next one begin at a checkpoint."""
         self._stop()
         self.ticket += 1
-        self.status, self._start, self.queue, self._sync = PipelineStatus.IDLE, start, BatchQueue(), None
+        self.peers.part()
+        self.status, self._start, self.queue = PipelineStatus.IDLE, start, BatchQueue()
+        self._known_identity = self._named_again_at = None
         self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
 
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
-        queue, ranks, start = (
-            self.queue,
-            self._ranks,
-            replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass),
-        )
+        queue, ranks = self.queue, self._ranks
+        start = replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass)
         # A source that is read once has moved even if no batch came, so there the pipeline's position counts at once.
         if not ranks or not queue.delivered or not (queue.taken or self._stream.traits.once):
             return start
@@ -196,7 +196,7 @@ class Engine:
         """This rank's checkpoint as a state, with the other ranks' positions if they have posted them."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        own, sync = self.checkpoint(before_last), self._sync
+        own, sync = self.checkpoint(before_last), self.peers.sync
         if sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
             records = sync.records_at(own.step, self.config.timeout or sync.ranks.timeout)
             others = {rank: (own.step, encoding.load_position(encoding.unpack(each))) for rank, each in records.items()}
@@ -207,40 +207,18 @@ class Engine:
         """Makes a state's checkpoint the start of the next pass."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        start, ranks = state.load(given, self._identity), self.config.ranks.team()
+        start, ranks = state.load(given, identify(self.config)), self.config.ranks.team()
         if ranks.world_size > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
             check_restorable(start, ranks, self._stream)
         self._go_to(start)
 
     def length(self) -> int | None:
-        """The batches of a whole pass on this rank, if that is known without reading the rows."""
+        """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
         if self.config.steps is not None:
             return self.config.steps
-        if not may_be_counted(self._stream) or not all(each.keeps_rows for each in self._stream.late_maps):
-            return None
-        ranks, number = self.config.ranks.team(), self.pass_number + self.pass_has_batches
-        stream = self._stream if self.pass_has_batches else self._stream_under(self._start.rules_of(number))
-        counts: list[int | None] = []
-        errors: list[BaseException | None] = []
-
-        async def count(context: PassContext) -> None:
-            epoch = Epoch(number, stream, context)
-            if ranks.uneven == "exact":
-                counts.append(
-                    await count_batches(epoch, await epoch.start(ranks.rank, ranks.world_size), cheaply=False)
-                )
-            else:
-                counts.append(await count_steps(epoch, ranks, cheaply=False))
-
-        thread = LoopThread(count, errors.append, workers=self.config.workers, counters=self.counters)
-        try:
-            if not thread.wait(self.config.timeout):
-                raise LoaderTimeoutError(f"the batches were not counted within timeout={self.config.timeout:g} s")
-        finally:
-            thread.stop()
-        if errors[0] is not None:
-            raise errors[0]
-        return counts[0]
+        was_left = self.pass_has_batches and self.status is not PipelineStatus.RUNNING and not self._begins_again
+        stream = self._stream if was_left else self._stream_under(self._start.rules_of(self.pass_number))
+        return self._lengths.of(stream, self.pass_number + was_left, self.config.ranks.team())
 
     def _stop(self) -> None:
         """Tells the pipeline to end, without waiting for that."""

@@ -46,6 +46,7 @@ class _Pass:
             self._leave = weakref.finalize(self, engine.leave_pass, self._ticket)
         if self._ticket != engine.ticket or engine.status is not PipelineStatus.RUNNING:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
+        self._look_for_verdicts(now=False)
         if engine.steps_in_pass >= self._most_batches:
             return self._end()
         queue = self._queue
@@ -68,7 +69,17 @@ class _Pass:
             raise queue.error
         return self._end()
 
+    def _look_for_verdicts(self, *, now: bool) -> None:
+        """Raises or warns if a rank that began later has found that it disagrees with this one."""
+        if (agreement := self._engine.peers.agreement) and agreement.unsettled:
+            try:
+                agreement.look(now=now)
+            except Exception as error:
+                self._fail(error)
+                raise
+
     def _end(self) -> object:
+        self._look_for_verdicts(now=True)
         self._outcome = _END
         self._leave.detach()
         self._engine.end_pass()
@@ -149,7 +160,7 @@ class AsyncBatchIterator(_Pass):
             while (batch := self._poll(is_async=True)) is _NOT_YET:
                 left, news = self._time_left(since), anyio.Event()
                 if self._queue.must_wait(partial(loop.soon, news.set), since):
-                    with anyio.move_on_after(left):
+                    with anyio.move_on_after(min(left or 0.2, 0.2)):  # Another rank may have left a verdict.
                         await news.wait()
         finally:
             self._end_wait(since)

@@ -10,12 +10,12 @@ from streamload.collate.rules import Job
 from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
 from streamload.distributed.ranks import RankInfo
-from streamload.distributed.sync import RankSync
 from streamload.epoch.pools import Epoch
 from streamload.epoch.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
 from streamload.runtime.endless import EndlessSchedule
 from streamload.runtime.late_maps import map_late
+from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch
 from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
@@ -36,11 +36,12 @@ class Pipeline:
         streams: Callable[[int], RankStream],
         checkpoint: Checkpoint,
         ranks: RankInfo,
-        sync: RankSync | None,
+        peers: Peers,
         route: Route,
         queue: BatchQueue,
     ) -> None:
-        self._streams, self._checkpoint, self._ranks, self._sync = streams, checkpoint, ranks, sync
+        self._streams, self._checkpoint, self._ranks = streams, checkpoint, ranks
+        self._sync, self._compare = peers.sync, peers.comparer()
         self._route, self._queue = route, queue
         self._stream = streams(checkpoint.first_epoch)
         """Any of the streams will do for what does not depend on the order rules."""
@@ -48,7 +49,7 @@ class Pipeline:
 
     async def run(self, context: PassContext) -> None:
         """Runs to the end of the epoch, or with `steps=` until it is cancelled."""
-        context.rank = self._ranks.rank
+        context.rank, context.world_size, context.compare = self._ranks.rank, self._ranks.world_size, self._compare
 
         def epochs(number: int) -> Epoch:
             return Epoch(number, self._streams(number), context)

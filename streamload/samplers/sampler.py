@@ -97,11 +97,14 @@ class Needs:
         packs: The fields of its plans' `Packing`, so that `collate=` is checked when the loader is made.
         splits_at: It packs one stream of elements and cuts it after every so many. A flat token file is then read in
             stretches, and not as one sample.
+        replacement: It draws rows with replacement. Data that fits one pool is then shown to it whole, on every rank,
+            and random maps give a row new augmentation each time that it is drawn.
     """
 
     measures: Sequence[measure.By] | None = None
     packs: Sequence[Key] | None = None
     splits_at: int | None = None
+    replacement: bool = False
 
 
 class Sampler(ABC):

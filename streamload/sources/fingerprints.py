@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from streamload.data.block import Block
 from streamload.data.columns import Ragged
@@ -18,6 +19,7 @@ from streamload.storage.file import Entry
 from streamload.storage.local import LocalFile
 
 _MOST_FIELDS = 8
+_MOST_SAMPLED_FILES, _SAMPLED_BYTES, _SAMPLED_PLACES = 256, 32_000_000, 4
 _LAST_ROW = np.array([-1])
 
 
@@ -31,6 +33,23 @@ def files_digest(entries: Sequence[Entry]) -> str | None:
     with suppress(StreamloadError):
         spots = [(file, file.size * eighth // 8) for file in map(LocalFile, entries) for eighth in range(8)]
         return short_hash([bytes(file.read(spot, spot + 128)) for file, spot in spots])
+    return None
+
+
+def sample_files(entries: Sequence[Entry]) -> str | None:
+    """A hash of local files: of all their bytes if they are small, and else of stretches that include both ends.
+
+    It is None if one cannot be read.
+    """
+    chosen, found = entries[:: -(-len(entries) // _MOST_SAMPLED_FILES)], xxhash.xxh3_64()
+    length = _SAMPLED_BYTES // len(chosen) // _SAMPLED_PLACES
+    with suppress(StreamloadError):
+        for file in map(LocalFile, chosen):
+            for start in {
+                max(0, file.size - length) * place // (_SAMPLED_PLACES - 1): 0 for place in range(_SAMPLED_PLACES)
+            }:
+                found.update(file.read(start, start + length))
+        return found.hexdigest()
     return None
 
 

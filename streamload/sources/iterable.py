@@ -5,7 +5,7 @@ import copy
 import io
 import pickle
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -16,9 +16,10 @@ import torch
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.errors import StateError
+from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items, enough_to_tell
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.items import ItemLoader, tell_epoch
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
@@ -57,6 +58,7 @@ class IterableReader(UnsizedReader):
         )
         super().__init__(settings, traits)
         self._dataset = None if source.dataset is None else ItemLoader(source.dataset, source.processes, settings)
+        self._dataset_size = len(source.dataset) if isinstance(source.dataset, Sized) else None
         self._thread: PerPass[Workers] = PerPass()
         self._in_use = threading.Lock()
 
@@ -67,6 +69,8 @@ class IterableReader(UnsizedReader):
         self._ended = False
         self._snapshot: str | None = None
         """The iterable's state before the next block."""
+        self._first_items: list[Any] | None = None
+        """Those that it has given so far, until there are enough to compare with the other ranks'."""
 
         # What earlier iterations have shown.
         self._ever_begun = self._ever_gave_items = False
@@ -77,6 +81,10 @@ class IterableReader(UnsizedReader):
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the wrapped {'dataset' if self._dataset else type(self._items).__name__}"
+
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        remedy = "Ranks take turns with an iterable's batches, so give all the same batch size"
+        return {"the batch size": Term(self.settings.block_rows, remedy)}
 
     def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
         if self._dataset is None or not held.items:
@@ -118,10 +126,28 @@ class IterableReader(UnsizedReader):
                 self._restart(context, epoch, at, snapshot)
             while at not in self._held and not self._ended and not context.stopped.is_set():
                 with context.counters.timed("load"):
-                    self._read_block(keep=at == self._next)
+                    from_start = self._next == 0
+                    items = self._read_block(keep=at == self._next)
+                if context.compare and not self.traits.sharded:
+                    self._compare(context, epoch, items, from_start=from_start)
             return self._held.get(at)
         finally:
             self._in_use.release()
+
+    def _compare(self, context: PassContext, epoch: int, items: list[Any], *, from_start: bool) -> None:
+        """Checks with the other ranks that the iterable begins with the same items or indices."""
+        first = self._first_items = [] if from_start else self._first_items
+        if first is None:
+            return
+        first += items
+        size, topic = self._dataset_size, f"iterable-{self.settings.index}"
+        enough = max(COMPARED_ITEMS, enough_to_tell(size or 0))
+        if len(first) >= enough or self._ended:
+            self._first_items = None
+            if self._dataset:
+                compare_indices(context, topic, epoch, "order=", first[:enough], size, self._items)
+            else:
+                compare_items(context, topic, epoch, f"the wrapped {type(self._items).__name__}", first[:enough])
 
     def _restart(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> None:
         """Begins a new iteration: at the snapshot if that lies before the coordinate, and else at the lap's start."""
@@ -137,12 +163,13 @@ class IterableReader(UnsizedReader):
         self._iteration, self._ended, self._ever_begun = (context.stopped, epoch, lap), False, True
         self._next, self._snapshot = snapshot or Address(coordinate(lap, 0))
         self._held.clear()
+        self._first_items = None
         tell_epoch(self._items, epoch, lap)
         if self._snapshot:
             self._items.load_state_dict(_unpack(self._snapshot))
         self._iterator = iter(self._items)
 
-    def _read_block(self, keep: bool) -> None:
+    def _read_block(self, keep: bool) -> list[Any]:
         """Takes the next block's items from the iterator, and holds them unless they are only passed over."""
         assert self._iterator is not None
         size = self.settings.block_rows
@@ -162,13 +189,14 @@ class IterableReader(UnsizedReader):
             if self._ever_gave_items and not first_row and isinstance(self._items, Iterator):
                 raise used_up()
             self._ended = True
-            return
+            return items
         self._ever_gave_items = True
         if keep:
             self._held[self._next] = HeldItems(items, first_row, self._snapshot)
         self._next += WHOLE
         self._ended = len(items) < size
         self._snapshot = self._take_snapshot() if self._takes_snapshots and not self._ended else None
+        return items
 
     def _take_snapshot(self) -> str | None:
         buffer = io.BytesIO()

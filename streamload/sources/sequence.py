@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.data.columns import Objects
+from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.fingerprints import items_digest
 from streamload.sources.items import ItemLoader, tell_epoch
 from streamload.sources.order import PartOrder
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 """Indexing these runs none of the user's code."""
@@ -76,6 +77,12 @@ class SequenceReader(SizedReader):
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the wrapped {type(self._source.items).__name__}"
 
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        remedy = "If each rank has its own, give wrap(..., sharded=True). Otherwise give all ranks the same data"
+        if self._source.order is not None:
+            return {"the number of indices in order=": Term(self._count(), remedy)}
+        return {"the number of items": Term(self._count(), remedy), **self._shuffle_terms(epoch)}
+
     def _useful_lanes(self) -> int:
         return self.settings.most_lanes if self.settings.row_windows else 1
 
@@ -98,7 +105,9 @@ class SequenceReader(SizedReader):
         if (epoch, lap) not in made:
             if len(made) >= _REMEMBERED_LAPS:
                 del made[next(iter(made))]
-            made[epoch, lap] = await context.workers.run(self._make_indices, epoch, lap)
+            made[epoch, lap] = indices = await context.workers.run(self._make_indices, epoch, lap)
+            if context.compare and not lap and not self.traits.sharded:
+                await context.workers.run(self._compare, context, epoch, indices)
         return made[epoch, lap]
 
     def _make_indices(self, epoch: int, lap: int) -> Any:
@@ -113,6 +122,19 @@ class SequenceReader(SizedReader):
         if len(indices) != count:
             raise ValueError(f"order gave {len(indices)} indices, but its len() is {count}")
         return np.array(indices, np.int64) if set(map(type, indices)) == {int} else indices
+
+    def _compare(self, context: PassContext, epoch: int, indices: Any) -> None:
+        """Checks with the other ranks that the same indices are shared out, and stand for the same items."""
+        items, order, index = self._source.items, self._source.order, self.settings.index
+        if order is not None:
+            compare_indices(context, f"order-{index}", epoch, "order=", indices, len(items), order)
+        if isinstance(items, Subset):
+            what, whole = "the wrapped Subset", items.dataset
+            size = len(whole) if isinstance(whole, Sized) else None
+            compare_indices(context, f"subset-{index}", epoch, what, items.indices, size, items.indices)
+        elif isinstance(items, _IN_MEMORY) and len(items):
+            some = [items[(len(items) - 1) * each // (COMPARED_ITEMS - 1)] for each in range(COMPARED_ITEMS)]
+            compare_items(context, f"items-{index}", epoch, f"the wrapped {type(items).__name__}", some)
 
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int

@@ -13,14 +13,16 @@ from streamload.concurrency.context import PassContext
 from streamload.formats.reader import ReadOptions, Shard
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE, Cursor
-from streamload.sources.fingerprints import files_digest, short_hash
+from streamload.sources.fingerprints import files_digest, sample_files, short_hash
 from streamload.sources.order import PartOrder, stratified_order
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Traits
+from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.storage.store import Store
 
 _MOST_OPENED_FOR_LEN = 2048
+_STORES_THAT_HASH = ("s3://", "hf://")
+"""Their version of an object follows from its content. Elsewhere it may change when the same bytes are stored again."""
 _REMOTE_PARTS_AT_ONCE = 16
 _NEARLY_NOTHING = 1e-3
 """The extent of an empty or damaged shard, which one rank still has to open."""
@@ -33,6 +35,7 @@ class ShardSource(Source):
     shards: tuple[Shard, ...]
     store: Store
     options: ReadOptions
+    sharded: bool = False
 
     def __repr__(self) -> str:
         return f"{len(self.shards)} shards from {self.shards[0].entry.name}"
@@ -41,10 +44,23 @@ class ShardSource(Source):
         return ShardReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
-        return self._identity
+        entries = [shard.entry for shard in self.shards]
+        checksums = [shard.checksums for shard in self.shards]
+        identity = {**self.outline, "shard_checksums": short_hash(checksums) if all(checksums) else None}
+        if not any(entry.remote for entry in entries):
+            identity |= {
+                "shard_contents": files_digest([entries[0], entries[-1]]),
+                "shard_bytes": sample_files(entries),
+            }
+        elif all(entry.url.startswith(_STORES_THAT_HASH) and entry.version for entry in entries):
+            # A copy in another place may have other versions, so these are only compared with those of the same place.
+            place = short_hash([entry.name for entry in entries])
+            identity[f"shard_versions_at_{place}"] = short_hash([entry.version for entry in entries])
+        return identity
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
+    def outline(self) -> dict[str, Any]:
+        """The part of the identity that takes next to no reading."""
         # Folders are left out, so that data may move, or be read from a URL, between a save and its restore.
         entries = [shard.entry for shard in self.shards]
         names, sizes = [posixpath.basename(entry.name) for entry in entries], [entry.size for entry in entries]
@@ -63,7 +79,7 @@ class ShardReader(SizedReader):
     """Reads shards. Of a few shards, each unit is a part. Of many, each shard is, and is opened when its turn comes."""
 
     def __init__(self, source: ShardSource, settings: ReadSettings) -> None:
-        self._shards = source.shards
+        self._source, self._shards = source, source.shards
         self._few = len(source.shards) <= settings.rules.few_shards
         self._remote = any(shard.entry.remote for shard in source.shards)
         traits = Traits(
@@ -88,6 +104,19 @@ class ShardReader(SizedReader):
 
     def describe(self, shard: int, row: int) -> str:
         return f"row {row} of {self._shards[shard].entry.name}"
+
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        remedy = "Give all ranks the same files: each reads its own share. For other files on each, give Ranks(0, 1)"
+        settings, known = self.settings, self._source.outline
+        terms = {
+            "the number of shards": Term(len(self._shards), remedy),
+            **{f"the data's {key.replace('_', ' ')}": Term(known[key], remedy) for key in ("shards", "shard_sizes")},
+            "the data's shard contents": Term(known["shard_contents"], remedy),
+        }
+        # Ranks that share a block cut it at a fraction. Unless the rows are counted, that needs equal blocks.
+        if settings.slices or not self._shards[0].reader.indexed or not settings.keeps_rows:
+            terms["the size of a block"] = Term(settings.block_bytes, "Give all ranks the same pool= and transforms")
+        return terms | self._shuffle_terms(epoch)
 
     def _useful_lanes(self) -> int:
         return self._lanes

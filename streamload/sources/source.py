@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from streamload.data.block import Block
 from streamload.data.columns import Indices
 from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import Cursor, Span
+
+_SAME_EPOCH = (
+    "Every pass begins a new epoch, also one that only looks at a batch. Call loader.set_epoch(epoch) on all ranks "
+    "before each pass, or look through a loader of its own, and load the same state on every rank"
+)
 
 
 class Access(IntEnum):
@@ -138,8 +143,12 @@ class ReadSettings:
     """How many parts may be read in turn."""
     transformed: bool
     """A map, a filter or windows come before the sampler."""
+    keeps_rows: bool
+    """Those give exactly one row for each stored one."""
     row_windows: bool
     """Windows run over consecutive rows, so these must stay in their stored order."""
+    with_replacement: bool
+    """The sampler draws rows with replacement."""
     slices: tuple[int, int] | None
     """See `ReadOptions.slices`."""
     cast_at_once: Callable[[LoadedBlock], None] | None
@@ -148,6 +157,14 @@ class ReadSettings:
     def rng(self, *key: int) -> np.random.Generator:
         """A generator that depends on the loader's seed, the source and the key alone."""
         return np.random.default_rng([self.seed, self.index, *key])
+
+
+class Term(NamedTuple):
+    """A value that must be equal on all ranks, or their shares of a source would not fit together."""
+
+    value: str | int | None
+    remedy: str
+    fatal: bool = True
 
 
 class SourceReader(ABC):
@@ -182,6 +199,19 @@ class SourceReader(ABC):
         """The stored rows that a cursor has left, if known. Unless `cheaply`, it may open many shards to find out."""
         return None
 
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        """What the ranks' shares of an epoch depend on, by the words that name it in an error."""
+        return {}
+
+    def _shuffle_terms(self, epoch: int | None) -> dict[str, Term]:
+        """The terms of a source whose parts or rows the loader shuffles before it shares them out."""
+        settings, fatal = self.settings, not self.settings.with_replacement
+        terms = {"shuffle": Term(str(settings.shuffle), "Give all ranks the same shuffle=", fatal)}
+        if settings.shuffle:
+            terms["the seed"] = Term(settings.seed, "Give all ranks the same seed: each takes its own share", fatal)
+            terms["the epoch"] = Term(epoch, _SAME_EPOCH, fatal)
+        return terms
+
     def forget_before(self, at: int) -> None:  # noqa: B027
         """Tells a source that holds blocks for a later pass that none before this coordinate is needed again."""
 
@@ -191,6 +221,9 @@ class SourceReader(ABC):
 
 class Source(ABC):
     """The immutable description of where a data set's rows come from."""
+
+    sharded: bool
+    """It holds this rank's rows alone."""
 
     @abstractmethod
     def reader(self, settings: ReadSettings) -> SourceReader:

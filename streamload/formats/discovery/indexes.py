@@ -24,7 +24,8 @@ INDEXES = {MANIFEST: "", "index.json": ".mds", "state.json": ".arrow", "dataset_
 def checked(entry: Entry, record: Record) -> Shard:
     """A shard that is read against its record in the manifest."""
     reader = READERS[kind_of(record.name) or ""]
-    return Shard(entry, CheckedIndexedReader if reader.indexed else CheckedReader, record.rows, info=(reader, record))
+    checking = CheckedIndexedReader if reader.indexed else CheckedReader
+    return Shard(entry, checking, record.rows, info=(reader, record), checksums=record.checksums)
 
 
 def mds_shard(entry: Entry, rows: int | None = None, size: int | None = None) -> Shard:
