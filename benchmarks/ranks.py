@@ -1,4 +1,4 @@
-"""What many ranks cost, simulated one after another in one process, and how well a small pool shuffles."""
+"""What many ranks cost, simulated one after another in one process."""
 
 import argparse
 import json
@@ -13,9 +13,7 @@ from unittest.mock import patch
 
 import corpora
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from jobs import Job
 
 import streamload as sl
@@ -104,34 +102,6 @@ def many_ranks(job, folder, world=1024, shards=100_000):
     )
 
 
-def accuracy(batches, test):
-    model = torch.nn.Linear(784, 10)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    for images, labels in batches:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images / 255), labels.long()).backward()
-        optimizer.step()
-    return (model(torch.tensor(test[0]).flatten(1) / 255).argmax(1).numpy() == test[1]).mean() * 100
-
-
-def shuffle_quality(folder):
-    (images, labels), test = corpora.fashion("train"), corpora.fashion("t10k")
-    order = np.argsort(labels, kind="stable")
-    images, labels = images[order].reshape(-1, 784), labels[order]
-    table = pa.table({"image": pa.FixedSizeListArray.from_arrays(images.reshape(-1), 784), "label": labels})
-    pq.write_table(table, folder / "sorted.parquet", row_group_size=128)
-    ours, full = [], []
-    for seed in range(10):
-        torch.manual_seed(seed)
-        loader = sl.Loader(folder / "sorted.parquet", batch_size=64, shuffle=True, seed=seed, pool=images.nbytes // 20)
-        ours.append(accuracy(((batch["image"], batch["label"]) for batch in loader), test))
-        batches = (
-            (torch.tensor(images[rows]), torch.tensor(labels[rows])) for rows in torch.randperm(60_000).split(64)
-        )
-        full.append(accuracy(batches, test))
-    return f"{np.mean(ours):.1f}% against {np.mean(full):.1f}% with a full shuffle (means of ten seeds)"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
@@ -153,8 +123,6 @@ if __name__ == "__main__":
     ]:
         print(f"first batch on resuming at 90% over 10%, {name}: {resume_ratio(data, field)}", flush=True)
     print(f"padded tokens of the slowest of 8 ranks over the mean: {slowest_rank(text.files('parquet')):.3f}")
-    with tempfile.TemporaryDirectory() as scratch:
-        print(f"Fashion-MNIST sorted by label, 5% in a pool: {shuffle_quality(Path(scratch))}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         print("1,024 ranks and 100,000 shards:", flush=True)
         many_ranks(text, Path(scratch))

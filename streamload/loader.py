@@ -25,6 +25,7 @@ from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.delivery import check_device
+from streamload.transforms.map import Map
 
 
 def _default_workers() -> int:
@@ -97,7 +98,9 @@ class Loader:
                 f"{type(sampler).__name__}.samples is the number of draws in an epoch; rename your attribute"
             )
         dataset = sampler.prepare(as_dataset(data))
-        late = any(each.late for branch in dataset.branches for each in branch.transforms)
+        transforms = [each for branch in dataset.branches for each in branch.transforms]
+        random = any(isinstance(each, Map) and each.random for each in transforms)
+        late = any(each.late for each in transforms) or (random and sampler.needs().replacement)
         config = Config(
             data=dataset,
             sampler=sampler,

@@ -142,6 +142,10 @@ def build(folder):
         "fill last": by(sl.GroupSampler("group", 6, last_batch="fill")),
         "balanced": by(sl.BalancedSampler("group", 8)),
         "balanced samples": by(sl.BalancedSampler("group", 8, samples=100)),
+        "balanced ids": by(
+            sl.BalancedSampler(np.arange(len(ROWS)) // 200, 8), lambda: sl.wrap(Items()).map(noisy, random=True)
+        ),
+        "balanced, augmented": by(sl.BalancedSampler("group", 8), lambda: stored().map(noisy, random=True)),
         "mix": of(mixed),
         "mix all by tokens": by(bucket, lambda: mixed(stop="all", by="tokens")),
         "steps": lambda: (mixed(stop="never"), {"sampler": sl.PackSampler("tokens", split=True, **pack), "steps": 30}),
@@ -149,4 +153,14 @@ def build(folder):
 
 
 # These drop or repeat samples by design, or end where the ranks' shares make them.
-INEXACT = ["drop last", "fill last", "balanced", "balanced samples", "mix", "mix all by tokens", "steps"]
+INEXACT = [
+    "drop last",
+    "fill last",
+    "balanced",
+    "balanced samples",
+    "balanced ids",
+    "balanced, augmented",
+    "mix",
+    "mix all by tokens",
+    "steps",
+]

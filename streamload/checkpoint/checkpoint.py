@@ -48,8 +48,9 @@ class Checkpoint:
             return replace(self, rules=((0, newest),))
         # Without `steps=`, the next epoch has a checkpoint of its own. With it, ranks may be in different epochs, and
         # all must agree on each epoch's rules, so these stay as they are unless every rank's position is known.
+        # They also stay to the end of a pass that was begun, as that is what the caller knows as an epoch.
         known = [position for _, position in self.ranks.values() if position]
-        if not endless or len(known) < self.world_size or self.rules[-1][1] == newest:
+        if not endless or self.taken or len(known) < self.world_size or self.rules[-1][1] == newest:
             return self
         last_begun = max(each.epoch for position in known for each in (position, *position.later_epochs))
         return replace(self, rules=(*self.rules, (max(last_begun, self.rules[-1][0]) + 1, newest)))

@@ -50,15 +50,16 @@ def load_identity(old: dict[str, Any], current: Identity) -> Identity:
             key = found[1].replace(" ", "_")
             sources[int(found[2] or 0)][key] = _FORMATS[value] if key == "format" else value
     custom, prefix = CUSTOM + old["sampler"], "the sampler's "
+    options = {
+        key.removeprefix(prefix): value
+        for key, value in old.items()
+        if key.startswith(prefix) and not _NUMPY_TYPE.search(repr(value))
+    }
     return {
         **{key: old[key] for key in ("seed", "shuffle", "pool", "uneven")},
         "steps": old["steps"] == "set",
         "sampler": custom if current["sampler"] == custom else _SAMPLERS.get(old["sampler"], custom),
-        "sampler_options": {
-            key.removeprefix(prefix): value
-            for key, value in old.items()
-            if key.startswith(prefix) and not _NUMPY_TYPE.search(repr(value))
-        },
+        "sampler_options": {"axis": 0, **options} if old["sampler"] == "BucketSampler" else options,
         "stop": None if old["the mix's stop"] == "not set" else old["the mix's stop"],
         "sources": sources,
     }

@@ -44,7 +44,7 @@ class Job:
 
     @cached_property
     def samples(self) -> list[list[Any]]:
-        return self.split(self.block.take(self.rows).to_samples())
+        return self.split(self.block.take(self.rows).with_own_values().to_samples())
 
     def copy(
         self,

@@ -1,6 +1,7 @@
 """What the stages of one pass share, and how a longer-lived object keeps something for one pass."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -37,8 +38,7 @@ class PassContext:
     world_size: int = 1
     compare: Callable[[str, int, Any, Judge], None] | None = None
     """Takes a topic, an epoch and a JSON value that must be equal on all ranks. It blocks briefly, for the store."""
-    rereading: bool = False
-    """The rank has read its share, and reads on only to fill steps, so `stats()` must not count those rows."""
+    began_ns: int = field(default_factory=time.time_ns)
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""
     own_threads: list[Workers] = field(default_factory=list)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from streamload.data.columns import MISSING, Column, Indices, Objects, Ragged, compact, concatenate
+from streamload.data.copies import with_own_containers
 from streamload.errors import FieldError
 
 Key: TypeAlias = str | int
@@ -17,6 +18,15 @@ Describe: TypeAlias = Callable[[Indices], str]
 # The columns of `Block.origin`. PART numbers the rows that a map or a window makes from one stored row, and
 # LAP the readings of a source within a mix.
 SOURCE, SHARD, ROW, PART, LAP = range(5)
+REPEAT = 1 << 32
+"""This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
+
+
+def times_before(rows: Indices) -> Indices:
+    """For each entry, how many earlier ones are equal to it."""
+    order, counts = np.argsort(rows, kind="stable"), np.empty(len(rows), np.int64)
+    counts[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return counts
 
 
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
@@ -65,6 +75,12 @@ class Block:
     def compacted(self) -> Self:
         """The same rows in memory of their own, so that the arrays they were part of can be freed."""
         return self._with_columns(compact)
+
+    def with_own_values(self) -> Self:
+        """With copies of the lists and dicts in each row, for a user's function that may change them in place."""
+        if self.columns is None:
+            return replace(self, samples=with_own_containers(self.to_samples()))
+        return self._with_columns(_own_values)
 
     def _with_columns(self, change: Callable[[Column], Column]) -> Self:
         if self.columns is None:
@@ -151,6 +167,10 @@ def _member(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple) and name.isdigit():
         return value[int(name)] if int(name) < len(value) else MISSING
     return getattr(value, name, MISSING)
+
+
+def _own_values(column: Column) -> Column:
+    return replace(column, values=with_own_containers(column.values)) if isinstance(column, Objects) else column
 
 
 def _trim(column: Column) -> Column:

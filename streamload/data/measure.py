@@ -1,6 +1,7 @@
 """Reads what `by=` names from a block: a length or a group for each row."""
 
-from collections.abc import Callable, Sequence, Sized
+import warnings
+from collections.abc import Callable, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from streamload.errors import FieldError
 
 By: TypeAlias = Key | Callable[[Any], Any]
 """A field, a dotted path into one, or a function of the sample."""
+_SHAPES_LOOKED_AT, _LONG_AXIS = 16, 64
 
 
 def check_by(by: object) -> By:
@@ -33,22 +35,60 @@ def _values(block: Block, by: By, describe: Describe) -> Column:
     return Objects(values)
 
 
-def _length(value: Any) -> Any:
+def _length(value: Any, axis: int) -> Any:
+    """A value's length along an axis, or the number that it is. If it has neither, the value itself."""
     if getattr(value, "ndim", None) == 0:
         return value.item()
-    return len(value) if isinstance(value, Sized) else value
+    if isinstance(value, Mapping) or not isinstance(value, Sized):
+        return value
+    if not axis:
+        return len(value)
+    shape = _shape(value)
+    return shape[axis] if -len(shape) <= axis < len(shape) else value
 
 
-def lengths(block: Block, by: By, describe: Describe) -> Array:
-    """Each row's length: that of its sequence, or the value itself where that is a number."""
+def _shape(value: Any) -> tuple[int, ...]:
+    """The shape of an array, or of nested lists by their first members."""
+    if isinstance(value, list | tuple):
+        return len(value), *(_shape(value[0]) if value else ())
+    return (len(value),) if isinstance(value, str | bytes) else tuple(getattr(value, "shape", ()))
+
+
+def lengths(block: Block, by: By, describe: Describe, axis: int = 0) -> Array:
+    """Each row's length: that of a sequence along an axis, or a number that is itself a length."""
     if not len(block):
         return np.empty(0, np.int64)
     column = _values(block, by, describe)
-    if isinstance(column, Ragged):
-        return column.lengths
-    if isinstance(column, Fixed) and column.values.ndim > 1:
-        return np.full(len(column), column.values.shape[1])
-    values: Any = column.values if isinstance(column, Fixed) else [_length(value) for value in column.values]
+    found = _lengths(column, block, by, describe, axis)
+    if not axis and found[0] == found[-1] and (found == found[0]).all():
+        _warn_of_a_longer_axis(column, by)
+    return found
+
+
+def _warn_of_a_longer_axis(column: Column, by: By) -> None:
+    """Warns if rows that are all equally long look like `[channels, time]`, so that this length says nothing."""
+    some = column.take(np.unique(np.linspace(0, len(column) - 1, _SHAPES_LOOKED_AT).astype(np.int64)))
+    values = some.views() if isinstance(some, Ragged) else some.values
+    shapes = sorted({_shape(value) for value in values}, reverse=True)
+    if len(shapes[0]) > 1 and (len(shapes) > 1 or (shapes[0][0] <= 2 and max(shapes[0][1:]) >= _LONG_AXIS)):
+        warnings.warn(
+            f"{_name(by)} counts as {shapes[0][0]} long in every row, since its first axis is measured, and its shapes "
+            "have a longer one. If that is the length, give BucketSampler(axis=-1), or by= a function",
+            stacklevel=1,
+        )
+
+
+def _lengths(column: Column, block: Block, by: By, describe: Describe, axis: int) -> Array:
+    if isinstance(column, Ragged) or (isinstance(column, Fixed) and column.values.ndim > 1):
+        shape = (0, *column.element_shape) if isinstance(column, Ragged) else column.values.shape[1:]
+        if not -len(shape) <= axis < len(shape):
+            raise FieldError(
+                f"{_name(by)} has no axis {axis} in {describe(block.origin[0])}, but only {len(shape)} axes"
+            )
+        if isinstance(column, Ragged) and not axis % len(shape):
+            return column.lengths
+        return np.full(len(column), shape[axis])
+    values: Any = column.values if isinstance(column, Fixed) else [_length(value, axis) for value in column.values]
     if isinstance(column, Objects) and not all(issubclass(kind, Real) for kind in set(map(type, values))):
         bad = [not isinstance(value, Real) for value in values]
     else:
@@ -57,13 +97,18 @@ def lengths(block: Block, by: By, describe: Describe) -> Array:
         if not np.any(bad := ~(np.isfinite(found) & (found >= 0))):
             return found
     row = int(np.argmax(bad))
-    value = "missing" if values[row] is MISSING else repr(values[row])
+    value = "missing" if values[row] is MISSING else f"{values[row]!r:.80}"
+    if isinstance(values[row], Mapping):
+        paths = [f"{key}" if callable(by) else f"{by}.{key}" for key in values[row]]
+        value = f"a dict; measure one of its members, which are {', '.join(map(repr, paths))}"
+    elif isinstance(values[row], Sized):
+        value = f"of the shape {_shape(values[row])}, without an axis {axis}"
     raise FieldError(f"{_name(by)} gives no length for {describe(block.origin[row])}: it is {value}")
 
 
-def aligned_lengths(block: Block, fields: Sequence[By], describe: Describe) -> Indices:
+def aligned_lengths(block: Block, fields: Sequence[By], describe: Describe, axis: int = 0) -> Indices:
     """The lengths that the fields share, row by row."""
-    first, *others = (lengths(block, field, describe) for field in fields)
+    first, *others = (lengths(block, field, describe, axis) for field in fields)
     for field, other in zip(fields[1:], others, strict=True):
         if (other != first).any():
             row = int(np.argmax(other != first))

@@ -1,4 +1,4 @@
-"""The sizes that decide how an epoch is cut into blocks and pools.
+"""The sizes and choices that decide how an epoch is cut into blocks and pools.
 
 A saved position counts blocks and pools, so it only has meaning under the rules that cut them. A state names its rules
 by their version, and its epoch is finished under those. Never edit a version that was released: add one. Code whose
@@ -6,7 +6,7 @@ behaviour has to change for new epochs alone gets a field here, and reads that f
 Until then, the constants of the formats and the sources that shape blocks count as part of every version.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MOST_SOURCES_COUNTED = 8
 _SMALLEST_BLOCK = 256
@@ -62,10 +62,38 @@ class OrderRules:
     """The reads in such a small pool."""
     most_pools_waited: int
     """For how many pools a row may wait for a full batch."""
+    spreads_parts: bool
+    """Any run of consecutive parts comes evenly from all over a source, and not only runs of `strata` parts."""
+    keeps_small_data_whole: bool
+    """Data that fits one pool gets one pool, unless a user's code makes the rows."""
+    most_split_shards: int
+    """Of up to so many shards, uncompressed JSON Lines are shuffled in stretches, and not read from their start."""
+    most_numbered_bytes: int
+    """Up to this size, such a source's lines are counted for random maps. Beyond it, a line's offset seeds them."""
+    jitter: float
+    """`BucketSampler`'s default. Where it is 0, no jitter is applied at all."""
+    batches_for_each_jitter: int
+    """A pool gets no more of that default than one batch's worth for so many of its batches."""
+    balances_whole: bool
+    """Draws with replacement are from all the data where that can be had, and rows that were not drawn do not wait."""
+    seeds_repeats: bool
+    """Random maps get another seed each time that a row comes again in an epoch."""
+    repeats_widely: bool
+    """To fill steps, a rank repeats each pool once before any twice, and not its last pool alone."""
+    fewest_reads_for_stand_ins: int
+    """The reads in a small pool where a late map may empty a batch, so that another is at hand."""
+    shares_laps_around: bool
+    """A rank gets another share of each lap, and reads a whole lap by itself after a share that had no row."""
+    few_sources: int | None
+    """A mix of more sources has smaller blocks, and takes many in one read."""
+    packs_slices_whole: bool
+    """In a shuffle or a mix, a flat token file comes as rows of the packed length, and each fills one packed row."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
         """The decoded bytes that a block aims for."""
         share = pool_bytes // self.blocks_in_a_pool // min(sources, _MOST_SOURCES_COUNTED)
+        if self.few_sources:  # A block of each source is in memory at any time.
+            share = min(share, pool_bytes // 4 // sources)
         size = max(share, min(pool_bytes // self.fewest_blocks, self.small_block))
         return max(_SMALLEST_BLOCK, min(size, self.largest_mapped_block if maps_samples else self.largest_block))
 
@@ -95,8 +123,37 @@ VERSIONS = {
         small_pool_divisor=8,
         most_reads_in_order=64,
         most_pools_waited=8,
+        spreads_parts=False,
+        keeps_small_data_whole=False,
+        most_split_shards=0,
+        most_numbered_bytes=0,
+        jitter=0,
+        batches_for_each_jitter=1,
+        balances_whole=False,
+        seeds_repeats=False,
+        repeats_widely=False,
+        fewest_reads_for_stand_ins=0,
+        shares_laps_around=False,
+        few_sources=None,
+        packs_slices_whole=False,
     ),
 }
+VERSIONS[2] = replace(
+    VERSIONS[1],
+    spreads_parts=True,
+    keeps_small_data_whole=True,
+    most_split_shards=32,
+    most_numbered_bytes=256_000_000,
+    jitter=4,
+    batches_for_each_jitter=64,
+    balances_whole=True,
+    seeds_repeats=True,
+    repeats_widely=True,
+    fewest_reads_for_stand_ins=16,
+    shares_laps_around=True,
+    few_sources=8,
+    packs_slices_whole=True,
+)
 
 
 def newest_version() -> int:

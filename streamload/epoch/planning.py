@@ -3,20 +3,22 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from streamload.collate.collate import Assembler
-from streamload.concurrency.context import PassContext
+from streamload.concurrency.context import Judge, PassContext
+from streamload.data.block import LAP, REPEAT, Block, times_before
 from streamload.data.columns import Indices
 from streamload.epoch.pool_size import overdue
 from streamload.epoch.position import OpenPool
 from streamload.epoch.rows import PoolRows
 from streamload.epoch.stream import RankStream, Read
 from streamload.samplers.plan import Plan, PlanTable
-from streamload.samplers.sampler import Pool
+from streamload.samplers.sampler import Pool, PoolFacts
 
 _FEWEST_ROWS_FOR_A_THREAD = 4096
 _PLANS_BETWEEN_PAUSES = 1024
@@ -27,7 +29,7 @@ class PlannedPool:
     """A pool's rows with the sampler's plans for them. Make one with `plan`."""
 
     def __init__(self, stream: RankStream, open_pool: OpenPool, rows: PoolRows) -> None:
-        self._stream, self._open_pool, self.rows = stream, open_pool, rows
+        self.stream, self._open_pool, self.rows = stream, open_pool, rows
         self._rng = np.random.default_rng(open_pool.seed)
         self._packed = rows.packed()
         self.nbytes = rows.block.spanned_bytes
@@ -62,7 +64,7 @@ class PlannedPool:
 
         pool, order = await context.workers.run(gather, urgent=True)
         left = await pool._sample(context, order, last=open_pool.last)
-        if open_pool.last:
+        if open_pool.last or (open_pool.draws and stream.rules.balances_whole):
             pool.dropped, left = pool.dropped + len(left), left[:0]
         elif len(left) and (due := overdue(stream, pool.rows, left)).any():
             unplanned = await pool._sample(context, left[due], last=True)
@@ -83,7 +85,7 @@ class PlannedPool:
     def _order(self, reads: Sequence[Read]) -> Indices:
         """The order in which the sampler sees the rows. Those that have waited come first."""
         order, start = np.arange(len(self.rows)), self.rows.first_new
-        if self._stream.shuffles_pools:
+        if self.stream.shuffles_pools:
             self._rng.shuffle(order[start:])
             return order
         for read in reads:
@@ -96,12 +98,12 @@ class PlannedPool:
         """Adds the sampler's plans for these rows, and returns the rows that it leaves."""
         if not len(order):
             return order
-        stream, sampler = self._stream, self._stream.config.sampler
+        stream, sampler = self.stream, self.stream.config.sampler
         pool = Pool(
             context,
             self.rows.block,
             order,
-            stream.describe,
+            self._facts(context),
             rng=self._rng,
             last=last,
             shuffled=stream.config.shuffle,
@@ -129,6 +131,42 @@ class PlannedPool:
             return self._add_plans(details, order)
         return await pool.run(self._add_plans, details, order)
 
+    def _facts(self, context: PassContext) -> PoolFacts:
+        stream, (_, epoch, *_) = self.stream, self._open_pool.seed
+
+        async def after_maps(block: Block) -> Block:
+            for mapper in stream.put_off_maps:
+                block, _, _ = await mapper.apply(context, epoch, block)
+            return block
+
+        def compare(topic: str, value: Any, judge: Judge) -> None:
+            if context.compare:
+                context.compare(topic, epoch, value, judge)
+
+        return PoolFacts(
+            describe=stream.describe,
+            rules=stream.rules,
+            drawn_ahead=stream.drawn_ahead,
+            sliced_sources=[index for index, reader in enumerate(stream.readers) if reader.traits.sliced],
+            after_maps=after_maps if stream.put_off_maps else None,
+            notes=stream.notes,
+            compare=compare,
+        )
+
+    def rows_for_late_maps(self, number: int) -> Block:
+        """A plan's rows, with origins that tell each from the times that the pool's plans have had it before."""
+        block = self.rows.block.take(self.plans.rows_of(number))
+        if self.stream.rules.seeds_repeats:
+            # Ranks that draw from the same rows must differ too.
+            rank = self._open_pool.seed[2] if self.stream.balances else 0
+            repeats = self._times_before[self.plans.starts[number] :][: len(block)]
+            block.origin[:, LAP] += REPEAT * (repeats * self._open_pool.world_size + rank)
+        return block
+
+    @cached_property
+    def _times_before(self) -> Indices:
+        return times_before(self.plans.rows)
+
     def _add_plans(self, details: list[Any], order: Indices) -> Indices:
         """Checks the plans and enters them in `plans`. Returns the rows that are in none, or not packed to the end."""
         plan_rows, sizes, repeated, packings, drops = (
@@ -136,7 +174,7 @@ class PlannedPool:
         )
         rows = np.concatenate(plan_rows)
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
-            name = type(self._stream.config.sampler).__name__
+            name = type(self.stream.config.sampler).__name__
             raise ValueError(f"{name} planned rows that are not among the pool's, which are 0 to {len(order) - 1}")
         left, rows = np.ones(len(order), bool), rows.astype(np.int64, copy=False)
         left[rows] = False
@@ -163,10 +201,10 @@ class PlannedPool:
                 self.plans = self.plans.select(np.argsort(np.array(self.plans.sizes), kind="stable").tolist())
             for numbers in (self.plans.counts, self.plans.all_rows()):
                 self._hash.update(_as_bytes(numbers))
-            collator = self._stream.config.collator
+            collator = self.stream.config.collator
             packed = collator.packed_fields(self.plans.packings)
-            if len(self.rows) and not self._stream.late_maps:
-                self.assemble = collator.bind(self.rows.block, self._stream.describe, self.layout, packed)
+            if len(self.rows) and not self.stream.late_maps:
+                self.assemble = collator.bind(self.rows.block, self.stream.describe, self.layout, packed)
 
 
 def _as_bytes(numbers: Indices) -> memoryview:

@@ -20,21 +20,28 @@ class PoolBudget:
         remaining: The extent of all that the stream has left, if that is known.
     """
 
-    def __init__(self, stream: RankStream, position: Position, waiting: int, remaining: float | None) -> None:
+    def __init__(
+        self, stream: RankStream, position: Position, waiting: int, remaining: float | None, world_size: int
+    ) -> None:
         self._stream, self._rules, self._sampler = stream, stream.rules, stream.config.sampler
         self._position, self._waiting, self._remaining = position, waiting, remaining
         self._least_rows = self._sampler.least_rows()
         self._reads, self._new_rows, self._bytes, self._extent = 0, 0, 0.0, 0.0
-        self._most_bytes, self._most_reads = stream.config.pool_bytes, math.inf
+        self._most_bytes: float = stream.config.pool_bytes
+        self._most_reads = math.inf
         traits = stream.traits
         if traits.live:
             self._most_reads = 1
-        elif traits.effort == Effort.HIGH and not stream.shuffles_pools and not self._sampler.needs_pool():
+        elif traits.effort == Effort.HIGH and not stream.shuffles_pools and not stream.needs_pool:
             # A large pool would only delay the batches. Pools grow slowly, so that the caller never runs dry.
             self._most_bytes = max(1, self._most_bytes // self._rules.small_pool_divisor)
             self._most_reads = min(
                 position.reads_made // self._rules.small_pool_divisor, self._rules.most_reads_in_order
             )
+            if not all(each.keeps_rows for each in stream.late_maps):
+                self._most_reads = max(self._most_reads, self._rules.fewest_reads_for_stand_ins)
+        elif stream.balances and not traits.sharded and position.cursor.sources[0].world_size < world_size:
+            self._most_bytes = math.inf  # All the data was found to fit, and this rank has all of it to read.
 
     @property
     def missing_rows(self) -> int:
@@ -47,7 +54,7 @@ class PoolBudget:
         self._extent += read.extent
         self._new_rows += sum(map(len, read.rows))
         self._bytes += sum([rows.row_bytes * len(rows) for rows in read.rows])
-        if self._remaining is None:
+        if self._remaining is None and (read.repeats or not self._stream.balances):
             most = self._rules.most_reads_of_repeats if read.repeats else self._rules.most_reads
             self._most_reads = min(self._most_reads, most)
         full = self._bytes >= self._most_bytes or self._reads >= self._most_reads
@@ -64,8 +71,13 @@ class PoolBudget:
         slow = effort != Effort.LOW and many_reads_to_come and self._reads >= rules.first_pool_reads * growth
         if not (slow or self._bytes >= first_bytes * growth) or share >= rules.largest_early_share:
             return False
-        # Data that fits one pool is kept whole if it is read quickly, or if the last batch is filled from its start.
-        return self._bytes / share > self._most_bytes or not (effort == Effort.LOW or self._sampler.fills())
+        if self._stream.balances:  # Small pools would hold few of the groups.
+            return False
+        # Data that fits one pool is kept whole if it is read quickly, if that serves the order, or if the last batch is
+        # filled from its start.
+        serves_order = rules.keeps_small_data_whole and (self._stream.shuffles_pools or self._stream.needs_pool)
+        whole = effort == Effort.LOW or (effort == Effort.MEDIUM and serves_order) or self._sampler.fills()
+        return self._bytes / share > self._most_bytes or not whole
 
     def _is_an_equal_share(self, share: float) -> bool:
         """A small last pool would be badly shuffled and bucketed, so what is left is cut into pools of equal size."""
@@ -84,7 +96,8 @@ class PoolBudget:
 def overdue(stream: RankStream, pool: PoolRows, rows: Indices) -> Array:
     """Which of the rows that the sampler has left, oldest first, must go into batches now."""
     due = np.zeros(len(rows), bool)
-    if not stream.traits.live:  # Its pools are a few rows each, so their number says nothing.
+    # A live source's pools are a few rows each, so their number says nothing. A flat file's rest must wait for another.
+    if not stream.traits.live and not stream.traits.sliced:
         due = pool.ages(rows) >= stream.rules.most_pools_waited
     if len(rows) >= max(2, stream.config.sampler.least_rows()):
         due |= np.cumsum(pool.row_bytes(rows)[::-1])[::-1] > stream.config.pool_bytes

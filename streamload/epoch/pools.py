@@ -1,6 +1,7 @@
 """Cuts a rank's stream into pools, and makes the pools of a saved position again."""
 
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from streamload.epoch.planning import PlannedPool
 from streamload.epoch.pool_size import PoolBudget
 from streamload.epoch.position import BLOCK, INDEX, OpenPool, Position, StreamCursor, WaitingRows
 from streamload.epoch.rows import PoolRows
+from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream, Read
 from streamload.errors import ReplayError
 from streamload.transforms.chain import SourceRows
@@ -18,19 +20,31 @@ _POOL_SEED, _PHASE_SEED = 2, 3
 """These end the seeds of an epoch's generators, to keep them apart."""
 
 
+@dataclass(eq=False)
 class Epoch:
     """One epoch of a stream, within one pass. Close it once pools were read from it."""
 
-    def __init__(self, number: int, stream: RankStream, context: PassContext) -> None:
-        self.number, self.stream, self.context = number, stream, context
+    number: int
+    stream: RankStream
+    context: PassContext
+    counted: bool = True
+    """Whether its rows enter the stats. Those that are only read to be repeated do not."""
+
+    def __post_init__(self) -> None:
+        self.reached: Position | None = None
+        """The position after the latest new pool."""
         self._reads: AsyncGenerator[Read, None] | None = None
         self._cursor: StreamCursor | None = None
         """Where `_reads` stands."""
 
     async def start(self, rank: int, world_size: int) -> Position:
         """A rank's position at the start of the epoch."""
-        cursor = await self.stream.start(self.context, self.number, rank, world_size)
-        samples = self.stream.config.sampler.samples
+        stream, samples = self.stream, None if self.stream.drawn_ahead else self.stream.config.sampler.samples
+        if world_size > 1 and stream.balances and (rows := await stream.rows_if_small(self.context)):
+            # Every rank reads all the rows, and makes its part of the draws from them.
+            cursor, samples = await stream.start(self.context, self.number, 0, 1), samples or rows
+        else:
+            cursor = await stream.start(self.context, self.number, rank, world_size)
         draws = self.share_of_draws(None if samples is None else int(samples), rank, world_size)
         return Position(self.number, 0, cursor, draws=draws)
 
@@ -58,24 +72,31 @@ class Epoch:
                 step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting_addresses
             )
             del pool
+        starvation = Starvation("a filter has left out, or the sampler has dropped, every row")
         while (len(waiting) or not position.cursor.exhausted) and position.draws != 0:
-            position, pool = await self._next_pool(position, waiting, rank, world_size)
+            position, pool = await self._next_pool(position, waiting, rank, world_size, starvation)
+            self.reached = position
             if len(pool.plans):
+                starvation.fed()
                 yield position, pool
+            else:
+                starvation.lost(pool.dropped, position.cursor)
             position, waiting = position._replace(step=position.planned_step, open_pools=()), pool.leftover
             del pool
 
     async def _next_pool(
-        self, position: Position, waiting: PoolRows, rank: int, world_size: int
+        self, position: Position, waiting: PoolRows, rank: int, world_size: int, starvation: Starvation
     ) -> tuple[Position, PlannedPool]:
         """Reads and plans a new pool, and gives the position in which that is open."""
         stream, context, cursor, reads = self.stream, self.context, position.cursor, []
         remaining = await stream.remaining_extent(context, self.number, cursor)
-        budget = PoolBudget(stream, position, len(waiting), remaining)
+        budget = PoolBudget(stream, position, len(waiting), remaining, world_size)
         while not cursor.exhausted:
             context.rows_wanted = max(1, budget.missing_rows)
             reads.append(await self._read(cursor))
             cursor = reads[-1].cursor
+            if budget.missing_rows > 0 and not any(map(len, reads[-1].rows)):
+                starvation.lost(stream.readers[0].settings.block_rows, cursor)
             if budget.add(reads[-1]):
                 break
         open_pool = OpenPool(
@@ -89,7 +110,7 @@ class Epoch:
             draws=budget.draws(last=cursor.exhausted),
         )
         pool = await PlannedPool.plan(stream, context, open_pool, waiting, reads)
-        context.counters.add("dropped", pool.dropped)
+        context.counters.add("dropped", pool.dropped * self.counted)
         phase = float(np.random.default_rng([stream.config.seed, self.number, _PHASE_SEED]).random())
         opened = open_pool._replace(
             batches=len(pool.plans),
@@ -125,7 +146,7 @@ class Epoch:
         """The read at a cursor. Going on from the last read costs least, and is all that an iterator can do."""
         if self._reads is None or cursor != self._cursor:
             await self.aclose()
-            self._reads = self.stream.reads(self.context, self.number, cursor)
+            self._reads = self.stream.reads(self.context, self.number, cursor, counted=self.counted)
         if (read := await anext(self._reads, None)) is None:
             raise ReplayError
         self._cursor = read.cursor
@@ -135,6 +156,8 @@ class Epoch:
         """Reads waiting rows again by their addresses."""
         if not len(waiting.table):
             return PoolRows.empty()
+        if not self.stream.traits.seekable:  # Reading ahead would go on moving the one iterator meanwhile.
+            await self.aclose()
 
         async def rows_of(number: int) -> SourceRows:
             source, address = waiting.blocks[number]

@@ -1,8 +1,9 @@
 """A data set's transformed rows for one rank, before they are cut into pools."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import ROW, SHARD, SOURCE
@@ -10,12 +11,15 @@ from streamload.data.columns import Indices
 from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
 from streamload.epoch.position import Position, StreamCursor
+from streamload.epoch.settings import read_settings, run_transforms
 from streamload.sources.cursor import Cursor
-from streamload.sources.source import Effort, LoadedBlock, ReadSettings, SourceReader, Term, Traits
+from streamload.sources.source import Effort, LoadedBlock, SourceReader, Term, Traits
 from streamload.transforms.chain import SourceRows, TransformChain
 from streamload.transforms.map import Map
-from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
+
+_SURELY_TOO_LARGE = 4
+"""Data that would fill so many pools, by what was read of it, is not read on to be sure."""
 
 
 @dataclass(slots=True)
@@ -29,8 +33,8 @@ class Read:
     """How much of the stream it is, in the unit of `remaining_extent`."""
     order: Indices | None = None
     """How a mix interleaves the rows."""
-    repeats: bool = False
-    """Some of the rows are from a source that a mix has started again."""
+    repeats: int = 0
+    """How many of the rows are from a source that a mix has started again."""
 
 
 class RankStream:
@@ -51,18 +55,31 @@ class RankStream:
         self.readers, self.describe = readers, describe
         self.chains: list[TransformChain] = []
         for index, branch in enumerate(config.data.branches):
+            transforms = run_transforms(config, rules, index)
             readers.append(branch.source.reader(read_settings(config, rules, index, cast)))
-            self.chains.append(TransformChain(readers[-1], branch.transforms, cast, describe))
+            self.chains.append(TransformChain(readers[-1], transforms, cast, describe))
+        put_off = len(self.chains[0].late_mappers) - sum(each.late for each in config.data.branches[0].transforms)
+        self.put_off_maps = self.chains[0].late_mappers[:put_off]
+        """They run late, once for each draw, but the sampler must see the rows as they are after them."""
+        self.drawn_ahead = readers[0].settings.draw is not None
+        """The rows are the sampler's draws already."""
         self.late_maps = [mapper.transform for chain in self.chains for mapper in chain.late_mappers]
         early = {type(transform) for chain in self.chains for transform in chain.transforms}
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
             effort=Effort.HIGH if Map in early else max(reader.traits.effort for reader in readers),
             sharded=any(reader.traits.sharded for reader in readers),
+            sliced=any(reader.traits.sliced for reader in readers),
             shuffles_rows=Windows not in early and all(reader.traits.shuffles_rows for reader in readers),
         )
         """The traits of all its sources together, after their transforms."""
-        self.shuffles_pools = config.shuffle and (config.sampler.needs_pool() or not self.traits.shuffles_rows)
+        self.needs_pool = config.sampler.needs_pool() and not self.drawn_ahead
+        self.shuffles_pools = config.shuffle and (self.needs_pool or not self.traits.shuffles_rows)
+        self.balances = rules.balances_whole and config.sampler.needs().replacement and not self.drawn_ahead
+        """The sampler draws from each pool, so that should hold all the data if it can."""
+        self.notes: dict[str, Any] = {}
+        """See `Pool.notes`."""
+        self._small: tuple[object, int | None] = None, None
 
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int) -> StreamCursor:
         """A rank's share of a whole epoch."""
@@ -75,11 +92,30 @@ class RankStream:
         cursors = await self.readers[0].reshard(context, epoch, [each.sources[0] for each in old], world_size)
         return list(map(_single_source, cursors))
 
-    async def reads(self, context: PassContext, epoch: int, cursor: StreamCursor) -> AsyncGenerator[Read, None]:
-        """The reads from a cursor on. The last one's cursor is exhausted."""
-        async with aclosing(self.chains[0].blocks(context, epoch, cursor.sources[0])) as blocks:
+    async def reads(
+        self, context: PassContext, epoch: int, cursor: StreamCursor, *, counted: bool
+    ) -> AsyncGenerator[Read, None]:
+        """The reads from a cursor on. The last one's cursor is exhausted. `counted` enters them in the stats."""
+        async with aclosing(self.chains[0].blocks(context, epoch, cursor.sources[0], counted=counted)) as blocks:
             async for rows, after, extent in blocks:
                 yield Read([rows], _single_source(after), extent)
+
+    async def rows_if_small(self, context: PassContext) -> int | None:
+        """The rows of all ranks together, if they fit one pool. It reads up to a pool to find out, once."""
+        if not self.traits.seekable or self.traits.sharded or self.config.data.is_mix:
+            return None
+        if self._small[0] != (terms := self.terms(None)):  # A list may have grown.
+            cursor, rows, size, extent = await self.start(context, 0, 0, 1), 0, 0.0, 0.0
+            whole, most = await self.remaining_extent(context, 0, cursor) or 0, self.config.pool_bytes
+            async with aclosing(self.reads(context, 0, cursor, counted=False)) as reads:
+                async for read in reads:
+                    (new,) = read.rows
+                    rows, size, extent = rows + len(new), size + new.row_bytes * len(new), extent + read.extent
+                    if size > most or size * whole > _SURELY_TOO_LARGE * most * extent:
+                        rows = 0
+                        break
+            self._small = terms, rows or None
+        return self._small[1]
 
     async def remaining_extent(self, context: PassContext, epoch: int, cursor: StreamCursor) -> float | None:
         """The extent of all the reads from a cursor on, if known."""
@@ -117,32 +153,3 @@ class RankStream:
 
 def _single_source(cursor: Cursor) -> StreamCursor:
     return StreamCursor((cursor,), cursor.exhausted)
-
-
-def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
-    """How the source with this number is to be cut into blocks."""
-    sources = len(config.data.branches)
-    early = [each for each in config.data.branches[index].transforms if not each.late]
-    transforms = [each for each in early if not isinstance(each, Weigh)]
-    maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
-    slices = None
-    if transforms and isinstance(first := transforms[0], Windows) and first.along:
-        slices = first.stride, max(0, first.span - first.stride)
-    elif not transforms and (length := config.sampler.needs().splits_at):
-        slices = length, 0
-    return ReadSettings(
-        index=index,
-        seed=config.seed,
-        shuffle=config.shuffle,
-        rules=rules,
-        pool_bytes=config.pool_bytes,
-        block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
-        block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
-        most_lanes=max(4, rules.strata // sources),
-        transformed=bool(transforms),
-        keeps_rows=all(each.keeps_rows for each in transforms),
-        with_replacement=config.sampler.needs().replacement,
-        row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
-        slices=slices,
-        cast_at_once=None if early else cast,
-    )

@@ -43,6 +43,11 @@ def named_codec(name: str) -> str | None:
     return SUFFIXES.get(name.rpartition(".")[2].lower())
 
 
+def may_be_compressed(head: bytes) -> bool:
+    """Whether a file's first 32 bytes are those of a compressed one."""
+    return any(magic.match(head) for magic in (_SKIPPABLE, *_MAGIC.values()))
+
+
 class _StoredBytes:
     """Gives a file's stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
 

@@ -51,6 +51,12 @@ class ReadOptions:
     With B a multiple of `multiple`, there are `max(1, (length - overlap) // B)` rows. Row k is elements `k * B` up to
     `(k + 1) * B + overlap`, and the last one runs to the end.
     """
+    slices_as_rows: bool = False
+    """Each unit of such a shard comes as many rows of `multiple` elements, and the last row has the rest."""
+    split_lines: bool = False
+    """A file of lines may come as many units, so that they can be shuffled."""
+    number_lines: bool = True
+    """Their rows must still have their numbers, which takes reading the file twice."""
 
 
 @dataclass(slots=True)
@@ -59,7 +65,7 @@ class Rows:
 
     columns: dict[str, Column]
     numbers: Indices
-    """Each row's number in its shard, from 0."""
+    """Each row's number in its shard, from 0. Where that is not known, it is `~offset` of the row's first byte."""
     skipped: list[str] = field(default_factory=list)
     """A message for each damaged sample that was left out."""
 
@@ -139,3 +145,7 @@ class FormatReader(ABC):
 
         A cut or damaged end raises before the chunk that ends at 1.0 is given.
         """
+
+    def row_at(self, offset: int, file: File) -> int | None:
+        """The number of the row that begins at this byte, for a format that gave offsets in place of numbers."""
+        return None

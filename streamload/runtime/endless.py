@@ -29,7 +29,7 @@ class EndlessSchedule(Schedule):
                     del pool
             # A rank whose share of a whole epoch gives no batch repeats another's, or it would never deliver one.
             if step == start.step and not start.reshards and not start.open_pools:
-                theirs, pool = await self._borrow(start.epoch)
+                theirs, pool = await self.repeats.borrow(start.epoch)
                 position = start._replace(open_pools=(theirs.open_pools[0]._replace(leftover=0, borrowed=True),))
                 await self._post(position)
                 step = position.planned_step

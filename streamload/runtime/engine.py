@@ -66,6 +66,7 @@ class Engine:
         self._stop_when_collected: Callable[[], object] = lambda: None
 
         self.peers = Peers()
+        weakref.finalize(self, self.peers.drop)
         self._lengths = Lengths(self.counters)
         self._known_identity: Identity | None = None
         self._named_again_at: int | None = None
@@ -127,6 +128,10 @@ class Engine:
         """Notes that the caller has had every batch of the pass."""
         self.counters.end_pass()
         self._next_pass(finished=True)
+        if self.config.steps is not None and self._start.rules[-1][1] != order_rules.newest_version():
+            checkpoint = self._joint_checkpoint(before_last=False)
+            if not self._stream.traits.once and (newer := checkpoint.with_newest_rules(endless=True)) is not checkpoint:
+                self._go_to(newer)
 
     def leave_pass(self, ticket: int) -> None:
         """Notes that the caller has left a pass before its end."""
@@ -193,15 +198,19 @@ class Engine:
         )
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:
-        """This rank's checkpoint as a state, with the other ranks' positions if they have posted them."""
+        """The place of all ranks, as far as it is known here, as a state."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
+        return state.dump(self._joint_checkpoint(before_last), self._identity)
+
+    def _joint_checkpoint(self, before_last: bool) -> Checkpoint:
+        """This rank's checkpoint with the other ranks' positions, if they post them. It may wait for those."""
         own, sync = self.checkpoint(before_last), self.peers.sync
         if sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
             records = sync.records_at(own.step, self.config.timeout or sync.ranks.timeout)
             others = {rank: (own.step, encoding.load_position(encoding.unpack(each))) for rank, each in records.items()}
             own = replace(own, ranks={**others, **own.ranks})
-        return state.dump(own, self._identity)
+        return own
 
     def load_state_dict(self, given: Any) -> None:
         """Makes a state's checkpoint the start of the next pass."""
@@ -216,9 +225,10 @@ class Engine:
         """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
         if self.config.steps is not None:
             return self.config.steps
-        was_left = self.pass_has_batches and self.status is not PipelineStatus.RUNNING and not self._begins_again
+        running = self.status is PipelineStatus.RUNNING
+        was_left = self.pass_has_batches and not running and not self._begins_again
         stream = self._stream if was_left else self._stream_under(self._start.rules_of(self.pass_number))
-        return self._lengths.of(stream, self.pass_number + was_left, self.config.ranks.team())
+        return self._lengths.of(stream, self.pass_number + was_left, self.config.ranks.team(), running=running)
 
     def _stop(self) -> None:
         """Tells the pipeline to end, without waiting for that."""

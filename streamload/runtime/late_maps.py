@@ -1,41 +1,60 @@
 """Runs the maps and filters with `late=True` on the rows of one planned batch."""
 
+from contextlib import aclosing
+
 import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block, join
+from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
 from streamload.errors import StreamloadError
-from streamload.runtime.schedule import Scheduled
+from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
 
 
 async def map_late(
-    context: PassContext, stream: RankStream, due: Scheduled, *, needs_every_step: bool
+    context: PassContext, stream: RankStream, schedule: Schedule, due: Scheduled
 ) -> tuple[Block, PlanTable]:
     """The mapped rows of a single scheduled plan, with a plan for them. There is none if no row is left.
 
-    With `needs_every_step`, the pool's next plan that keeps a row stands in for one that lost them all.
+    Where the step is counted on, another plan stands in for one that lost all its rows: the pool's next that keeps a
+    row, or else the epoch's first.
     """
-    plans, (number,) = due.pool.plans, due.plans
-    if len(block := await _map_plan(context, stream, due, number, counted=True)):
-        return block, PlanTable.one_batch(len(block), min(len(block), plans.repeated[number]))
-    if not needs_every_step:
+    (number,), epoch = due.plans, due.position.epoch
+    if len(block := await _map_plan(context, stream, epoch, due.pool, number, counted=not due.repeats)):
+        return block, PlanTable.one_batch(len(block), min(len(block), due.pool.plans.repeated[number]))
+    # A source that is read once may have no other batch to give, and a single rank can do without the step.
+    if not schedule.needs_every_step or (
+        stream.traits.once and context.world_size == 1 and stream.rules.repeats_widely
+    ):
         return block, PlanTable.empty()
-    for other in [*range(number + 1, len(plans)), *range(number)]:
-        if len(block := await _map_plan(context, stream, due, other, counted=False)):
-            return block, PlanTable.one_batch(len(block), repeated=len(block))
-    raise StreamloadError("a late map or filter left no sample of a whole pool, so this step has no batch")
+
+    async def stand_in(pool: PlannedPool, numbers: list[int]) -> tuple[Block, PlanTable] | None:
+        for other in numbers:
+            if len(block := await _map_plan(context, stream, epoch, pool, other, counted=False)):
+                return block, PlanTable.one_batch(len(block), repeated=len(block))
+        return None
+
+    if found := await stand_in(due.pool, [*range(number + 1, len(due.pool.plans)), *range(number)]):
+        return found
+    async with aclosing(schedule.repeats.pools(epoch)) as pools:
+        async for _, pool in pools:
+            if found := await stand_in(pool, list(range(len(pool.plans)))):
+                return found
+    raise StreamloadError("a late map or filter leaves no sample of all that can be read, so this step has no batch")
 
 
-async def _map_plan(context: PassContext, stream: RankStream, due: Scheduled, number: int, *, counted: bool) -> Block:
+async def _map_plan(
+    context: PassContext, stream: RankStream, epoch: int, pool: PlannedPool, number: int, *, counted: bool
+) -> Block:
     """In a mix, each source has its own maps, so the rows are mapped source by source."""
-    whole, rows = due.pool.rows.block, due.pool.plans.rows_of(number)
-    sources, blocks = whole.origin[rows, SOURCE], []
+    rows = pool.rows_for_late_maps(number)
+    sources, blocks = rows.origin[:, SOURCE], []
     for source in np.unique(sources).tolist():
-        block = whole.take(rows[sources == source])
+        block = rows.take(np.flatnonzero(sources == source)) if len(stream.chains) > 1 else rows
         for mapper in stream.chains[source].late_mappers:
-            block, skipped, filtered = await mapper.apply(context, due.position.epoch, block)
+            block, skipped, filtered = await mapper.apply(context, epoch, block)
             if counted:
                 context.counters.skip(skipped)
                 context.counters.add("filtered", filtered)

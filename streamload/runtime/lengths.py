@@ -17,18 +17,23 @@ class Lengths:
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._latest: tuple[Hashable, int | None] = None, None
+        self._key: Hashable = None
+        self._sizes: Hashable = None
+        self._length: int | None = None
+        self._counted_for = -1
 
-    def of(self, stream: RankStream, number: int, ranks: RankInfo) -> int | None:
+    def of(self, stream: RankStream, number: int, ranks: RankInfo, *, running: bool) -> int | None:
         """The batches of a whole epoch on this rank, if that is known without reading the rows."""
         if not may_be_counted(stream) or not all(each.keeps_rows for each in stream.late_maps):
             return None
-        # A single rank has all the rows in every epoch. The terms tell if a list has grown.
+        # A single rank has all the rows in every epoch. A list may have grown, but not for the pass that is running.
+        key = stream.rules, number if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size
         sizes = tuple(stream.readers[0].terms(None).values())
-        key = stream.rules, number if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size, sizes
-        if self._latest[0] != key:
-            self._latest = key, self._count(stream, number, ranks)
-        return self._latest[1]
+        if self._key != key or (self._sizes != sizes and self._counted_for != (number if running else None)):
+            self._length = self._count(stream, number, ranks)
+            self._key, self._sizes = key, sizes
+        self._counted_for = number
+        return self._length
 
     def _count(self, stream: RankStream, number: int, ranks: RankInfo) -> int | None:
         counts: list[int | None] = []

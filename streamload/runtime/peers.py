@@ -3,8 +3,9 @@
 import inspect
 import os
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from streamload.checkpoint.checkpoint import Checkpoint
@@ -22,6 +23,8 @@ from streamload.sources.source import Term
 _ITERATORS = {"__iter__", "__next__", "__aiter__", "__anext__"}
 _loaders_at_place: Counter[str] = Counter()
 _loaders_alike: Counter[str] = Counter()
+_dropped: "deque[Peers]" = deque()
+"""Those of loaders that are gone. A finalizer may not wait for the store, so the next pass of any loader parts them."""
 
 
 def _place_in_program() -> str:
@@ -59,6 +62,9 @@ class Peers:
             self.part()
         if ranks.group is None:
             return
+        with suppress(IndexError):
+            while True:
+                _dropped.popleft().part()
         # Ranks that are not in step may have been saved in different epochs, and then each goes on from its own.
         self._restored |= start.restored
         same_epoch = in_step or not self._restored
@@ -107,6 +113,11 @@ class Peers:
 
         return compare if agreement else None
 
+    def drop(self) -> None:
+        """Notes that the loader is gone. A finalizer may call it."""
+        if self.sync or self.agreement:
+            _dropped.append(self)
+
     def part(self) -> None:
         """Ends the dealings from the current checkpoint on."""
         self._close_agreement()
@@ -133,14 +144,14 @@ def _terms(stream: RankStream, start: Checkpoint, ranks: RankInfo, *, same_epoch
 
 
 def _judge(terms: dict[str, Term], first: dict[str, Any], own: dict[str, Any]) -> Exception | None:
-    """Names the terms that differ. One that either rank lacks, or has as None, agrees with anything."""
+    """Names the first term that differs. One that either rank lacks, or has as None, agrees with anything."""
     differing = [
         phrase for phrase, value in own.items() if value is not None and first.get(phrase) not in (None, value)
     ]
-    fatal = [phrase for phrase in differing if terms[phrase].fatal]
-    if not (named := (fatal or differing)[:3]):
+    if not differing:
         return None
-    found = "; ".join(f"{phrase} is {first[phrase]} on one and {own[phrase]} on the other" for phrase in named)
-    if fatal:
-        return RankError(f"would lose or repeat samples, or fall out of step: {found}. {terms[named[0]].remedy}")
-    return UserWarning(f"draw from shares that may overlap: {found}. {terms[named[0]].remedy}")
+    phrase = max(differing, key=lambda phrase: terms[phrase].fatal)
+    found = f"{phrase}: {first[phrase]} on one and {own[phrase]} on the other"
+    if terms[phrase].fatal:
+        return RankError(f"differ in {found}, so they would lose samples or fall out of step. {terms[phrase].remedy}")
+    return UserWarning(f"differ in {found}, so their shares may not fit together. {terms[phrase].remedy}")

@@ -11,6 +11,7 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
 from streamload.distributed.ranks import RankInfo
 from streamload.epoch.pools import Epoch
+from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
 from streamload.runtime.endless import EndlessSchedule
@@ -46,6 +47,7 @@ class Pipeline:
         self._stream = streams(checkpoint.first_epoch)
         """Any of the streams will do for what does not depend on the order rules."""
         self._prefetch = Prefetch(self._stream)
+        self._starvation = Starvation("a late map or filter has left out every row")
 
     async def run(self, context: PassContext) -> None:
         """Runs to the end of the epoch, or with `steps=` until it is cancelled."""
@@ -80,19 +82,21 @@ class Pipeline:
                     due = replace(scheduled, plans=scheduled.plans[done : done + size], step=scheduled.step + done)
                     await queue.room(len(due.plans), prefetch.capacity(due.pool, size))
                     queue.spend(len(due.plans))
-                    yield context.tasks.start(self._make(context, due, schedule.needs_every_step))
+                    yield context.tasks.start(self._make(context, schedule, due))
                     done += len(due.plans)
                 del scheduled, due  # They hold the pool.
 
-    async def _make(self, context: PassContext, due: Scheduled, needs_every_step: bool) -> ReadyBatches | None:
+    async def _make(self, context: PassContext, schedule: Schedule, due: Scheduled) -> ReadyBatches | None:
         """The batches for some plans, or None if late maps have left no row of them."""
-        if self._stream.late_maps:
-            block, plans = await map_late(context, self._stream, due, needs_every_step=needs_every_step)
+        if due.pool.stream.late_maps:
+            block, plans = await map_late(context, due.pool.stream, schedule, due)
         else:
             block, plans = due.pool.rows.block, due.pool.plans.select(due.plans)
         if not len(plans):
+            self._starvation.lost(len(due.pool.plans.rows_of(due.plans[0])), due.position.cursor)
             self._queue.refund()
             return None
+        self._starvation.fed()
         return await context.workers.run(self._collate, context, due, block, plans, urgent=True)
 
     def _collate(self, context: PassContext, due: Scheduled, block: Block, plans: PlanTable) -> ReadyBatches:

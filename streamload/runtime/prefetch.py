@@ -30,7 +30,7 @@ class Prefetch:
 
     def job_size(self, pool: PlannedPool, *, first: bool) -> int:
         """How many of a pool's batches to make in the next job. `first` says that the caller has had none yet."""
-        if self.on_demand or self._stream.late_maps:
+        if self.on_demand or pool.stream.late_maps:
             return 1
         size = min(int(_JOB_BYTES / self._batch_bytes(pool)), _MOST_BATCHES_IN_A_JOB)
         if self._config.collator.runs_user_code:

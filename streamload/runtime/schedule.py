@@ -5,10 +5,8 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from streamload.checkpoint import encoding
 from streamload.checkpoint.checkpoint import Checkpoint
@@ -19,9 +17,10 @@ from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import Progress, RankSync, pauses, silence
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.pools import Epoch
-from streamload.epoch.position import Position, quantiles
+from streamload.epoch.position import Position, from_bits
 from streamload.errors import RankError, StreamloadError
 from streamload.runtime.batch_queue import BatchQueue
+from streamload.runtime.repeats import Opened, Repeats
 
 
 @dataclass(slots=True)
@@ -53,6 +52,13 @@ class Schedule:
         queue: BatchQueue,
     ) -> None:
         self._epochs, self._context, self._ranks, self._sync, self._queue = epochs, context, ranks, sync, queue
+        self.repeats = Repeats(epochs, ranks)
+        self._epoch: Epoch | None = None
+        """The one whose pools are being read."""
+        self._last: Opened | None = None
+        """Under "fill", the latest pool that was scheduled."""
+        self._planned_rows = 0
+        """The rows of the plans that were made, and not yet scheduled."""
 
     @property
     def _uneven(self) -> str:
@@ -75,31 +81,59 @@ class Schedule:
                 "there is no process group; initialise torch.distributed, or give steps=, or Ranks(uneven='exact')"
             )
         await self._post(start)
-        stream, counters = self._epochs(start.epoch).stream, self._context.counters
-        dropped_before, ended, last = counters.count("dropped"), False, None
+        if self._context.compare and self._uneven != "exact":
+            end = start.end_step
+            await self._call_store(partial(self._context.compare, "steps", start.epoch, end, _judge_steps))
+        dropped_before = self._context.counters.count("dropped")
+        async with aclosing(self._own_steps(start, step, pools_ahead)) as own_steps:
+            async for due in own_steps:
+                step = due.step + len(due.plans)
+                yield due
+                del due
+        if self._uneven == "fill":
+            async with aclosing(self.repeats.plans(start, self._last, step)) as repeats:
+                plans: list[int] = []
+                while count := await self._steps_some_can_take(start, step):
+                    if not plans:
+                        pool, plans = await anext(repeats)
+                    yield Scheduled(pool, plans[:count], self._last[0] if self._last else start, step, repeats=True)
+                    step, plans = step + len(plans[:count]), plans[count:]
+        if self._sync and ends_by_sync:
+            await self._call_store(self._sync.leave)
+        if not step and (self._ranks.world_size == 1 or self._uneven != "exact"):
+            await self._refuse_if_all_was_dropped(start, self._context.counters.count("dropped") > dropped_before)
+
+    async def _own_steps(self, start: Position, step: int, pools_ahead: int) -> AsyncGenerator[Scheduled, None]:
+        """The plans of this rank's own share from a step on. Under "drop" they end when any rank's do."""
+        drops, ended = self._uneven == "drop", False
         with self._context.tasks.prefetch(self._pools(start), pools_ahead) as pools:
             async for position, pool in pools:
-                plans = position.open_pools[0].delivery_order(position.step)[max(0, step - position.step) :]
-                last = (position, pool) if self._uneven == "fill" else None
+                order, passed = position.open_pools[0].delivery_order(position.step), max(0, step - position.step)
+                plans, self._last = order[passed:], (position, pool) if self._uneven == "fill" else None
                 while plans and not ended:
-                    count = await self._steps_all_can_take(start, step) if self._uneven == "drop" else len(plans)
+                    count = await self._steps_all_can_take(start, step) if drops else len(plans)
                     due, plans, ended = plans[:count], plans[count:], not count
                     if due:
                         yield Scheduled(pool, due, position, step, position.open_pools[0].borrowed)
                         step += len(due)
-                counters.add("dropped", int(pool.plans.counts[plans].sum()))
-                # After the end, reading on only serves to count what is dropped, so it must be harmless and finite.
-                if ended and (stream.traits.once or stream.traits.sharded or stream.config.data.is_mix):
+                self._planned_rows -= int(pool.plans.counts[order[: len(order) - len(plans)]].sum())
+                if ended := ended or (drops and start.end_step is not None and step >= start.end_step):
                     break
                 del pool
-        while self._uneven == "fill" and (count := await self._steps_some_can_take(start, step)):
-            last = last or (start, (await self._borrow(start.epoch))[1])
-            yield _repeats(*last, step, count)
-            step += count
-        if self._sync and ends_by_sync:
-            await self._call_store(self._sync.leave)
-        if not step and (self._ranks.world_size == 1 or self._uneven != "exact"):
-            await self._refuse_if_all_was_dropped(start, counters.count("dropped") > dropped_before)
+        if ended:
+            self._context.counters.add("dropped", self._planned_rows + await self._unread_rows(start))
+            if not (stream := self._epochs(start.epoch).stream).config.data.is_mix:
+                await stream.readers[0].finish(self._context, start.epoch)
+
+    async def _unread_rows(self, start: Position) -> int:
+        """At least so many rows are in no plan yet. They are not read for this, so only metadata can tell more."""
+        epoch, reached = self._epoch or self._epochs(start.epoch), self._epoch and self._epoch.reached
+        position = reached or start
+        waiting = sum(pool.leftover for pool in position.open_pools) + len(position.waiting.table)
+        if position.draws is not None or not epoch.stream.keeps_rows():
+            return waiting + (position.draws or 0)
+        reader, cursor = epoch.stream.readers[0], position.cursor.sources[0]
+        return waiting + (await reader.remaining_rows(self._context, epoch.number, cursor, cheaply=True) or 0)
 
     async def _pools(self, start: Position) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
         """This rank's own pools, each with the position in which it is the first open one."""
@@ -107,7 +141,11 @@ class Schedule:
             aclosing(self._epochs(start.epoch)) as epoch,
             aclosing(epoch.pools(start, self._ranks.rank, self._ranks.world_size)) as pools,
         ):
+            self._epoch = epoch
             async for position, pool in pools:
+                self._planned_rows += int(pool.plans.counts[from_bits(position.open_pools[0].undelivered)].sum())
+                if self._uneven == "fill" or (self.needs_every_step and epoch.stream.late_maps):
+                    self.repeats.note(position, pool)
                 if epoch.stream.traits.once and self._queue.delivered:
                     epoch.stream.forget_before(self._queue.delivered[0])
                 await self._post(position)
@@ -118,20 +156,6 @@ class Schedule:
     async def _own_pools_ended(self) -> None:
         if self._sync:
             await self._call_store(self._sync.finish)
-
-    async def _borrow(self, number: int) -> tuple[Position, PlannedPool]:
-        """For a rank without data: the first pool of the lowest rank that has some. That rank need not be asked."""
-        traits, world_size = self._epochs(number).stream.traits, self._ranks.world_size
-        if world_size > 1 and (traits.sharded or traits.once):
-            raise RankError(f"rank {self._ranks.rank} has no batch of its own to repeat; give Ranks(uneven='exact')")
-        for rank in range(world_size) if world_size > 1 else ():
-            async with aclosing(self._epochs(number)) as epoch:
-                # It is read as if far into the epoch, where pools are at their largest.
-                start = (await epoch.start(rank, world_size))._replace(reads_made=1 << 30)
-                async with aclosing(epoch.pools(start, rank, world_size)) as pools:
-                    if found := await anext(pools, None):
-                        return found
-        raise StreamloadError("the data gives no batch at all, so the steps cannot be filled")
 
     async def _refuse_if_all_was_dropped(self, start: Position, dropped_rows: bool) -> None:
         """Raises if an epoch without a single step had data, on this rank or another."""
@@ -197,11 +221,6 @@ class Schedule:
         return await self._sync_thread.run(call)
 
 
-def _repeats(position: Position, pool: PlannedPool, step: int, count: int) -> Scheduled:
-    """A pool's plans once more for so many steps, of the sizes that the other ranks take at those steps."""
-    phase = position.open_pools[0].phase if position.open_pools else None
-    if phase is None:
-        plans = np.arange(step, step + count) % len(pool.plans)
-    else:
-        plans = (quantiles(phase, step, step + count) * len(pool.plans)).astype(np.int64)
-    return Scheduled(pool, plans.tolist(), position, step, repeats=True)
+def _judge_steps(first: int | None, own: int | None) -> Exception:
+    counts = " and ".join("an unknown number" if steps is None else str(steps) for steps in (first, own))
+    return RankError(f"would take {counts} steps. Give all ranks the same data, transforms, sampler and batch size")

@@ -1,25 +1,41 @@
 """Batches of similar lengths."""
 
-from bisect import bisect_right
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
 from streamload import arguments
-from streamload.data.columns import Array, Indices
+from streamload.data.columns import Array, Indices, counting
 from streamload.data.measure import By, check_by
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import members
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
+_MOST_AXES = 64
+_LEAST_JITTER = 0.25
+"""Less would hardly change the batches, and a single row that changes its batch can pad all the others."""
+_LARGEST_RADIX_KEY = 2**16 - 1
+"""numpy sorts 16-bit numbers by radix, which is several times as fast."""
+
 
 def _by_length(rows: Indices, lengths: Array) -> Indices:
     keys = lengths.take(rows)
-    if keys.dtype.kind == "i" and len(keys) and keys.max() < 2**16:
-        keys = keys.astype(np.uint16)  # numpy sorts these by radix
+    if keys.dtype.kind == "i" and len(keys) and keys.max() <= _LARGEST_RADIX_KEY:
+        keys = keys.astype(np.uint16)
     return rows.take(np.argsort(keys, kind="stable"))
+
+
+def _fitting(sizes: Array, budget: int, guess: int) -> tuple[int, float]:
+    """How many of the first rows fit the budget together, but at least one, and the longest of those."""
+    while True:
+        longest = np.maximum.accumulate(sizes[:guess])
+        count = max(1, int((longest * counting(1, len(longest) + 1)).searchsorted(budget, "right")))
+        if count < guess or guess >= len(sizes):
+            return count, longest.item(count - 1)
+        guess *= 4
 
 
 class BucketSampler(Sampler):
@@ -31,7 +47,14 @@ class BucketSampler(Sampler):
         max_tokens: The most that rows times the longest may be. A longer sample goes alone.
         boundaries: Rising lengths that no batch straddles. A length equal to one lies in the bucket below it.
         last_batch: What becomes of a short last batch, of each bucket, when `batch_size` is the only limit.
+        jitter: With `shuffle=True`, how many batches' worth of places a row may move in the sorted order, so that it
+            meets other rows in each epoch. 0 sorts strictly. The default is 4, less in small pools, and 0 in a
+            subclass.
+        axis: The axis that is the length, such as -1 for `[channels, time]`.
     """
+
+    _jitter: float | None = None
+    _axis = 0
 
     def __init__(
         self,
@@ -41,6 +64,8 @@ class BucketSampler(Sampler):
         max_tokens: int | None = None,
         boundaries: Sequence[float] | None = None,
         last_batch: LastBatch = "normal",
+        jitter: float | None = None,
+        axis: int = 0,
     ) -> None:
         self.by = check_by(by)
         self.batch_size = arguments.optional_integer("batch_size", batch_size)
@@ -50,6 +75,9 @@ class BucketSampler(Sampler):
             for bound in (() if boundaries is None else boundaries)
         ]
         self.last_batch = check_last_batch(last_batch)
+        # These are private, since a subclass may have attributes of its own by these names.
+        self._jitter = None if jitter is None else arguments.number("jitter", jitter, allow_zero=True)
+        self._axis = arguments.integer("axis", axis, -_MOST_AXES)
         if batch_size is None and max_tokens is None:
             raise ValueError("BucketSampler needs batch_size, max_tokens or both")
         if max_tokens is not None and last_batch != "normal":
@@ -58,7 +86,7 @@ class BucketSampler(Sampler):
             raise ValueError(f"boundaries must rise, not {boundaries}")
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
-        for plan in await pool.run(self._plan, pool, await pool.lengths(self.by)):
+        for plan in await pool.run(self._plan, pool, await pool.lengths(self.by, axis=self._axis)):
             if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
                 plan.size = None
             yield plan
@@ -74,30 +102,53 @@ class BucketSampler(Sampler):
         rest = len(rows) % size
         # The rest is the latest rows, whatever their length: else the longest would wait, or be dropped, every time.
         spare = rest if not pool.last or self.last_batch == "drop" else 0
-        ordered = _by_length(
-            rows[: len(rows) - spare] if pool.last else np.delete(rows, pool.latest(rows, spare)), lengths
-        )
+        kept = rows[: len(rows) - spare] if pool.last else np.delete(rows, pool.latest(rows, spare))
+        ordered = _by_length(kept, lengths)
+        if self._may_jitter(pool):
+            ordered = self._jittered(pool, ordered, np.arange(len(ordered)) / size)
         short = []
         if pool.last and rest:
             short.append(short_batch((rows if spare else ordered)[-rest:], size, self.last_batch, rows[:size]))
             short[0].size = lengths[short[0].rows].max()
+        sizes = lengths[ordered[: len(ordered) // size * size]].reshape(-1, size).max(axis=1)
         # The plans are made as they are asked for, so that thousands of them never wait for the garbage collector.
-        batches = zip(full_batches(ordered, size), lengths[ordered[size - 1 :: size]].tolist(), strict=True)
+        batches = zip(full_batches(ordered, size), sizes.tolist(), strict=True)
         return chain((Plan(batch, size=longest) for batch, longest in batches), short)
 
     def _by_tokens(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
         budget, ordered = self.max_tokens or 1, _by_length(rows, lengths)
-        sizes = np.maximum(lengths[ordered], 1 if lengths.dtype.kind == "i" else 0).tolist()
-        start = 0
+        sizes = np.maximum(lengths[ordered], 1 if lengths.dtype.kind == "i" else 0)
+        if self._may_jitter(pool) and len(ordered):
+            # A row takes the share of a batch that it would among rows of its own length.
+            shares = np.clip(sizes / budget, 1 / (self.batch_size or len(sizes)), 1)
+            moved = self._jittered(pool, np.arange(len(ordered)), np.cumsum(shares))
+            ordered, sizes = ordered[moved], sizes[moved]
+        start, count = 0, 1
         while start < len(sizes):
-            most = min(self.batch_size or len(sizes), len(sizes) - start)
-            fitting = bisect_right(range(1, most + 1), budget, key=lambda count: count * sizes[start + count - 1])
-            stop = start + max(1, fitting)
-            has_room = stop - start != self.batch_size and (stop - start + 1) * sizes[stop - 1] <= budget
-            if pool.live and not pool.last and stop == len(sizes) and has_room:
+            # Lengths rise, so a batch rarely has more rows than the one before it.
+            count, longest = _fitting(sizes[start : start + (self.batch_size or len(sizes))], budget, 2 * count)
+            has_room = count != self.batch_size and (count + 1) * longest <= budget
+            if pool.live and not pool.last and start + count == len(sizes) and has_room:
                 return
-            yield Plan(ordered[start:stop], size=sizes[stop - 1])
-            start = stop
+            yield Plan(ordered[start : start + count], size=longest)
+            start += count
+
+    def _may_jitter(self, pool: Pool) -> bool:
+        asked = type(self) is BucketSampler if self._jitter is None else self._jitter > 0
+        return asked and pool.shuffled and pool.facts.rules.jitter > 0
+
+    def _jittered(self, pool: Pool, ordered: Indices, places: Array) -> Indices:
+        """The sorted rows after each has moved a little. `places` has the number of batches before each."""
+        if not len(ordered):
+            return ordered
+        rules, batches = pool.facts.rules, float(places[-1])
+        jitter = self._jitter or min(rules.jitter, batches / rules.batches_for_each_jitter)
+        if jitter < _LEAST_JITTER and not self._jitter:
+            return ordered
+        keys = places + pool.rng.random(len(places)) * jitter
+        if (scale := _LARGEST_RADIX_KEY / (batches + jitter + 1)) >= 4:  # Quarters of a batch are fine enough.
+            keys = (keys * scale).astype(np.uint16)
+        return ordered.take(np.argsort(keys, kind="stable"))
 
     def count(self, rows: int) -> int | None:
         if self.batch_size is None or self.max_tokens or self.boundaries or not plans_like(self, BucketSampler):
@@ -106,6 +157,13 @@ class BucketSampler(Sampler):
 
     def needs(self) -> Needs:
         return Needs(measures=[self.by] if plans_like(self, BucketSampler) else None)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "jitter": "the default" if self._jitter is None else self._jitter,
+            "axis": self._axis,
+            **super().identity(),
+        }
 
     def least_rows(self) -> int:
         return 1 if self.max_tokens else super().least_rows()

@@ -3,13 +3,13 @@
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from streamload import arguments
-from streamload.data.block import Key
-from streamload.data.columns import Indices, ranges
+from streamload.data.block import SOURCE, Key
+from streamload.data.columns import Array, Indices, ranges
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.group import members
@@ -71,7 +71,10 @@ class PackSampler(Sampler):
             usable &= ~too_long | (self.too_long == "cut")
             lengths = np.minimum(lengths, self.length)
         rows = np.flatnonzero(usable)
-        cut = self._cut_stream if self.split else self._fit_whole
+        cut: Any = self._cut_stream if self.split else self._fit_whole
+        if self.split and pool.facts.sliced_sources:
+            slices = np.isin(pool.origins(SOURCE), pool.facts.sliced_sources) & (lengths == self.length)
+            cut = partial(self._cut_around, (slices & (pool.offsets == 0))[rows])
         plans = self._batches(pool, lengths, *cut(rows, pool.offsets[rows], lengths[rows])) if len(rows) else []
         return [*plans, Plan(np.flatnonzero(~usable), drop=True)]
 
@@ -84,6 +87,23 @@ class PackSampler(Sampler):
         slots = np.maximum(starts[owner], line * self.length)
         sizes = np.minimum(stops[owner], (line + 1) * self.length) - slots
         return rows[owner], offsets[owner] + slots - starts[owner], sizes, slots
+
+    def _cut_around(self, whole: Array, rows: Indices, offsets: Indices, lengths: Indices) -> tuple[Indices, ...]:
+        """Like `_cut_stream`, but each row that is marked `whole` gets a packed row to itself, where it is due."""
+        others = ~whole
+        cut_rows, starts, sizes, slots = self._cut_stream(rows[others], offsets[others], lengths[others])
+        cut_lines, columns = np.divmod(slots, self.length)
+        # A whole row goes before the packed row that is being filled when it comes.
+        due = np.cumsum(np.where(whole, 0, lengths - offsets))[whole] // self.length
+        lines = np.append(due + np.arange(len(due)), cut_lines + np.searchsorted(due, cut_lines, "right"))
+        # In each batch the whole rows come first, since a sample that goes on in the next batch must come last.
+        is_cut = np.ones(lines.max() + 1, bool)
+        is_cut[lines[: len(due)]] = False
+        moved = np.argsort(np.lexsort((is_cut, np.arange(len(is_cut)) // self.batch_size)))
+        slots = moved[lines] * self.length + np.append(offsets[whole], columns)
+        order = np.argsort(slots)
+        both = (rows[whole], cut_rows), (offsets[whole], starts), (lengths[whole], sizes)
+        return *(np.append(*each)[order] for each in both), slots[order]
 
     def _fit_whole(self, rows: Indices, offsets: Indices, lengths: Indices) -> tuple[Indices, ...]:
         """Takes samples in order while they fit, then closes each gap with the longest later samples that do."""

@@ -2,20 +2,41 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from streamload.concurrency.context import PassContext
+from streamload.concurrency.context import Judge, PassContext
 from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
+from streamload.data.order_rules import OrderRules
 from streamload.dataset import Dataset
 from streamload.samplers.plan import Plan
 
 T = TypeVar("T")
+_ROWS_MAPPED_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolFacts:
+    """What the built-in samplers know of a pool's loader. It is no part of the public interface."""
+
+    describe: Describe
+    rules: OrderRules
+    drawn_ahead: bool
+    """The rows are the sampler's draws already."""
+    sliced_sources: list[int]
+    """The sources whose rows are slices of a flat token file."""
+    after_maps: Callable[[Block], Awaitable[Block]] | None
+    """Runs the maps that were put off until after the draw. What is measured must be their result."""
+    notes: dict[str, Any]
+    """What a sampler keeps from pool to pool, for its warnings. Plans must not depend on it."""
+    compare: Callable[[str, Any, Judge], None]
+    """See `PassContext.compare`."""
 
 
 class Pool:
@@ -37,7 +58,7 @@ class Pool:
         context: PassContext,
         block: Block,
         order: Indices,
-        describe: Describe,
+        facts: PoolFacts,
         *,
         rng: np.random.Generator,
         last: bool,
@@ -47,22 +68,41 @@ class Pool:
         offsets: Indices,
         draws: int | None,
     ) -> None:
-        self._context, self._block, self._order, self._describe = context, block, order, describe
+        self._context, self._block, self._order, self._describe = context, block, order, facts.describe
+        self.facts = facts
         self.rng, self.last, self.shuffled, self.live = rng, last, shuffled, live
         self.world_size, self.offsets, self.draws = world_size, offsets, draws
 
     def __len__(self) -> int:
         return len(self._order)
 
-    async def lengths(self, by: measure.By, *aligned: str | int) -> Array:
-        """Each row's length by a field, a dotted path or a function. Any `aligned` fields must be as long."""
-        found = await self.run(measure.aligned_lengths, self._block, [by, *aligned], self._describe)
-        return found.take(self._order)
+    async def lengths(self, by: measure.By, *aligned: str | int, axis: int = 0) -> Array:
+        """Each row's length along an axis, by a field, a dotted path or a function. `aligned` fields must match."""
+        found = await self._measure(partial(measure.aligned_lengths, axis=axis), [by, *aligned])
+        return (found[0] if len(found) == 1 else np.concatenate(found)).take(self._order)
 
     async def keys(self, by: measure.By) -> tuple[Indices, list[Any]]:
         """A small integer for each row's group, and the key that each integer stands for."""
-        codes, keys = await self.run(measure.groups, self._block, by, self._describe)
-        return codes[self._order], keys
+        if len(found := await self._measure(measure.groups, by)) == 1:
+            return found[0][0][self._order], found[0][1]
+        known: dict[Any, int] = {}
+        codes = [np.array([known.setdefault(key, len(known)) for key in keys])[codes] for codes, keys in found]
+        return np.concatenate(codes)[self._order], list(known)
+
+    async def _measure(self, function: Callable[[Block, Any, Describe], T], by: Any) -> list[T]:
+        """The function's result for all rows, or for one piece after another where maps must run on them first."""
+        if (after_maps := self.facts.after_maps) is None:
+            return [await self.run(function, self._block, by, self._describe)]
+
+        async def of_piece(start: int) -> T:
+            piece = self._block.take(np.arange(start, min(start + _ROWS_MAPPED_AT_ONCE, len(self._block))))
+            return await self.run(function, await after_maps(piece), by, self._describe)
+
+        return await self._context.tasks.gather(map(of_piece, range(0, len(self._block), _ROWS_MAPPED_AT_ONCE)), 2)
+
+    def origins(self, column: int) -> Indices:
+        origins: Indices = self._block.origin[self._order, column]
+        return origins
 
     def latest(self, rows: Indices, count: int) -> Indices:
         """The places, among `rows`, of those read last. If these are left to wait, a restore reads the least again."""
@@ -70,8 +110,7 @@ class Pool:
 
     def numbers(self) -> Indices:
         """Each row's number in its shard, or its index in a wrapped sequence."""
-        numbers: Indices = self._block.origin[self._order, ROW]
-        return numbers
+        return self.origins(ROW)
 
     def describe(self, row: int) -> str:
         """Names a row's shard and number, for an error."""
@@ -97,8 +136,8 @@ class Needs:
         packs: The fields of its plans' `Packing`, so that `collate=` is checked when the loader is made.
         splits_at: It packs one stream of elements and cuts it after every so many. A flat token file is then read in
             stretches, and not as one sample.
-        replacement: It draws rows with replacement. Data that fits one pool is then shown to it whole, on every rank,
-            and random maps give a row new augmentation each time that it is drawn.
+        replacement: It draws rows with replacement. Data that fits one pool is then shown to it whole, on every rank
+            with that rank's `Pool.draws`, and random maps give a row new augmentation each time that it is drawn.
     """
 
     measures: Sequence[measure.By] | None = None

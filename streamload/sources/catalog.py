@@ -3,17 +3,18 @@
 import asyncio
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
-from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
+from streamload.errors import FieldError, NotFoundError, ShardError, StorageError, StreamloadError
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
+from streamload.storage.local import LocalFile
 from streamload.storage.store import Session, Store
 
 _REMEMBERED_SHARDS = 128
@@ -92,6 +93,9 @@ class Catalog:
             file = await session.open(self.shards[shard].entry)
         if self._versions.setdefault(shard, (file.size, file.version)) != (file.size, file.version):
             raise StorageError(f"{file.name} changed since this loader first read it; make a new loader to read it")
+        listed = self.shards[shard].entry.version
+        if isinstance(file, LocalFile) and listed not in (None, file.version) and file.changed_ns > context.began_ns:
+            raise StorageError(f"{file.name} was changed during this pass; make a new loader to read it")
         return file
 
     async def open(self, context: PassContext, shard: int) -> ShardIndex:
@@ -117,6 +121,15 @@ class Catalog:
     async def rows(self, context: PassContext, shard: int) -> int | None:
         """The rows of a shard whose format has an index. It is opened unless that was done before."""
         return self._rows[shard] if shard in self._rows else (await self.open(context, shard)).rows
+
+    def row_at(self, shard: int, offset: int) -> int | None:
+        """The number of the row that begins at a byte of a local shard. It may read all of the shard before that."""
+        entry, index = self.shards[shard].entry, self._indexes.get(shard)
+        if entry.remote or not index or not index.reader or offset > _SEARCHED_BYTES:
+            return None
+        with suppress(StreamloadError):
+            return index.reader.row_at(offset, LocalFile(entry))
+        return None
 
     async def size(self, context: PassContext, shard: int) -> int:
         """A shard's bytes, from the listing or else from the store."""

@@ -10,11 +10,14 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import load_items
-from streamload.data.block import SHARD, Block, origins
+from streamload.data.block import LAP, REPEAT, SHARD, Block, origins
+from streamload.data.columns import Indices
 from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
 
 _EPOCHS_BETWEEN_LAPS = 10_007
 """A mix's repeats of a source are told to it as epochs that no run is likely to reach. States depend on it."""
+_MOST_EPOCHS = 1 << 31
+"""Epochs become seeds, and numpy takes none that is much larger."""
 
 
 class ItemLoader:
@@ -24,8 +27,13 @@ class ItemLoader:
         self._items, self._source_index = items, settings.index
         self._processes = Processes(processes, partial(load_items, items)) if processes else None
 
-    def task(self, context: PassContext, start: int, stop: int, indices: Any, lap: int) -> BlockTask:
-        """The task for an array or list of indices, or for a list of a batch sampler's lists."""
+    def task(
+        self, context: PassContext, start: int, stop: int, indices: Any, lap: int, repeats: Indices | int = 0
+    ) -> BlockTask:
+        """The task for an array or list of indices, or for a list of a batch sampler's lists.
+
+        `repeats` tells each index, or each list, apart from the times that it has come before.
+        """
         keys = indices.tolist() if isinstance(indices, np.ndarray) else indices
         group_sizes = [len(group) for group in keys] if keys and isinstance(keys[0], list) else None
         if group_sizes:
@@ -34,6 +42,9 @@ class ItemLoader:
         def as_block(samples: "list[Any]") -> LoadedBlock:
             rows = indices if isinstance(indices, np.ndarray) else np.array(list(map(_row_number, keys)), np.int64)
             origin = origins(self._source_index, 0, rows, lap)
+            origin[:, LAP] += REPEAT * (
+                np.repeat(repeats, group_sizes) if group_sizes and np.ndim(repeats) else repeats
+            )
             if group_sizes:
                 origin[:, SHARD] = np.repeat(np.arange(len(group_sizes)), group_sizes)
             return LoadedBlock(Block(origin, samples=samples, nested=True), grouped=bool(group_sizes))
@@ -68,5 +79,5 @@ def tell_epoch(source: Any, epoch: int, lap: int) -> None:
     """Calls `set_epoch` on a sampler or dataset, or on the sampler inside a batch sampler."""
     for candidate in (source, getattr(source, "sampler", None)):
         if callable(set_epoch := getattr(candidate, "set_epoch", None)):
-            set_epoch(epoch + lap * _EPOCHS_BETWEEN_LAPS)
+            set_epoch(epoch + lap * _EPOCHS_BETWEEN_LAPS % _MOST_EPOCHS)
             return

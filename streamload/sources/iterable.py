@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from streamload.concurrency.context import PassContext, PerPass
@@ -89,15 +90,13 @@ class IterableReader(UnsizedReader):
     def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
         if self._dataset is None or not held.items:
             return super()._new_task(context, at, held)
-        return self._dataset.task(context, at, at + WHOLE, held.items, lap_of(at))
+        # Which indices have come before is not known here, so the place of each stands in for that.
+        places = held.first_row + np.arange(len(held.items)) if self.settings.seeds_repeats else 0
+        return self._dataset.task(context, at, at + WHOLE, held.items, lap_of(at), places)
 
     def _can_reach(self, context: PassContext, epoch: int, at: int) -> bool:
         """Whether the current iteration can give the block at a coordinate."""
         return self._iteration == (context.stopped, epoch, lap_of(at)) and (at >= self._next or at in self._held)
-
-    def _first_unseen(self, context: PassContext, epoch: int, at: int) -> int:
-        goes_on = self.traits.once or self._can_reach(context, epoch, at)
-        return min(at, self._next) if goes_on else coordinate(lap_of(at), 0)
 
     def _snapshot_after(self, at: int) -> Address | None:
         return Address(self._next, self._snapshot) if self._snapshot and self._next == at + WHOLE else None
@@ -106,6 +105,11 @@ class IterableReader(UnsizedReader):
         if self.traits.once and self._next and (lap or self._ended):
             raise used_up()
         return await super().start(context, epoch, rank, world_size, lap)
+
+    async def finish(self, context: PassContext, epoch: int) -> None:
+        # An iterable may count its epochs as they end, and must then have the same count on all ranks.
+        if not self.traits.once and not self.traits.sharded and self._iteration == (context.stopped, epoch, 0):
+            await self._take(context, epoch, coordinate(1, 0) - WHOLE, None)
 
     async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
         # One thread makes every call, since an iterator may hold things that belong to a thread.

@@ -7,13 +7,21 @@ from functools import cached_property
 import numpy as np
 
 from streamload.data.columns import Array, Indices
+from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import WHOLE, Span, coordinate, lap_of, locate
 
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
-def stratified_order(count: int, strata: int, rng: np.random.Generator) -> Indices:
-    """A random order in which any `strata` neighbours come from all over, since data is often stored sorted."""
-    if count <= strata:
+
+def stratified_order(count: int, rules: OrderRules, rng: np.random.Generator) -> Indices:
+    """A random order in which neighbours come from all over, since data is often stored sorted."""
+    if count <= (strata := rules.strata):
         return rng.permutation(count)
+    if rules.spreads_parts:
+        # Steps of the golden ratio cover the data evenly over any stretch. The noise gives each part new neighbours.
+        places = (rng.random() + np.arange(count) * _GOLDEN_RATIO) % 1
+        nearly_sorted = np.argsort(np.arange(count) + rng.random(count) * max(4, count / (4 * strata)), kind="stable")
+        return nearly_sorted[np.argsort(np.argsort(places, kind="stable"), kind="stable")]
     stratum = np.arange(count) * strata // count
     sizes = np.bincount(stratum)
     shuffled = np.argsort(stratum + rng.random(count), kind="stable")
@@ -34,8 +42,8 @@ class PartOrder:
     def __len__(self) -> int:
         return len(self.shards)
 
-    def shuffled(self, strata: int, rng: np.random.Generator) -> "PartOrder":
-        order = stratified_order(len(self), strata, rng)
+    def shuffled(self, rules: OrderRules, rng: np.random.Generator) -> "PartOrder":
+        order = stratified_order(len(self), rules, rng)
         return PartOrder(self.shards[order], self.lows[order], self.highs[order], self.extents[order])
 
     @cached_property
@@ -82,7 +90,7 @@ def equal_shares(
     orders: Mapping[int, PartOrder], spans: Sequence[Span], world_size: int, ranks: Sequence[int]
 ) -> list[tuple[Span, ...]]:
     """Cuts the spans into consecutive shares of equal extent, and gives those of `ranks`. `orders` is by lap."""
-    spans = sorted(spans)
+    spans = sorted(set(spans))  # Ranks that each draw from all the data have the same.
     if world_size == 1 or not spans:
         return [tuple(spans) for _ in ranks]
     totals = np.append(0.0, np.cumsum([orders[lap_of(span[0])].extent_of(span) for span in spans]))

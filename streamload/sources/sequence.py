@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.data.columns import Objects
+from streamload.data.block import times_before
+from streamload.data.columns import Indices, Objects
+from streamload.errors import StreamloadError
 from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.fingerprints import items_digest
@@ -23,7 +25,7 @@ _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 """Indexing these runs none of the user's code."""
 _BLOCKS_IN_A_PART = 8
 """With windows over rows, so many consecutive blocks are shuffled as one. Saved states depend on it."""
-_REMEMBERED_LAPS = 4
+_REMEMBERED_LAPS, _REMEMBERED_COUNTS = 4, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,21 +58,22 @@ class SequenceReader(SizedReader):
     """Reads a sequence as a single shard, whose rows are the epoch's list of indices."""
 
     def __init__(self, source: SequenceSource, settings: ReadSettings) -> None:
-        in_memory, default_order = isinstance(source.items, _IN_MEMORY), source.order is None
+        in_memory, default_order = isinstance(source.items, _IN_MEMORY), source.order is None and not settings.draw
         traits = Traits(
             access=Access.RANDOM,
             effort=Effort.LOW if in_memory else Effort.HIGH,
             sharded=source.sharded,
-            local_row_numbers=source.sharded and default_order,
+            local_row_numbers=source.sharded and source.order is None,
             consecutive=default_order,
-            shuffles_rows=default_order and not settings.row_windows,
+            shuffles_rows=source.order is None and not settings.row_windows,
             blocks_at_once=2 * source.processes + 1,
         )
         super().__init__(settings, traits)
         self._source, self._loader = source, ItemLoader(source.items, source.processes, settings)
-        self._indices_by_lap: PerPass[dict[tuple[int, int], Any]] = PerPass()
+        self._indices_by_lap: PerPass[dict[tuple[int, int], tuple[Any, Indices | None]]] = PerPass()
+        self._counts: PerPass[dict[tuple[int, int], int]] = PerPass()
         self._block_rows = settings.block_rows
-        if in_memory and default_order and not settings.transformed and len(source.items):
+        if in_memory and source.order is None and not settings.transformed and len(source.items):
             fitting = settings.block_bytes // Objects([source.items[0]]).nbytes
             self._block_rows = min(settings.rules.most_block_rows, max(1, fitting))
 
@@ -81,37 +84,53 @@ class SequenceReader(SizedReader):
         remedy = "If each rank has its own, give wrap(..., sharded=True). Otherwise give all ranks the same data"
         if self._source.order is not None:
             return {"the number of indices in order=": Term(self._count(), remedy)}
-        return {"the number of items": Term(self._count(), remedy), **self._shuffle_terms(epoch)}
+        items = {"the number of items": Term(len(self._source.items), remedy)}
+        return items if self.settings.draw else items | self._shuffle_terms(epoch)
 
     def _useful_lanes(self) -> int:
         return self.settings.most_lanes if self.settings.row_windows else 1
 
     def _count(self) -> int:
+        if self.settings.draws:
+            return self.settings.draws()
         order = self._source.order
         return len(order if isinstance(order, Sized) else self._source.items)
 
+    def _count_in(self, context: PassContext, epoch: int, lap: int) -> int:
+        """The count when the lap began. A list may grow meanwhile, and the next epoch has the new items."""
+        counts = self._counts.get(context, dict)
+        if len(counts) > _REMEMBERED_COUNTS:
+            del counts[next(iter(counts))]
+        return counts.setdefault((epoch, lap), self._count())
+
     async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
         # One part is enough, unless windows keep the indices from being shuffled one by one.
-        count, settings = self._count(), self.settings
+        count, settings = self._count_in(context, epoch, lap), self.settings
         size = self._block_rows * _BLOCKS_IN_A_PART if settings.row_windows and settings.shuffle else max(1, count)
         rows = [*range(0, count, size), count] if count else [0]
         bounds = np.array([row * WHOLE // max(1, count) for row in rows], np.int64)
         order = PartOrder(np.zeros(len(rows) - 1, np.int64), bounds[:-1], bounds[1:], np.diff(rows).astype(np.float64))
-        return order.shuffled(settings.rules.strata, settings.rng(epoch, lap)) if len(order) > 1 else order
+        return order.shuffled(settings.rules, settings.rng(epoch, lap)) if len(order) > 1 else order
 
-    async def _indices(self, context: PassContext, epoch: int, lap: int) -> Any:
-        """The lap's indices. They are made once, since a user's sampler may give others each time it is iterated."""
+    async def _indices(self, context: PassContext, epoch: int, lap: int) -> tuple[Any, Indices | None]:
+        """The lap's indices, and where it matters, a number that tells each from the times that it has come before.
+
+        They are made once, since a user's sampler may give others each time it is iterated.
+        """
         made = self._indices_by_lap.get(context, dict)
         if (epoch, lap) not in made:
             if len(made) >= _REMEMBERED_LAPS:
                 del made[next(iter(made))]
-            made[epoch, lap] = indices = await context.workers.run(self._make_indices, epoch, lap)
+            indices = await context.workers.run(self._make_indices, epoch, lap, self._count_in(context, epoch, lap))
+            made[epoch, lap] = indices, await context.workers.run(self._repeats, indices)
             if context.compare and not lap and not self.traits.sharded:
                 await context.workers.run(self._compare, context, epoch, indices)
         return made[epoch, lap]
 
-    def _make_indices(self, epoch: int, lap: int) -> Any:
-        order, count = self._source.order, self._count()
+    def _make_indices(self, epoch: int, lap: int, count: int) -> Any:
+        order = self._source.order
+        if self.settings.draw:
+            return self.settings.draw(self.settings.rng(epoch, lap))
         if order is None:
             shuffled = self.settings.shuffle and self.traits.shuffles_rows
             return self.settings.rng(epoch, lap).permutation(count) if shuffled else np.arange(count)
@@ -122,6 +141,11 @@ class SequenceReader(SizedReader):
         if len(indices) != count:
             raise ValueError(f"order gave {len(indices)} indices, but its len() is {count}")
         return np.array(indices, np.int64) if set(map(type, indices)) == {int} else indices
+
+    def _repeats(self, indices: Any) -> Indices | None:
+        if not self.settings.draw and (self._source.order is None or not self.settings.seeds_repeats):
+            return None
+        return times_before(indices) if isinstance(indices, np.ndarray) else np.arange(len(indices))
 
     def _compare(self, context: PassContext, epoch: int, indices: Any) -> None:
         """Checks with the other ranks that the same indices are shared out, and stand for the same items."""
@@ -139,18 +163,24 @@ class SequenceReader(SizedReader):
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
     ) -> AsyncGenerator[BlockTask, None]:
-        indices, size = await self._indices(context, epoch, lap), self._block_rows
-        count = len(indices)
+        (indices, repeats), size = await self._indices(context, epoch, lap), self._block_rows
+        count, items = len(indices), len(self._source.items)
         # Fractions are rounded, so the search begins one block early.
         for first in range(max(0, low * count // WHOLE // size * size - size), count, size):
             start, stop = first * WHOLE // count, min(first + size, count) * WHOLE // count
             if start >= high:
                 return
             if stop > low:
-                yield self._loader.task(context, start, stop, indices[first : first + size], lap)
+                if len(self._source.items) < (count if self.traits.consecutive else items):
+                    raise StreamloadError(
+                        f"the wrapped {type(self._source.items).__name__} has lost items during this pass, so its "
+                        "indices stand for other samples now; change it between passes"
+                    )
+                own = slice(first, first + size)
+                yield self._loader.task(context, start, stop, indices[own], lap, 0 if repeats is None else repeats[own])
 
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int:
-        return await self._count_remaining(context, epoch, cursor, [self._count()])
+        return await self._count_remaining(context, epoch, cursor, [self._count_in(context, epoch, 0)])
 
     def close(self) -> None:
         self._loader.close()

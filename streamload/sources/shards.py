@@ -11,6 +11,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.formats.reader import ReadOptions, Shard
+from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.fingerprints import files_digest, sample_files, short_hash
@@ -86,11 +87,22 @@ class ShardReader(SizedReader):
             access=Access.RANDOM,
             effort=Effort.LOW if self._few and source.shards[0].reader.indexed else Effort.MEDIUM,
             consecutive=not source.options.skip,
+            decodes=True,
+            sliced=settings.slices_as_rows and source.shards[0].reader is FlatArrayReader,
             blocks_at_once=settings.most_lanes * 3 // 2 if self._remote else 0,
         )
         super().__init__(settings, traits)
+        stored_bytes = sum(shard.entry.size or 0 for shard in source.shards)
         options = replace(
-            source.options, block_bytes=settings.block_bytes, slices=settings.slices, rules=settings.rules
+            source.options,
+            block_bytes=settings.block_bytes,
+            slices=settings.slices,
+            rules=settings.rules,
+            slices_as_rows=settings.slices_as_rows,
+            split_lines=settings.shuffle
+            and not settings.row_windows
+            and len(source.shards) <= settings.rules.most_split_shards,
+            number_lines=settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes,
         )
         self._catalog = Catalog(source.shards, source.store, options)
         self._blocks = ShardBlocks(self._catalog, settings, self._remote)
@@ -103,7 +115,8 @@ class ShardReader(SizedReader):
         self._lanes = settings.most_lanes
 
     def describe(self, shard: int, row: int) -> str:
-        return f"row {row} of {self._shards[shard].entry.name}"
+        number, name = row if row >= 0 else self._catalog.row_at(shard, ~row), self._shards[shard].entry.name
+        return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = "Give all ranks the same files: each reads its own share. For other files on each, give Ranks(0, 1)"
@@ -111,7 +124,8 @@ class ShardReader(SizedReader):
         terms = {
             "the number of shards": Term(len(self._shards), remedy),
             **{f"the data's {key.replace('_', ' ')}": Term(known[key], remedy) for key in ("shards", "shard_sizes")},
-            "the data's shard contents": Term(known["shard_contents"], remedy),
+            # The same rows may have other bytes, as gzip stores the time.
+            "the data's shard contents": Term(known["shard_contents"], remedy, fatal=False),
         }
         # Ranks that share a block cut it at a fraction. Unless the rows are counted, that needs equal blocks.
         if settings.slices or not self._shards[0].reader.indexed or not settings.keeps_rows:
@@ -132,7 +146,7 @@ class ShardReader(SizedReader):
             order = PartOrder(np.arange(count), np.zeros(count, np.int64), np.full(count, WHOLE), np.ones(count))
             if settings.shuffle and self._shards[0].reader.indexed:
                 self._limit_lanes([await self._catalog.open(context, 0)])
-        return order.shuffled(settings.rules.strata, settings.rng(epoch, lap)) if settings.shuffle else order
+        return order.shuffled(settings.rules, settings.rng(epoch, lap)) if settings.shuffle else order
 
     def _limit_lanes(self, indexes: list[ShardIndex]) -> None:
         """Allows no more lanes than fit in memory, given what the largest unit holds while it is read."""
@@ -211,7 +225,7 @@ class ShardReader(SizedReader):
         index, settings = await self._catalog.open(context, shard), self.settings
         if settings.shuffle and not self._few and not settings.row_windows:
             rng = settings.rng(epoch, lap, shard, 1)
-            index = index.reordered(stratified_order(len(index.units), settings.rules.strata, rng).tolist())
+            index = index.reordered(stratified_order(len(index.units), settings.rules, rng).tolist())
         async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes)) as tasks:
             async for task in tasks:
                 yield task

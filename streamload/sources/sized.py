@@ -68,7 +68,8 @@ class SizedReader(SourceReader):
             rank, world_size = 0, 1
         order = await (self._order_for_shares if world_size > 1 else self._order)(context, epoch, lap)
         whole = [(coordinate(lap, 0), coordinate(lap, len(order)))] if len(order) else []
-        (share,) = equal_shares({lap: order}, whole, world_size, [rank])
+        turn = (rank + lap) % world_size if self.settings.rules.shares_laps_around else rank
+        (share,) = equal_shares({lap: order}, whole, world_size, [turn])
         return self._cursor(rank, world_size, share, lap + 1)
 
     async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:

@@ -58,6 +58,10 @@ class Traits:
     """A block's rows have consecutive numbers, with none left out."""
     shuffles_rows: bool = False
     """With `shuffle=True` it gives single rows in a random order, so its pools need no shuffle."""
+    decodes: bool = False
+    """It makes its values anew each time that they are read, so nobody else holds them."""
+    sliced: bool = False
+    """Its rows are slices of one long sequence, which the sampler must not cut again."""
     blocks_at_once: int = 0
     """How many blocks must be loading at once to keep its processes or connections busy."""
 
@@ -149,6 +153,16 @@ class ReadSettings:
     """Windows run over consecutive rows, so these must stay in their stored order."""
     with_replacement: bool
     """The sampler draws rows with replacement."""
+    seeds_repeats: bool
+    """A random map follows, which must be able to tell a row from the times that it has come before."""
+    needs_row_numbers: bool
+    """A random map or a user's sampler goes by the rows' numbers."""
+    draw: Callable[[np.random.Generator], Indices] | None
+    """If set, it gives the indices of an epoch of a sequence, which the sampler has drawn ahead."""
+    draws: Callable[[], int] | None
+    """How many indices `draw` gives."""
+    slices_as_rows: bool
+    """See `ReadOptions.slices_as_rows`."""
     slices: tuple[int, int] | None
     """See `ReadOptions.slices`."""
     cast_at_once: Callable[[LoadedBlock], None] | None
@@ -211,6 +225,9 @@ class SourceReader(ABC):
             terms["the seed"] = Term(settings.seed, "Give all ranks the same seed: each takes its own share", fatal)
             terms["the epoch"] = Term(epoch, _SAME_EPOCH, fatal)
         return terms
+
+    async def finish(self, context: PassContext, epoch: int) -> None:  # noqa: B027
+        """Tells a source that this rank's epoch has ended before its share has."""
 
     def forget_before(self, at: int) -> None:  # noqa: B027
         """Tells a source that holds blocks for a later pass that none before this coordinate is needed again."""

@@ -37,6 +37,8 @@ class UnsizedReader(SourceReader):
         """The number of the block with which the iterator began."""
         self._next = 0
         """The coordinate of the block that the iterator gives next."""
+        self._given_to: tuple[object, int] = None, 0
+        """The iteration of the latest block that was handed on, and the coordinate after it."""
 
     @abstractmethod
     async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
@@ -44,7 +46,15 @@ class UnsizedReader(SourceReader):
 
     def _first_unseen(self, context: PassContext, epoch: int, at: int) -> int:
         """Where reading must begin so that windows see every block up to a coordinate."""
-        return min(at, self._next)
+        if self.traits.once:
+            return min(at, self._next)
+        # The iterator's own place would not do: a read that was called off may have moved it past what windows saw.
+        iteration, given_to = self._given_to
+        return (
+            given_to
+            if iteration == (context.stopped, epoch, lap_of(at)) and given_to <= at
+            else coordinate(lap_of(at), 0)
+        )
 
     def _snapshot_after(self, at: int) -> Address | None:
         """The iterable's own state after the block at a coordinate, if that is at hand."""
@@ -60,8 +70,9 @@ class UnsizedReader(SourceReader):
         task = self._new_task(context, at, held or HeldItems([], 0))
         task.run = 0 if self.traits.once else epoch, lap_of(at)
         task.begins_shard, task.ends_shard = locate(at)[1] == self._first_block, held is None
+        self._given_to = ((context.stopped, epoch, lap_of(at)) if held else None), at + WHOLE
         if held:
-            task.snapshot, task.window_carries = held.snapshot, held.window_carries
+            task.snapshot, task.window_carries = held.snapshot, held.window_carries if self.traits.once else None
         return task
 
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:

@@ -18,9 +18,14 @@ def _failure(path: str, error: OSError) -> StorageError:
     return kind(f"cannot read {path}: {error.strerror}")
 
 
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
 def entry(path: str) -> Entry:
     try:
-        return Entry(os.path.abspath(path), path, os.stat(path).st_size)
+        status = os.stat(path)
+        return Entry(os.path.abspath(path), path, status.st_size, _version(status))
     except OSError as error:
         raise _failure(path, error) from None
 
@@ -64,7 +69,8 @@ class LocalFile(File):
             status = os.stat(self._path)
         except OSError as error:
             raise _failure(self.name, error) from None
-        self.size, self.version = status.st_size, f"{status.st_size}-{status.st_mtime_ns}"
+        self.size, self.version = status.st_size, _version(status)
+        self.changed_ns = status.st_ctime_ns
         self._status = [status.st_size, *divmod(status.st_mtime_ns, 10**9)]
 
     def read(self, start: int, stop: int) -> Bytes:

@@ -64,11 +64,13 @@ class TransformChain:
         self.reader, self._cast, self._describe = reader, cast, describe
         self.transforms = [each for each in transforms if not each.late]
         settings, by_rank = reader.settings, reader.traits.local_row_numbers
-        mappers = {
-            number: Mapper(each, (settings.seed, number), describe, settings.block_rows, by_rank=by_rank)
-            for number, each in enumerate(sorted(transforms, key=lambda each: each.late))
-            if isinstance(each, Map)
-        }
+        mappers: dict[int, Mapper] = {}
+        for number, each in enumerate(sorted(transforms, key=lambda each: each.late)):
+            if isinstance(each, Map):
+                # Only values that were just decoded belong to one sample alone, and serve one call alone.
+                shared = bool(number) or each.late or not reader.traits.decodes
+                seed = settings.seed, number
+                mappers[number] = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
         self._mappers = {number: mapper for number, mapper in mappers.items() if not mapper.transform.late}
         self.late_mappers = [mapper for mapper in mappers.values() if mapper.transform.late]
         """The chain does not run these. They wait until the sampler has made its plans."""
@@ -79,10 +81,10 @@ class TransformChain:
         """For each sequence of blocks: where its latest block stops, and what that will carry on."""
 
     async def blocks(
-        self, context: PassContext, epoch: int, cursor: Cursor
+        self, context: PassContext, epoch: int, cursor: Cursor, *, counted: bool
     ) -> AsyncGenerator[tuple[SourceRows, Cursor, float], None]:
         """This rank's rows of each block, with the cursor after it and the block's extent."""
-        with context.tasks.prefetch(self._jobs(context, epoch, cursor), self._jobs_ahead(context)) as jobs:
+        with context.tasks.prefetch(self._jobs(context, epoch, cursor, counted), self._jobs_ahead(context)) as jobs:
             async for job, found in jobs:
                 for rows, (task, after) in zip(await job, found, strict=True):
                     if after is not None:
@@ -93,7 +95,7 @@ class TransformChain:
         async with aclosing(self.reader.blocks(context, epoch, Cursor.of_block(address))) as found:
             async for task, after in found:
                 task.own_span = None
-                (rows,) = await self._start_job(context, epoch, [(task, None)], JobSize(1))
+                (rows,) = await self._start_job(context, epoch, [(task, None)], JobSize(1), False)
                 if after is not None:
                     break
         return rows
@@ -112,7 +114,7 @@ class TransformChain:
         return max(context.workers.count + 1, 2 * processes + 1, awaited + 1, traits.blocks_at_once)
 
     async def _jobs(
-        self, context: PassContext, epoch: int, cursor: Cursor
+        self, context: PassContext, epoch: int, cursor: Cursor, counted: bool
     ) -> AsyncGenerator[tuple[asyncio.Task[list[SourceRows]], list[_Found]], None]:
         # A map-style dataset's blocks are one batch each, which may take less time than handing it to a thread.
         traits = self.reader.traits
@@ -122,13 +124,13 @@ class TransformChain:
             async for task, after in blocks:
                 found.append((task, after))
                 if len(found) >= size.size or task.fetch:
-                    yield self._start_job(context, epoch, found, size), found
+                    yield self._start_job(context, epoch, found, size, counted), found
                     found = []
         if found:
-            yield self._start_job(context, epoch, found, size), found
+            yield self._start_job(context, epoch, found, size, counted), found
 
     def _start_job(
-        self, context: PassContext, epoch: int, found: list[_Found], size: JobSize
+        self, context: PassContext, epoch: int, found: list[_Found], size: JobSize, counted: bool
     ) -> asyncio.Task[list[SourceRows]]:
         """The one way in which blocks are run. Those without a cursor are not counted in the stats."""
         carries = [self._link(context, task) for task, _ in found]
@@ -136,7 +138,7 @@ class TransformChain:
         def finish(loads: list[Load]) -> list[SourceRows]:
             start = time.perf_counter()
             rows = [
-                self._finish(context, task, load(), counted=after is not None)
+                self._finish(context, task, load(), counted=counted and after is not None)
                 for (task, after), load in zip(found, loads, strict=True)
             ]
             size.record(len(rows), time.perf_counter() - start)

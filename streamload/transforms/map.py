@@ -62,13 +62,13 @@ class Mapper:
     """A `Map` as one loader runs it: in worker threads, in its own processes, or as async calls.
 
     A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
-    of each row's seed.
+    of each row's seed. With `shared`, others may hold the samples' lists and dicts, so the function gets copies.
     """
 
     def __init__(
-        self, transform: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool
+        self, transform: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool, shared: bool
     ) -> None:
-        self._by_rank = by_rank
+        self._by_rank, self._shared = by_rank, shared
         self.transform, self._seed, self._describe, self._unsplit_rows = transform, seed, describe, unsplit_rows
         self._call_each = partial(call_each, transform.function, transform.skip)
         self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
@@ -110,11 +110,10 @@ class Mapper:
 
     def _arguments(self, context: PassContext, epoch: int, block: Block) -> tuple[list[Any], list[list[int]] | None]:
         """What the function is called with, and the seed for each call if it is a random one."""
+        block = block.with_own_values() if self._shared else block
         if self.transform.batched:
             columns = block.by_field(self._describe).columns or {}
             inputs: list[Any] = [{key: _column_argument(column) for key, column in columns.items()}]
-        elif block.columns is None:  # A function that sets a key must not change the wrapped data.
-            inputs = [sample.copy() if type(sample) is dict else sample for sample in block.to_samples()]
         else:
             inputs = block.to_samples()
         if not self.transform.random:

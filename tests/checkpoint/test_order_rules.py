@@ -73,15 +73,16 @@ def test_a_state_of_version_1_does_so_too(new_release):
     assert ids(second) == epoch(make(), following) != old
 
 
-def test_with_steps_the_rules_change_inside_a_pass(make, new_release):
-    old, loader = epoch(make(), 0), make(steps=45)
+def test_with_steps_the_rules_change_after_the_pass_with_the_next_epoch_of_the_data(make, new_release):
+    old, loader = [epoch(make(), number) for number in (0, 1)], make(steps=45)
     given = ids(loader, 5)
     state = loader.state_dict()
     new_release()
     for steps in (10, 20, None):
         given += ids(loader := make(state, steps=45), steps)
         state = loader.state_dict()
-    assert given + ids(loader, 15) == old + epoch(make(), 1)
+    assert ids(make(state, steps=45)) == (following := ids(loader))
+    assert given + following == old[0] + old[1] + epoch(make(), 2)
 
 
 def test_resharding_keeps_the_rules(make, new_release):

@@ -63,7 +63,9 @@ def test_augmentation_that_is_not_repeatable_is_an_error_only_where_it_changes_t
 
 
 @pytest.mark.parametrize("format", ["arrow", "jsonl", "tar"])
-def test_a_rewritten_shard_of_the_same_size_is_noticed(tmp_path, format):
+def test_a_rewritten_shard_of_the_same_size_is_noticed_by_the_digest_too(tmp_path, format, monkeypatch):
+    monkeypatch.setattr("streamload.sources.shards.sample_files", lambda entries: None)  # As for remote shards.
+
     def make():
         return sl.Loader(sl.read(tmp_path), batch_size=8, shuffle=True)
 

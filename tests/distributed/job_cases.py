@@ -84,7 +84,9 @@ else:
     for name, state in json.loads((folder / "states.json").read_text()).items():
         resized = make(name)
         resized.load_state_dict(state)
-        result[name] = train(resized)
+        repeated = []
+        seen = train(repeated.append(resized.stats().repeated) or batch for batch in resized)
+        result[name] = {"steps": len(seen), "new": seen[: repeated.count(0)]}
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
     result["groups"] = train(make("filter", group=groups[rank % 2]))
 (folder / f"rank-{rank}.json").write_text(json.dumps(result))

@@ -32,5 +32,5 @@ def results(script, world, folder, *arguments):
     """What each rank of a finished job wrote."""
     job = torchrun(script, world, folder, *arguments)
     _, errors = job.communicate()
-    assert job.returncode == 0, errors[-6000:]
+    assert job.returncode == 0, errors[-20_000:]
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(world)]

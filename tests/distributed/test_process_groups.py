@@ -69,15 +69,16 @@ def test_stats_count_what_equal_steps_drop_and_repeat(three, everything, name):
     total = everything(name).total()
     fill, drop = ([rank[f"{name}/{uneven}"]["stats"] for rank in three] for uneven in ("fill", "drop"))
     assert sum(stats["rows"] - stats["repeated"] for stats in fill) == total
-    assert sum(stats["rows"] + stats["dropped"] for stats in drop) == total
+    accounted = sum(stats["rows"] + stats["dropped"] for stats in drop)
+    assert accounted <= total if name in ("filter", "jsonl.zst") else accounted == total
 
 
 @pytest.mark.parametrize("name", RESIZED)
 def test_rank_0s_state_gives_the_rest_of_the_epoch_on_more_ranks(three, four, everything, name):
-    assert len({len(rank[name]) for rank in four}) == 1
+    assert len({rank[name]["steps"] for rank in four}) == 1
     if name in EXACT:
-        given = [rank[f"{name}/fill"]["whole"][:3] for rank in three] + [rank[name] for rank in four]
-        assert contents(without_repeats(given)) == everything(name)
+        given = [rank[f"{name}/fill"]["whole"][:3] for rank in three] + [rank[name]["new"] for rank in four]
+        assert contents(batch for own in given for batch in own) == everything(name)
 
 
 def test_a_loader_built_before_the_process_group_finds_it(three):

@@ -3,8 +3,8 @@
 import codecs
 import json
 import re
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,27 +14,20 @@ import orjson
 
 from streamload.data.columns import MISSING, Array, Column, Indices, Objects
 from streamload.errors import ShardError
+from streamload.formats.compression import may_be_compressed, named_codec
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import BadSamples, check_nesting, too_large
 from streamload.formats.json_values import LONG_INTEGER, parse_exactly
 from streamload.formats.jsonl.columns import parse_regular
 from streamload.formats.jsonl.integers import parse_integers
+from streamload.formats.jsonl.lines import Lines, split_lines
+from streamload.formats.jsonl.stretches import Stretches
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_MOST_COUNTED_FOR_A_MESSAGE = 256_000_000
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-
-
-@dataclass(frozen=True, slots=True)
-class _Lines:
-    """The lines of a chunk that are not blank."""
-
-    text: Array
-    starts: Indices
-    stops: Indices
-    numbers: Indices
-    """The line numbers in the file, from 1 and with blank lines counted."""
 
 
 class JsonlReader(FormatReader):
@@ -46,9 +39,25 @@ class JsonlReader(FormatReader):
         # Parsing takes many times the text's size, and many shards are open at once.
         options = replace(options, block_bytes=min(options.block_bytes, options.rules.largest_json_block))
         self._name, self._options = file.name, options
-        self.units = [whole_stream(file, options)]
+        self._stretches = self._cut_up(file) if options.split_lines and not named_codec(file.name) else None
+        self.units = self._stretches.units if self._stretches else [whole_stream(file, options)]
+
+    def _cut_up(self, file: File) -> Stretches | None:
+        """The stretches of a file that is large enough, and is plain UTF-8 text."""
+        if file.size < 2 * self._options.block_bytes:
+            return None
+        if may_be_compressed(head := bytes(file.read(0, 32))) or head.startswith(_WIDE_MARKS):
+            return None
+        first = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        return Stretches(file, first, self._options.block_bytes, self._options.limits)
+
+    def row_at(self, offset: int, file: File) -> int | None:
+        return self._stretches.row_at(offset, file) if self._stretches else None
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        if self._stretches:
+            yield Chunk(1.0, partial(self._decode_stretch, self._stretches, unit, file))
+            return
         line, row, share = 1, 0, 0.0
         with Content(file, self._options) as content:
             content.fill(4)
@@ -57,9 +66,9 @@ class JsonlReader(FormatReader):
             if bytes(content.peek(3)) == codecs.BOM_UTF8:
                 content.take(3)
             while share < 1:
-                lines, count = _split(content.take(self._whole_lines(content, line)), line)
+                lines, count = split_lines(content.take(self._whole_lines(content, line)), line)
                 share = content.share()
-                yield Chunk(share, partial(self._decode, lines, row))
+                yield Chunk(share, partial(self._decode, lines, np.arange(row, row + len(lines.starts))))
                 line, row = line + count, row + len(lines.starts)
 
     def _whole_lines(self, content: Content, line: int) -> int:
@@ -74,24 +83,39 @@ class JsonlReader(FormatReader):
             stop = content.buffer.find(b"\n", content.start + size)
         return len(content) if stop < 0 else stop + 1 - content.start
 
-    def _decode(self, lines: _Lines, first: int) -> Rows:
-        numbers = np.arange(first, first + len(lines.starts))
+    def _decode_stretch(self, stretches: Stretches, unit: int, file: File) -> Rows:
+        start, lines, _ = stretches.lines(unit, file, 0)
+        numbers = ~(start + lines.starts)
+        if self._options.number_lines:
+            numbers = stretches.before(unit, file)[1] + np.arange(len(numbers))
+
+        def where(row: int) -> str:
+            if start > _MOST_COUNTED_FOR_A_MESSAGE:
+                return f"the line at byte {start + lines.starts[row]:,}"
+            return f"line {stretches.before(unit, file)[0] + lines.numbers[row]}"
+
+        return self._decode(lines, numbers, where)
+
+    def _decode(self, lines: Lines, numbers: Indices, where: Callable[[int], str] | None = None) -> Rows:
+        """`where` names the line of a row, if the lines' own numbers do not."""
         if not len(numbers):
             return Rows({}, numbers)
         oversized = lines.stops - lines.starts > int(self._options.limits.sample)
         if not oversized.any() and (columns := self._regular(lines)):
             return Rows(columns, numbers)
         bad = BadSamples(self._name, self._options)
-        return bad.without(self._columns(self._samples(lines, oversized, bad)), numbers)
+        return bad.without(self._columns(self._samples(lines, oversized, bad, where)), numbers)
 
-    def _regular(self, lines: _Lines) -> dict[str, Column] | None:
+    def _regular(self, lines: Lines) -> dict[str, Column] | None:
         """The columns from one of the parsers that take many lines at once, or None if both decline."""
         asked = self._options.columns
         if self._options.limits.nesting > 1 and (columns := parse_integers(lines.text, lines.starts, lines.stops)):
             return columns if asked is None else {name: columns[name] for name in asked if name in columns}
         return parse_regular(lines.text, lines.starts, lines.stops, self._options)
 
-    def _samples(self, lines: _Lines, oversized: Array, bad: BadSamples) -> list[dict[str, Any]]:
+    def _samples(
+        self, lines: Lines, oversized: Array, bad: BadSamples, where: Callable[[int], str] | None
+    ) -> list[dict[str, Any]]:
         """Parses the lines one by one. A bad line is reported, and gives an empty sample."""
         text, limits = lines.text.data, self._options.limits
         unusual = oversized | _unusual(lines, limits.nesting)
@@ -105,9 +129,8 @@ class JsonlReader(FormatReader):
                 try:
                     sample = self._sample(text[start:stop])
                 except ValueError as error:
-                    bad.report(
-                        len(samples), f"line {lines.numbers[len(samples)]}", f"{error}{_advice(text[start:stop])}"
-                    )
+                    line = where(len(samples)) if where else f"line {lines.numbers[len(samples)]}"
+                    bad.report(len(samples), line, f"{error}{_advice(text[start:stop])}")
                     sample = {}
             samples.append(sample)
         return samples
@@ -144,21 +167,7 @@ def _advice(line: memoryview) -> str:
     return ". Its lines seem to end in carriage returns alone; they need newlines" if b"}\r{" in start else ""
 
 
-def _split(data: memoryview, first: int) -> tuple[_Lines, int]:
-    """The lines that are not blank, and the count of all."""
-    text = np.frombuffer(data, np.uint8)
-    stops = np.flatnonzero(text == ord("\n"))
-    if len(text) and text[-1] != ord("\n"):
-        stops = np.append(stops, len(text))
-    starts = np.append(0, stops + 1)[:-1]
-    filled = stops - starts > (text[starts] == ord("\r"))
-    for line in np.flatnonzero(filled & (text[starts] <= ord(" "))).tolist():
-        filled[line] = bool(bytes(data[starts[line] : stops[line]]).strip(b" \t\r"))
-    kept = np.flatnonzero(filled)
-    return _Lines(text, starts[kept], stops[kept], first + kept), len(stops)
-
-
-def _unusual(lines: _Lines, nesting: int) -> Array:
+def _unusual(lines: Lines, nesting: int) -> Array:
     """Which lines may be nested too deeply, or hold an integer that orjson would round."""
     text = lines.text
     openers = np.flatnonzero(text | 0x20 == ord("{"))  # "[" differs in this bit alone

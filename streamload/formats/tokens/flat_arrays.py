@@ -65,6 +65,7 @@ class FlatArrayReader(FormatReader):
         self._sequence = len(header.shape) == 1 and is_numeric(header.dtype)
         self._entry_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
         length = header.shape[0]
+        self._row_length = options.slices[0] if options.slices and options.slices_as_rows else None
         self.sequence_length = length if self._sequence else None
         if self._sequence:
             self._spans = _slices(length, self._entry_bytes, options)
@@ -82,7 +83,12 @@ class FlatArrayReader(FormatReader):
 
     def _unit(self, start: int, stop: int) -> Unit:
         ranges = () if self._header.fortran else self._ranges(start, stop)
-        return Unit(1 if self._sequence else stop - start, (stop - start) * self._entry_bytes, ranges, single=True)
+        rows = len(self._row_starts(start, stop)) if self._sequence else stop - start
+        return Unit(rows, (stop - start) * self._entry_bytes, ranges, single=True)
+
+    def _row_starts(self, start: int, stop: int) -> range:
+        """Where the rows begin that a stretch of the one sequence is cut into."""
+        return range(start, stop, self._row_length or stop - start)
 
     def _ranges(self, start: int, stop: int) -> list[Range]:
         header, item = self._header, self._header.dtype.itemsize
@@ -100,8 +106,10 @@ class FlatArrayReader(FormatReader):
         values = np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), header.dtype)
         values = values.reshape((stop - start, *header.shape[1:]), order="F" if header.fortran else "C")
         if self._sequence:
-            tokens = Ragged.from_offsets(native(values), np.array([0, len(values)]))
-            return Rows(dict.fromkeys(self._names, tokens), np.array([unit]))
+            starts = np.array(self._row_starts(start, stop))
+            tokens = Ragged.from_offsets(native(values), np.append(starts, stop) - start)
+            numbers = starts // self._row_length if self._row_length else np.array([unit])
+            return Rows(dict.fromkeys(self._names, tokens), numbers)
         with as_damage(file.name):
             columns = {name: _column(values[name] if header.dtype.names else values) for name in self._names}
         return Rows(columns, np.arange(start, stop))

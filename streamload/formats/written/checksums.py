@@ -89,11 +89,16 @@ class CheckedReader(FormatReader):
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         with closing(self._reader.chunks(unit, self._checked(file))) as chunks:
             for chunk in chunks:
-                yield Chunk(chunk.end, partial(self._decode, chunk))
+                yield Chunk(
+                    chunk.end, partial(self._decode, chunk, is_last=chunk.end == 1 and unit == len(self.units) - 1)
+                )
 
-    def _decode(self, chunk: Chunk) -> Rows:
+    def row_at(self, offset: int, file: File) -> int | None:
+        return self._reader.row_at(offset, self._checked(file))
+
+    def _decode(self, chunk: Chunk, *, is_last: bool) -> Rows:
         rows = chunk.decode()
-        if chunk.end == 1 and not self.indexed and len(rows.numbers) and not rows.skipped:
+        if is_last and not self.indexed and len(rows.numbers) and rows.numbers[-1] >= 0 and not rows.skipped:
             self._check_rows(int(rows.numbers[-1]) + 1)
         with as_damage(self._name, AttributeError):
             for name in self._types.keys() & rows.columns.keys():

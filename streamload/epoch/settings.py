@@ -1,0 +1,90 @@
+"""Works out how each source is to be read, from the loader's arguments, its sampler and the order rules."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from streamload.data.columns import Indices
+from streamload.data.order_rules import OrderRules
+from streamload.epoch.config import Config
+from streamload.samplers.balanced import BalancedSampler
+from streamload.sources.sequence import SequenceSource
+from streamload.sources.source import LoadedBlock, ReadSettings
+from streamload.transforms.chain import Transform
+from streamload.transforms.map import Map
+from streamload.transforms.weigh import Weigh
+from streamload.transforms.windows import Windows
+
+
+def _drawing_ahead(config: Config, rules: OrderRules) -> BalancedSampler | None:
+    """The sampler, if it can draw a whole epoch's indices before any item is loaded."""
+    sampler, branch = config.sampler, config.data.branches[0]
+    if not (rules.balances_whole and isinstance(sampler, BalancedSampler) and sampler.can_draw_ahead()):
+        return None
+    plain = isinstance(branch.source, SequenceSource) and branch.source.order is None
+    return sampler if plain and all(each.keeps_rows or each.late for each in branch.transforms) else None
+
+
+def run_transforms(config: Config, rules: OrderRules, index: int) -> list[Transform]:
+    """A source's transforms. Before draws from a pool, the last random maps become late, to run for each draw."""
+    transforms = list(config.data.branches[index].transforms)
+    if not (rules.seeds_repeats and config.sampler.needs().replacement) or config.data.is_mix:
+        return transforms
+    if _drawing_ahead(config, rules):
+        return transforms
+    first = len(transforms)
+    for number, transform in reversed(list(enumerate(transforms))):
+        if not (isinstance(transform, Map) and (transform.late or transform.keeps_rows)):
+            break
+        first = number if transform.random else first
+    return [*transforms[:first], *(replace(each, late=True) for each in transforms[first:] if isinstance(each, Map))]
+
+
+def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
+    """How the source with this number is to be cut into blocks."""
+    sources = len(config.data.branches)
+    every, needs = run_transforms(config, rules, index), config.sampler.needs()
+    early, random = (
+        [each for each in every if not each.late],
+        any(isinstance(each, Map) and each.random for each in every),
+    )
+    transforms = [each for each in early if not isinstance(each, Weigh)]
+    maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
+    slices, slices_as_rows = None, False
+    if transforms and isinstance(first := transforms[0], Windows) and first.along:
+        slices = first.stride, max(0, first.span - first.stride)
+    elif not transforms and needs.splits_at:
+        slices = needs.splits_at, 0
+        slices_as_rows = rules.packs_slices_whole and (config.shuffle or config.data.is_mix)
+    drawing, sharded = _drawing_ahead(config, rules), config.data.branches[index].source.sharded
+
+    def draws() -> int:
+        assert drawing
+        return drawing.count_ahead(config.ranks.team().world_size if sharded else 1)
+
+    def draw(rng: np.random.Generator) -> Indices:
+        assert drawing
+        return drawing.draw_ahead(draws(), rng)
+
+    return ReadSettings(
+        index=index,
+        seed=config.seed,
+        shuffle=config.shuffle,
+        rules=rules,
+        pool_bytes=config.pool_bytes,
+        block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
+        block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
+        most_lanes=max(4, rules.strata // sources),
+        transformed=bool(transforms),
+        keeps_rows=all(each.keeps_rows for each in transforms),
+        with_replacement=needs.replacement,
+        seeds_repeats=rules.seeds_repeats and random,
+        needs_row_numbers=random or needs.measures is None,
+        draw=draw if drawing else None,
+        draws=draws if drawing else None,
+        slices_as_rows=slices_as_rows,
+        row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
+        slices=slices,
+        cast_at_once=None if early else cast,
+    )

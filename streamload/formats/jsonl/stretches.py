@@ -1,0 +1,66 @@
+"""Cuts an uncompressed JSON Lines file into stretches that can be read in any order.
+
+A line belongs to the stretch in which its first byte lies. Its number is known only by counting the lines before it.
+"""
+
+import threading
+from bisect import bisect_right
+
+from streamload.errors import ShardError
+from streamload.formats.damage import too_large
+from streamload.formats.jsonl.lines import Lines, split_lines
+from streamload.formats.reader import Limits, Unit
+from streamload.storage.file import Bytes, File
+
+_MOST_STRETCHES = 1 << 17
+_MOST_OVERHANG = 1 << 14
+"""So many bytes past a stretch are read with it, in the hope that its last line ends there."""
+
+
+class Stretches:
+    """The stretches of one file, each of about `size` bytes. The text begins at `first`, after any byte order mark."""
+
+    def __init__(self, file: File, first: int, size: int, limits: Limits) -> None:
+        size = max(size, file.size // _MOST_STRETCHES)
+        self._bounds, self._limits = [*range(first, max(first + 1, file.size - size // 2), size), file.size], limits
+        overhang = min(_MOST_OVERHANG, size // 8)
+        self.units = [
+            Unit(None, stop - start, [(max(first, start - 1), min(file.size, stop + overhang))], single=True)
+            for start, stop in zip(self._bounds, self._bounds[1:], strict=False)
+        ]
+        self._counted = [(1, 0)]
+        """The number of the first line and of the first row of each stretch, as far as they were counted."""
+        self._counting = threading.Lock()
+
+    def read(self, unit: int, file: File) -> tuple[int, Bytes]:
+        """Where the stretch's first line begins, and the text of its lines."""
+        (low, high), stop = self.units[unit].ranges[0], self._bounds[unit + 1]
+        text = bytes(file.read(low, high))
+        first = text.find(b"\n", 0, stop - 1 - low) + 1 if unit else 0
+        if unit and not first:  # The whole stretch lies inside one line.
+            return stop, b""
+        while (last := text.find(b"\n", stop - 1 - low)) < 0 and low + len(text) < file.size:
+            if low + len(text) - stop > int(self._limits.sample):
+                raise ShardError(f"{file.name}, the line around byte {stop:,}: {too_large(self._limits)}")
+            text += file.read(low + len(text), low + 2 * len(text))
+        return low + first, memoryview(text)[first : len(text) if last < 0 else last + 1]
+
+    def lines(self, unit: int, file: File, first_line: int) -> tuple[int, Lines, int]:
+        """Where the stretch's first line begins, its lines that are not blank, and the count of all."""
+        start, text = self.read(unit, file)
+        return start, *split_lines(memoryview(text), first_line)
+
+    def before(self, unit: int, file: File) -> tuple[int, int]:
+        """The numbers of a stretch's first line and first row. It reads all of the file before it, once."""
+        with self._counting:
+            while len(self._counted) <= unit:
+                line, row = self._counted[-1]
+                _, lines, count = self.lines(len(self._counted) - 1, file, line)
+                self._counted.append((line + count, row + len(lines.starts)))
+        return self._counted[unit]
+
+    def row_at(self, offset: int, file: File) -> int:
+        """The number of the row that begins at this byte."""
+        unit = bisect_right(self._bounds, offset) - 1
+        start, lines, _ = self.lines(unit, file, 0)
+        return self.before(unit, file)[1] + int((start + lines.starts < offset).sum())
