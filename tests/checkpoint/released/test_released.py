@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
@@ -39,7 +40,15 @@ def unpacked(tmp_path_factory):
 
 
 def restore(unpacked, release, name):
-    return summary(CASES[name].rest(unpacked / release, RELEASES[release][name]["states"]))
+    case, folder, states = CASES[name], unpacked / release, RELEASES[release][name]["states"]
+    if case.passes == 1:
+        return summary(case.rest(folder, states))
+    # Later passes take the newest order rules, so the reference holds for them only where there are no newer ones.
+    restored_pass = dataclasses.replace(case, passes=1)
+    today = summary(restored_pass.rest(folder, states))
+    with patch.dict(order_rules.VERSIONS, {1: order_rules.VERSIONS[1]}, clear=True):
+        assert today == summary(restored_pass.rest(folder, states))
+        return summary(case.rest(folder, states))
 
 
 # Two tests look at each restore, and one run serves both.
