@@ -7,6 +7,7 @@ import tarfile
 import threading
 import time
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -38,7 +39,7 @@ def write(folder, rows, format="parquet", shards=3, group=16):
                 writer.write_table(table, group)
             continue
         data = _tar(part) if format.startswith("tar") else "".join(json.dumps(row) + "\n" for row in part).encode()
-        compress = {".zst": zstandard.compress, ".gz": gzip.compress}.get(path.suffix, bytes)
+        compress = {".zst": zstandard.compress, ".gz": partial(gzip.compress, mtime=0)}.get(path.suffix, bytes)
         path.write_bytes(compress(data))
     return folder
 

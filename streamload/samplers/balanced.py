@@ -22,7 +22,7 @@ from streamload.sources.fingerprints import short_hash
 _POOLS_BEFORE_A_WARNING = 8
 _TOLERANCE = 0.1
 """A group's share may miss what was asked by this much of it."""
-_REMEDY = "Give a larger pool=, shuffle=True, or for a wrapped sequence by= an array of ids"
+_REMEDY = "Each pool needs every group: shuffle, give a larger pool=, or give by= a wrapped sequence's ids"
 
 
 class BalancedSampler(Sampler):
@@ -52,8 +52,8 @@ class BalancedSampler(Sampler):
         self.samples = arguments.optional_integer("samples", samples)
         self.last_batch = check_last_batch(last_batch)
         self.weights = None
-        if weights is not None:
-            pairs = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
+        if weights is not None:  # A pandas Series is no Mapping, but its index holds the keys too.
+            pairs = weights.items() if hasattr(weights, "items") else enumerate(weights)
             self.weights = {key: arguments.number("a weight", weight, allow_zero=True) for key, weight in pairs}
             if not any(self.weights.values()):
                 raise ValueError("weights needs one above zero")
@@ -171,11 +171,10 @@ class _ReachedShares:
             self._warned = True
             worst = sorted(misses, key=lambda key: (-misses[key], reached[key]))[:4]
             shares = (f"{key!r} gets {reached[key]:.1%} where {weights[key] / total:.1%} was asked" for key in worst)
-            warnings.warn(
-                f"BalancedSampler draws within each pool, and not every pool has every group: so far, "
-                f"{'; '.join(shares)}. {_REMEDY}",
-                stacklevel=1,
-            )
+            message = f"BalancedSampler misses its weights: so far, {'; '.join(shares)}"
+            if absent := [key for key in worst if not reached[key]]:
+                message += f". No row of the group {absent[0]!r} was met; if there is none, give it the weight 0"
+            warnings.warn(f"{message}. {_REMEDY}", stacklevel=1)
 
 
 def _judge(first: Any, own: Any) -> Exception:

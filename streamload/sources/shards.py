@@ -119,7 +119,10 @@ class ShardReader(SizedReader):
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
-        remedy = "Give all ranks the same files: each reads its own share. For other files on each, give Ranks(0, 1)"
+        remedy = (
+            "Give all ranks the same files: each reads its own share. If they must have other files, give Ranks(0, 1), "
+            "and steps= to keep them in step"
+        )
         settings, known = self.settings, self._source.outline
         terms = {
             "the number of shards": Term(len(self._shards), remedy),

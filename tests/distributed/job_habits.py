@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import RandomSampler, Subset, WeightedRandomSampler
+from torch.utils.data import RandomSampler, Subset, TensorDataset, WeightedRandomSampler
 
 import streamload as sl
 from tests.support import write
@@ -102,6 +102,8 @@ HABITS = {
     "own subset": lambda: make(Subset(Items(), range(rank, 1000, 2))),
     #
     "own iterable": lambda: make(Again(lambda: ROWS[rank::2])),
+    "own length": lambda: make(Again(lambda: ROWS[: 1000 - 50 * rank])),
+    "own tensors": lambda: make(sl.wrap(TensorDataset(torch.arange(1000)[rank::2])).map(lambda row: {"id": row[0]})),
     "own list": lambda: make(ROWS[rank::2]),
     "own draws": lambda: make(sl.wrap(Items(), order=own_draws())),
     "own draws, no length": lambda: make(sl.wrap(Items(), order=Again(own_draws))),

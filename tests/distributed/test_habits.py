@@ -38,6 +38,8 @@ ERRORS = {
 }
 WARNINGS = {
     "own iterable": "sharded=True",
+    "own length": "items from the wrapped Again",
+    "own tensors": "sharded=True",
     "own list": "sharded=True",
     "own draws": "other indices in order=",
     "own draws, no length": "other indices in order=",

@@ -115,3 +115,12 @@ def test_a_users_sampler_makes_no_more_draws_than_it_asked_for():
                 yield sl.Plan(rows)
 
     assert sum(len(batch["id"]) for batch in sl.Loader(ROWS, sampler=Draws(), pool=20_000)) == 400
+
+
+def test_weights_with_an_index_go_by_it_as_a_pandas_series_does():
+    class Series:
+        def items(self):
+            return [(1, 3), (0, 1)]
+
+    (batch,) = sl.Loader(ROWS, sampler=sl.BalancedSampler("label", 6000, weights=Series()))
+    assert 0.72 < batch["label"].float().mean() < 0.78
