@@ -48,6 +48,8 @@ STORED = [
     ("WebDataset, tar.zst", "webdataset", "tar.zst", PROCESSES),
 ]
 ITEMS = [
+    ("streamload", "streamload_items", "default", [1]),
+    ("streamload.DataLoader", "dataloader_items", "streamload", PROCESSES),
     ("streamload, threads", "streamload_items", "", THREADS),
     ("streamload, processes", "streamload_items", "processes", [CORES]),
     ("DataLoader", "dataloader_items", "", PROCESSES),

@@ -175,14 +175,16 @@ def streamload_items(job, workers, variant):
 
     dataset, collate = _items(job)
     data = sl.wrap(dataset, processes=workers if variant == "processes" else 0)
-    return sl.Loader(data, batch_size=job.batch_size, shuffle=True, collate=collate, workers=workers)
+    threads = None if variant == "default" else workers
+    return sl.Loader(data, batch_size=job.batch_size, shuffle=True, collate=collate, workers=threads)
 
 
-def dataloader_items(job, workers, _):
+def dataloader_items(job, workers, variant):
+    kind = DataLoader
+    if variant == "streamload":
+        from streamload import DataLoader as kind
     dataset, collate = _items(job)
-    return DataLoader(
-        dataset, job.batch_size, True, collate_fn=collate, num_workers=workers, persistent_workers=workers > 0
-    )
+    return kind(dataset, job.batch_size, True, collate_fn=collate, num_workers=workers, persistent_workers=workers > 0)
 
 
 def _tokenizing(result):

@@ -5,6 +5,7 @@ from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import List, Stack
 from streamload.dataset import Dataset, mix, read, wrap
 from streamload.distributed.ranks import Ranks
+from streamload.dropin.dataloader import DataLoader
 from streamload.errors import (
     FieldError,
     LoaderTimeoutError,
@@ -39,6 +40,7 @@ __all__ = [
     "Cache",
     "Collate",
     "Concat",
+    "DataLoader",
     "Dataset",
     "FieldError",
     "GroupSampler",

@@ -14,7 +14,7 @@ import torch
 from streamload import arguments
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collator import Collator
-from streamload.collate.rules import check_dtype
+from streamload.collate.rules import check_floating
 from streamload.dataset import as_dataset
 from streamload.distributed.ranks import Ranks
 from streamload.epoch.config import Config
@@ -24,7 +24,7 @@ from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
 from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
-from streamload.transfer.delivery import check_device
+from streamload.transfer.routes import check_device
 from streamload.transforms.map import Map
 
 
@@ -52,7 +52,8 @@ class Loader:
         device: Where tensors go: a torch device, or `"auto"`.
         dtype: The dtype of floating fields. A finite value that would become infinite is an error.
         pin_memory: Give pinned host tensors, where there is a GPU. A CUDA `device` pins anyway.
-        workers: Threads that decode and collate. By default, this rank's share of the cores, from 2 to 8.
+        workers: Threads that decode and collate. By default, this rank's share of the cores, from 2 to 8. If
+            it is given, they also index a wrapped dataset side by side.
         prefetch: Batches made ahead; by default, some MB for each worker. With 0, a live source is read on demand.
         ranks: This process's share of the data. By default from torch.distributed.
         steps: Every pass has exactly this many batches, and the next goes on from there, through any epochs.
@@ -87,8 +88,7 @@ class Loader:
             )
         elif batch_size is not None:
             raise ValueError("give batch_size or a sampler, not both")
-        if check_dtype(dtype) is not None and not (dtype and dtype.is_floating_point):
-            raise ValueError(f"dtype is for floating fields, so it cannot be {dtype}; a rule's own dtype can")
+        check_floating(dtype)
         if not isinstance(ranks, Ranks | None):
             raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
         if not isinstance(sampler.needs(), Needs):
@@ -98,6 +98,8 @@ class Loader:
                 f"{type(sampler).__name__}.samples is the number of draws in an epoch; rename your attribute"
             )
         dataset = sampler.prepare(as_dataset(data))
+        if not batched_items and any(getattr(branch.source, "grouped", False) for branch in dataset.branches):
+            raise ValueError("wrap(batches=) makes the batches, so give the loader neither batch_size nor a sampler")
         transforms = [each for branch in dataset.branches for each in branch.transforms]
         random = any(isinstance(each, Map) and each.random for each in transforms)
         late = any(each.late for each in transforms) or (random and sampler.needs().replacement)
@@ -112,6 +114,7 @@ class Loader:
             dtype=dtype,
             pin_memory=arguments.flag("pin_memory", pin_memory),
             workers=arguments.optional_integer("workers", workers) or _default_workers(),
+            workers_given=workers is not None,
             prefetch=arguments.optional_integer("prefetch", prefetch, 0),
             ranks=ranks or Ranks(),
             steps=arguments.optional_integer("steps", steps),
@@ -150,6 +153,17 @@ class Loader:
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def ranks(self) -> Ranks:
+        """This process's share of the data. A trainer may set it, which ends the pass and keeps the place."""
+        return self._own.config.ranks
+
+    @ranks.setter
+    def ranks(self, ranks: Ranks) -> None:
+        if not isinstance(ranks, Ranks):
+            raise TypeError(f"ranks must be a Ranks, not {ranks!r}")
+        self._engine.set_ranks(ranks)
 
     @property
     def epoch(self) -> int:

@@ -114,6 +114,10 @@ class Counters:
         """A context whose time counts as that stage's."""
         return _Stopwatch(self, stage)
 
+    def add_seconds(self, seconds: float) -> None:
+        """Counts time inside a pass, for a loader that does not learn when one is left."""
+        self._seconds += seconds
+
     def start_pass(self) -> None:
         self.end_pass()
         self._started = time.perf_counter()

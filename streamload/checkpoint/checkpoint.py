@@ -29,6 +29,8 @@ class Checkpoint:
     """Each known rank's step and position. For a rank without a position, the number is 1 if it has finished."""
     rules: tuple[tuple[int, int], ...] = field(default_factory=lambda: ((0, order_rules.newest_version()),))
     """Pairs of an epoch of the data and the version of the order rules that holds from that epoch on."""
+    carried: tuple[str | None, ...] = ()
+    """Each source's `SourceReader.carried`, when the pass began."""
     restored: bool = False
     """It comes from a saved state. This is not stored."""
 

@@ -36,6 +36,7 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
         "in_step": checkpoint.in_step,
         "resharded": checkpoint.resharded,
         "taken": checkpoint.taken,
+        "carried": checkpoint.carried,
         "rules": [{"from_epoch": epoch, "version": version} for epoch, version in checkpoint.rules],
         "ranks": [
             {"rank": rank, "step": step, "position": position and dump_position(position)}
@@ -53,6 +54,7 @@ def load_checkpoint(record: Record) -> Checkpoint:
         in_step=record["in_step"],
         resharded=record["resharded"],
         taken=record["taken"],
+        carried=tuple(record.get("carried", ())),
         rules=tuple((each["from_epoch"], each["version"]) for each in record["rules"]),
         ranks={
             each["rank"]: (each["step"], each["position"] and load_position(each["position"]))

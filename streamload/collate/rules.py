@@ -77,6 +77,13 @@ class Rule(ABC):
         """Checks the pool's values, once for all its batches."""
 
 
+def check_floating(dtype: torch.dtype | None) -> torch.dtype | None:
+    """Checks a loader's `dtype=`."""
+    if check_dtype(dtype) is not None and not (dtype and dtype.is_floating_point):
+        raise ValueError(f"dtype is for floating fields, so it cannot be {dtype}; a rule's own dtype can")
+    return dtype
+
+
 def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is None:
         return None

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import torch
+
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
 from streamload.concurrency.workers import Workers
@@ -34,6 +36,8 @@ class PassContext:
     """Set once the pass is ending. Long loops in worker threads check it."""
     caller: CallerLoop | None
     """The event loop on which the caller runs `async for`, if it does."""
+    gpu: torch.device | None = None
+    """The GPU that is current where a user's code runs."""
     rank: int = 0
     world_size: int = 1
     compare: Callable[[str, int, Any, Judge], None] | None = None
@@ -45,7 +49,7 @@ class PassContext:
 
     def own_thread(self, name: str) -> Workers:
         """A new single thread, for calls that must keep their order or stay on one thread."""
-        self.own_threads.append(Workers(1, name))
+        self.own_threads.append(Workers(1, name, gpu=self.gpu))
         return self.own_threads[-1]
 
 

@@ -13,38 +13,48 @@ import cloudpickle
 from streamload.concurrency import worker_main
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.errors import WorkerError
+from streamload.stats import log
 
 cloudpickle.register_pickle_by_value(worker_main)
 
 
 class Processes:
-    """Worker processes that run one function. They serve later passes too, since starting one can take seconds."""
+    """Worker processes that run one function. They serve later passes too, since starting one can take seconds.
+
+    In each epoch they get the function anew if it has changed, as a dataset does by `set_epoch`.
+    """
 
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
         self._executor: Any = None
-        self._submitted: list[Future[tuple[bytes, float]]] = []
+        self._submitted: list[Future[Any]] = []
+        self._pickled_work, self._version = b"", 0
+        self._pickled_for = threading.Event(), 0
+        """The pass, by its `stopped` event, and the epoch."""
         self._lock = threading.Lock()
         self._cleanup_registered: PerPass[object] = PerPass()
 
-    async def call(self, context: PassContext, stage: str, *args: Any) -> Any:
+    async def call(self, context: PassContext, epoch: int, stage: str, *args: Any) -> Any:
         """Calls the function in one of the processes, and counts its time as that stage's."""
         import loky
 
         self._cleanup_registered.get(context, lambda: context.cleanup.callback(self._end_pass))
         try:
-            submitted = await context.workers.run(self._submit, context, args)
-            # Cancelling loky's future would race with its own shutdown.
-            pickled, seconds = await asyncio.shield(asyncio.wrap_future(submitted))
+            for with_work in (False, True):
+                submitted = await context.workers.run(self._submit, context, epoch, args, with_work)
+                # Cancelling loky's future would race with its own shutdown.
+                if outcome := await asyncio.shield(asyncio.wrap_future(submitted)):
+                    break
         except loky.BrokenProcessPool as error:
             raise WorkerError(f"a worker process of {stage} died, perhaps killed for lack of memory") from error
+        pickled, seconds = outcome
         context.counters.spend(stage, seconds)
         result, failure = await context.workers.run(pickle.loads, pickled)
         if failure:
             raise failure
         return result
 
-    def _submit(self, context: PassContext, args: tuple[Any, ...]) -> "Future[tuple[bytes, float]]":
+    def _submit(self, context: PassContext, epoch: int, args: tuple[Any, ...], with_work: bool) -> "Future[Any]":
         import loky
 
         pickled = cloudpickle.dumps(args)
@@ -53,19 +63,32 @@ class Processes:
                 raise InterruptedError
             if self._executor is None:
                 try:
-                    work = cloudpickle.dumps(self._work)
+                    self._pickled_work, self._version = cloudpickle.dumps(self._work), 0
                 except Exception as error:
                     error.add_note("With processes=, the function or dataset and all it refers to must be picklable.")
                     raise
+                self._pickled_for = context.stopped, epoch
                 self._executor = loky.ProcessPoolExecutor(
                     self._count,
                     initializer=_ByValue(worker_main.prepare_process),
-                    initargs=(os.getpid(), work),
+                    initargs=(os.getpid(), self._pickled_work),
                     env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
                 )
-            submitted: Future[tuple[bytes, float]] = self._executor.submit(_DO_WORK, pickled)
+            elif self._pickled_for[0] is not context.stopped or self._pickled_for[1] < epoch:
+                self._pickled_for = context.stopped, epoch
+                self._pickle_again()
+            work = self._pickled_work if with_work else None
+            submitted: Future[Any] = self._executor.submit(_DO_WORK, pickled, self._version, work)
             self._submitted = [*(each for each in self._submitted if not each.done()), submitted]
             return submitted
+
+    def _pickle_again(self) -> None:
+        try:
+            work = cloudpickle.dumps(self._work)
+        except Exception as error:  # The main process may have opened a file in it since.
+            log.warning("the worker processes keep their old copy of a function or dataset, since now %s", error)
+        else:
+            self._pickled_work, self._version = work, self._version + (work != self._pickled_work)
 
     def _end_pass(self) -> None:
         """Work that a pass leaves behind cannot be called off, and would hold up the next pass or the exit."""

@@ -45,8 +45,10 @@ def call_each(
     return results, errors
 
 
-def load_items(items: Any, keys: Sequence[Any], stopped: Callable[[], bool] = bool) -> list[Any]:
-    """Indexes a map-style dataset with each key, or with all at once if it has `__getitems__`."""
+def load_items(
+    items: Any, keys: Sequence[Any], stopped: Callable[[], bool] = bool, check: Callable[[Any], Any] | None = None
+) -> list[Any]:
+    """Indexes a map-style dataset with each key, or with all at once if it has `__getitems__`. `check` sees each."""
     key: Any = None
     try:
         if callable(getattr(items, "__getitems__", None)):
@@ -59,7 +61,7 @@ def load_items(items: Any, keys: Sequence[Any], stopped: Callable[[], bool] = bo
         for key in keys:
             if stopped():
                 raise InterruptedError
-            samples.append(items[key])
+            samples.append(items[key] if check is None else check(items[key]))
     except Exception as error:
         error.add_note(f"while loading item {key} of the wrapped {type(items).__name__}")
         raise
@@ -101,13 +103,18 @@ def prepare_process(parent: int, pickled_work: bytes) -> None:
     """Runs first in each worker process, and installs the function that `do_work` calls."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    work = cache(lambda: pickle.loads(pickled_work))
+    held: dict[int, Callable[[], Any]] = {0: cache(lambda: pickle.loads(pickled_work))}
 
-    def call(pickled_args: bytes) -> tuple[bytes, float]:
+    def call(pickled_args: bytes, version: int, new_work: bytes | None) -> tuple[bytes, float] | None:
+        if version > max(held):
+            if new_work is None:
+                return None
+            held.clear()
+            held[version] = cache(lambda: pickle.loads(new_work))
         start, buffer = time.perf_counter(), io.BytesIO()
         outcome: tuple[Any, Exception | None]
         try:
-            outcome = work()(*pickle.loads(pickled_args)), None
+            outcome = held[max(held)]()(*pickle.loads(pickled_args)), None
         except Exception as error:
             outcome = None, error
         _ResultPickler(buffer, protocol=5).dump(outcome)
@@ -117,6 +124,6 @@ def prepare_process(parent: int, pickled_work: bytes) -> None:
     sys.modules["streamload_worker"] = SimpleNamespace(call=call)  # type: ignore[assignment]
 
 
-def do_work(pickled_args: bytes) -> Any:
-    """The pickled result and error, and the seconds they took."""
-    return sys.modules["streamload_worker"].call(pickled_args)
+def do_work(pickled_args: bytes, version: int, new_work: bytes | None) -> Any:
+    """The pickled result and error, and the seconds they took. None if it lacks this version of the function."""
+    return sys.modules["streamload_worker"].call(pickled_args, version, new_work)

@@ -48,6 +48,12 @@ def _use_one_core() -> None:
     _openmp().limit(limits=1)
 
 
+def use_gpu(gpu: torch.device | None) -> None:
+    """Makes a GPU current on this thread, which would else have GPU 0 whatever its rank."""
+    if gpu is not None and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.set_device(gpu)
+
+
 def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
     if future.done():
         return
@@ -60,8 +66,10 @@ def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | Non
 class Workers:
     """Daemon threads, started as needed. Unlike an executor's, a stuck one does not hold up the interpreter's exit."""
 
-    def __init__(self, count: int, name: str, recycler: Recycler | None = None) -> None:
-        self.count, self._name, self._recycler = count, name, recycler
+    def __init__(
+        self, count: int, name: str, recycler: Recycler | None = None, gpu: torch.device | None = None
+    ) -> None:
+        self.count, self._name, self._recycler, self._gpu = count, name, recycler, gpu
         self._urgent: deque[_Job] = deque()
         self._ordinary: deque[_Job] = deque()
         self._tickets: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -70,11 +78,10 @@ class Workers:
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
         self._stopped = False
-        self._loop = asyncio.get_running_loop()
 
     def run(self, function: Callable[..., T], *args: Any, urgent: bool = False) -> asyncio.Future[T]:
         """Starts a job. Urgent ones, which the consumer needs next, go before the reading ahead."""
-        future: asyncio.Future[T] = self._loop.create_future()
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         (self._urgent if urgent else self._ordinary).append((future, function, args))
         self._tickets.put(None)
         if len(self._threads) < self.count:
@@ -90,6 +97,7 @@ class Workers:
 
     def _work(self) -> None:
         _use_one_core()
+        use_gpu(self._gpu)
         if self._recycler:
             self._recycler.serve_this_thread()
         while self._do_next():
@@ -111,7 +119,7 @@ class Workers:
         except BaseException as error:
             failure = transportable(error)
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(_settle, future, result, failure)
+            future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
         return True
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ from streamload.collate.collator import Collator
 from streamload.dataset import Dataset
 from streamload.distributed.ranks import Ranks
 from streamload.samplers.sampler import Sampler
+from streamload.transfer.routes import Device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +21,11 @@ class Config:
     shuffle: bool
     seed: int
     pool_bytes: int
-    device: torch.device | None
+    device: Device
     dtype: torch.dtype | None
     pin_memory: bool
     workers: int
+    workers_given: bool
     prefetch: int | None
     ranks: Ranks
     steps: int | None

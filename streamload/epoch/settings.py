@@ -75,6 +75,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         pool_bytes=config.pool_bytes,
         block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
         block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
+        parallel_items=config.workers_given and config.workers > 1,
         most_lanes=max(4, rules.strata // sources),
         transformed=bool(transforms),
         keeps_rows=all(each.keeps_rows for each in transforms),

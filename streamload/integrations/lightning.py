@@ -13,6 +13,8 @@ class _Passes:
 
     def __init__(self, loader: Loader, length: bool) -> None:
         self._loader, self._length = loader, length
+        self.limit: int | None = None
+        """The trainer's `limit_train_batches`, if that is a count. Lightning takes it for a length."""
         self._reads_ahead = False
         self._given = self._restored = 0
 
@@ -22,7 +24,7 @@ class _Passes:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        length = len(self) if self._length else None
+        length = min([each for each in (len(self) if self._length else None, self.limit) if each], default=None)
         self._given, self._restored = self._restored, 0
         batches = iter(self._loader)
         for batch in batches:
@@ -31,9 +33,18 @@ class _Passes:
             self._given, self._reads_ahead = self._given + 1, length is None
             if self._given == length:
                 self._given = 0
-                next(batches, None)
+                self._end_pass(batches)
             yield batch
         self._reads_ahead, self._given = False, 0
+
+    def _end_pass(self, batches: Any) -> None:
+        """Moves the loader on to its next epoch, as Lightning will ask for no more of this one."""
+        if self.limit and (not self._length or self.limit < len(self)):
+            epoch = self._loader.epoch
+            batches.close()
+            self._loader.set_epoch(epoch + 1)
+        else:
+            next(batches, None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"loader": self._loader.state_dict(before_last=self._reads_ahead), "given": self._given}
@@ -57,8 +68,13 @@ class LoaderDataModule(LightningDataModule):  # type: ignore[misc]
     def __init__(self, train: Loader, val: Any = None, *, length: bool = False) -> None:
         super().__init__()
         self._train, self._val = _Passes(train, length), val
+        self._has_length = length
 
     def train_dataloader(self) -> Any:
+        limit = self.trainer.limit_train_batches if self.trainer else None
+        self._train.limit = limit if type(limit) is int else None
+        if type(limit) is float and limit < 1 and self._has_length:
+            self._train.limit = int(len(self._train) * limit)
         return self._train
 
     def val_dataloader(self) -> Any:

@@ -112,7 +112,7 @@ class BatchQueue:
             self._wake_at = math.inf
             self._wake_pipeline()
         if ready.arrival:
-            ready.arrival.hand_over()
+            batch = ready.arrival.hand_over(batch)
         return batch, ready.samples[index], ready.repeated[index]
 
     def must_wait(self, wake: Callable[[], None], since: float) -> bool:

@@ -13,7 +13,7 @@ from streamload.checkpoint.identity import Identity, identify
 from streamload.checkpoint.restore import check_restorable
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data import order_rules
-from streamload.distributed.ranks import RankInfo
+from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.epoch.config import Config
 from streamload.epoch.mixing import MixStream
 from streamload.epoch.stream import RankStream
@@ -24,7 +24,7 @@ from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.stats import Counters
-from streamload.transfer.delivery import Router
+from streamload.transfer.routes import Router
 
 
 class PipelineStatus(Enum):
@@ -47,8 +47,6 @@ class Engine:
         self._streams: dict[int, RankStream] = {}
         """By the version of their order rules. There is more than one only after a restore from an older release."""
         self._stream = self._stream_under(order_rules.newest_version())
-        self._in_step = config.ranks.uneven != "exact" or config.steps is not None
-        """All ranks take the same number of steps in a pass."""
 
         self.pass_number, self.steps_in_pass = start.epoch, start.taken
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
@@ -74,6 +72,19 @@ class Engine:
         for reader in self._stream.readers:
             if reader.traits.live:  # Its task on the caller's loop would else outlive an engine that is in a cycle.
                 weakref.finalize(self, reader.close)
+
+    @property
+    def _in_step(self) -> bool:
+        """Whether all ranks take the same number of steps in a pass."""
+        return self.config.ranks.uneven != "exact" or self.config.steps is not None
+
+    def set_ranks(self, ranks: Ranks) -> None:
+        """See `Loader.ranks`."""
+        if vars(ranks) != vars(self.config.ranks):
+            self._stop()
+            # The streams have the same `Config`, and look at its ranks anew in each pass.
+            object.__setattr__(self.config, "ranks", ranks)
+            self._known_identity, self._lengths = None, Lengths(self.counters)
 
     def _stream_under(self, version: int) -> RankStream:
         if version not in self._streams:
@@ -108,6 +119,8 @@ class Engine:
         self._stop()
         check_restorable(start, ranks, self._stream)
         streams = {version: self._stream_under(version) for _, version in start.rules}
+        for reader, carried in zip(self._stream.readers, start.carried if start.restored else (), strict=False):
+            reader.carry(carried)
         self.peers.join(streams[start.rules_of(start.first_epoch)], start, ranks, in_step=self._in_step)
         route = self.router.route()
         pipeline = Pipeline(lambda epoch: streams[start.rules_of(epoch)], start, ranks, self.peers, route, queue)
@@ -118,6 +131,7 @@ class Engine:
             counters=self.counters,
             caller=caller,
             after=self.thread,
+            gpu=route.gpu(),
         )
         self._stop_when_collected()
         self._stop_when_collected = weakref.finalize(self, self.thread.stop)
@@ -164,7 +178,10 @@ class Engine:
         elif self._stream.traits.once:  # Only the stream that has read it knows how far it is used up.
             self._go_to(replace(Checkpoint.start_of(epoch), rules=self._start.rules))
         else:
-            self._go_to(Checkpoint.start_of(epoch))
+            # One rank's state serves all, so it cannot hold what a source of each rank's own carries.
+            shared = self._ranks is None or self._ranks.world_size == 1 or not self._stream.traits.sharded
+            carried = tuple(reader.carried for reader in self._stream.readers) if shared else ()
+            self._go_to(replace(Checkpoint.start_of(epoch), carried=carried if any(carried) else ()))
 
     def _go_to(self, start: Checkpoint) -> None:
         """Ends the pass, and makes the next one begin at a checkpoint."""

@@ -11,11 +11,12 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import anyio
+import torch
 
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
-from streamload.concurrency.workers import EscapedError, Workers
+from streamload.concurrency.workers import EscapedError, Workers, use_gpu
 from streamload.kernels.recycler import Recycler
 from streamload.stats import Counters, log
 
@@ -31,6 +32,7 @@ class LoopThread:
     Args:
         report: Is called with the error or None, once `main` has ended and all that it used is released.
         after: The thread of an earlier pass, which is waited for first, as it may still be using the sources.
+        gpu: The GPU that is to be current on all of the pass's threads.
     """
 
     def __init__(
@@ -42,8 +44,9 @@ class LoopThread:
         counters: Counters,
         caller: CallerLoop | None = None,
         after: "LoopThread | None" = None,
+        gpu: torch.device | None = None,
     ) -> None:
-        self._stopped = threading.Event()
+        self._stopped, self._gpu = threading.Event(), gpu
         self._cancel: Callable[[], None] = lambda: None
         self._thread = threading.Thread(
             target=self._run, args=(main, report, workers, counters, caller, [after]), name="streamload", daemon=True
@@ -71,7 +74,7 @@ class LoopThread:
             loop, tasks, here = asyncio.get_running_loop(), Tasks(), CallerLoop()
             loop.set_exception_handler(_log_late_error)
             recycler = Recycler()
-            pools.extend([Workers(workers, "worker", recycler), Workers(_IO_THREADS, "io", recycler)])
+            pools.extend([Workers(workers, "worker", recycler, self._gpu), Workers(_IO_THREADS, "io", recycler)])
             failure = RuntimeError("the loader was closed during this pass")
             async with AsyncExitStack() as cleanup:
                 context = PassContext(
@@ -83,11 +86,13 @@ class LoopThread:
                     stopped=self._stopped,
                     caller=caller,
                     own_threads=pools,
+                    gpu=self._gpu,
                 )
                 try:
                     with anyio.CancelScope() as scope:
                         self._cancel = lambda: here.soon(scope.cancel)
                         if not self._stopped.is_set():
+                            use_gpu(self._gpu)
                             await main(context)
                             failure = None
                 except BaseException as error:

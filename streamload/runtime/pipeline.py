@@ -20,7 +20,8 @@ from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch
 from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
-from streamload.transfer.delivery import Delivery, Route
+from streamload.transfer.delivery import Delivery
+from streamload.transfer.routes import Route
 
 _UNBOUNDED = 1 << 30
 

@@ -79,8 +79,8 @@ def compare_items(context: PassContext, topic: str, epoch: int, what: str, items
         return
     fields: dict[str, list[tuple[bool, int]]] = {}
     for item in items:
-        for name, value in list(_leaves(item, "", _DEEPEST).items())[:_MOST_FIELDS]:
-            fields.setdefault(name, []).append(_describe(value))
+        for name, value in list(leaves(item).items())[:_MOST_FIELDS]:
+            fields.setdefault(name, []).append(describe_value(value))
 
     def judge(first: Any, own: Any) -> Exception | None:
         shared = [name for name in own if name in first]
@@ -102,15 +102,28 @@ def compare_items(context: PassContext, topic: str, epoch: int, what: str, items
     context.compare(topic, epoch, value, judge)
 
 
-def _leaves(value: Any, name: str, depth: int) -> dict[str, Any]:
+def compare_length(context: PassContext, topic: str, epoch: int, what: str, count: int) -> None:
+    """Warns if an iterable has ended after another number of items on other ranks."""
+
+    def judge(first: int, own: int) -> Exception:
+        return UserWarning(
+            f"got {first} and {own} items from {what}, and each rank keeps only its share of them, so some are lost. "
+            "If it holds this rank's items alone, give wrap(..., sharded=True)"
+        )
+
+    if context.compare:
+        context.compare(topic, epoch, count, judge)
+
+
+def leaves(value: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Any]:
     """A sample's values by their dotted paths."""
     if not depth or not isinstance(value, Mapping | tuple):
         return {name: value}
     members = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {path: leaf for key, each in members for path, leaf in _leaves(each, f"{name}.{key}", depth - 1).items()}
+    return {path: leaf for key, each in members for path, leaf in leaves(each, f"{name}.{key}", depth - 1).items()}
 
 
-def _describe(value: Any) -> tuple[bool, int]:
+def describe_value(value: Any) -> tuple[bool, int]:
     """Whether a value is one that augmentation rarely changes, and a hash of its start that any process would give."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic) and getattr(value, "is_cpu", True):
         dense = not isinstance(value, torch.Tensor) or (value.layout == torch.strided and not value.is_nested)

@@ -1,40 +1,61 @@
 """Loads the items of a map-style dataset by their indices."""
 
+import warnings
 import zlib
+from collections.abc import Iterable
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
 
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import load_items
 from streamload.data.block import LAP, REPEAT, SHARD, Block, origins
 from streamload.data.columns import Indices
+from streamload.sources.dataset_thread import DatasetThread
+from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
 
-_EPOCHS_BETWEEN_LAPS = 10_007
-"""A mix's repeats of a source are told to it as epochs that no run is likely to reach. States depend on it."""
-_MOST_EPOCHS = 1 << 31
-"""Epochs become seeds, and numpy takes none that is much larger."""
+IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
+"""Indexing these runs none of the user's code."""
 
 
 class ItemLoader:
-    """Turns indices into blocks, in a worker thread or in the source's own processes."""
+    """Turns indices into blocks, on the dataset's own thread, in worker threads, or in the source's own processes."""
 
     def __init__(self, items: Any, processes: int, settings: ReadSettings) -> None:
         self._items, self._source_index = items, settings.index
         self._processes = Processes(processes, partial(load_items, items)) if processes else None
+        self._has_own_thread = not (processes or settings.parallel_items or isinstance(items, IN_MEMORY))
+        self._thread: DatasetThread | None = None
+        self._warns_of_tuples = _is_tensor_dataset(items)
+        self._reuse = ReuseCheck(f"the wrapped {type(items).__name__}")
 
     def task(
-        self, context: PassContext, start: int, stop: int, indices: Any, lap: int, repeats: Indices | int = 0
+        self,
+        context: PassContext,
+        epoch: int,
+        start: int,
+        stop: int,
+        indices: Any,
+        lap: int,
+        repeats: Indices | int = 0,
     ) -> BlockTask:
         """The task for an array or list of indices, or for a list of a batch sampler's lists.
 
         `repeats` tells each index, or each list, apart from the times that it has come before.
         """
         keys = indices.tolist() if isinstance(indices, np.ndarray) else indices
+        if self._warns_of_tuples and keys and isinstance(keys[0], tuple):
+            self._warns_of_tuples = False
+            message = f"order= gave the tuple {keys[0]!r:.40}, which is one key; if it is a batch, give wrap(batches=)"
+            warnings.warn(message, stacklevel=1)
+        if self._has_own_thread and self._thread is None:
+            self._thread = DatasetThread.of(self._items)
         group_sizes = [len(group) for group in keys] if keys and isinstance(keys[0], list) else None
         if group_sizes:
             keys = list(chain.from_iterable(keys))
@@ -51,15 +72,20 @@ class ItemLoader:
 
         def load() -> LoadedBlock:
             with context.counters.timed("load"):
-                return as_block(load_items(self._items, keys, context.stopped.is_set))
+                return as_block(
+                    load_items(
+                        self._items, keys, context.stopped.is_set, self._reuse.next_check() if self._thread else None
+                    )
+                )
 
         async def fetch() -> Load:
             assert self._processes
-            return partial(as_block, await self._processes.call(context, "load", keys))
+            return partial(as_block, await self._processes.call(context, epoch, "load", keys))
 
-        return BlockTask(start, stop, load, fetch if self._processes else None)
+        return BlockTask(start, stop, load, fetch if self._processes else None, thread=self._thread)
 
     def close(self) -> None:
+        self._thread = None
         if self._processes:
             self._processes.close()
 
@@ -75,9 +101,17 @@ def _row_number(key: Any) -> int:
     return zlib.crc32(text.encode())
 
 
-def tell_epoch(source: Any, epoch: int, lap: int) -> None:
-    """Calls `set_epoch` on a sampler or dataset, or on the sampler inside a batch sampler."""
-    for candidate in (source, getattr(source, "sampler", None)):
-        if callable(set_epoch := getattr(candidate, "set_epoch", None)):
-            set_epoch(epoch + lap * _EPOCHS_BETWEEN_LAPS % _MOST_EPOCHS)
-            return
+def as_lists(batches: Iterable[Any]) -> list[list[Any]]:
+    """What a batch sampler has given, as lists of indices."""
+    lists = []
+    for batch in batches:
+        if isinstance(batch, str) or not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
+            raise TypeError(f"batches= must give each batch's indices, not {batch!r}; single indices go in order=")
+        lists.append(batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else list(batch))
+        if not lists[-1]:
+            raise ValueError("batches= gave a batch without any index")
+    return lists
+
+
+def _is_tensor_dataset(dataset: Any) -> bool:
+    return _is_tensor_dataset(dataset.dataset) if isinstance(dataset, Subset) else isinstance(dataset, TensorDataset)

@@ -2,9 +2,11 @@
 
 import base64
 import copy
+import dis
 import io
 import pickle
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,11 +19,22 @@ import torch
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.errors import StateError
-from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items, enough_to_tell
+from streamload.sources.comparisons import (
+    COMPARED_ITEMS,
+    compare_indices,
+    compare_items,
+    compare_length,
+    enough_to_tell,
+)
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
-from streamload.sources.items import ItemLoader, tell_epoch
+from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
+from streamload.sources.items import ItemLoader, as_lists
+from streamload.sources.own_state import has_state, iterate_from, only_next
+from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
+
+_RESETS = ("reset", "_reset", "seek", "rewind", "restart")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +46,8 @@ class IterableSource(Source):
     dataset: Any = None
     """If given, the items are indices into it."""
     processes: int = 0
+    grouped: bool = False
+    """Each item is a batch's indices."""
 
     def __repr__(self) -> str:
         return f"the items of a {type(self.items).__name__}"
@@ -49,9 +64,11 @@ class IterableReader(UnsizedReader):
 
     def __init__(self, source: IterableSource, settings: ReadSettings) -> None:
         self._items: Any = source.items
-        self._has_state = hasattr(source.items, "state_dict") and hasattr(source.items, "load_state_dict")
+        self._has_state = has_state(source.items)
+        self._grouped, self._what = source.grouped, f"the wrapped {type(source.items).__name__}"
+        self._reuse = ReuseCheck(self._what)
         traits = Traits(
-            access=Access.ONCE if isinstance(source.items, Iterator) and not self._has_state else Access.FROM_START,
+            access=Access.ONCE if _is_read_once(source.items) and not self._has_state else Access.FROM_START,
             effort=Effort.HIGH,
             sharded=source.sharded,
             local_row_numbers=source.sharded and source.dataset is None,
@@ -87,12 +104,12 @@ class IterableReader(UnsizedReader):
         remedy = "Ranks take turns with an iterable's batches, so give all the same batch size"
         return {"the batch size": Term(self.settings.block_rows, remedy)}
 
-    def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
+    def _new_task(self, context: PassContext, epoch: int, at: int, held: HeldItems) -> BlockTask:
         if self._dataset is None or not held.items:
-            return super()._new_task(context, at, held)
+            return super()._new_task(context, epoch, at, held)
         # Which indices have come before is not known here, so the place of each stands in for that.
         places = held.first_row + np.arange(len(held.items)) if self.settings.seeds_repeats else 0
-        return self._dataset.task(context, at, at + WHOLE, held.items, lap_of(at), places)
+        return self._dataset.task(context, epoch, at, at + WHOLE, held.items, lap_of(at), places)
 
     def _can_reach(self, context: PassContext, epoch: int, at: int) -> bool:
         """Whether the current iteration can give the block at a coordinate."""
@@ -104,7 +121,11 @@ class IterableReader(UnsizedReader):
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
         if self.traits.once and self._next and (lap or self._ended):
             raise used_up()
-        return await super().start(context, epoch, rank, world_size, lap)
+        cursor = await super().start(context, epoch, rank, world_size, lap)
+        return cursor._replace(resume_at=Address(coordinate(lap, 0), self.carried)) if self.carried else cursor
+
+    def carry(self, carried: str | None) -> None:
+        self.carried, self._ended = carried, False
 
     async def finish(self, context: PassContext, epoch: int) -> None:
         # An iterable may count its epochs as they end, and must then have the same count on all ranks.
@@ -130,10 +151,14 @@ class IterableReader(UnsizedReader):
                 self._restart(context, epoch, at, snapshot)
             while at not in self._held and not self._ended and not context.stopped.is_set():
                 with context.counters.timed("load"):
-                    from_start = self._next == 0
+                    from_start, first_row = self._next == 0, locate(self._next)[1] * self.settings.block_rows
                     items = self._read_block(keep=at == self._next)
                 if context.compare and not self.traits.sharded:
                     self._compare(context, epoch, items, from_start=from_start)
+                    if self._ended and not lap_of(at):
+                        compare_length(
+                            context, f"length-{self.settings.index}", epoch, self._what, first_row + len(items)
+                        )
             return self._held.get(at)
         finally:
             self._in_use.release()
@@ -151,13 +176,16 @@ class IterableReader(UnsizedReader):
             if self._dataset:
                 compare_indices(context, topic, epoch, "order=", first[:enough], size, self._items)
             else:
-                compare_items(context, topic, epoch, f"the wrapped {type(self._items).__name__}", first[:enough])
+                compare_items(context, topic, epoch, self._what, first[:enough])
 
     def _restart(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> None:
         """Begins a new iteration: at the snapshot if that lies before the coordinate, and else at the lap's start."""
         lap = lap_of(at)
-        if snapshot and not coordinate(lap, 0) <= snapshot.start <= at:
+        if snapshot and not (self._has_state and coordinate(lap, 0) <= snapshot.start <= at):
             snapshot = None
+        # At a lap's start, a snapshot is the last one of the iteration before.
+        at_start = snapshot is not None and snapshot.start == coordinate(lap, 0)
+        is_there = at_start and self._ended and snapshot == Address(coordinate(lap, 0), self.carried)
         # An object with a state may go on from where reading ahead left it, unless it is told to go back.
         if self._has_state and not self._ever_begun:
             with suppress(AttributeError):  # Its state exists only once it is iterated.
@@ -169,8 +197,12 @@ class IterableReader(UnsizedReader):
         self._held.clear()
         self._first_items = None
         tell_epoch(self._items, epoch, lap)
-        if self._snapshot:
-            self._items.load_state_dict(_unpack(self._snapshot))
+        if self._snapshot and not is_there:
+            self._iterator = iterate_from(self._items, _unpack(self._snapshot))
+            if not at_start:
+                return
+            # Running to its end leaves the object as that iteration did, in whatever way it counts its epochs.
+            deque(only_next(self._iterator), maxlen=0)
         self._iterator = iter(self._items)
 
     def _read_block(self, keep: bool) -> list[Any]:
@@ -181,7 +213,9 @@ class IterableReader(UnsizedReader):
         if self._failure:
             raise self._failure
         try:
-            items = list(islice(self._iterator, size))
+            with iterating(self._items):
+                coming, check = islice(only_next(self._iterator), size), self._reuse.next_check()
+                items = as_lists(coming) if self._grouped else list(map(check, coming) if check else coming)
         except Exception as error:
             error.add_note(f"while reading the wrapped iterable, from item {first_row} on")
             # A generator that has raised would look finished from now on.
@@ -192,15 +226,22 @@ class IterableReader(UnsizedReader):
         if not items:
             if self._ever_gave_items and not first_row and isinstance(self._items, Iterator):
                 raise used_up()
-            self._ended = True
+            self._end()
             return items
         self._ever_gave_items = True
         if keep:
             self._held[self._next] = HeldItems(items, first_row, self._snapshot)
         self._next += WHOLE
-        self._ended = len(items) < size
-        self._snapshot = self._take_snapshot() if self._takes_snapshots and not self._ended else None
+        if len(items) < size:
+            self._end()
+        else:
+            self._snapshot = self._take_snapshot() if self._takes_snapshots else None
         return items
+
+    def _end(self) -> None:
+        """Notes the end of an iteration. An iterable that is not told its epoch may count it in its state."""
+        carries = locate(self._next)[1] > 1 and not isinstance(self._items, Iterator) and not watch_epoch(self._items)
+        self._ended, self.carried, self._snapshot = True, self._snapshot if carries else None, None
 
     def _take_snapshot(self) -> str | None:
         buffer = io.BytesIO()
@@ -220,6 +261,17 @@ class IterableReader(UnsizedReader):
             self._dataset.close()
         if not self.traits.once:
             self._iterator = self._iteration = None
+
+
+def _is_read_once(items: Any) -> bool:
+    """Whether it is an iterator, and not one whose `__iter__` sets it back to its start before it returns itself."""
+    if not isinstance(items, Iterator) or not hasattr(method := type(items).__iter__, "__code__"):
+        return isinstance(items, Iterator)
+    # To call it and see would lose items, so its code is looked at: does it set an attribute, or call a reset?
+    return not any(
+        each.opname.startswith(("STORE_ATTR", "STORE_SUBSCR")) or each.argval in _RESETS
+        for each in dis.get_instructions(method)
+    )
 
 
 def _unpack(snapshot: str) -> Any:

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.data.block import times_before
@@ -15,16 +23,16 @@ from streamload.data.columns import Indices, Objects
 from streamload.errors import StreamloadError
 from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
 from streamload.sources.cursor import WHOLE, Cursor
+from streamload.sources.epochs import iterating, tell_epoch
 from streamload.sources.fingerprints import items_digest
-from streamload.sources.items import ItemLoader, tell_epoch
+from streamload.sources.items import IN_MEMORY, ItemLoader, as_lists
 from streamload.sources.order import PartOrder
 from streamload.sources.sized import SizedReader
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 
-_IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
-"""Indexing these runs none of the user's code."""
 _BLOCKS_IN_A_PART = 8
 """With windows over rows, so many consecutive blocks are shuffled as one. Saved states depend on it."""
+_COMPARED_PARTS = 4
 _REMEMBERED_LAPS, _REMEMBERED_COUNTS = 4, 64
 
 
@@ -36,6 +44,8 @@ class SequenceSource(Source):
     order: Iterable[Any] | None
     sharded: bool
     processes: int
+    grouped: bool = False
+    """Each item of the order is a batch's indices."""
 
     def __repr__(self) -> str:
         return f"{len(self.items)} items of a {type(self.items).__name__}"
@@ -44,7 +54,7 @@ class SequenceSource(Source):
         return SequenceReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
-        shared_and_plain = not self.sharded and isinstance(self.items, _IN_MEMORY) and len(self.items)
+        shared_and_plain = not self.sharded and isinstance(self.items, IN_MEMORY) and len(self.items)
         return {
             "kind": "sequence",
             "items": None if self.sharded else len(self.items),
@@ -58,7 +68,7 @@ class SequenceReader(SizedReader):
     """Reads a sequence as a single shard, whose rows are the epoch's list of indices."""
 
     def __init__(self, source: SequenceSource, settings: ReadSettings) -> None:
-        in_memory, default_order = isinstance(source.items, _IN_MEMORY), source.order is None and not settings.draw
+        in_memory, default_order = isinstance(source.items, IN_MEMORY), source.order is None and not settings.draw
         traits = Traits(
             access=Access.RANDOM,
             effort=Effort.LOW if in_memory else Effort.HIGH,
@@ -137,7 +147,11 @@ class SequenceReader(SizedReader):
         tell_epoch(order, epoch, lap)
         if not self.traits.sharded:
             order = _seeded(order, int(self.settings.rng(epoch, lap).integers(2**63)))
-        indices = order.tolist() if isinstance(order, np.ndarray | torch.Tensor) else list(order)
+        with iterating(self._source.order):
+            if self._source.grouped:
+                indices = as_lists(order)
+            else:
+                indices = order.tolist() if isinstance(order, np.ndarray | torch.Tensor) else list(order)
         if len(indices) != count:
             raise ValueError(f"order gave {len(indices)} indices, but its len() is {count}")
         return np.array(indices, np.int64) if set(map(type, indices)) == {int} else indices
@@ -152,13 +166,17 @@ class SequenceReader(SizedReader):
         items, order, index = self._source.items, self._source.order, self.settings.index
         if order is not None:
             compare_indices(context, f"order-{index}", epoch, "order=", indices, len(items), order)
-        if isinstance(items, Subset):
-            what, whole = "the wrapped Subset", items.dataset
-            size = len(whole) if isinstance(whole, Sized) else None
-            compare_indices(context, f"subset-{index}", epoch, what, items.indices, size, items.indices)
-        elif isinstance(items, _IN_MEMORY) and len(items):
-            some = [items[(len(items) - 1) * each // (COMPARED_ITEMS - 1)] for each in range(COMPARED_ITEMS)]
-            compare_items(context, f"items-{index}", epoch, f"the wrapped {type(items).__name__}", some)
+        parts = items.datasets[:_COMPARED_PARTS] if isinstance(items, ConcatDataset) else [items]
+        for number, part in enumerate(parts):
+            topic, what = f"items-{index}-{number}", f"the wrapped {type(part).__name__}"
+            if isinstance(part, Subset):
+                size = len(part.dataset) if isinstance(part.dataset, Sized) else None
+                compare_indices(context, topic, epoch, what, part.indices, size, part.indices)
+            elif (isinstance(part, IN_MEMORY) or type(part) is TensorDataset) and len(
+                part
+            ):  # These cost nothing to index.
+                some = [part[(len(part) - 1) * each // (COMPARED_ITEMS - 1)] for each in range(COMPARED_ITEMS)]
+                compare_items(context, topic, epoch, what, some)
 
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
@@ -177,7 +195,9 @@ class SequenceReader(SizedReader):
                         "indices stand for other samples now; change it between passes"
                     )
                 own = slice(first, first + size)
-                yield self._loader.task(context, start, stop, indices[own], lap, 0 if repeats is None else repeats[own])
+                yield self._loader.task(
+                    context, epoch, start, stop, indices[own], lap, 0 if repeats is None else repeats[own]
+                )
 
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int:
         return await self._count_remaining(context, epoch, cursor, [self._count_in(context, epoch, 0)])

@@ -13,6 +13,7 @@ from streamload.data.block import Block
 from streamload.data.columns import Indices
 from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import Cursor, Span
+from streamload.sources.dataset_thread import DatasetThread
 
 _SAME_EPOCH = (
     "Every pass begins a new epoch, also one that only looks at a batch. Call loader.set_epoch(epoch) on all ranks "
@@ -111,6 +112,8 @@ class BlockTask:
     """A `LoadedBlock` where the source had to decode the block in order to find its end."""
     fetch: Callable[[], Awaitable[Load]] | None = None
     """If set, it is awaited for a remote block's bytes or the work of a process, and its result replaces `load`."""
+    thread: DatasetThread | None = None
+    """If set, `load` must run on it."""
     own_span: Span | None = None
     """The coordinates whose rows are this rank's, where it shares the block with another."""
     extent: float = 0.0
@@ -143,6 +146,8 @@ class ReadSettings:
     block_bytes: int
     block_rows: int
     """The rows in a block, for sources whose rows have no size until they are made."""
+    parallel_items: bool
+    """Several threads may index a wrapped dataset at once."""
     most_lanes: int
     """How many parts may be read in turn."""
     transformed: bool
@@ -186,6 +191,8 @@ class SourceReader(ABC):
 
     def __init__(self, settings: ReadSettings, traits: Traits) -> None:
         self.settings, self.traits = settings, traits
+        self.carried: str | None = None
+        """What the source itself takes from one epoch into the next, which a state at an epoch's end must hold."""
 
     @abstractmethod
     def describe(self, shard: int, row: int) -> str:
@@ -225,6 +232,9 @@ class SourceReader(ABC):
             terms["the seed"] = Term(settings.seed, "Give all ranks the same seed: each takes its own share", fatal)
             terms["the epoch"] = Term(epoch, _SAME_EPOCH, fatal)
         return terms
+
+    def carry(self, carried: str | None) -> None:  # noqa: B027
+        """Sets `carried`, from a state."""
 
     async def finish(self, context: PassContext, epoch: int) -> None:  # noqa: B027
         """Tells a source that this rank's epoch has ended before its share has."""

@@ -60,14 +60,14 @@ class UnsizedReader(SourceReader):
         """The iterable's own state after the block at a coordinate, if that is at hand."""
         return None
 
-    def _new_task(self, context: PassContext, at: int, held: HeldItems) -> BlockTask:
+    def _new_task(self, context: PassContext, epoch: int, at: int, held: HeldItems) -> BlockTask:
         rows = held.first_row + np.arange(len(held.items))
         block = Block(origins(self.settings.index, 0, rows, lap_of(at)), samples=held.items, nested=True)
         return BlockTask(at, at + WHOLE, partial(LoadedBlock, block))
 
     def _task(self, context: PassContext, epoch: int, at: int, held: HeldItems | None) -> BlockTask:
         """The task for a block's items. Without items it is the empty block that marks the end."""
-        task = self._new_task(context, at, held or HeldItems([], 0))
+        task = self._new_task(context, epoch, at, held or HeldItems([], 0))
         task.run = 0 if self.traits.once else epoch, lap_of(at)
         task.begins_shard, task.ends_shard = locate(at)[1] == self._first_block, held is None
         self._given_to = ((context.stopped, epoch, lap_of(at)) if held else None), at + WHOLE

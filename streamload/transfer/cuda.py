@@ -18,6 +18,12 @@ class Cuda:
         with self._gate, torch.cuda.device(self.device):
             return torch.empty(shape, dtype=dtype, pin_memory=True, device="cpu")
 
+    def pin_object(self, value: Any) -> Any:
+        """Lets a user's batch object pin its own tensors."""
+        with self._gate, torch.cuda.device(self.device):
+            pinned = value.pin_memory()
+        return value if pinned is None else pinned
+
     def copy(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
         """Starts copies on the side stream. Torch keeps a pinned block out of use until its copy is done."""
         with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):

@@ -150,7 +150,10 @@ class TransformChain:
                 before = await self._look_back(context, epoch, task) if before is None else before
                 loads.append(await self._transform(context, epoch, task, before, after, self.transforms))
             needs_no_thread = all(isinstance(task.load, LoadedBlock) for task, _ in found)
-            return finish(loads) if needs_no_thread else await context.workers.run(finish, loads)
+            if needs_no_thread:
+                return finish(loads)
+            thread = None if self.transforms else found[0][0].thread
+            return await (thread.run(context, finish, loads) if thread else context.workers.run(finish, loads))
 
         return context.tasks.start(job())
 
@@ -167,7 +170,10 @@ class TransformChain:
         load = await task.fetch() if task.fetch else task.load
         if not transforms and not isinstance(load, LoadedBlock):
             return load
-        loaded = load if isinstance(load, LoadedBlock) else await context.workers.run(load)
+        if isinstance(load, LoadedBlock):
+            loaded = load
+        else:
+            loaded = await (task.thread.run(context, load) if task.thread else context.workers.run(load))
         for number, transform in enumerate(transforms):
             block = loaded.block
             if isinstance(transform, Map):

@@ -100,7 +100,7 @@ class Mapper:
             return await context.workers.run(self._in_thread, context, epoch, block, urgent=self.transform.late)
         arguments = await context.workers.run(self._arguments, context, epoch, block, urgent=self.transform.late)
         if self._processes:
-            return await self._processes.call(context, self.transform.name, *arguments)  # type: ignore[no-any-return]
+            return await self._processes.call(context, epoch, self.transform.name, *arguments)  # type: ignore[no-any-return]
         with context.counters.timed(self.transform.name):
             return await self._await_each(context, *arguments)
 

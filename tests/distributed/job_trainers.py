@@ -18,12 +18,18 @@ def loader(counted=False):
     return sl.Loader(data, sampler=sl.BucketSampler("x", batch_size=4), shuffle=True, pool=2000, dtype=torch.float32)
 
 
+def drop_in():
+    rows = [{"id": i, "x": torch.tensor([i], dtype=torch.float64)} for i in range(64)]
+    return sl.DataLoader(rows, 4, True, dtype=torch.float32)
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
 
     def forward(self, id, x):
+        assert x.dtype == torch.float32
         self.seen.append(id.tolist())
         return {"loss": (x.mean() * self.weight - 1).square().sum() * 1e-4}
 
@@ -45,24 +51,35 @@ def with_lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    def fit(length, checkpoint=None):
-        place, module = folder / f"length-{length}", Module()
+    def fit(kind, checkpoint=None):
+        place, module, length = folder / kind, Module(), kind in ("length", "drop-in")
         callbacks = [
             ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1),
             ModelCheckpoint(place, "{epoch}", every_n_epochs=1, save_top_k=-1),
         ]
         saving = {"enable_checkpointing": False} if checkpoint else {"callbacks": callbacks}
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False, **saving)
+        saving |= {"limit_train_batches": 5} if kind == "limit" else {}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=3,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **saving,
+        )
         path = checkpoint and place / f"{checkpoint}.ckpt"
-        trainer.fit(module, LoaderDataModule(loader(length), length=length), ckpt_path=path)
+        data = drop_in() if kind == "drop-in" else LoaderDataModule(loader(length), length=length)
+        trainer.fit(module, data, ckpt_path=path)
         return module.model.seen
 
     runs = []
-    for length in (False, True):
-        unbroken = fit(length)
-        resumed = {step: fit(length, f"step={step}") for step in (3, 7, 8, 11)}
-        epoch_end = torch.load(folder / f"length-{length}" / "epoch=1.ckpt")["global_step"]
-        runs.append([unbroken, {**resumed, epoch_end: fit(length, "epoch=1")}])
+    for kind in ("no length", "length", "limit", "drop-in"):
+        unbroken = fit(kind)
+        resumed = {step: fit(kind, f"step={step}") for step in (3, 5, 7, 8, 11)}
+        epoch_end = torch.load(folder / kind / "epoch=1.ckpt")["global_step"]
+        runs.append([unbroken, {**resumed, epoch_end: fit(kind, "epoch=1")}])
     return runs
 
 

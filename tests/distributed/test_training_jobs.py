@@ -27,6 +27,16 @@ def test_a_trainer_resumes_from_its_own_checkpoint_with_the_same_samples(trainer
     ranks = results("job_trainers.py", 2, tmp_path, trainer)
     assert {i for rank in ranks for batch in rank[0][0] for i in batch} == set(range(8, 64))
     for rank in ranks:
-        for unbroken, resumed in rank:
+        for run, (unbroken, resumed) in enumerate(rank):
             for step, seen in resumed.items():
-                assert seen == unbroken[int(step) :] != [], step
+                assert seen == unbroken[int(step) :] != [], (run, step)
+
+
+def test_a_hugging_face_trainer_scores_each_row_once_and_acts_at_each_epochs_end(tmp_path):
+    for rank in results("job_evaluation.py", 2, tmp_path):
+        for name in ("batches", "budget", "drop", "whole", "by batch", "tensor parallel"):
+            assert rank[name] == {"scored": list(range(37)), "loss": pytest.approx(18), "rows": 37}, name
+        assert rank["one rank"] == {"scored": list(range(26, 37)), "loss": pytest.approx(31), "rows": 11}
+        assert rank["predicted"] == rank["trained in parallel"] == list(range(37))
+        assert rank["epochs"] == [[5, 1], [10, 2], [15, 3]]
+        assert rank["uncounted epochs"] == [[3, 1], [5, 2], [7, 2]]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import streamload as sl
-from streamload.transfer import delivery
+from streamload.transfer import routes
 
 ROWS = [{"x": torch.full((1 + i % 5, 3), float(i))} for i in range(60)]
 RULES = {"x": sl.Pad(value=-1, mask="mask", lengths=True)}
@@ -19,7 +19,7 @@ class LateCuda:
     def __init__(self, device, gate):
         self.lock, self.copies, self.done, self.kernels = threading.RLock(), [], 0, []
         self.claimed, self.pinned_bytes, self.threads = set(), set(), set()
-        LateCuda.latest = self
+        self.device, LateCuda.latest = device, self
 
     def pinned(self, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)
@@ -65,7 +65,7 @@ class LateCuda:
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(delivery, "Cuda", LateCuda)
+    monkeypatch.setattr(routes, "Cuda", LateCuda)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
 
 
@@ -143,3 +143,86 @@ def test_a_cuda_graph_can_be_captured_while_the_loader_is_paused():
                 value += 1
         graph.replay()
     assert value.item() == 60
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+class MovesItself:
+    def __init__(self, x):
+        self.x, self.calls = x, []
+
+    def pin_memory(self):
+        self.calls = [*self.calls, "pinned"]
+        return self
+
+    def to(self, device, non_blocking=False):
+        self.calls = [*self.calls, (str(device), non_blocking, threading.current_thread())]
+        return self
+
+
+class OnlyPins:
+    def __init__(self, x):
+        self.x = x
+
+    def pin_memory(self):
+        return self
+
+
+def unusual(_):
+    images = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    return images, torch.ones(2).as_subclass(Subclass), MovesItself(torch.ones(2)), OnlyPins(torch.ones(2))
+
+
+@pytest.mark.parametrize("kind", ["Loader", "DataLoader"])
+def test_objects_subclasses_and_channels_last_reach_the_gpu_as_they_are(stand_in, monkeypatch, kind):
+    sent = []
+    monkeypatch.setattr(LateCuda, "copy", lambda _, hosts: sent.extend(hosts) or hosts)
+    monkeypatch.setattr(LateCuda, "pin_object", lambda _, value: value.pin_memory(), raising=False)
+    collate = {"collate" if kind == "Loader" else "collate_fn": unusual}
+    ((images, sub, moving, pinning),) = getattr(sl, kind)(
+        [0], batch_size=1, device="cuda:0", dtype=torch.half, **collate
+    )
+    assert images.shape == (2, 3, 4, 5) and images.is_contiguous(memory_format=torch.channels_last)
+    assert type(sub) is Subclass and list(map(id, sent)) == list(map(id, (images, sub, pinning.x)))
+    assert moving.calls == ["pinned", ("cuda:0", True, threading.current_thread())]
+    assert {each.dtype for each in (images, sub, moving.x, pinning.x)} == {torch.half}
+
+
+def test_a_dataloaders_late_copies_give_the_right_values(stand_in):
+    options = {"batch_size": 4, "collate_fn": padded_by_hand, "dtype": torch.float16}
+    for batch in sl.DataLoader(ROWS, device="cuda:0", **options):
+        LateCuda.latest.kernels.append(batch["x"].memory)
+    assert all(map(torch.equal, LateCuda.latest.synchronize(), (b["x"] for b in sl.DataLoader(ROWS, **options))))
+
+
+def test_auto_looks_for_a_device_only_in_a_pass_and_a_mac_gets_float32_on_the_callers_thread(monkeypatch):
+    looks, moves = [], set()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: looks.append(1))
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    loader = sl.Loader([{"x": [0.5] * n} for n in (1, 2)], batch_size=2, collate=RULES, device="auto")
+    assert not looks
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda x, to: moves.add((to.type, x.dtype, threading.current_thread())) or x
+    )
+    list(loader)
+    assert moves == {("mps", dtype, threading.current_thread()) for dtype in (torch.float32, torch.bool)}
+
+
+def test_a_users_function_finds_the_callers_gpu_current(monkeypatch):
+    current = threading.local()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(current, "index", torch.device(device).index))
+    torch.cuda.set_device("cuda:3")
+
+    class Items:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return [torch.cuda.current_device()]
+
+    data = sl.wrap(Items()).map(lambda found: [*found, torch.cuda.current_device()])
+    assert [batch.tolist() for batch in sl.Loader(data, batch_size=4)] == [[[3, 3]] * 4]

@@ -1,0 +1,1 @@
+"""`DataLoader`: torch's own loader and workers, with our transfer, `async for`, states and stats."""

@@ -1,0 +1,49 @@
+"""Notices a source that fills one object again for each item. Reading ahead would turn all its items into the last."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamload.errors import StreamloadError
+from streamload.sources.comparisons import describe_value, leaves
+
+_ITEMS_CHECKED = 4
+
+
+class ReuseCheck:
+    """Looks at a source's first few items, each as soon as it is made. `what` names the source."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self._left = what, _ITEMS_CHECKED
+        self._previous: tuple[Any, dict[str, Any]] | None = None
+
+    def next_check(self) -> Callable[[Any], Any] | None:
+        """The function to pass each new item through, or None once enough were seen."""
+        return self._check if self._left else None
+
+    def _check(self, item: Any) -> Any:
+        if not self._left:
+            return item
+        self._left -= 1
+        values = leaves(item)
+        if self._previous:
+            old, described = self._previous
+            for name, value in leaves(old).items():
+                shared = old is item or _share_memory(value, values.get(name))
+                if shared and describe_value(value) != described.get(name):
+                    raise StreamloadError(
+                        f"{self._what} has changed an item that it gave before, to make the next one. The loader holds "
+                        "many items at once, so give a new dict or a copy of the array each time"
+                    )
+        self._previous = (item, {name: describe_value(value) for name, value in values.items()}) if self._left else None
+        return item
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.may_share_memory(first, second))
+    if type(first) is type(second) is torch.Tensor and first.layout == second.layout == torch.strided:
+        return not first.is_nested and bool(first.data_ptr() == second.data_ptr())
+    return first is second

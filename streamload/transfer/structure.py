@@ -1,0 +1,45 @@
+"""Finds the tensors in a batch that a user's code has made."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+
+def moves_itself(value: Any) -> bool:
+    """Whether it is an object of the user's with a `to` method, which knows best what belongs on the device."""
+    plain = isinstance(value, torch.Tensor | Mapping | list | tuple | type)
+    return not plain and callable(getattr(value, "to", None))
+
+
+def mapped(value: Any, change: Callable[[Any, str], Any], name: str = "the batch") -> Any:
+    """A copy in which `change` has replaced each tensor and each object that moves itself. It gets their names too."""
+    if isinstance(value, torch.Tensor) or moves_itself(value):
+        return change(value, name)
+    if isinstance(value, PackedSequence):  # Its batch sizes belong on the CPU.
+        data, sizes, *indices = value
+        return PackedSequence(change(data, name), sizes, *mapped(indices, change, name))
+    if isinstance(value, Mapping):
+        members = {key: mapped(member, change, f"field {key!r}") for key, member in value.items()}
+        if not isinstance(value, MutableMapping):
+            return members
+        value = copy.copy(value)
+        value.update(members)
+    elif isinstance(value, list | tuple):
+        items = [mapped(member, change, name) for member in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    elif not isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "pin_memory")):
+        return with_attributes_mapped(value, change)
+    return value
+
+
+def with_attributes_mapped(value: Any, change: Callable[[Any, str], Any]) -> Any:
+    """A copy of an object, with `mapped` applied to each of its attributes."""
+    slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if hasattr(value, name)]
+    value = copy.copy(value)
+    for name in [*getattr(value, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]:
+        object.__setattr__(value, name, mapped(getattr(value, name), change, f"field {name!r}"))
+    return value
