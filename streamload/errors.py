@@ -35,8 +35,9 @@ class ReplayError(StateError):
     def __str__(self) -> str:
         return (
             "the state's pool cannot be made again: the data has changed, or a function, an order= or a sampler is "
-            "not repeatable, so going on would lose or repeat samples. Draw random numbers in map(random=True), or "
-            "give up the rest of this epoch with loader.set_epoch(loader.epoch + 1)"
+            "not repeatable, so going on would lose or repeat samples. Draw random numbers in map(random=True). If you "
+            "set a sampler's epoch, set the same again. Or give up the rest of this epoch with "
+            "loader.set_epoch(loader.epoch + 1)"
         )
 
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -128,7 +129,7 @@ class Loader:
 
     def __setstate__(self, state: tuple[Config, Checkpoint, bool]) -> None:
         config, start, pass_has_batches = state
-        self._own = Engine(config, start)
+        self._own = Engine(replace(config), start)  # A copy of a loader must be able to have other ranks.
         self._own.pass_has_batches = pass_has_batches
         # Weakly, since the engine may lead back to this loader, through a bound method or an error's traceback.
         weakref.finalize(self, _release, weakref.WeakMethod(self._own.release))

@@ -10,6 +10,8 @@ _NO_CONTAINERS = {int, float, str, bytes, bool, type(None)}
 
 def with_own_containers(samples: list[Any]) -> list[Any]:
     """The samples with new lists, dicts and sets at every depth. Arrays and other objects are shared."""
+    if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, samples))):
+        return samples
     return [_copied(sample, {}) if isinstance(sample, _CONTAINERS) else sample for sample in samples]
 
 

@@ -1,10 +1,12 @@
 """`DataLoader`, which is torch's with four additions."""
 
 import copy
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -78,7 +80,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         # A trainer that makes the loader anew reads its arguments from attributes of the same names.
-        self.device, self.dtype = device, dtype
+        for name, value in (("device", device), ("dtype", dtype)):
+            if value is not None or not hasattr(self, name):  # A subclass may have its own.
+                setattr(self, name, value)
         self.snapshot_every_n_steps = arguments.optional_integer("snapshot_every_n_steps", snapshot_every_n_steps, 0)
         self._router = Router(check_device(device), check_floating(dtype), pin_memory and dtype is not None)
         self._progress = Progress()
@@ -110,7 +114,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _generators(self) -> randomness.Generators:
         """Those of the main process that the loader may draw from."""
         own = {} if self.generator is None else {"generator": self.generator}
-        return {**randomness.GLOBAL, **randomness.held_by(samplers_of(self)), **own}
+        return {**randomness.GLOBAL, **randomness.held_by({**samplers_of(self), "dataset": self.dataset}), **own}
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the caller received, with the random states, as plain JSON."""
@@ -140,13 +144,22 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 )
             step = sum(each.batches for each in place.workers)
             place.workers, place.next_worker = [WorkerPlace(step), *own.workers[1:]], 0
-        # After an epoch's last batch, Lightning begins the next epoch, where a plain loop first ends the old one.
-        if place.in_epoch and "lightning" in sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]:
-            with suppress(TypeError, NotImplementedError):
-                place.in_epoch = sum(each.batches for each in place.workers) < len(self)
+        if place.in_epoch:
+            place.in_epoch = sum(each.batches for each in place.workers) < self._lightnings_limit(sys._getframe(1))
         place.arguments = own.arguments
         randomness.set_states(self._generators(), place.random)
         self._progress.restored = place
+
+    def _lightnings_limit(self, caller: FrameType) -> float:
+        """After how many batches a state is at the start of the next epoch, if Lightning is the caller.
+
+        It never asks for the end of a pass, where a plain loop ends the old epoch before it begins the next.
+        """
+        if "lightning" in caller.f_globals.get("__name__", "").partition(".")[0]:
+            combined: Any = caller.f_locals.get("self")
+            with suppress(AttributeError, TypeError, ValueError):
+                return float(combined.limits[combined.flattened.index(self)])
+        return math.inf
 
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck. Its one stage, `load`, is the dataset and `collate_fn`."""

@@ -15,7 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamload.dropin import randomness, safe_pickle
 from streamload.dropin.place import WorkerPlace
-from streamload.sources.own_state import has_state, iterate_from
+from streamload.sources.own_state import StartCheck, has_state, iterate_from
 from streamload.transfer.delivery import Arrival, Delivery
 from streamload.transfer.routes import Route
 
@@ -79,14 +79,20 @@ class FetchOptions:
     route: int | None
 
 
-class _Restoring:
-    """Stands in for an iterable while torch's fetcher is made, and iterates it from a state."""
+class _Checked:
+    """Stands in for an iterable with a state while torch's fetcher is made, and iterates it from any state."""
 
-    def __init__(self, dataset: Any, state: Any) -> None:
-        self._dataset, self._state = dataset, state
+    def __init__(self, dataset: Any, states: dict[str, Any]) -> None:
+        self._dataset, self._states = dataset, states
+        self.check = StartCheck(dataset, states.get("mark"))
+        self.iterator: Any = None
 
     def __iter__(self) -> Any:
-        return iterate_from(self._dataset, self._state)
+        if "dataset" not in self._states:
+            self.iterator = iter(self._dataset)
+            return self.check.from_start(self.iterator)
+        self.iterator = iterate_from(self._dataset, self._states["dataset"])
+        return self.check.from_state(self.iterator, self._states["dataset"])
 
 
 class Fetcher:
@@ -109,21 +115,24 @@ class Fetcher:
         self._create, self._dataset, self._options = create, dataset, options
         self._worker = info.id if info and options.in_worker else 0
         self._batches, self._ended = (place.batches, place.ended) if in_epoch else (0, False)
+        self._generators = {**randomness.GLOBAL, **randomness.held_by({"dataset": dataset})}
         self._counts = [0]
         """The samples of the latest batch of an iterable. A list, so that torch's fetcher need not refer to ours."""
         self._told: randomness.States = {}
         self.tells_every_batch = options.in_worker
-        self._may_be_at_old_end = options.iterable and not in_epoch and place.own_state is not None
+        # A state from before this worker's first batch is the one that the epoch before has left.
+        begun = in_epoch and (place.saved_at > 0 or place.ended)
+        self._may_be_at_old_end = options.iterable and not begun and place.own_state is not None
         passed_over = place.batches - place.saved_at if options.iterable and in_epoch and not place.ended else 0
         # In the main process the generators are the caller's too, so only passing over batches may use others.
         sets_random = options.in_worker or passed_over
         with randomness.undone(randomness.GLOBAL if sets_random and not options.in_worker else {}):
-            randomness.set_states(randomness.GLOBAL, place.random if sets_random else {})
-            self._start = randomness.states_of(randomness.GLOBAL) if options.iterable and not self._batches else None
+            randomness.set_states(self._generators, place.random if sets_random else {})
+            self._start = randomness.states_of(self._generators) if options.iterable and not self._batches else None
             """What an iterable without a state must begin with, to give the same batches again."""
-            self._begin(safe_pickle.loads(place.own_state) if place.own_state else {}, in_epoch)
-            if sets_random and in_epoch and (place.own_state or place.ended):  # Its `__iter__` may have drawn anew.
-                randomness.set_states(randomness.GLOBAL, place.random)
+            self._begin(safe_pickle.loads(place.own_state) if place.own_state else {}, begun)
+            if sets_random and begun:  # Its `__iter__` may have drawn anew.
+                randomness.set_states(self._generators, place.random)
             with suppress(StopIteration):
                 for _ in range(passed_over):
                     self._inner.fetch(None if options.batch_size is None else [None] * options.batch_size)
@@ -134,9 +143,9 @@ class Fetcher:
         if "dataset" in states and not (iterable and in_epoch):
             with suppress(AttributeError) if iterable else nullcontext():  # Its `__iter__` makes its state.
                 dataset.load_state_dict(states.pop("dataset"))
-        restores = iterable and in_epoch and "dataset" in states
-        self._inner = self._create(_Restoring(dataset, states["dataset"]) if restores else dataset)
-        iterator: Any = getattr(self._inner, "dataset_iter", None)
+        self._checked = _Checked(dataset, states if in_epoch else {}) if iterable and has_state(dataset) else None
+        self._inner = self._create(self._checked or dataset)
+        iterator: Any = self._checked.iterator if self._checked else getattr(self._inner, "dataset_iter", None)
         if "iterator" in states and in_epoch:
             iterator.load_state_dict(states["iterator"])
         owners = {"dataset": dataset, "iterator": None if iterator is dataset else iterator}
@@ -175,18 +184,15 @@ class Fetcher:
         """What has changed of this fetcher's place since it last told. See `Parcel.news`."""
         ended, own_state = self._ended or getattr(self._inner, "ended", False), None
         try:
-            own_state = (
-                safe_pickle.dumps({name: each.state_dict() for name, each in self.owners.items()})
-                if self.owners
-                else None
-            )
+            if states := {name: each.state_dict() for name, each in self.owners.items()}:
+                own_state = safe_pickle.dumps({**states, "mark": self._checked and self._checked.check.mark})
         except pickle.PicklingError as error:
             if not self._options.iterable:
                 warnings.warn(f"the dataset's state is not saved, since {error}", stacklevel=1)
             self.owners = {}
         if self._options.iterable and own_state is None and not ended:
             return self._first_news()
-        states = randomness.states_of(randomness.GLOBAL) if self._options.in_worker else {}
+        states = randomness.states_of(self._generators) if self._options.in_worker else {}
         changed, self._told, self._start = randomness.changed(self._told, states), states, None
         return {"random": changed, "own_state": own_state, "saved_at": self._batches, "ended": ended}
 

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
 from typing import Any, Self
 
 import anyio
@@ -171,16 +173,18 @@ class AsyncIterator:
             self._iterator = iter(self._loader)
         elif self._iterator is None:
             self._iterator = await self._result(self._begin)
-        parcel = await self._result(self._iterator.take)
-        try:
-            return self._iterator.receive(parcel, since)
-        except StopIteration:
-            await self.aclose()
-            raise StopAsyncIteration from None
+        if isinstance(self._iterator, _Receiving):
+            parcel = await self._result(self._iterator.take)
+            with suppress(StopIteration):
+                return self._iterator.receive(parcel, since)
+        elif batches := await self._result(lambda: list(islice(self._iterator, 1))):  # A subclass has its own.
+            return batches[0]
+        await self.aclose()
+        raise StopAsyncIteration
 
     def _begin(self) -> Any:
-        iterator: Any = iter(self._loader)
-        iterator.leave_the_callers_thread()
+        if isinstance(iterator := iter(self._loader), InProcessIterator):
+            iterator.leave_the_callers_thread()
         return iterator
 
     async def _result(self, call: Any) -> Any:

@@ -152,6 +152,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(dataloader, Loader):
             return super().evaluation_loop(dataloader, *args, **options)
+        if dataloader is self.loader and self.is_in_train:
+            raise ValueError("a loader runs one pass at a time, so to evaluate on the training data, make a second one")
         original, exact = dataloader.ranks, self._ranks_for(dataloader, uneven="exact")
         # Of the ranks that have the same share, the first counts.
         shares = from_all(exact.team().rank)

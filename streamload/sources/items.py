@@ -43,7 +43,7 @@ class ItemLoader:
         stop: int,
         indices: Any,
         lap: int,
-        repeats: Indices | int = 0,
+        repeats: Indices | None,
     ) -> BlockTask:
         """The task for an array or list of indices, or for a list of a batch sampler's lists.
 
@@ -63,9 +63,8 @@ class ItemLoader:
         def as_block(samples: "list[Any]") -> LoadedBlock:
             rows = indices if isinstance(indices, np.ndarray) else np.array(list(map(_row_number, keys)), np.int64)
             origin = origins(self._source_index, 0, rows, lap)
-            origin[:, LAP] += REPEAT * (
-                np.repeat(repeats, group_sizes) if group_sizes and np.ndim(repeats) else repeats
-            )
+            if repeats is not None:
+                origin[:, LAP] += REPEAT * (np.repeat(repeats, group_sizes) if group_sizes else repeats)
             if group_sizes:
                 origin[:, SHARD] = np.repeat(np.arange(len(group_sizes)), group_sizes)
             return LoadedBlock(Block(origin, samples=samples, nested=True), grouped=bool(group_sizes))

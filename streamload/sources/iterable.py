@@ -29,7 +29,7 @@ from streamload.sources.comparisons import (
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.items import ItemLoader, as_lists
-from streamload.sources.own_state import has_state, iterate_from, only_next
+from streamload.sources.own_state import StartCheck, has_state, iterate_from, only_next
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
@@ -94,7 +94,7 @@ class IterableReader(UnsizedReader):
         self._ever_begun = self._ever_gave_items = False
         self._initial_state: Any = None
         self._takes_snapshots = self._has_state and not settings.row_windows
-        self._snapshot_checked = False
+        self._snapshot_checked, self._start_check = False, StartCheck(source.items)
         self._failure: Exception | None = None
 
     def describe(self, shard: int, row: int) -> str:
@@ -108,7 +108,7 @@ class IterableReader(UnsizedReader):
         if self._dataset is None or not held.items:
             return super()._new_task(context, epoch, at, held)
         # Which indices have come before is not known here, so the place of each stands in for that.
-        places = held.first_row + np.arange(len(held.items)) if self.settings.seeds_repeats else 0
+        places = held.first_row + np.arange(len(held.items)) if self.settings.seeds_repeats else None
         return self._dataset.task(context, epoch, at, at + WHOLE, held.items, lap_of(at), places)
 
     def _can_reach(self, context: PassContext, epoch: int, at: int) -> bool:
@@ -198,12 +198,15 @@ class IterableReader(UnsizedReader):
         self._first_items = None
         tell_epoch(self._items, epoch, lap)
         if self._snapshot and not is_there:
-            self._iterator = iterate_from(self._items, _unpack(self._snapshot))
+            _, _, mark = self._snapshot.partition(" ")
+            self._start_check.mark = int(mark) if mark else None
+            state = _unpack(self._snapshot)
+            self._iterator = self._start_check.from_state(iterate_from(self._items, state), state)
             if not at_start:
                 return
             # Running to its end leaves the object as that iteration did, in whatever way it counts its epochs.
             deque(only_next(self._iterator), maxlen=0)
-        self._iterator = iter(self._items)
+        self._iterator = self._start_check.from_start(iter(self._items)) if self._takes_snapshots else iter(self._items)
 
     def _read_block(self, keep: bool) -> list[Any]:
         """Takes the next block's items from the iterator, and holds them unless they are only passed over."""
@@ -240,7 +243,7 @@ class IterableReader(UnsizedReader):
 
     def _end(self) -> None:
         """Notes the end of an iteration. An iterable that is not told its epoch may count it in its state."""
-        carries = locate(self._next)[1] > 1 and not isinstance(self._items, Iterator) and not watch_epoch(self._items)
+        carries = locate(self._next)[1] > 1 and not watch_epoch(self._items)
         self._ended, self.carried, self._snapshot = True, self._snapshot if carries else None, None
 
     def _take_snapshot(self) -> str | None:
@@ -254,7 +257,7 @@ class IterableReader(UnsizedReader):
             except pickle.UnpicklingError:  # Loading it would run code from a checkpoint, so a restore skips instead.
                 self._takes_snapshots = False
                 return None
-        return snapshot
+        return snapshot if self._start_check.mark is None else f"{snapshot} {self._start_check.mark}"
 
     def close(self) -> None:
         if self._dataset:
@@ -275,4 +278,4 @@ def _is_read_once(items: Any) -> bool:
 
 
 def _unpack(snapshot: str) -> Any:
-    return torch.load(io.BytesIO(base64.b64decode(snapshot)), weights_only=True)
+    return torch.load(io.BytesIO(base64.b64decode(snapshot.partition(" ")[0])), weights_only=True)

@@ -2,10 +2,13 @@
 
 import copy
 import inspect
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
+
+from streamload.errors import StateError
 
 _DEEPEST = 64
 
@@ -51,3 +54,38 @@ def iterate_from(items: Any, state: Any) -> Any:
 def only_next(iterator: Any) -> Iterator[Any]:
     """The iterator's items. `islice` and its like would call its `__iter__`, which may start it anew."""
     return iterator if inspect.isgenerator(iterator) else map(next, repeat(iterator))
+
+
+class StartCheck:
+    """Finds out if an iterable has gone back to its start in spite of a loaded state, as `self.i = 0` makes it do.
+
+    Args:
+        mark: A hash of the iterable's state after the first item of this iteration, if that is known.
+    """
+
+    def __init__(self, items: Any, mark: int | None = None) -> None:
+        self._items, self.mark = items, mark
+
+    def from_start(self, iterator: Any) -> Iterator[Any]:
+        """The items of a new iteration, of which it notes the mark."""
+        for item in islice(iterator := only_next(iterator), 1):
+            self.mark = _hash(self._items.state_dict())
+            yield item
+            yield from iterator
+
+    def from_state(self, iterator: Any, state: Any) -> Iterator[Any]:
+        """The items of an iterator from `iterate_from`. If it starts anew, they are passed over up to the state."""
+        iterator, wanted = only_next(iterator), _hash(state)
+        for item in islice(iterator, 1):
+            # A state that the first item leaves as it is tells nothing.
+            if self.mark in (None, wanted) or _hash(self._items.state_dict()) != self.mark:
+                yield item
+            elif not any(_hash(self._items.state_dict()) == wanted for _ in iterator):
+                raise StateError(
+                    f"the {type(self._items).__name__} starts anew after load_state_dict, and never gets to that state"
+                )
+            yield from iterator
+
+
+def _hash(state: Any) -> int:
+    return zlib.crc32(ascii(state).encode())

@@ -196,7 +196,7 @@ class SequenceReader(SizedReader):
                     )
                 own = slice(first, first + size)
                 yield self._loader.task(
-                    context, epoch, start, stop, indices[own], lap, 0 if repeats is None else repeats[own]
+                    context, epoch, start, stop, indices[own], lap, None if repeats is None else repeats[own]
                 )
 
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,9 +32,15 @@ def mapped(value: Any, change: Callable[[Any, str], Any], name: str = "the batch
     elif isinstance(value, list | tuple):
         items = [mapped(member, change, name) for member in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif not isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "pin_memory")):
+    elif _is_record(value):
         return with_attributes_mapped(value, change)
     return value
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is an object whose attributes are the fields of a batch."""
+    found = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value) or hasattr(value, "pin_memory")
+    return found and not isinstance(value, type)
 
 
 def with_attributes_mapped(value: Any, change: Callable[[Any, str], Any]) -> Any:

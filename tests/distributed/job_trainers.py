@@ -52,13 +52,13 @@ def with_lightning():
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def fit(kind, checkpoint=None):
-        place, module, length = folder / kind, Module(), kind in ("length", "drop-in")
+        place, module, length = folder / kind, Module(), kind == "length"
         callbacks = [
             ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1),
             ModelCheckpoint(place, "{epoch}", every_n_epochs=1, save_top_k=-1),
         ]
         saving = {"enable_checkpointing": False} if checkpoint else {"callbacks": callbacks}
-        saving |= {"limit_train_batches": 5} if kind == "limit" else {}
+        saving |= {"limit_train_batches": 5} if "limit" in kind else {}
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=2,
@@ -70,12 +70,12 @@ def with_lightning():
             **saving,
         )
         path = checkpoint and place / f"{checkpoint}.ckpt"
-        data = drop_in() if kind == "drop-in" else LoaderDataModule(loader(length), length=length)
+        data = drop_in() if "drop-in" in kind else LoaderDataModule(loader(length), length=length)
         trainer.fit(module, data, ckpt_path=path)
         return module.model.seen
 
     runs = []
-    for kind in ("no length", "length", "limit", "drop-in"):
+    for kind in ("no length", "length", "limit", "drop-in", "drop-in, limit"):
         unbroken = fit(kind)
         resumed = {step: fit(kind, f"step={step}") for step in (3, 5, 7, 8, 11)}
         epoch_end = torch.load(folder / kind / "epoch=1.ckpt")["global_step"]

@@ -61,6 +61,20 @@ class Counting(IterableDataset):
         self.epoch, self.given = state["epoch"], int(state["given"])
 
 
+class StartsAnew(Counting):
+    def __iter__(self):
+        for self.given in range(1, 20):
+            yield self.given
+
+
+class OwnNoise(Noisy):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
 class OwnOrder:
     def __init__(self):
         self.rng = np.random.default_rng(0)
@@ -77,6 +91,8 @@ CASES = {
     "generator": lambda: (Noisy(), {"shuffle": True, "generator": torch.Generator().manual_seed(3)}),
     "weighted": lambda: (Noisy(), {"sampler": WeightedRandomSampler(range(23), 20)}),
     "own order": lambda: (Noisy(), {"sampler": OwnOrder(), "batch_size": None}),
+    "own noise": lambda: (OwnNoise(), {}),
+    "starts anew": lambda: (StartsAnew(), {}),
     "stream": lambda: (Stream(), {}),
     "stateful": lambda: (Counting(), {}),
 }
@@ -200,6 +216,17 @@ def test_async_for_gives_the_same_and_a_cancelled_wait_loses_nothing(workers, ba
                 given.append(plain(batch))
 
     assert anyio.run(take, make("stateful", workers), backend=backend) == epochs(make("stateful", workers))
+
+
+def test_async_for_goes_through_a_subclasss_own_iter():
+    class Tenfold(sl.DataLoader):
+        def __iter__(self):
+            return (10 * batch for batch in super().__iter__())
+
+    async def take():
+        return [batch.tolist() async for batch in Tenfold(range(4), 2)]
+
+    assert anyio.run(take) == [[0, 10], [20, 30]]
 
 
 def test_break_ends_the_workers_and_the_loader_can_be_copied():

@@ -191,6 +191,25 @@ class MakesItsState:
         self.state.update(state)
 
 
+class IgnoresItsState(ResetsAtTheEnd):
+    def __iter__(self):
+        self.i = 0
+        yield from self.rest()
+        self.epoch += 1
+
+
+class ItsOwnIterator(ResetsAtTheEnd):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.i == 500:
+            self.epoch, self.i = self.epoch + 1, 0
+            raise StopIteration
+        self.i += 1
+        return {"id": 1000 * self.epoch + self.i}
+
+
 class BufferShuffledExamplesIterable:
     """It has the name, and the flaw, of the part of a Hugging Face dataset that shuffles."""
 
@@ -211,7 +230,9 @@ class LosesItsBuffer(ResetsAtTheEnd):
 
 
 @pytest.mark.parametrize("steps", [0, 3, 30])
-@pytest.mark.parametrize("kind", [ResetsAtTheEnd, ResetsAtTheStart, MakesItsState, LosesItsBuffer])
+@pytest.mark.parametrize(
+    "kind", [ResetsAtTheEnd, ResetsAtTheStart, MakesItsState, IgnoresItsState, ItsOwnIterator, LosesItsBuffer]
+)
 def test_an_iterable_with_a_state_resumes_exactly_in_its_second_epoch(kind, steps):
     def make():
         return sl.Loader(kind(), batch_size=10, shuffle=True, pool=20_000)
