@@ -18,7 +18,8 @@ from streamload.kernels.recycler import Recycler
 
 T = TypeVar("T")
 _Job: TypeAlias = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
-_JOB_SECONDS = 0.004
+_JOB_SECONDS = 0.016
+"""A job's time includes its waits for the GIL, which are 5 ms each, so it must be a few of those."""
 
 
 class EscapedError(Exception):
