@@ -1,6 +1,7 @@
 """The one thread that indexes a user's dataset, which may hold a file or a connection that must not be shared."""
 
 import asyncio
+import os
 import threading
 import time
 import weakref
@@ -15,7 +16,8 @@ from streamload.concurrency.workers import Workers, use_gpu
 
 T = TypeVar("T")
 _PATIENCE = 1.0
-_by_dataset: "weakref.WeakValueDictionary[int, DatasetThread]" = weakref.WeakValueDictionary()
+_by_dataset: "weakref.WeakValueDictionary[tuple[int, int], DatasetThread]" = weakref.WeakValueDictionary()
+"""By the process too, since a forked child has none of its parent's threads."""
 _finding = threading.Lock()
 
 
@@ -33,7 +35,7 @@ class DatasetThread:
         while isinstance(dataset, Subset | ConcatDataset):
             dataset = dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
         with _finding:
-            return _by_dataset.setdefault(id(dataset), DatasetThread())
+            return _by_dataset.setdefault((os.getpid(), id(dataset)), DatasetThread())
 
     def run(self, context: PassContext, function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
         """Starts a job of this pass."""

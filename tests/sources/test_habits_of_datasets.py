@@ -1,5 +1,7 @@
 """Datasets, samplers and iterables as people write them give the right rows through `wrap`."""
 
+import multiprocessing
+import os
 import sqlite3
 import threading
 import time
@@ -269,3 +271,13 @@ def test_an_iterator_that_resets_itself_serves_every_epoch():
 
     loader = sl.Loader(Resets(), batch_size=7)
     assert ids(loader) == ids(loader) == list(range(1, 501))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_a_thread_of_its_own():
+    loader = sl.Loader(Subset(ROWS, range(30)), batch_size=4, timeout=20)
+    expected = ids(loader)
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(ids(loader) != expected))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
