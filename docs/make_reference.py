@@ -7,7 +7,7 @@ from pathlib import Path
 import streamload as sl
 
 PAGE = Path(__file__).with_name("reference.md")
-INTERNAL = {"added", "bind", "cuts", "padded_dtype", "shape", "then"}
+INTERNAL = {"added", "bind", "count_ahead", "cuts", "draw_ahead", "padded_dtype", "shape", "then"}
 
 
 def _signature(name, value):
