@@ -198,3 +198,12 @@ def test_of_many_shards_a_rank_opens_few(tmp_path, monkeypatch):
     monkeypatch.setattr(Session, "open", lambda session, entry: opened.add(entry.name) or original(session, entry))
     assert 90 < len(ids(loader)) < 110
     assert len(opened) < 15
+
+
+def test_has_next_takes_no_batch_and_ends_the_pass_after_the_last():
+    iterator = iter(loader := sl.Loader(ROWS, batch_size=50))
+    assert iterator.has_next() and loader.stats().batches == 0
+    assert [(len(batch["id"]), iterator.has_next(), loader.epoch) for batch in iterator] == [
+        (50, True, 0),
+        (50, False, 1),
+    ]

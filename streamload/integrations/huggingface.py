@@ -13,38 +13,30 @@ from transformers.trainer_callback import ExportableState
 from streamload import Loader, Ranks, StateError, StreamloadError
 from streamload.integrations.hf_evaluation import Evaluation, batch_rows, from_all
 
-_END = object()
 _ALONE = object()
 """In place of a group: all ranks get the same data."""
 
 
 class _Epochs:
-    """All epochs as one stream, so that neither accumulation nor a resume depends on where one ends.
-
-    It reads one batch ahead, to know an epoch's last when it gives it.
-    """
+    """All epochs as one stream, so that neither accumulation nor a resume depends on where one ends."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self.epoch_has_ended = self.is_ahead = False
-        """The first stays set until the callback has seen it."""
+        self.epoch_has_ended = False
+        """It is set with an epoch's last batch, and stays set until the callback has seen it."""
         self.given = 0
         """The batches of the current epoch so far."""
 
     def __iter__(self) -> Iterator[Any]:
         empty = 0
         while empty < 2:  # A state from an epoch's very end gives one empty pass.
-            batches = iter(self._loader)
-            batch, empty = next(batches, _END), empty + 1
-            self.given = self.given if batch is not _END else 0
-            while batch is not _END:
-                coming, empty = next(batches, _END), 0
-                self.is_ahead = coming is not _END
-                self.given, self.epoch_has_ended = (
-                    (self.given + 1, self.epoch_has_ended) if self.is_ahead else (0, True)
-                )
+            batches, empty = iter(self._loader), empty + 1
+            for batch in batches:
+                self.given, empty = self.given + 1, 0
+                if not batches.has_next():
+                    self.given, self.epoch_has_ended = 0, True
                 yield batch
-                batch = coming
+            self.given = 0
         raise StreamloadError("the loader gives no batches")
 
 
@@ -56,13 +48,13 @@ class LoaderState(TrainerCallback, ExportableState):  # type: ignore[misc]
 
     def state(self) -> dict[str, Any]:
         try:
-            saved = self._loader.state_dict(before_last=self.epochs.is_ahead)
+            saved = self._loader.state_dict()
         except StateError:  # A live source has none.
             saved = None
         return {"args": {}, "attributes": {}, "loader": saved, "given": self.epochs.given}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.epochs.epoch_has_ended = self.epochs.is_ahead = False
+        self.epochs.epoch_has_ended = False
         if not state.global_step:
             return
         if type(self).__name__ not in state.stateful_callbacks:

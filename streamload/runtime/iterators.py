@@ -31,8 +31,8 @@ class _Pass:
         """Once the pass is over: `_END`, or the error that is raised again for whoever asks again."""
         self._leave: Any = lambda: None
 
-    def _poll(self, *, is_async: bool) -> Any:
-        """The next batch, `_END` or `_NOT_YET`. It never waits for a batch."""
+    def _poll(self, *, is_async: bool, take: bool = True) -> Any:
+        """The next batch, `_END` or `_NOT_YET`. It never waits. Unless `take`, None stands for a batch or an error."""
         engine = self._engine
         if self._outcome is not None:
             if isinstance(self._outcome, BaseException):
@@ -51,6 +51,8 @@ class _Pass:
             return self._end()
         queue = self._queue
         ended = queue.ended  # It is read first, so that batches put just before the end are seen.
+        if not take and (queue.ready or (ended and queue.error is not None)):
+            return None
         if queue.ready:
             batch, samples, repeated = queue.take()
             counters = engine.counters
@@ -118,10 +120,14 @@ class BatchIterator(_Pass):
             raise StopIteration
         return batch
 
-    def _wait(self) -> Any:
+    def has_next(self) -> bool:
+        """Waits until it is known whether the pass goes on, without taking a batch. If not, this ends the pass."""
+        return self._wait(take=False) is not _END
+
+    def _wait(self, *, take: bool = True) -> Any:
         since = time.perf_counter()
         try:
-            while (batch := self._poll(is_async=False)) is _NOT_YET:
+            while (batch := self._poll(is_async=False, take=take)) is _NOT_YET:
                 left, news = self._time_left(since), threading.Event()
                 if self._queue.must_wait(news.set, since):
                     # Ctrl-C may land on another thread, and is then noticed only when this one wakes.
