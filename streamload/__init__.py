@@ -3,7 +3,10 @@
 from streamload.collate.collate import Collate
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import List, Stack
-from streamload.dataset import Dataset, mix, read, wrap
+from streamload.dataset.dataset import Dataset
+from streamload.dataset.mix import mix
+from streamload.dataset.read import read
+from streamload.dataset.wrap import wrap
 from streamload.distributed.ranks import Ranks
 from streamload.dropin.dataloader import DataLoader
 from streamload.errors import (

@@ -16,7 +16,7 @@ from streamload import arguments
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collator import Collator
 from streamload.collate.rules import check_floating
-from streamload.dataset import as_dataset
+from streamload.dataset.wrap import as_dataset
 from streamload.distributed.ranks import Ranks
 from streamload.epoch.config import Config
 from streamload.kernels import extension

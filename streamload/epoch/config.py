@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from streamload.collate.collator import Collator
-from streamload.dataset import Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.distributed.ranks import Ranks
 from streamload.samplers.sampler import Sampler
 from streamload.transfer.routes import Device

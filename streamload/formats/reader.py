@@ -117,6 +117,10 @@ class Shard:
     """What discovery has to tell the reader."""
     checksums: str | None = None
     """What a manifest records of its content."""
+    name: str = ""
+    """Its path below the folder that was read, with forward slashes. It stays the same when that folder moves."""
+    partition: tuple[tuple[str, Any], ...] = ()
+    """The fields that its folders' names give to all its rows, as `label=0/` does, with their typed values."""
 
 
 class FormatReader(ABC):

@@ -11,7 +11,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data.block import LAP, REPEAT, times_before
 from streamload.data.columns import Array, Indices
-from streamload.dataset import Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes, group_needs

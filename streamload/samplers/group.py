@@ -8,7 +8,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array, Indices
 from streamload.data.measure import By, check_by
-from streamload.dataset import Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.samplers.batch import LastBatch, check_last_batch, full_batches, short_batch
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like

@@ -14,7 +14,7 @@ from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
-from streamload.dataset import Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.samplers.plan import Plan
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from streamload.data.block import Key
 from streamload.data.measure import By
-from streamload.dataset import Dataset, checked_windows
+from streamload.dataset.dataset import Dataset, checked_windows
 from streamload.samplers.batch import BatchSampler, LastBatch
 
 

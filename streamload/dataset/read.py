@@ -1,0 +1,58 @@
+"""`read`, which makes a data set of stored shards."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from streamload import arguments
+from streamload.dataset.dataset import Branch, Dataset, OnError, Path
+from streamload.formats.discovery.discover import discover
+from streamload.formats.reader import Limits, ReadOptions
+from streamload.sources.shards import ShardSource
+from streamload.storage.cache import Cache
+from streamload.storage.store import Store
+
+
+def read(
+    paths: Path | Iterable[Path],
+    *,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+    cache: Cache | Path | None = None,
+    storage: Mapping[str, Any] | None = None,
+    on_error: OnError = "raise",
+    allow_pickle: bool = False,
+    limits: Limits | None = None,
+) -> Dataset:
+    """The rows of stored shards.
+
+    Args:
+        paths: A file, folder, glob, brace pattern or URL, or a list of them.
+        format: The shards' format, where their names do not tell it.
+        columns: The fields to decode. By default, all.
+        cache: A `Cache`, or a folder, that keeps remote shards on disk.
+        storage: The endpoint, credentials, headers and retries of a remote store.
+        on_error: `"skip"` logs and counts damaged samples and shards, and goes on.
+        allow_pickle: Load pickled fields, which can run any code.
+        limits: Bounds on a sample's size and nesting, and on a decompressor's window.
+    """
+    listed = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
+    for path in listed:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"paths must be a path, a URL or a list of them, not {path!r:.80}")
+    if not listed:
+        raise ValueError("paths is empty")
+    names = None if columns is None else arguments.fields("columns", columns)
+    if not all(isinstance(name, str) for name in names or ()):
+        raise TypeError(f"columns must be a list of names, not {columns!r}")
+    if not isinstance(limits, Limits | None):
+        raise TypeError(f"limits must be a Limits, not {limits!r}")
+    options = ReadOptions(
+        columns=tuple(map(str, names)) if names else None,
+        skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
+        allow_pickle=arguments.flag("allow_pickle", allow_pickle),
+        limits=limits or Limits(),
+    )
+    store = Store(storage, cache)
+    shards = discover([os.fspath(path) for path in listed], store, format)
+    return Dataset((Branch(ShardSource(tuple(shards), store, options)),))
