@@ -3,15 +3,19 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import compress
 from os.path import basename
+from typing import Any
 
 from streamload.arguments import choice
 from streamload.errors import DeniedError, NotFoundError
 from streamload.formats.compression import named_codec
 from streamload.formats.discovery.indexes import INDEXES, checked, listed_shards, mds_shard, refuse_unfinished
 from streamload.formats.discovery.names import READERS, TOKEN_DTYPES, kind_of
+from streamload.formats.discovery.roots import Root, shown
+from streamload.formats.discovery.splits import splits_by_name
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
 from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Record
@@ -19,7 +23,6 @@ from streamload.storage import local
 from streamload.storage.file import Entry
 from streamload.storage.store import Listing, Store
 from streamload.storage.tasks import run_blocking
-from streamload.storage.urls import Url, is_url
 
 # Spark and its like start the names of their own files with an underscore.
 _HIDDEN = re.compile(r"[/\\][._]")
@@ -30,29 +33,33 @@ _NO_DATA = re.compile(
 _WEAK = ("npy", "bin", "idx", "json")
 
 
-def discover(paths: Sequence[str], store: Store, format: str | None) -> list[Shard]:
+def discover(
+    paths: Sequence[str], store: Store, format: str | Callable[..., Any] | None, split: str | None = None
+) -> list[Shard]:
     """The shards that the paths stand for, in order. It does blocking I/O."""
-    if format is not None:
+    if format is not None and not callable(format):
         choice("format", format, *READERS)
+    if not paths:
+        raise NotFoundError("no path was given")
     finder, shards = _Finder(store, format), []
     for path in paths:
         for listing in finder.listings(path):
-            shards += finder.shards(listing, path)
-    if not paths:
-        raise NotFoundError("no path was given")
-    return shards
-
-
-def _shown(path: str) -> str:
-    """The path for a message, without a URL's secrets."""
-    return Url.parse(path).name if is_url(path) else path
+            found, root = finder.shards(listing, path), Root(path, listing)
+            shards += [replace(shard, name=root.name(shard.entry)) for shard in found]
+    if split is None:
+        return shards
+    splits = splits_by_name([shard.name for shard in shards]) or {"train": list(range(len(shards)))}
+    if split not in splits:
+        raise ValueError(f"{shown(paths[0])} has no split {split!r}, only {', '.join(splits)}")
+    return [shards[position] for position in splits[split]]
 
 
 class _Finder:
     """Picks the shards from listings and tells their formats. It remembers what it learnt of each folder."""
 
-    def __init__(self, store: Store, format: str | None) -> None:
-        self._store, self._format = store, format
+    def __init__(self, store: Store, format: str | Callable[..., Any] | None) -> None:
+        self._store = store
+        self._function, self._format = (format, None) if callable(format) else (None, format)
         self._has_indexes: dict[str, bool] = {}
         self._records: dict[str, dict[str, Record]] = {}
 
@@ -65,6 +72,10 @@ class _Finder:
             return self._store.list(path + ".bin")  # Megatron names a data set by its prefix
 
     def shards(self, listing: Listing, path: str) -> list[Shard]:
+        if self._function:
+            from streamload.formats.function import FunctionReader
+
+            return [Shard(entry, FunctionReader, info=self._function) for entry in _any_files(listing, path)]
         if listing.kind == "named":
             return [shard for entry in listing.entries for shard in self._named(entry)]
         listed, entries = self._listed(listing) if listing.kind == "folder" else ([], _visible_matches(listing.entries))
@@ -72,7 +83,7 @@ class _Finder:
         if not chosen and not listed:
             found = ", ".join(basename(entry.name) for entry in listing.entries[:5]) or "nothing"
             raise NotFoundError(
-                f"no shard in {_shown(path)}, which has {found}. If these are shards, give their format="
+                f"no shard in {shown(path)}, which has {found}. If these are shards, give their format="
             )
         indexes = {entry.name[:-4]: entry for entry, kind in chosen if kind == "idx"}
         data = {entry.name[:-4] for entry, kind in chosen if kind == "bin"} if indexes else ()
@@ -209,6 +220,19 @@ class _Finder:
         return True
 
 
+def _any_files(listing: Listing, path: str) -> list[Entry]:
+    """The files for a user's own format: all that may be data."""
+    if listing.kind == "named":
+        return listing.entries
+    if listing.kind == "glob":
+        visible = _visible_matches(listing.entries)
+    else:
+        visible = [entry for entry in listing.entries if not _is_hidden(entry.name[len(listing.root) :])]
+    if not (entries := [entry for entry in visible if not _NO_DATA.match(basename(entry.name))]):
+        raise NotFoundError(f"no shard in {shown(path)}")
+    return entries
+
+
 def _is_hidden(path: str) -> bool:
     return path.startswith((".", "_")) or _HIDDEN.search(path) is not None
 
@@ -237,6 +261,6 @@ def _refuse_twins(chosen: list[tuple[Entry, str | None]], path: str) -> None:
             )
         if twin is not entry:
             raise ValueError(
-                f"{_shown(path)} has both {basename(twin.name)} and {basename(entry.name)}; "
+                f"{shown(path)} has both {basename(twin.name)} and {basename(entry.name)}; "
                 "choose with format= or with a glob"
             )
