@@ -104,11 +104,9 @@ def test_the_limits_can_be_moved(tmp_path):
     ("data", "cause"),
     [
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
-        (json.dumps(SAMPLES, indent=2).encode(), "one JSON document"),
-        (json.dumps(SAMPLES).encode(), "one JSON document"),
         (CLEAN.replace(b"\n", b"\r"), "carriage returns"),
     ],
-    ids=["utf-16", "indented", "array", "cr"],
+    ids=["utf-16", "cr"],
 )
 def test_other_kinds_of_text_are_told_apart(tmp_path, data, cause):
     with pytest.raises(sl.ShardError, match=cause):

@@ -1,15 +1,17 @@
-"""Cuts an uncompressed JSON Lines file into stretches that can be read in any order.
+"""Cuts an uncompressed file of text into stretches that can be read in any order.
 
 A line belongs to the stretch in which its first byte lies. Its number is known only by counting the lines before it.
 """
 
 import threading
 from bisect import bisect_right
+from itertools import pairwise
 
 from streamload.errors import ShardError
 from streamload.formats.damage import too_large
-from streamload.formats.jsonl.lines import Lines, split_lines
-from streamload.formats.reader import Limits, Unit
+from streamload.formats.lines.split import Lines
+from streamload.formats.lines.syntax import Syntax
+from streamload.formats.reader import Unit
 from streamload.storage.file import Bytes, File
 
 _MOST_STRETCHES = 1 << 17
@@ -17,18 +19,23 @@ _MOST_OVERHANG = 1 << 14
 """So many bytes past a stretch are read with it, in the hope that its last line ends there."""
 
 
-class Stretches:
-    """The stretches of one file, each of about `size` bytes. The text begins at `first`, after any byte order mark."""
+def even_bounds(first: int, stop: int, size: int) -> list[int]:
+    """The bounds of stretches of about `size` bytes, for rows that lie from `first` to `stop`."""
+    size = max(size, stop // _MOST_STRETCHES)
+    return [*range(first, max(first + 1, stop - size // 2), size), stop]
 
-    def __init__(self, file: File, first: int, size: int, limits: Limits) -> None:
-        size = max(size, file.size // _MOST_STRETCHES)
-        self._bounds, self._limits = [*range(first, max(first + 1, file.size - size // 2), size), file.size], limits
-        overhang = min(_MOST_OVERHANG, size // 8)
+
+class Stretches:
+    """The stretches of one file. Where a row may have several lines, each bound must be the start of a row."""
+
+    def __init__(self, bounds: list[int], syntax: Syntax) -> None:
+        self._bounds, self.syntax, self._limits = bounds, syntax, syntax.options.limits
+        overhang = min(_MOST_OVERHANG, (bounds[1] - bounds[0]) // 8)
         self.units = [
-            Unit(None, stop - start, [(max(first, start - 1), min(file.size, stop + overhang))], single=True)
-            for start, stop in zip(self._bounds, self._bounds[1:], strict=False)
+            Unit(None, stop - start, [(max(bounds[0], start - 1), min(bounds[-1], stop + overhang))], single=True)
+            for start, stop in pairwise(bounds)
         ]
-        self._counted = [(1, 0)]
+        self._counted = [(syntax.first_line, 0)]
         """The number of the first line and of the first row of each stretch, as far as they were counted."""
         self._counting = threading.Lock()
 
@@ -46,9 +53,9 @@ class Stretches:
         return low + first, memoryview(text)[first : len(text) if last < 0 else last + 1]
 
     def lines(self, unit: int, file: File, first_line: int) -> tuple[int, Lines, int]:
-        """Where the stretch's first line begins, its lines that are not blank, and the count of all."""
+        """Where the stretch's first line begins, its rows, and the count of its lines."""
         start, text = self.read(unit, file)
-        return start, *split_lines(memoryview(text), first_line)
+        return start, *self.syntax.split(text, first_line)
 
     def before(self, unit: int, file: File) -> tuple[int, int]:
         """The numbers of a stretch's first line and first row. It reads all of the file before it, once."""

@@ -1,0 +1,1 @@
+"""What the formats of text share: JSON, CSV, TSV and plain text."""
