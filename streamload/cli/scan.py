@@ -13,6 +13,7 @@ from streamload.data.columns import MISSING
 from streamload.errors import FieldError
 from streamload.formats.discovery.discover import discover
 from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.selection import open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.storage.file import Entry, File
 from streamload.storage.store import Session, Store
@@ -24,6 +25,7 @@ class OpenShard:
 
     reader: FormatReader
     file: File
+    stored: Shard
 
     @property
     def sequence_length(self) -> int | None:
@@ -50,7 +52,7 @@ class Scan:
 
     def open(self, shard: Shard) -> OpenShard:
         file = self.file(shard.entry)
-        return OpenShard(shard.reader(shard, file, list(map(self.file, shard.sidecars)), self._options), file)
+        return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self._options), file, shard)
 
     def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:
         """Decoded rows, each time with the share of the shard that is done."""
@@ -60,6 +62,7 @@ class Scan:
             with closing(shard.reader.chunks(number, shard.file)) as chunks:
                 for chunk in chunks:
                     rows = chunk.decode()
+                    rows.columns = selected(shard.stored, rows, self._options)
                     self._seen.update(dict.fromkeys(rows.columns))
                     yield rows, (done + chunk.end * unit.size) / total if total else 1.0
             done += unit.size
@@ -82,7 +85,7 @@ def samples(rows: Rows) -> list[dict[str, Any]]:
 def scanning(source: ReadArguments, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
     """Finds the shards and connects to their store. With `slices`, one long sequence comes as several rows."""
     store = Store(source.storage, source.cache)
-    shards = discover(source.paths, store, source.format)
+    shards = discover(source.paths, store, source.format, source.split)
     options = ReadOptions(
         columns=source.columns,
         skip=skip,

@@ -19,6 +19,7 @@ class ReadArguments:
 
     paths: tuple[str, ...]
     format: str | None
+    split: str | None
     columns: tuple[str, ...] | None
     cache: str | None
     storage: dict[str, Any] | None
@@ -58,6 +59,7 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
             metavar="NAME",
             help=f"The shards' format, where their names do not tell it: {', '.join(READERS)}.",
         ),
+        click.option("--split", metavar="NAME", help="Read this split of a folder, such as train."),
         click.option("--columns", "-c", multiple=True, metavar="A,B", help="Read these fields only."),
         click.option("--storage", multiple=True, metavar="KEY=VALUE", help="A store's option, such as endpoint=URL."),
         click.option("--cache", metavar="FOLDER", help="Keep remote shards in this folder."),
@@ -73,6 +75,7 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
                 source = ReadArguments(
                     paths=options.pop("paths"),
                     format=options.pop("format"),
+                    split=options.pop("split"),
                     columns=tuple(name for names in options.pop("columns") for name in names.split(",")) or None,
                     cache=options.pop("cache"),
                     storage=_settings("--storage", options.pop("storage")) or None,

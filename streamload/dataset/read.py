@@ -7,6 +7,7 @@ from typing import Any
 from streamload import arguments
 from streamload.dataset.dataset import Branch, Dataset, OnError, Path
 from streamload.formats.discovery.discover import discover
+from streamload.formats.function import FormatFunction, PortableFunction
 from streamload.formats.reader import Limits, ReadOptions
 from streamload.sources.shards import ShardSource
 from streamload.storage.cache import Cache
@@ -16,10 +17,12 @@ from streamload.storage.store import Store
 def read(
     paths: Path | Iterable[Path],
     *,
-    format: str | None = None,
+    format: str | FormatFunction | None = None,
+    split: str | None = None,
     columns: Sequence[str] | None = None,
     cache: Cache | Path | None = None,
     storage: Mapping[str, Any] | None = None,
+    filesystem: Any = None,
     on_error: OnError = "raise",
     allow_pickle: bool = False,
     limits: Limits | None = None,
@@ -28,10 +31,14 @@ def read(
 
     Args:
         paths: A file, folder, glob, brace pattern or URL, or a list of them.
-        format: The shards' format, where their names do not tell it.
-        columns: The fields to decode. By default, all.
+        format: The shards' format, where their names do not tell it. Or a function that takes an open, seekable
+            binary file and yields its samples, the same ones each time.
+        split: One split of a folder, such as `"train"`, by the names of its files and folders.
+        columns: The fields to decode. By default, all. A dotted path such as `"meta.url"` gives that member under
+            that name. The fields of partition folders, such as `label=0/`, count as columns.
         cache: A `Cache`, or a folder, that keeps remote shards on disk.
         storage: The endpoint, credentials, headers and retries of a remote store.
+        filesystem: An fsspec filesystem that holds the paths, for a store that is not built in.
         on_error: `"skip"` logs and counts damaged samples and shards, and goes on.
         allow_pickle: Load pickled fields, which can run any code.
         limits: Bounds on a sample's size and nesting, and on a decompressor's window.
@@ -47,12 +54,17 @@ def read(
         raise TypeError(f"columns must be a list of names, not {columns!r}")
     if not isinstance(limits, Limits | None):
         raise TypeError(f"limits must be a Limits, not {limits!r}")
+    if not isinstance(split, str | None):
+        raise TypeError(f"split must be the name of one split, such as 'train', not {split!r}")
+    if split == "":
+        raise ValueError("split is empty; give a name such as 'train', or None for all the data")
     options = ReadOptions(
         columns=tuple(map(str, names)) if names else None,
         skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
         allow_pickle=arguments.flag("allow_pickle", allow_pickle),
         limits=limits or Limits(),
     )
-    store = Store(storage, cache)
-    shards = discover([os.fspath(path) for path in listed], store, format)
+    store = Store(storage, cache, filesystem)
+    format = PortableFunction(format) if callable(format) else format
+    shards = discover([os.fspath(path) for path in listed], store, format, split)
     return Dataset((Branch(ShardSource(tuple(shards), store, options)),))

@@ -11,7 +11,9 @@ from itertools import accumulate
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError, StreamloadError
+from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
+from streamload.formats.selection import member_paths, open_reader, selected
 from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
@@ -106,12 +108,13 @@ class Catalog:
         try:
             file, session = await self.file(context, shard), await self._connect(context)
             sidecars = [await session.open(entry) for entry in stored.sidecars]
-            reader = await self.threads(context, shard).run(stored.reader, stored, file, sidecars, self.options)
+            reader = await self.threads(context, shard).run(open_reader, stored, file, sidecars, self.options)
             index = ShardIndex(reader, {number: unit for number, unit in enumerate(reader.units) if unit.rows != 0})
         except self.skippable as error:
             index = ShardIndex(None, {}, str(error))
         self._rows[shard] = index.rows
-        if len(self.shards) <= _REMEMBERED_SHARDS:
+        # A function's reader is small, and may hold a count that took a whole reading.
+        if len(self.shards) <= _REMEMBERED_SHARDS or stored.reader is FunctionReader:
             self._indexes[shard] = index
         return index
 
@@ -158,7 +161,11 @@ class Catalog:
                     file = asyncio.run_coroutine_threadsafe(self.file(context, shard), loop).result()
                     if not stored.reader.indexed:
                         reader = stored.reader(stored, file, (), options)
-                        chunks_left -= self._search(context, reader, file, wanted, chunks_left)
+                    elif not stored.sidecars:  # A schema has the column, but only rows tell which members that has.
+                        reader = open_reader(stored, file, (), replace(options, columns=self.options.columns))
+                    else:
+                        continue
+                    chunks_left -= self._search(context, stored, reader, file, chunks_left)
                 except self.skippable:
                     continue
             if missing := sorted(wanted - self._seen_columns):
@@ -169,14 +176,16 @@ class Catalog:
                     f"the columns are {', '.join(map(repr, sorted(self._seen_columns)))}"
                 )
 
-    def _search(self, context: PassContext, reader: FormatReader, file: File, wanted: set[str], most: int) -> int:
+    def _search(self, context: PassContext, stored: Shard, reader: FormatReader, file: File, most: int) -> int:
         """Notes the columns of a shard's chunks until all that are wanted were seen. Returns how many it decoded."""
-        count = 0
+        count, wanted = 0, self.options.columns or ()
         for unit in range(len(reader.units)):
             with closing(reader.chunks(unit, file)) as chunks:
                 for chunk in chunks:
-                    self._seen_columns.update(chunk.decode().columns)
-                    count += 1
-                    if count >= most or wanted <= self._seen_columns or context.stopped.is_set():
+                    if chunk is not NOT_YET:
+                        rows, count = chunk.decode(), count + 1
+                        self._seen_columns.update(rows.columns, selected(stored, rows, self.options))
+                        self._seen_columns.update(dict(stored.partition), member_paths(rows.columns, wanted))
+                    if count >= most or self._seen_columns.issuperset(wanted) or context.stopped.is_set():
                         return count
         return count

@@ -12,7 +12,9 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
 from streamload.data.block import Block, Key, join, origins
 from streamload.data.columns import MISSING, Column, Objects
+from streamload.formats.function import NOT_YET, FormedRows
 from streamload.formats.reader import Chunk, FormatReader, Rows
+from streamload.formats.selection import selected
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE
 from streamload.sources.fingerprints import block_fingerprint
@@ -89,13 +91,15 @@ class ShardBlocks:
         except self._catalog.skippable as error:
             return _no_rows(str(error))
         count = len(rows.numbers)
+        options, form = self._catalog.options, rows.form if isinstance(rows, FormedRows) else dict
+        found = selected(self._catalog.shards[shard], rows, options) if form is dict else rows.columns
         if count:
-            self._catalog.check_columns(context, loop, rows.columns)
+            self._catalog.check_columns(context, loop, found)
         columns: dict[Key, Column] = {
-            name: rows.columns[name] if name in rows.columns else Objects([MISSING] * count)
-            for name in self._catalog.options.columns or rows.columns
+            name: found[name] if name in found else Objects([MISSING] * count) for name in options.columns or found
         }
-        block = Block(origins(self._settings.index, shard, rows.numbers, lap), columns)
+        origin = origins(self._settings.index, shard, rows.numbers, lap)
+        block = Block(origin, columns, form=form, nested=form is not dict)
         return LoadedBlock(block, rows.skipped, block_fingerprint(block))
 
 
@@ -118,6 +122,8 @@ class _Cutter:
         with self._lock, self._context.counters.timed("decode"):
             while not self._context.stopped.is_set():
                 start, chunk = self.reached, next(self._chunks, None)
+                if chunk is NOT_YET:
+                    continue
                 if chunk is None or chunk.end >= 1:
                     self.reached = self.stop
                     return start, chunk

@@ -13,6 +13,7 @@ from streamload.storage.download import Download
 from streamload.storage.file import Entry, File
 from streamload.storage.options import Options
 from streamload.storage.remote import RangeLoader, ReadAhead, RemoteFile
+from streamload.storage.services import Services
 from streamload.storage.services.service import Service
 from streamload.storage.spool import Spools
 from streamload.storage.tasks import StorageTasks
@@ -22,10 +23,10 @@ from streamload.storage.urls import Url
 class Connection:
     """The HTTP client, tasks, spools and cache with which one pass opens and reads remote objects."""
 
-    def __init__(self, options: Options, cache: CacheFolder | None = None) -> None:
+    def __init__(self, options: Options, services: Services, cache: CacheFolder | None = None) -> None:
         self.tasks = StorageTasks()
         self.client = Client(options, self.tasks)
-        self._options, self._cache = options, cache
+        self._options, self._services, self._cache = options, services, cache
         self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead)
         self._warned = False
 
@@ -35,7 +36,8 @@ class Connection:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def open(self, entry: Entry, service: Service) -> File:
+    async def open(self, entry: Entry) -> File:
+        service = self._services.of(Url.parse(entry.url))
         [file] = await self.tasks.gather(entry.name, [partial(self._open, entry, service)])
         return file
 

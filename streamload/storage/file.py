@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 Range: TypeAlias = tuple[int, int]
 """The bytes from a start up to, but without, a stop."""
@@ -22,6 +22,17 @@ class Entry:
     size: int | None = None
     version: str | None = None
     remote: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The objects that one path stands for, sorted by name, or in the order of its brace pattern."""
+
+    entries: list[Entry]
+    kind: Literal["named", "glob", "folder"]
+    """A folder's listing holds everything below it, hidden files too."""
+    root: str = ""
+    """For a folder, the start that its entries' names share."""
 
 
 class File(ABC):

@@ -47,6 +47,11 @@ async def match(pattern: Url, service: Service, get: Get) -> list[Entry]:
     return _entries(pattern, [item for item in found if _matches(spell(item.path).split("/"), parts)])
 
 
+def hides(pattern: str, path: str) -> bool:
+    """Whether a path that another library's glob has matched is one that ours passes over, for a leading dot."""
+    return "/." in f"/{path}" and not _matches(path.strip("/").split("/"), pattern.strip("/").split("/"))
+
+
 def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     """Whether a path's names match a glob's parts. As on disk, a wildcard does not match a leading dot."""
     if not names or not parts:

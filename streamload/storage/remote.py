@@ -4,11 +4,11 @@ import copy
 from collections import deque
 from collections.abc import Generator, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
 from streamload.storage.cache import CacheFolder, CacheKey
-from streamload.storage.download import Download
 from streamload.storage.file import Bytes, File, Range
 from streamload.storage.ranges import Pieces, coalesce, split
 from streamload.storage.tasks import Request, StorageTasks
@@ -45,6 +45,16 @@ class ReadAhead:
         self._held.pop(stream, None)
 
 
+class Ranges(Protocol):
+    """Gives ranges of one version of one object, and raises if that has changed."""
+
+    version: str | None
+    head: bytes
+    """Its first bytes, if opening it has brought any."""
+
+    async def read_into(self, start: int, out: memoryview) -> None: ...
+
+
 class RangeLoader:
     """Loads ranges of one remote object from the cache or the network. It runs on the event loop."""
 
@@ -52,7 +62,7 @@ class RangeLoader:
         self,
         name: str,
         size: int,
-        download: Download,
+        download: Ranges,
         *,
         cache: tuple[CacheFolder, CacheKey] | None,
         tasks: StorageTasks,

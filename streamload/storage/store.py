@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
@@ -15,6 +15,7 @@ from streamload.errors import DeniedError, NotFoundError
 from streamload.storage import local, patterns
 from streamload.storage.cache import Cache, CacheFolder, object_key
 from streamload.storage.file import Entry, File
+from streamload.storage.file import Listing as Listing
 from streamload.storage.options import Options
 from streamload.storage.services import Services
 from streamload.storage.tasks import run_blocking
@@ -22,43 +23,39 @@ from streamload.storage.urls import Url, is_url
 
 if TYPE_CHECKING:
     from streamload.storage.connection import Connection
+    from streamload.storage.filesystem import Filesystem, FilesystemConnection
 
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """The objects that one path stands for, sorted by name, or in the order of its brace pattern."""
-
-    entries: list[Entry]
-    kind: Literal["named", "glob", "folder"]
-    """A folder's listing holds everything below it, hidden files too."""
-    root: str = ""
-    """For a folder, the start that its entries' names share."""
+_FILESYSTEM_OPTIONS = ("connections", "part_size", "read_ahead")
 
 
 class Session:
     """The connections of one pass, on one event loop."""
 
-    def __init__(self, services: Services, connect: Callable[[], "Connection"], listed_lately: bool) -> None:
-        self._services, self._connect, self._listed_lately = services, connect, listed_lately
-        self.connection: Connection | None = None
+    def __init__(self, connect: Callable[[], "Connection | FilesystemConnection"], listed_lately: bool) -> None:
+        self._connect, self._listed_lately = connect, listed_lately
+        self.connection: Connection | FilesystemConnection | None = None
 
     async def open(self, entry: Entry) -> File:
         if not entry.remote:
             return local.LocalFile(entry)
         self.connection = self.connection or self._connect()
         entry = entry if self._listed_lately else replace(entry, size=None, version=None)
-        return await self.connection.open(entry, self._services.of(Url.parse(entry.url)))
+        return await self.connection.open(entry)
 
 
 class Store:
     """Where a data set's shards lie, with the options to reach them. It holds no thread or connection."""
 
     def __init__(
-        self, options: Mapping[str, Any] | None = None, cache: Cache | str | os.PathLike[str] | None = None
+        self,
+        options: Mapping[str, Any] | None = None,
+        cache: Cache | str | os.PathLike[str] | None = None,
+        filesystem: Any = None,
     ) -> None:
         self.options = Options.parse(options)
         self.cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._services = Services(self.options)
+        self._filesystem = None if filesystem is None else _checked_filesystem(filesystem, self.options)
         self._created = time.time()
         self._listed: set[str] = set()
         self._listed_lately = True
@@ -68,6 +65,10 @@ class Store:
 
     def list(self, path: str) -> list[Listing]:
         """What a file, folder, glob, brace pattern or URL stands for. It blocks, and raises if nothing matches."""
+        if self._filesystem:
+            found = [self._filesystem.find(name) for name in _expand(path, escape=False)]
+            self._remember([entry for listing in found for entry in listing.entries])
+            return found
         if path.startswith("file://"):
             path = unquote(path.removeprefix("file://").removeprefix("localhost"))
         if is_url(path):
@@ -91,9 +92,13 @@ class Store:
             return Entry(
                 os.path.join(os.path.dirname(entry.url), name), os.path.join(os.path.dirname(entry.name), name)
             )
-        url = Url.parse(entry.url)
-        # The name may come from a manifest, as it is, or from another entry's name, escaped already.
-        sibling = _named(url.at(url.path[: url.path.rfind("/") + 1] + (quote(name, "/%=,+@") if url.is_web else name)))
+        if self._filesystem:
+            sibling = self._filesystem.entry(entry.url[: entry.url.rfind("/") + 1] + name)
+        else:
+            url = Url.parse(entry.url)
+            # The name may come from a manifest, as it is, or from another entry's name, escaped already.
+            name = quote(name, "/%=,+@") if url.is_web else name
+            sibling = _named(url.at(url.path[: url.path.rfind("/") + 1] + name))
         self._remember([sibling])
         return sibling
 
@@ -102,6 +107,8 @@ class Store:
         if not entry.remote:
             file = local.LocalFile(entry)
             return bytes(file.read(0, file.size))
+        if self._filesystem:
+            return self._filesystem.read(entry)
         url = Url.parse(entry.url)
         service = self._services.of(url)
 
@@ -115,12 +122,12 @@ class Store:
     async def connect(self) -> AsyncIterator[Session]:
         """Opens a session. Leaving it ends every request, and makes the reads that threads are blocked in raise."""
 
-        def connect() -> "Connection":
+        def connect() -> "Connection | FilesystemConnection":
             cache = CacheFolder(self.cache, self._listed, self._created) if self.cache else None
-            return self._connection(cache)
+            return self._filesystem.connect(self.options, cache) if self._filesystem else self._connection(cache)
 
         # Later passes ask again, so that a new loader reads a replaced object as it would a replaced file.
-        session, self._listed_lately = Session(self._services, connect, self._listed_lately), False
+        session, self._listed_lately = Session(connect, self._listed_lately), False
         try:
             yield session
         finally:
@@ -130,7 +137,7 @@ class Store:
     def _connection(self, cache: CacheFolder | None = None) -> "Connection":
         from streamload.storage.connection import Connection
 
-        return Connection(self.options, cache)
+        return Connection(self.options, self._services, cache)
 
     def _list_remote(self, urls: Sequence[Url]) -> Sequence[Listing]:
         async def list_all() -> Sequence[Listing]:
@@ -163,9 +170,25 @@ class Store:
 
     def _remember(self, entries: Sequence[Entry]) -> None:
         """Notes the data set's own objects, which a full cache does not evict for one another."""
-        if self.cache:
+        if self.cache and self._filesystem:
+            self._listed.update(map(object_key, map(self._filesystem.identity, entries)))
+        elif self.cache:
             urls = (Url.parse(entry.url) for entry in entries)
             self._listed.update(object_key(self._services.of(url).identity(url)) for url in urls)
+
+
+def _checked_filesystem(filesystem: Any, options: Options) -> "Filesystem":
+    if isinstance(filesystem, type) or not hasattr(filesystem, "cat_file"):
+        raise TypeError(
+            f"filesystem must be an fsspec filesystem, as fsspec.filesystem() gives, not {filesystem!r:.80}"
+        )
+    if options != Options(**{name: getattr(options, name) for name in _FILESYSTEM_OPTIONS}):
+        raise ValueError(
+            f"with filesystem=, storage takes only {', '.join(_FILESYSTEM_OPTIONS)}; give the rest to the filesystem"
+        )
+    from streamload.storage.filesystem import Filesystem
+
+    return Filesystem(filesystem)
 
 
 def _named(url: Url) -> Entry:

@@ -38,7 +38,10 @@ class Services:
     def of(self, url: Url) -> Service:
         kind = _SCHEMES.get(url.scheme)
         if kind is None:
-            raise ValueError(f"cannot read {url.scheme}:// URLs; the schemes are file, {', '.join(_SCHEMES)}")
+            raise ValueError(
+                f"cannot read {url.scheme}:// URLs; the schemes are file, {', '.join(_SCHEMES)}. "
+                f"For another, give filesystem=fsspec.filesystem({url.scheme!r}, ...)"
+            )
         if not url.authority:
             raise ValueError(f"{url.name} names no host or bucket")
         # A password with a slash in it passes for a port and a path, so these messages leave the URL out.
