@@ -121,6 +121,8 @@ class Shard:
     """Its path below the folder that was read, with forward slashes. It stays the same when that folder moves."""
     partition: tuple[tuple[str, Any], ...] = ()
     """The fields that its folders' names give to all its rows, as `label=0/` does, with their typed values."""
+    lerobot: Entry | None = None
+    """The `meta/info.json` of the LeRobot folder whose steps it holds. Discovery admits only version 3."""
 
 
 class FormatReader(ABC):

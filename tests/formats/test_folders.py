@@ -75,9 +75,8 @@ def test_a_hugging_face_folder_is_read_without_its_caches(tmp_path):
     saved(tmp_path, "train/dataset_info.json", b"{}")
     saved(tmp_path, "dataset_dict.json", b'{"splits": ["train"]}')
     assert ids(tmp_path) == ids(tmp_path / "train") == [0, 1]
-    saved(tmp_path, "dataset_dict.json", b'{"splits": ["train", "test"]}')
     with pytest.raises(sl.StreamloadError, match="splits train, test; read one"):
-        load(tmp_path)
+        load(saved(tmp_path, "dataset_dict.json", b'{"splits": ["train", "test"]}'))
 
 
 def test_a_glob_passes_over_hidden_folders(tmp_path):

@@ -8,7 +8,9 @@ import orjson
 from streamload.errors import StreamloadError
 from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.damage import as_damage
+from streamload.formats.discovery.hub import DATASET_DICT, saved_splits
 from streamload.formats.discovery.names import READERS, kind_of
+from streamload.formats.discovery.roots import Files, is_hidden
 from streamload.formats.mds import file as mds
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
@@ -17,7 +19,7 @@ from streamload.formats.written.manifest import MANIFEST, UNFINISHED, Record
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
-INDEXES = {MANIFEST: "", "index.json": ".mds", "state.json": ".arrow", "dataset_dict.json": ".arrow"}
+INDEXES = {MANIFEST: "", "index.json": ".mds", "state.json": ".arrow"}
 """The names of the files that may list shards, and what the names of those shards contain."""
 
 
@@ -41,7 +43,47 @@ def refuse_unfinished(mark: Entry) -> None:
     )
 
 
-def listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> list[Shard] | None:
+def named_index(entry: Entry, store: Store) -> list[Shard] | None:
+    """The shards that a named file lists, if it is an index: that stands for a folder that a web server cannot list."""
+    folder, name = os.path.split(entry.name)
+    if name == DATASET_DICT and (splits := saved_splits(entry, store)):
+        raise StreamloadError(
+            f"{folder} has the splits {', '.join(splits)}; read one, such as {folder}/{splits[0]}/state.json"
+        )
+    return _listed_shards(entry, store, {}) if name in INDEXES else None
+
+
+def split_off_indexed(files: Files, store: Store) -> tuple[list[Shard], Files]:
+    """The shards that a folder's indexes list, and the visible files that no index speaks for."""
+    rest = {name: entry for name, entry in files.items() if not is_hidden(name)}
+    indexes = [
+        entry
+        for name, entry in files.items()
+        if (name not in rest or name.endswith(".json"))
+        and (os.path.basename(name) in INDEXES or os.path.basename(name).startswith(UNFINISHED))
+        and not is_hidden(os.path.dirname(name))
+    ]
+    if not indexes:
+        return [], rest
+    present = {entry.name: entry for entry in files.values()}
+    shards: dict[str, Shard] = {}
+    claimed: set[str] = set()
+    # Outer folders first: a merged MDS index lists what the indexes below it list.
+    for index in sorted(indexes, key=lambda entry: entry.name.replace(os.sep, "/").count("/")):
+        folder, name = os.path.split(index.name)
+        if name.startswith(UNFINISHED):
+            refuse_unfinished(index)
+        if folder in claimed or not (name == MANIFEST or any(INDEXES[name] in each for each in present)):
+            continue
+        if (found := _listed_shards(index, store, present)) is not None:
+            shards |= {shard.entry.name: shard for shard in found}
+            if name != MANIFEST:  # these folders also hold caches and unpacked copies
+                claimed |= {folder, *(os.path.dirname(shard.entry.name) for shard in found)}
+    rest = {name: e for name, e in rest.items() if e.name not in shards and os.path.dirname(e.name) not in claimed}
+    return list(shards.values()), rest
+
+
+def _listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> list[Shard] | None:
     """The shards that an index lists, or None if it only has an index's name. `present` is the folder's listing."""
     kind = os.path.basename(index.name)
     folder = index.name.removesuffix(kind)
@@ -62,15 +104,11 @@ def listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> list
             if (listed := mds.parse_index(index.name, data)) is None:
                 return None
             return [mds_shard(find(each.raw, each.packed), each.rows, each.size) for each in listed]
-        return _hugging_face(folder, orjson.loads(data), find)
+        return _hugging_face(orjson.loads(data), find)
 
 
-def _hugging_face(folder: str, state: object, find: Callable[[str], Entry]) -> list[Shard] | None:
+def _hugging_face(state: object, find: Callable[[str], Entry]) -> list[Shard] | None:
     """The shards that a saved Hugging Face data set lists, or None if the JSON is something else."""
-    if not isinstance(state, dict):
-        return None
-    if len(splits := state.get("splits", ())) > 1:
-        raise StreamloadError(f"{folder} has the splits {', '.join(splits)}; read one, such as {folder}{splits[0]}")
-    if "_data_files" not in state:
+    if not isinstance(state, dict) or "_data_files" not in state:
         return None
     return [Shard(find(each["filename"]), ArrowReader) for each in state["_data_files"]]

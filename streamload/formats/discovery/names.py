@@ -1,6 +1,8 @@
 """The formats by name, and which one a file's name stands for."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any, TypeAlias
 
 from streamload.formats import compression
 from streamload.formats.arrow.file import ArrowReader
@@ -11,6 +13,9 @@ from streamload.formats.reader import FormatReader
 from streamload.formats.tar.file import TarReader
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.formats.tokens.megatron import MegatronReader
+
+Format: TypeAlias = str | Callable[..., Any] | None
+"""A format's name, a user's function, or None where the files' names are to tell it."""
 
 TOKEN_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 READERS: dict[str, type[FormatReader]] = {

@@ -1,0 +1,93 @@
+"""Refuses files that look like further shards, but repeat the same samples or describe them."""
+
+import posixpath
+import re
+from collections import defaultdict
+from typing import NoReturn, TypeAlias
+
+from streamload.formats.compression import named_codec
+from streamload.formats.discovery.roots import Files, some
+
+_Chosen: TypeAlias = dict[str, str | None]
+"""The kind of each chosen file, by its name."""
+
+_SHAR = re.compile(r"(.*/|)([^/.]+)\.\d{6}\.(tar|jsonl(\.gz)?)")
+_LHOTSE_MANIFEST = re.compile(r"(.*/|)(?:[^/]*[-_.])?(recordings|supervisions|cuts)(?:[-_.][^/]*)?\.jsonl?(\.gz)?")
+_LIST = re.compile(r"(^|[-_./])(manifests?|index|metadata|labels|annotations|captions)([-_./]|\d)")
+_ABOUT = {"meta": "data", "metadata": "data", "attributes": "documents"}
+"""Folders that describe the samples in a folder beside them."""
+_MEDIA = frozenset([".jpg", ".jpeg", ".png", ".webp", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4"])
+
+
+def refuse_companions(chosen: _Chosen, files: Files, format: str | None, where: str) -> None:
+    """Raises if the chosen files are not all shards of one data set. `files` are all that they were chosen from."""
+    _refuse_lhotse(chosen, files, where)
+    if len({name.rpartition(".")[2] for name in chosen} - {"idx"}) > 1:
+        _refuse_twins(chosen, where)
+        _refuse_lists_of_tars(chosen, where)
+    _refuse_descriptions(chosen, where)
+    if format is None and "text" in chosen.values():
+        _refuse_captions(chosen, files, where)
+
+
+def _refuse(where: str, first: str, second: str, why: str) -> NoReturn:
+    raise ValueError(f"{where} has both {first} and {second}{why}; choose with format= or with a glob")
+
+
+def _refuse_twins(chosen: _Chosen, where: str) -> None:
+    """Raises for one name in two formats, or packed and unpacked, which is the same data twice or its metadata."""
+    seen: dict[str, str] = {}
+    unpacked: dict[str, str] = {}
+    for name, kind in chosen.items():
+        folder, base = posixpath.split(name)
+        twin = seen.setdefault(f"{folder}/{base.partition('.')[0]}", name)
+        if chosen[twin] == kind or "idx" in (kind, chosen[twin]):
+            twin = unpacked.setdefault(posixpath.splitext(name)[0] if named_codec(name) else name, name)
+        if twin != name:
+            _refuse(where, twin, name, "")
+
+
+def _refuse_lists_of_tars(chosen: _Chosen, where: str) -> None:
+    if tar := next((name for name, kind in chosen.items() if kind == "tar"), None):
+        for name, kind in chosen.items():
+            if kind != "tar" and _LIST.search(name):
+                _refuse(where, tar, name, ", which seems to describe its samples")
+
+
+def _refuse_descriptions(chosen: _Chosen, where: str) -> None:
+    tops = {name.partition("/")[0]: name for name in chosen if "/" in name}
+    for about, data in _ABOUT.items():
+        if about in tops and data in tops:
+            raise ValueError(
+                f"{where} has both {tops[data]} and {tops[about]}, which seems to describe its samples; "
+                f"read the folder {data}, or give a list of both folders"
+            )
+
+
+def _refuse_lhotse(chosen: _Chosen, files: Files, where: str) -> None:
+    """Raises for Lhotse's Shar folders and manifests, where each file holds other fields of the same samples."""
+    if not any("cuts" in name or "supervisions" in name for name in files):
+        return
+    shar = {match[1] for name in files if (match := _SHAR.fullmatch(name)) and match[2] == "cuts"}
+    fields: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in chosen:
+        match = _SHAR.fullmatch(name)
+        if match := match if match and match[1] in shar else _LHOTSE_MANIFEST.fullmatch(name):
+            fields[match[1]].setdefault(match[2], name)
+    for examples in fields.values():
+        if len(examples) > 1:
+            raise ValueError(
+                f"{where} has Lhotse's {some(examples.values())}, which hold different fields of the same samples; "
+                f"read one kind with a glob, such as *{min(examples)}*"
+            )
+
+
+def _refuse_captions(chosen: _Chosen, files: Files, where: str) -> None:
+    """Raises for text among images or recordings, whose lines are captions or labels, not the samples."""
+    for name in files:
+        stem, suffix = posixpath.splitext(name)
+        if suffix.lower() in _MEDIA and f"{stem}.txt" in chosen:
+            raise ValueError(
+                f"{where} has {stem}.txt beside {name}, and no shards. Pack such pairs into a tar, "
+                'or give format="text" for the lines alone'
+            )

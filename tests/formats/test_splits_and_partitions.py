@@ -1,0 +1,160 @@
+import glob
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import streamload as sl
+from streamload.formats.discovery.discover import discover
+from streamload.storage.store import Store
+from tests.formats.layouts import found, made, names
+from tests.formats.shards import saved
+
+SNAPSHOT = "snapshots/" + "a1" * 20
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": ["data/train-00000-of-00001-1f.parquet"], "test_sft": ["data/test_sft-00000-of-00001.parquet"]},
+        {"train": ["en/train-00000-of-00001.parquet"], "extra": ["en/extra-00000-of-00001.parquet"]},
+        {"train": ["train/test.jsonl"], "validation": ["a/dev-clean/x.jsonl"], "test": ["my_eval/x.jsonl"]},
+        {"train": ["a_train1.jsonl", "training.jsonl"], "validation": ["c4-val.0.json.gz"]},
+        {"train": ["train/data-00000-of-00001.arrow"], "test": ["test/data-00000-of-00001.arrow"]},
+    ],
+)
+def test_names_tell_the_split(tmp_path, splits):
+    folder = made(tmp_path / "test", *(name for each in splits.values() for name in each))
+    for path in (folder, folder / "**/*"):
+        assert {split: names(path, split=split) for split in splits} == splits
+        with pytest.warns(UserWarning, match="split=") as caught:
+            assert len(names(path)) == sum(map(len, splits.values()))
+        with pytest.raises(ValueError, match="no split 'other'") as error:
+            names(path, split="other")
+        assert all(split in str(caught[0].message) and split in str(error.value) for split in splits)
+
+
+def test_a_folder_without_splits_is_all_train(tmp_path):
+    shards = ["contest-00000-of-00001.jsonl", "kind=unit_test/interval.jsonl"]
+    assert names(made(tmp_path, *shards), split="train") == names(tmp_path) == shards
+    with pytest.raises(ValueError, match="its splits are train"):
+        names(tmp_path, split="test")
+
+
+def test_a_split_answers_to_its_own_spelling_and_named_ones_give_no_warning(tmp_path):
+    made(tmp_path, "dev/a.jsonl", "train/a.jsonl")
+    assert names(tmp_path, split="dev") == names(tmp_path, split="validation") == ["dev/a.jsonl"]
+    assert names(tmp_path / "{dev,train}") == ["dev/a.jsonl", "train/a.jsonl"]
+    assert names(tmp_path / "{dev,train}", split="train") == ["train/a.jsonl"]
+    [shard] = discover(sorted(glob.glob(f"{tmp_path}/*/*")), Store(), None, "train")
+    assert shard.entry.name.endswith("train/a.jsonl")
+
+
+def test_a_partition_named_split_can_be_chosen(tmp_path):
+    made(tmp_path, "split=test/a.parquet", "split=train/a.parquet")
+    assert names(tmp_path, split="train") == ["split=train/a.parquet"]
+    assert len(names(tmp_path)) == 2
+
+
+CARD = """---
+configs:
+- config_name: {first}
+  data_files:
+  - split: train
+    path: main/a*
+  - split: held
+    path: [main/b.jsonl]
+- config_name: small
+  data_files: small/**
+---
+# A card
+"""
+
+
+def test_a_card_gives_its_default_configuration(tmp_path):
+    made(tmp_path, "main/a.parquet", "main/b.jsonl", "main/stats.parquet", "small/a.parquet")
+    saved(tmp_path, "README.md", CARD.format(first="default").replace("\n", "\r\n").encode("utf-8-sig"))
+    assert names(tmp_path, split="held") == ["main/b.jsonl"]
+    with pytest.warns(UserWarning, match="train, held"):
+        assert names(tmp_path) == ["main/a.parquet", "main/b.jsonl"]
+    saved(tmp_path, "README.md", CARD.format(first="main").encode())
+    with pytest.raises(sl.StreamloadError, match=r"no default: main \(main/a.parquet\), small"):
+        names(tmp_path, split="train")
+    (tmp_path / "small/a.parquet").unlink()
+    assert names(tmp_path, split="train") == ["main/a.parquet"]
+    saved(tmp_path, "README.md", CARD.format(first="[").encode())
+    with pytest.raises(sl.StreamloadError, match=r"README\.md cannot be read"):
+        names(tmp_path)
+
+
+def test_a_saved_dataset_dict_gives_the_splits_that_it_lists(tmp_path):
+    for split in ("train", "held", "stale"):
+        made(tmp_path, f"{split}/data-00000-of-00001.arrow", f"{split}/cache-1f.arrow", f"{split}/dataset_info.json")
+        state = {"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}
+        saved(tmp_path, f"{split}/state.json", json.dumps(state).encode())
+    saved(tmp_path, "dataset_dict.json", b'{"splits": ["train", "held"]}')
+    assert names(tmp_path, split="held") == ["held/data-00000-of-00001.arrow"]
+    assert names(tmp_path / "held/*") == ["data-00000-of-00001.arrow"]
+    with pytest.warns(UserWarning, match="held, train"):
+        assert len(names(tmp_path)) == 2
+
+
+def test_the_cache_of_load_dataset_gives_its_splits(tmp_path):
+    files = ["my-test-train-00000-of-00001.arrow", "my-test-held.arrow", f"cache-{'0' * 16}.arrow", "dataset_info.json"]
+    made(tmp_path / "0.0.0/1f", *files)
+    assert names(tmp_path, split="train") == [f"0.0.0/1f/{files[0]}"]
+    assert names(tmp_path, split="held") == [f"0.0.0/1f/{files[1]}"]
+    made(tmp_path / "0.0.0/2e", *files)
+    with pytest.raises(sl.StreamloadError, match="several cached data sets"):
+        names(tmp_path)
+
+
+def test_a_download_cache_gives_its_one_snapshot(tmp_path):
+    made(tmp_path, "blobs/1f", "refs/main", f"{SNAPSHOT}/data/held-00000-of-00001.parquet")
+    assert names(tmp_path, split="held") == [f"{SNAPSHOT}/data/held-00000-of-00001.parquet"]
+    made(tmp_path, f"snapshots/{'b2' * 20}/data/held-00000-of-00001.parquet")
+    with pytest.raises(sl.StreamloadError, match="several downloads"):
+        names(tmp_path)
+
+
+def test_a_name_starts_below_the_fixed_folder(tmp_path):
+    folder = made(tmp_path / "my [1]", "a/0.jsonl", "a/1.jsonl")
+    escaped = glob.escape(str(folder))
+    for path in (folder, f"{folder}//", f"file://{folder}", f"{escaped}/*/*.jsonl", f"{escaped}/a*/?.jsonl"):
+        assert names(path) == ["a/0.jsonl", "a/1.jsonl"]
+    assert names(folder / "a/{0..1}.jsonl") == names(folder / "a") == ["0.jsonl", "1.jsonl"]
+    assert names(folder / "a/1.jsonl") == ["1.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["n=007", "n=-3", "n=__HIVE_DEFAULT_PARTITION__"],
+        ["n=1", "n=x"],
+        ["n=1", "n=3000000000"],
+        ["n=1.5", "n=2"],
+        ["a%20b=x%2Fy%3D/plain/n=1", "a%20b=/plain/n=2", "other"],
+    ],
+)
+def test_partitions_are_typed_as_pyarrow_types_them(tmp_path, folders):
+    for number, folder in enumerate(folders):
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(pa.table({"id": [number]}), tmp_path / folder / "k=v.parquet")
+    expected = sorted(pq.read_table(tmp_path).to_pylist(), key=lambda row: row["id"])
+    for path in (tmp_path, tmp_path / "**/*.parquet"):
+        rows = [dict(each.partition, id=pq.ParquetFile(each.entry.url).read()["id"][0].as_py()) for each in found(path)]
+        assert sorted(rows, key=lambda row: row["id"]) == expected
+
+
+def test_a_split_has_the_types_of_the_whole(tmp_path):
+    made(tmp_path, "train/n=1/a.parquet", "test/n=x/a.parquet")
+    assert [shard.partition for shard in found(tmp_path, split="train")] == [(("n", "1"),)]
+
+
+def test_folders_above_the_root_are_no_partitions_unless_named_files_differ_in_them(tmp_path):
+    made(tmp_path, "y=1/m=2/a.parquet", "y=1/m=3/a.parquet")
+    files = sorted(glob.glob(f"{tmp_path}/*/*/*"))
+    assert [shard.partition for shard in found(tmp_path / "y=1")] == [(("m", 2),), (("m", 3),)]
+    assert [shard.partition for shard in found(files[0])] == [()]
+    assert [dict(shard.partition) for shard in discover(files, Store(), None)] == [{"y": 1, "m": 2}, {"y": 1, "m": 3}]
