@@ -51,13 +51,13 @@ def test_formats_may_be_mixed_under_different_names(tmp_path):
 
 
 def test_finding_nothing_says_what_is_there(tmp_path):
-    path = saved(tmp_path, "table.csv", b"a,b\n")
-    with pytest.raises(sl.NotFoundError, match=r"table\.csv"):
+    path = saved(tmp_path, "table.orc", b"a,b\n")
+    with pytest.raises(sl.NotFoundError, match=r"table\.orc"):
         load(tmp_path)
     with pytest.raises(ValueError, match="does not tell its format"):
         load(path)
     with pytest.raises(ValueError, match="format must be one of"):
-        load(path, format="csv")
+        load(path, format="orc")
 
 
 def test_a_git_lfs_pointer_is_named_as_such(tmp_path):

@@ -74,6 +74,9 @@ def test_an_iceberg_table_is_read_only_while_all_its_files_are_live(tmp_path):
         ("cuts.000000.jsonl.gz label.000000.jsonl.gz", "Lhotse"),
         ("a_recordings_train.jsonl.gz a_supervisions_train.jsonl.gz", "Lhotse"),
         ("audio_0.tar manifest.jsonl", "manifest.jsonl, which seems to describe"),
+        ("0.jpg 0.txt", "0.txt beside 0.jpg"),
+        ("train.tsv clip_durations.tsv", "also clip_durations.tsv"),
+        ("README.txt", "no shard"),
         ("documents/a.jsonl.gz attributes/a.jsonl.gz", "read the folder documents"),
     ],
 )
@@ -95,6 +98,12 @@ def test_a_folder_with_more_than_its_samples_is_refused_by_name(tmp_path, files,
         ("cuts.000000.jsonl.gz cuts.000001.jsonl.gz", "", None),
         ("books.000000.jsonl.gz wiki.000000.jsonl.gz", "", None),
         ("google/a.jsonl meta/a.jsonl", "meta/info.json", None),
+        ("a.parquet", "labels.csv notes.txt", None),
+        ("a.csv b.TSV.gz", "notes.txt dataset-metadata.json", None),
+        ("a.txt license-plates.txt", "README.txt LICENSE.txt requirements.txt config.json", None),
+        ("a.csv", "clips/a.mp3", "tsv"),
+        ("a.md", "README.md", "text"),
+        ("a.h5 b/notice.h5", "README.md SHA256SUMS a.h5.md5 dataset_info.json .git/HEAD", iter),
         ("part-0.txt part-1", "README.txt", "jsonl"),
     ],
 )
@@ -115,3 +124,11 @@ def test_a_lerobot_folder_gives_its_steps(tmp_path):
     saved(root, "meta/info.json", b'{"codebase_version": "v2.1"}')
     with pytest.raises(sl.StreamloadError, match=r"LeRobot v2\.1.*arm/data"):
         names(root)
+
+
+def test_common_voice_gives_its_splits_without_its_other_tables(tmp_path):
+    made(tmp_path, "train.tsv", "dev.tsv", "test.tsv", "validated.tsv", "clip_durations.tsv", "clips/a.mp3")
+    assert names(tmp_path, split="validation") == ["dev.tsv"]
+    with pytest.warns(UserWarning, match="splits validation, test, train") as caught:
+        assert names(tmp_path) == ["dev.tsv", "test.tsv", "train.tsv"]
+    assert "left out: clip_durations.tsv, validated.tsv" in str(caught[0].message)

@@ -1,5 +1,6 @@
 import glob
 import json
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +10,7 @@ import streamload as sl
 from streamload.formats.discovery.discover import discover
 from streamload.storage.store import Store
 from tests.formats.layouts import found, made, names
-from tests.formats.shards import saved
+from tests.formats.shards import load, saved
 
 SNAPSHOT = "snapshots/" + "a1" * 20
 
@@ -158,3 +159,22 @@ def test_folders_above_the_root_are_no_partitions_unless_named_files_differ_in_t
     assert [shard.partition for shard in found(tmp_path / "y=1")] == [(("m", 2),), (("m", 3),)]
     assert [shard.partition for shard in found(files[0])] == [()]
     assert [dict(shard.partition) for shard in discover(files, Store(), None)] == [{"y": 1, "m": 2}, {"y": 1, "m": 3}]
+
+
+def test_a_filesystem_gives_the_same_names(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("set/n=1/a.jsonl", "")
+    made(tmp_path, "set/n=1/a.jsonl")
+    zipped = fsspec.filesystem("zip", fo=str(tmp_path / "a.zip"))
+    for filesystem, folder in ((zipped, "set"), (fsspec.filesystem("file"), f"{tmp_path}/set")):
+        for path in (folder, f"{folder}/*/*.jsonl", folder + "/n={1..1}"):
+            [shard] = discover([path], Store(None, None, filesystem), None)
+            assert (shard.name, shard.partition) == ("n=1/a.jsonl", (("n", 1),))
+    zipped.close()
+
+
+def test_a_read_gives_one_split_with_its_partition_fields(tmp_path):
+    saved(tmp_path, "train/label=3/a.csv", b"id\n0\n")
+    saved(tmp_path, "test/label=4/a.csv", b"id\n1\n")
+    assert load(tmp_path, split="test") == [{"id": 1, "label": 4}]

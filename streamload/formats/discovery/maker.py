@@ -7,6 +7,7 @@ from os.path import basename
 from streamload.errors import DeniedError, NotFoundError
 from streamload.formats.discovery.indexes import checked, mds_shard, named_index, refuse_unfinished
 from streamload.formats.discovery.names import READERS, TOKEN_DTYPES, Format, kind_of
+from streamload.formats.function import FunctionReader
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
 from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Record
@@ -63,8 +64,6 @@ class ShardMaker:
 
     def _shard(self, entry: Entry, kind: str | None, indexes: dict[str, Entry] | None = None) -> Shard:
         if self._function:
-            from streamload.formats.function import FunctionReader
-
             return Shard(entry, FunctionReader, info=self._function)
         format = self._format or {"json": "jsonl", "idx": "megatron"}.get(kind or "", kind)
         if format == "bin":

@@ -6,11 +6,13 @@ from typing import Any, TypeAlias
 
 from streamload.formats import compression
 from streamload.formats.arrow.file import ArrowReader
+from streamload.formats.delimited.file import CsvReader, TsvReader
 from streamload.formats.jsonl.file import JsonlReader
 from streamload.formats.mds.file import MdsReader
 from streamload.formats.parquet.file import ParquetReader
 from streamload.formats.reader import FormatReader
 from streamload.formats.tar.file import TarReader
+from streamload.formats.text import TextReader
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.formats.tokens.megatron import MegatronReader
 
@@ -22,6 +24,9 @@ READERS: dict[str, type[FormatReader]] = {
     "parquet": ParquetReader,
     "arrow": ArrowReader,
     "jsonl": JsonlReader,
+    "csv": CsvReader,
+    "tsv": TsvReader,
+    "text": TextReader,
     "tar": TarReader,
     "megatron": MegatronReader,
     "mds": MdsReader,
@@ -35,7 +40,8 @@ _SUFFIXES = {
     **dict.fromkeys(["arrow", "arrows", "feather", "ipc", "arrow_file", "stream"], "arrow"),
     **dict.fromkeys(["jsonl", "ndjson", "jsonlines", "ldjson"], "jsonl"),
     **dict.fromkeys(["tar", "tgz", "tzst", "txz", "tbz", "tbz2"], "tar"),
-    **{each: each for each in ("mds", "npy", "bin", "idx", "json")},
+    **dict.fromkeys(["txt", "text"], "text"),
+    **{each: each for each in ("csv", "tsv", "mds", "npy", "bin", "idx", "json")},
 }
 
 
