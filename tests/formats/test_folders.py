@@ -97,6 +97,7 @@ def test_a_shard_beside_its_unpacked_copy_is_refused(tmp_path):
 def test_a_broken_link_matters_only_as_a_shard_and_a_link_upwards_is_not_followed(tmp_path):
     saved(tmp_path, "a.jsonl", lines(0))
     (tmp_path / ".#a.jsonl").symlink_to("nowhere")
+    (tmp_path / "README.md").symlink_to("nowhere")
     (tmp_path / "latest").symlink_to(".")
     assert ids(tmp_path) == [0]
     (tmp_path / "b.jsonl").symlink_to("nowhere")

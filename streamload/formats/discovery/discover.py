@@ -32,7 +32,7 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
             if listing.kind == "named":
                 root = Root.of(path, listing)
                 shards = [shard for entry in listing.entries for shard in maker.named(entry)]
-                group = [Found(replace(shard, name=root.name(shard.entry))) for shard in shards]
+                group = [Found(shard, root.name(shard.entry)) for shard in shards]
                 named += group
             else:
                 groups.append(group := search.find(listing, path))
@@ -42,8 +42,7 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
     _place_named(named, store)
     # The types come from all the shards, so that the splits agree in them.
     for each, partition in zip(found, partitions.typed([each.folders for each in found]), strict=True):
-        if partition:
-            each.shard = replace(each.shard, partition=partition)
+        each.shard = replace(each.shard, name=each.name, partition=partition)
     if split is not None:
         masks = splits.select([[each.membership for each in group] for group in groups], split, some(map(shown, paths)))
         wanted = {id(each) for group, mask in zip(groups, masks, strict=True) for each in compress(group, mask)}

@@ -22,6 +22,7 @@ class Found:
     """A shard, and what its place tells about it."""
 
     shard: Shard
+    name: str = ""
     membership: Membership = splits.NO_SPLIT
     folders: tuple[str, ...] = ()
     """The folders above it that may be partitions."""
@@ -50,11 +51,11 @@ class FolderSearch:
             names = some(sorted((root.name(entry) for entry in listing.entries), key=is_hidden)) or "nothing"
             raise NotFoundError(f"no shard in {where}, which has {names}. If these are shards, give their format=")
         for each in found:
-            name = root.name(each.shard.entry)
-            each.shard = replace(each.shard, name=name)
-            each.folders = tuple(name.split("/")[:-1]) if each.partitioned else ()
+            each.name = root.name(each.shard.entry)
+            if each.partitioned and "=" in each.name:
+                each.folders = tuple(each.name.split("/")[:-1])
         if not any(each.membership for each in found):
-            for each, membership in zip(found, splits.by_name([each.shard.name for each in found]), strict=True):
+            for each, membership in zip(found, splits.by_name([each.name for each in found]), strict=True):
                 each.membership = membership
         guessed = self.split is None and listing.kind == "folder" and self.format in (None, *PLAIN)
         return _without_strays(found, where) if guessed else found
@@ -76,7 +77,7 @@ class FolderSearch:
         return [
             Found(
                 replace(shard, lerobot=steps[name]) if name in steps else shard,
-                membership,
+                membership=membership,
                 partitioned=not name.startswith(unpartitioned),
             )
             for shard, name, membership in zip(shards, names, memberships, strict=True)
@@ -87,12 +88,13 @@ class FolderSearch:
         if declared := hub.declared_splits(files, self.store, where):
             wanted = {name for names in declared.values() for name in names}
             files = {name: entry for name, entry in files.items() if name in wanted}
+        listed: list[Shard] = []
         if callable(self.format):
-            listed, rest = [], {name: entry for name, entry in files.items() if not is_hidden(name)}
+            rest = {name: entry for name, entry in files.items() if not is_hidden(name)}
         else:
             listed, rest = split_off_indexed(files, self.store)
             listed = [shard for shard in listed if self.format in (None, kind_of(shard.entry.name))]
-        if not listed and "README.md" in rest and rest["README.md"].size != 0:
+        if not listed and "README.md" in rest:
             names = [name for name in rest if name != "README.md" and (self.format or kind_of(name))]
             declared = hub.card_splits(rest["README.md"], names, self.store, where)
         if declared and not listed:
@@ -110,8 +112,11 @@ class FolderSearch:
 
 def _without_strays(found: list[Found], where: str) -> list[Found]:
     """Leaves out the other tables and notes that lie beside splits of plain files, as in Common Voice."""
-    strays = [each.shard.name for each in found if not each.membership]
+    strays = [each.name for each in found if not each.membership]
     if len(strays) in (0, len(found)) or not all(kind_of(name) in PLAIN for name in strays):
+        return found
+    # A keyword within a longer name, as in `test pilot.txt` among other books, is no reason to leave anything out.
+    if any(each.name.partition(".")[0] not in each.membership.aliases for each in found if each.membership):
         return found
     names = splits.split_names(each.membership for each in found)
     if len(names) < 2:

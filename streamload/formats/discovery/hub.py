@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import orjson
 
-from streamload.errors import StreamloadError
+from streamload.errors import NotFoundError, StreamloadError
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.discovery.roots import Files, is_hidden, some
@@ -65,7 +65,10 @@ def declared_splits(files: Files, store: Store, where: str) -> Declared | None:
 
 def card_splits(card: Entry, names: list[str], store: Store, where: str) -> Declared | None:
     """The files that a `README.md` gives to its default configuration, or None if it lists none of these names."""
-    front = _FRONT_MATTER.match(store.read(card))
+    try:
+        front = _FRONT_MATTER.match(store.read(card))
+    except NotFoundError:  # A broken link, as in a partial download.
+        return None
     if not front or not re.search(rb"^configs\s*:", front[1], re.M):
         return None
     import yaml  # It is slow to import, and most folders have no card.

@@ -22,7 +22,8 @@ class ShardMaker:
 
     def __init__(self, store: Store, format: Format) -> None:
         self._store = store
-        self._function, self._format = (format, None) if callable(format) else (None, format)
+        self._function = format if callable(format) else None
+        self._format = None if callable(format) else format
         self._has_indexes: dict[str, bool] = {}
         self._records: dict[str, dict[str, Record]] = {}
 

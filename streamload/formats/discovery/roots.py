@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import unquote
 
@@ -84,4 +85,12 @@ class Root:
 
     def name(self, entry: Entry) -> str:
         """The entry's path below the root, with forward slashes."""
-        return "/".join(parts(entry.name)[self.depth :])
+        folder, slash, base = entry.name.rpartition("/")
+        if "%" in base or os.sep in base:
+            return "/".join(parts(entry.name)[self.depth :])
+        return _below(folder + slash, self.depth) + base
+
+
+@lru_cache(maxsize=64)
+def _below(folder: str, depth: int) -> str:
+    return "/".join(parts(folder + "_")[depth:])[:-1]

@@ -31,7 +31,7 @@ _CACHE_OR_METADATA = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|metadata\
 def choose(files: Files, format: Format, where: str, *, strict: bool = False) -> Files:
     """The files that are shards. `strict` leaves out those that only may be. `where` is for messages."""
     bases = {name: name.rpartition("/")[2] for name in files}
-    kinds = {name: kind_of(base) for name, base in bases.items()}
+    kinds = {name: kind_of(entry.name) for name, entry in files.items()}
     settings = [name for name in files if kinds[name] == "json" and _SETTINGS.fullmatch(bases[name])]
     passed_over = {*settings, *(name for name in files if _is_note(bases[name], kinds[name], format))}
     if format is None:
@@ -62,7 +62,13 @@ def _is_note(base: str, kind: str | None, format: Format) -> bool:
 def _preferences(format: str | None) -> list[_Kinds]:
     """Sets of kinds of file, the best first. The first set that has any file gives the shards."""
     if format is None:
-        return [{*READERS} - _WEAK - PLAIN, {"npy", "bin", "idx"}, {"json"}, {"csv", "tsv"}, {"text"}]
+        return [
+            {kind for kind in READERS if kind not in _WEAK | PLAIN},
+            {"npy", "bin", "idx"},
+            {"json"},
+            {"csv", "tsv"},
+            {"text"},
+        ]
     own: list[_Kinds]
     if format == "megatron":
         own = [{"bin", "idx"}]

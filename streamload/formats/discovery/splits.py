@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from streamload.formats.discovery.roots import some
 
@@ -34,6 +35,9 @@ NO_SPLIT = Membership()
 
 def by_name(names: Sequence[str]) -> list[Membership]:
     """What the shards' names tell. The first rule that finds a split holds for all of them."""
+    everything = "/".join(names)
+    if not any(word in everything for word in (*_SPLIT_OF, "-of-", "split=")):
+        return [NO_SPLIT] * len(names)
     for rule in (_in_data_folder, _in_folder_name, _in_file_name):
         if any(found := [rule(name) for name in names]):
             break
@@ -70,7 +74,11 @@ def _in_data_folder(name: str) -> Membership:
 
 
 def _in_folder_name(name: str) -> Membership:
-    folder = name[: name.rfind("/") + 1]
+    return _of_folder(name[: name.rfind("/") + 1])
+
+
+@lru_cache(maxsize=64)
+def _of_folder(folder: str) -> Membership:
     if "=" not in folder:
         return _keywords(folder)
     # The rows of `split=test/` say so themselves, so reading all of them together needs no warning.

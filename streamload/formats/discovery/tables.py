@@ -11,14 +11,13 @@ from urllib.parse import unquote
 import orjson
 
 from streamload.errors import DeniedError, NotFoundError, StreamloadError
-from streamload.formats.damage import NOT_DECODABLE
 from streamload.formats.discovery.partitions import innermost
 from streamload.formats.discovery.roots import Files, is_hidden, parts, some
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
 _MARK = re.compile(
-    r"(|.*?/)(?:(?P<Delta>_delta_log/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(\.gz)?$)|(?P<Hudi>\.hoodie/)"
+    r"/(?:(?P<Delta>_delta_log/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(\.gz)?$)|(?P<Hudi>\.hoodie/)"
     r"|(?P<Lance>_versions/[^/]*\.manifest$)|(?P<Paimon>snapshot/snapshot-\d+$)"
     r"|(?P<DuckLake>ducklake-[^/]*-delete\.parquet$)|(?P<Spark>_temporary/\d+/))"
 )
@@ -36,8 +35,8 @@ def check_folder(files: Files, store: Store) -> list[str]:
     """Raises if a table in the folder has files that are not its rows. Returns the folders of Iceberg tables."""
     marks: dict[tuple[str, str], list[Entry]] = {}
     for name, entry in files.items():
-        if (match := _MARK.match(name)) and not is_hidden(match[1]):
-            marks.setdefault((match[1], str(match.lastgroup)), []).append(entry)
+        if (match := _MARK.search("/" + name)) and not is_hidden(table := name[: match.start()]):
+            marks.setdefault((table, str(match.lastgroup)), []).append(entry)
     ordered = sorted(files) if marks else []
     for (table, tool), entries in marks.items():
         below = ordered[bisect_left(ordered, table) : bisect_left(ordered, table + chr(sys.maxunicode))]
@@ -111,7 +110,7 @@ def _check_delta(folder: str, log: list[Entry], data: list[str], store: Store) -
                 settings = (action.get("metaData") or {}).get("configuration") or {}
                 if settings.get("delta.columnMapping.mode", "none") != "none":
                     _refuse_files("Delta", folder, "stores its columns under other names")
-    except (*NOT_DECODABLE, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         _refuse("Delta", folder, f"its _delta_log cannot be read ({error})")
     if dead := [name for name in data if name not in live]:
         _refuse("Delta", folder, f"its _delta_log does not count {some(dead, 1)} among the live files")
@@ -125,7 +124,7 @@ def _check_iceberg(folder: str, versions: list[Entry], data: list[str], store: S
             each["summary"] for each in table["snapshots"] if each["snapshot-id"] == table["current-snapshot-id"]
         ]
         live, deletions = int(summary["total-data-files"]), int(summary.get("total-delete-files", 0))
-    except NOT_DECODABLE:
+    except (ValueError, LookupError, TypeError):
         _refuse("Iceberg", folder, "its metadata does not readily tell which files are live")
     if deletions:
         _refuse_files("Iceberg", folder, "keeps deleted rows in its files")
