@@ -230,7 +230,7 @@ def _own(value: Any) -> Any:
     if kind in _IMMUTABLE or isinstance(value, np.number | np.bool_):
         return value
     if isinstance(value, np.ndarray):
-        return np.array(value, order="C")
+        return value.copy()
     if isinstance(value, Mapping):
         return {key: _own(member) for key, member in value.items()}
     if isinstance(value, list | tuple):

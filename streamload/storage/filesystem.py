@@ -81,7 +81,7 @@ class Filesystem:
         if is_url(given) and (scheme := Url.parse(given).scheme) not in _protocols(self._fs) + _protocols(self._inner):
             raise ValueError(f"the filesystem, a {type(self._fs).__name__}, does not read {scheme}:// URLs")
         self._fs.invalidate_cache()
-        info = {"type": "directory"} if not path.strip("/") else None
+        info: dict[str, Any] | None = {"type": "directory"} if not path.strip("/") else None
         with suppress(NotFoundError, *([StorageError] if glob.has_magic(path) else [])):
             info = info or self._call("info", path)
         if info and info["type"] != "directory" and not (is_url(path) and path.endswith("/")):
