@@ -11,8 +11,10 @@ from streamload.data import order_rules
 from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING, Column, Fixed, Objects
 from streamload.errors import FieldError, ShardError
+from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.function import FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.written.checksums import CheckedReader
 from streamload.storage.file import Bytes, File
 
 _ROWS_LOOKED_AT, _DEEPEST_LISTED = 16, 3
@@ -42,7 +44,9 @@ def open_reader(shard: Shard, file: File, sidecars: Sequence[File], options: Rea
 
         if not accepts(*stored):
             stored = tuple(dict.fromkeys(each for name in wanted for each in stored_for(name)))
-    return shard.reader(shard, file, sidecars, replace(options, columns=stored))
+    # pyarrow takes an empty choice of an Arrow file's fields for all of them.
+    is_arrow = (shard.info[0] if issubclass(shard.reader, CheckedReader) else shard.reader) is ArrowReader
+    return shard.reader(shard, file, sidecars, replace(options, columns=None if is_arrow and not stored else stored))
 
 
 def _accepts(shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> bool:

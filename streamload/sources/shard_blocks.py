@@ -12,7 +12,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
 from streamload.data.block import Block, Key, join, origins
 from streamload.data.columns import MISSING, Column, Objects
-from streamload.formats.function import NOT_YET, FormedRows
+from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
 from streamload.formats.reader import Chunk, FormatReader, Rows
 from streamload.formats.selection import selected
 from streamload.sources.catalog import Catalog, ShardIndex
@@ -21,6 +21,7 @@ from streamload.sources.fingerprints import block_fingerprint
 from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
 from streamload.storage.file import File
 
+_CLOSE_SECONDS = 1.0
 _Decode: TypeAlias = Callable[[Callable[[], Rows]], LoadedBlock]
 """Calls a function that decodes rows of one shard, and makes a block of them."""
 
@@ -31,6 +32,7 @@ class ShardBlocks:
     def __init__(self, catalog: Catalog, settings: ReadSettings, remote: bool) -> None:
         self._catalog, self._settings, self._remote = catalog, settings, remote
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
+        self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
 
     async def find(
         self, context: PassContext, lap: int, shard: int, index: ShardIndex, low: int, high: int, lanes: int
@@ -80,7 +82,20 @@ class ShardBlocks:
                     yield BlockTask(cutter.reached, cutter.stop, partial(_no_rows, str(error)))
                     return
         finally:
-            threads.run(cutter.close)
+            closed = threads.run(cutter.close)
+            if self._catalog.shards[shard].reader is FunctionReader:
+                self._await_at_the_end(context, closed)
+
+    def _await_at_the_end(self, context: PassContext, job: asyncio.Future[None]) -> None:
+        """Lets a job finish before the pass stops its threads, which would drop it."""
+
+        def start() -> set[asyncio.Future[None]]:
+            context.cleanup.push_async_callback(_wait_briefly, pending := set[asyncio.Future[None]]())
+            return pending
+
+        jobs = self._closing.get(context, start)
+        jobs.add(job)
+        job.add_done_callback(jobs.discard)
 
     def _decode(
         self, context: PassContext, loop: asyncio.AbstractEventLoop, lap: int, shard: int, read: Callable[[], Rows]
@@ -133,11 +148,17 @@ class _Cutter:
                 self.reached = min(max(self._start + end, start + (width >> 30) + 1), self.stop - 1)
                 if self.reached > low:
                     return start, chunk
+            self._chunks.close()
         return self.reached, None
 
     def close(self) -> None:
         with self._lock:
             self._chunks.close()
+
+
+async def _wait_briefly(jobs: set[asyncio.Future[None]]) -> None:
+    if jobs:
+        await asyncio.wait(jobs, timeout=_CLOSE_SECONDS)
 
 
 def _no_rows(damage: str | None = None) -> LoadedBlock:

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 import anyio
-from fsspec import AbstractFileSystem
-from fsspec.archive import AbstractArchiveFileSystem
-from fsspec.asyn import get_loop, sync
+from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
+from fsspec.archive import AbstractArchiveFileSystem  # type: ignore[import-untyped]
+from fsspec.asyn import get_loop, sync  # type: ignore[import-untyped]
 
 from streamload.concurrency.workers import Workers
 from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError
@@ -110,7 +110,7 @@ class Filesystem:
 
     def read(self, entry: Entry, start: int | None = None, stop: int | None = None) -> bytes:
         # fsspec's own way opens a file, which would read megabytes ahead of each range.
-        opens = type(self._fs).cat_file is AbstractFileSystem.cat_file
+        opens = type(self._fs).cat_file is AbstractFileSystem.cat_file and not self._fs.async_impl
         unbuffered = {"cache_type": "none"} if opens and not self.is_serial else {}
         return bytes(self._call("cat_file", entry.url, start=start, end=stop, **unbuffered))
 

@@ -94,19 +94,36 @@ def test_samples_that_are_no_dicts_give_the_batches_of_a_wrapped_list(path, make
     assert batches(sl.Loader(data, batch_size=2)) == batches(sl.Loader(samples, batch_size=2))
 
 
-def test_break_closes_the_generator_even_while_it_is_being_counted(path):
-    ended = threading.Event()
+def test_a_timeout_closes_the_generator_even_while_it_is_being_counted(path):
+    began, ended = threading.Event(), threading.Event()
 
     def endless(file):
         try:
+            began.set()
             while True:
                 yield {"id": 1}
         finally:
             ended.set()
 
-    with pytest.raises(sl.LoaderTimeoutError):
-        next(iter(sl.Loader(sl.read(path, format=endless), pool=POOL, timeout=0.1)))
-    eventually(ended.is_set, 2)
+    while not began.is_set():
+        with pytest.raises(sl.LoaderTimeoutError):
+            next(iter(sl.Loader(sl.read(path, format=endless), pool=POOL, timeout=0.1)))
+    eventually(ended.is_set)
+
+
+def test_break_closes_the_generator_and_its_file(path):
+    files = []
+
+    def slow(file):
+        files.append(file)
+        while data := file.read(10):
+            yield {"data": data * 100}
+
+    path.write_bytes(bytes(1_000_000))
+    with sl.Loader(sl.read(path, format=slow), batch_size=2, pool="4MB") as loader:
+        for _ in loader:
+            break
+        eventually(lambda: all(file.closed for file in files))
 
 
 def test_an_error_names_the_shard_and_the_row_and_skip_keeps_the_rows_before_it(path):

@@ -1,6 +1,5 @@
 import json
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -9,6 +8,7 @@ from click.testing import CliRunner
 import streamload as sl
 from streamload.cli import main
 from streamload.data import order_rules
+from tests.formats.shards import every_format, saved
 from tests.support import batches, samples, write
 
 ROWS = [{"id": i, "meta": {"url": f"u{i}", "size": {"w": i}}, "a.b": i, "a": {"b": -1}} for i in range(6)]
@@ -38,7 +38,7 @@ def test_a_member_that_the_first_row_groups_lack_is_no_error(tmp_path):
     assert rows(tmp_path, columns=["id", "meta.url"]) == [{"id": 0}, {"id": 1, "meta.url": "u"}]
 
 
-@pytest.fixture(params=[*NESTED, "tar"])
+@pytest.fixture(params=NESTED)
 def partitioned(tmp_path, request):
     for label, name in enumerate("ab"):
         write(tmp_path / f"data/label={label}/name={name}/group=77", samples(4)[2 * label :][:2], request.param, 1)
@@ -57,10 +57,10 @@ def test_partitions_are_columns_and_a_stored_column_wins(partitioned):
     ]
 
 
-def test_only_a_partition_may_be_read_of_arrays(tmp_path):
-    (tmp_path / "label=3").mkdir()
-    np.save(tmp_path / "label=3/a.npy", np.zeros((2, 5)))
-    assert rows(tmp_path, columns=["label"]) == [{"label": 3}] * 2
+@pytest.mark.parametrize("name", [name for name in every_format() if "jsonl." not in name])
+def test_a_partition_may_be_the_only_column_in_every_format(tmp_path, name):
+    saved(tmp_path, f"label=3/{name}", every_format()[name])
+    assert rows(tmp_path, columns=["label"]) == [{"label": 3}] * (1 if name == "llmc.bin" else 6)
 
 
 def test_the_released_order_rules_give_the_batches_that_they_gave_without_partitions(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 import streamload as sl
+from tests.storage.server import Server
 from tests.support import batches, ids, samples, through_json, write
 
 ROWS = list(range(120))
@@ -70,6 +71,12 @@ def test_a_filesystem_gives_the_batches_and_the_resume_of_local_files(folder, st
     assert taken + batches(restored) == taken + batches(running) == whole
     with pytest.raises(sl.NotFoundError, match="nothing"):
         sl.read(f"{root}/nothing*", filesystem=filesystem)
+
+
+def test_a_filesystem_of_urls_is_read_by_ranges(folder):
+    with Server(folder) as server:
+        data = sl.read(server.url + "/part-{000..002}.parquet", filesystem=fsspec.filesystem("http"))
+        assert ids(sl.Loader(data, batch_size=50)) == ROWS
 
 
 def test_a_manifest_and_a_pickled_loader_work_from_an_archive(tmp_path):
