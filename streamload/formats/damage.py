@@ -104,4 +104,7 @@ def as_damage(name: str, *kinds: type[Exception]) -> Iterator[None]:
     except LimitError as error:
         raise ShardError(f"{name}: {error}") from None
     except caught as error:
+        if "Integers with more than 64 bits" in str(error):
+            advice = "If they are Polars' Int128, cast them to Int64 or Decimal and save the file again"
+            raise ShardError(f"{name} has integers of more than 64 bits, which pyarrow cannot read. {advice}") from None
         raise damaged(name, str(error).strip() or type(error).__name__) from error

@@ -27,6 +27,14 @@ from tests.formats.shards import (
 )
 
 FILES = every_format(2)
+TEXTS = {
+    "a.csv": b'id,tokens,text\n0,1.5,"a,\n""b"""\n1,,"c"\n',
+    "a.tsv": b'id\ttokens\ttext\n0\t1.5\t"a\n1\t\tb" c\n',
+    "a.txt": "a\né\n".encode(),
+}
+"""Files in which a cut can leave a sound last row."""
+FILES["array.json"] = b'[\n {"tokens": [1], "text": "\\"]"},\n {"tokens": []}]'
+FILES |= {f"{name}.gz": gzip.compress(data, mtime=0) for name, data in TEXTS.items()}
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 
 
@@ -34,6 +42,8 @@ def unseen_cuts(name, data):
     """The lengths at which a cut leaves a sound file, as docs/formats.md lists them."""
     if name.endswith(".jsonl"):
         return {0} | {end + extra for end, byte in enumerate(data) if byte == ord("\n") for extra in (0, 1)}
+    if name == "array.json":
+        return {0}
     if name == "stream.arrow":
         return {start for start in range(8, len(data), 8) if data[start : start + 4] == b"\xff" * 4}
     return set()
@@ -51,6 +61,16 @@ def test_a_cut_at_any_byte_is_an_error_unless_the_format_cannot_show_it(tmp_path
         else:
             with pytest.raises(sl.ShardError, match=name):
                 decoded(shard, file)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_cut_in_plain_text_is_an_error_or_changes_the_last_row_alone(tmp_path, name):
+    shard = shard_at(saved(tmp_path, name, TEXTS[name]))
+    whole = decoded(shard)
+    for size in range(len(TEXTS[name])):
+        with contextlib.suppress(sl.ShardError):
+            samples = decoded(shard, MemoryFile(shard.entry, TEXTS[name][:size]))[:-1]
+            assert samples == whole[: len(samples)]
 
 
 def megatron_files(folder):
@@ -89,10 +109,10 @@ def gives_rows_or_names_the_shard(shard, *files, **options):
     return True
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [*(name for name in FILES if name.removesuffix(".gz") not in TEXTS), *TEXTS])
 def test_changed_bytes_give_rows_or_a_shard_error(tmp_path, monkeypatch, name):
     monkeypatch.setattr(ipc_batches, "HUGE", 0)
-    shard = shard_at(saved(tmp_path, name, every_format(20)[name] if "arrow" in name else FILES[name]))
+    shard = shard_at(saved(tmp_path, name, every_format(20)[name] if "arrow" in name else (FILES | TEXTS)[name]))
     for index, data in enumerate(mutations(MemoryFile(shard.entry).data, name)):
         options = {"block_bytes": 256} if index % 2 else {"skip": True}
         columns = ("tokens",) if index % 3 else None
@@ -164,6 +184,6 @@ def test_skipping_goes_on_after_a_cut_shard(tmp_path, caplog, name):
     with pytest.raises(sl.ShardError, match=f"1{name}"):
         load(tmp_path)
     with sl.Loader(sl.read(tmp_path, on_error="skip"), batch_size=8, collate=list) as loader:
-        assert sum(map(len, loader)) == (5 if name.endswith(".jsonl") else 4)
+        assert sum(map(len, loader)) == (5 if name.endswith((".jsonl", ".json")) else 4)
         assert loader.stats().skipped == 1
     assert f"1{name}" in caplog.text

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from streamload.data.columns import OBJECT_BYTES
-from streamload.formats.arrow.buffers import is_text
+from streamload.formats.arrow.buffers import is_text, is_view
 from streamload.formats.arrow.columns import MEMORY, NumberLayout, check_schema, to_rows
 from streamload.formats.arrow.messages import BatchMetadata, parse_message
 from streamload.formats.damage import as_damage, check_size, select
@@ -57,7 +57,7 @@ def _nodes(kind: Any, column: int) -> Iterator[_Node]:
         yield _Node(column, 1, 0)
     elif types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
         yield _Node(column, 2, 64)
-    elif types.is_nested(kind) or types.is_run_end_encoded(kind) or kind in (pa.string_view(), pa.binary_view()):
+    elif types.is_nested(kind) or types.is_run_end_encoded(kind) or is_view(kind):
         raise NotImplementedError
     else:
         yield _Node(column, 2, max(8, kind.bit_width))

@@ -20,6 +20,11 @@ def is_text(kind: Any) -> bool:
     return kind in _TEXTS
 
 
+def is_view(kind: Any) -> bool:
+    """Whether the type is a view of strings or bytes, as Polars writes them."""
+    return kind in (pa.string_view(), pa.binary_view())
+
+
 def offset_dtype(kind: Any) -> np.dtype[Any]:
     large = types.is_large_list(kind) or types.is_large_string(kind) or types.is_large_binary(kind)
     return np.dtype(np.int64 if large else np.int32)
@@ -47,6 +52,15 @@ def _bits(array: Any, buffer: int) -> Array:
 def presence(array: Any) -> Array:
     """A bool for each value, which is false for a null."""
     return _bits(array, 0) if array.null_count else np.ones(len(array), np.bool_)
+
+
+def without_nulls(array: Any) -> Any:
+    """The values that are not null, of which there must be one."""
+    try:
+        return array.drop_null()
+    except pa.ArrowNotImplementedError:  # pyarrow cannot filter what holds views.
+        edges = np.flatnonzero(np.diff(presence(array), prepend=False, append=False))
+        return pa.concat_arrays([array[start:stop] for start, stop in edges.reshape(-1, 2).tolist()])
 
 
 def numbers(array: Any) -> Array:

@@ -1,7 +1,5 @@
 """Arrow's arrays as columns. Numbers are viewed where they lie; no Python runs per row for them."""
 
-import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,7 +11,23 @@ from pyarrow import types
 
 from streamload.data.columns import BFLOAT16, Array, Column, Fixed, Indices, Objects, Ragged, counting
 from streamload.formats import json_values
-from streamload.formats.arrow.buffers import is_text, number_dtype, numbers, offsets_of, presence, texts
+from streamload.formats.arrow.buffers import (
+    is_text,
+    is_view,
+    number_dtype,
+    numbers,
+    offsets_of,
+    presence,
+    texts,
+    without_nulls,
+)
+from streamload.formats.arrow.tensors import (
+    RAY_FIXED_SHAPE,
+    VARIABLE_SHAPE,
+    extension_name,
+    in_own_shapes,
+    in_ray_shape,
+)
 from streamload.formats.damage import as_damage, check_size, too_deep
 from streamload.formats.reader import Limits, Rows
 
@@ -72,7 +86,7 @@ class NumberLayout:
         while types.is_fixed_size_list(kind):
             shape.append(kind.list_size)
             kind = kind.value_type
-        if b"list" in hints or 0 in shape or not (types.is_integer(kind) or types.is_floating(kind)):
+        if b"list" in hints or b"ray" in hints or 0 in shape or not (types.is_integer(kind) or types.is_floating(kind)):
             return None
         dtype = BFLOAT16 if b"bfloat16" in hints and kind.bit_width == 16 else number_dtype(kind)
         return cls(dtype, tuple(shape), ragged, b"plain" in hints)
@@ -113,19 +127,24 @@ def _copied(column: Column) -> Column:
 
 
 def _hints(field: Any) -> list[bytes]:
-    """The words that `Writer` left under `HINT`, with "tensor" added for Arrow's own variable-shape tensors."""
-    metadata = field.metadata or {}
-    hints: list[bytes] = metadata.get(HINT, b"").split()
-    extension = getattr(field.type, "extension_name", "").encode() or metadata.get(b"ARROW:extension:name")
-    return [*hints, b"tensor"] if extension == b"arrow.variable_shape_tensor" else hints
+    """The words that `Writer` left under `HINT`, and "tensor" or "ray" for the tensors of an extension type."""
+    hints: list[bytes] = (field.metadata or {}).get(HINT, b"").split()
+    if (extension := extension_name(field)) in VARIABLE_SHAPE:
+        return [*hints, b"tensor"]
+    return [*hints, b"ray"] if extension in RAY_FIXED_SHAPE else hints
+
+
+def _numbers(array: Any, field: Any, hints: Sequence[bytes]) -> Fixed | Ragged | None:
+    """Like `numeric_column`, but as the hints say."""
+    if b"ray" in hints and not array.null_count:
+        array = in_ray_shape(_members(_plain_layout(array))[0], len(array), field)
+    column = None if b"list" in hints else numeric_column(array, bfloat16=b"bfloat16" in hints)
+    return replace(column, plain=True) if column is not None and b"plain" in hints else column
 
 
 def _column(array: Any, field: Any, limits: Limits) -> Column:
-    hints = _hints(field)
-    column = None if b"list" in hints else numeric_column(array, bfloat16=b"bfloat16" in hints)
-    if column is None:
-        return Objects(_values(array, field, limits))
-    return replace(column, plain=True) if b"plain" in hints else column
+    column = _numbers(array, field, _hints(field))
+    return Objects(_values(array, field, limits)) if column is None else column
 
 
 def _is_list(kind: Any) -> bool:
@@ -141,7 +160,7 @@ def _plain_layout(array: Any) -> Any:
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType) and not _is_tensor(kind) and kind.extension_name != "arrow.uuid":
         return array.storage.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else _plain_layout(array.storage)
-    if types.is_dictionary(kind) and not is_text(kind.value_type):
+    if types.is_dictionary(kind) and not (is_text(kind.value_type) or is_view(kind.value_type)):
         return _plain_layout(array.dictionary_decode())
     if types.is_list_view(kind) or types.is_large_list_view(kind):
         offsets = np.append(0, np.cumsum(array.value_lengths().fill_null(0).to_numpy(), dtype=np.int64))
@@ -238,10 +257,10 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
     if array.null_count and (types.is_nested(kind) or types.is_primitive(kind) or _is_tensor(kind)):
         if array.null_count == len(array):
             return [None] * len(array)
-        present = iter(_values(array.drop_null(), field, limits, inherited))
+        present = iter(_values(without_nulls(array), field, limits, inherited))
         return [next(present) if there else None for there in presence(array).tolist()]
-    if b"list" not in hints and (column := numeric_column(array, bfloat16=b"bfloat16" in hints)) is not None:
-        return replace(column, plain=b"plain" in hints).tolist()
+    if (column := _numbers(array, field, hints)) is not None:
+        return column.tolist()
     if b"tensor" in hints:
         return _tensors(array, field, hints)
     if types.is_struct(kind):
@@ -250,7 +269,7 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
         return [dict(zip(names, row, strict=True)) for _, *row in zip(range(len(array)), *members, strict=True)]
     if _is_list(kind) or types.is_fixed_size_list(kind):
         flat, offsets = _members(array)
-        values = _values(flat, kind.value_field, limits, tuple(hint for hint in hints if hint != b"list"))
+        values = _values(flat, kind.value_field, limits, tuple(hint for hint in hints if hint not in (b"list", b"ray")))
         rows = [values[start:stop] for start, stop in pairwise(offsets.tolist())]
         return rows if b"plain" in hints or b"list" in hints else list(map(_stacked, rows))
     return python_values(array)
@@ -268,19 +287,5 @@ def _tensors(array: Any, field: Any, hints: tuple[bytes, ...]) -> list[Array]:
     data, shapes = numeric_column(array.field("data"), bfloat16=b"bfloat16" in hints), array.field("shape").to_pylist()
     if data is None:
         raise ValueError(f"a tensor in {field.name!r} holds nulls")
-    tensors = []
-    order = _permutation(field)
-    for values, shape in zip(data.tolist(), shapes, strict=True):
-        if b"complex" in hints:
-            values = values.view(f"c{2 * values.itemsize}")
-        if math.prod(shape) != len(values):
-            raise ValueError(f"a tensor in {field.name!r} has {len(values)} values for the shape {shape}")
-        tensors.append(values.reshape(shape).transpose(order).copy() if order else values.reshape(shape))
-    return tensors
-
-
-def _permutation(field: Any) -> list[int] | None:
-    # pyarrow has no class for this extension type, but writes its parameters into a serialised schema.
-    stored = pa.schema([field]).serialize().to_pybytes()
-    _, found, rest = stored.partition(b'"permutation":')
-    return json.loads(rest[: rest.index(b"]") + 1]) if found else None
+    rows = [row.view(f"c{2 * row.itemsize}") for row in data.tolist()] if b"complex" in hints else data.tolist()
+    return in_own_shapes(rows, shapes, field)

@@ -1,9 +1,10 @@
 """Finds the rows and the cells of delimited text, whose quotes may hold separators and newlines."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -36,6 +37,21 @@ class Dialect:
     quoting: Quoting = Quoting.QUOTED
     width: int = 0
     """The cells in a row, which only `Quoting.UNKNOWN` needs."""
+    escapes: bool = False
+    """In a quoted cell, a backslash escapes a quote or a backslash. Otherwise it does so only where it must."""
+
+    def with_escapes_of(self, head: bytes, *, final: bool) -> Self:
+        """The same dialect, with `escapes` if the start of the file needs them and doubles no quote."""
+        if b'\\"' not in head:
+            return self
+        cells = self.quoted_texts(head, final=final)[0]
+        escapes = all(map(_ESCAPED.fullmatch, cells)) and not all(map(_DOUBLED.fullmatch, cells))
+        return replace(self, escapes=escapes)
+
+    def quoted_texts(self, data: bytes, *, final: bool) -> tuple[list[bytes], int]:
+        """The quoted cells with their quotes, and how many bytes are settled whatever follows."""
+        bounds, settled = self._quoted_cells(np.frombuffer(data, np.uint8), final=final, at_once=False)
+        return [data[start:stop] for start, stop in bounds.reshape(-1, 2).tolist()], settled
 
     @cached_property
     def _opener(self) -> re.Pattern[bytes]:
@@ -48,7 +64,7 @@ class Dialect:
         """
         text = np.frombuffer(data, np.uint8)
         ends = line_ends(text)
-        bounds, settled = self.quoted_cells(text, final=final)
+        bounds, settled = self._quoted_cells(text, final=final)
         closing = np.flatnonzero((np.searchsorted(bounds, ends, side="right") % 2 == 0) & (final | (ends < settled)))
         stops = ends[closing]
         rows = Lines(text, np.append(0, stops + 1)[:-1], stops, line + np.append(0, closing + 1)[:-1])
@@ -63,19 +79,22 @@ class Dialect:
 
     def _alternate(self, text: Array, quotes: Indices) -> bool:
         """Whether the quotes open and close cells in turn. A doubled one counts as closing and opening again."""
-        if self.quoting is not Quoting.QUOTED:
+        if self.quoting is not Quoting.QUOTED or (self.escapes and (text == ord("\\")).any()):
             return False
         before = text[np.maximum(quotes[::2] - 1, 0)]
         after = text[np.minimum(quotes[1::2] + 1, len(text) - 1)]
         edges = b'"\n' + self.separator
         return not (before.tobytes().translate(None, edges) or after.tobytes().translate(None, edges + b"\r"))
 
-    def quoted_cells(self, text: Array, *, final: bool) -> tuple[Indices, int]:
-        """The starts and stops of the quoted cells in turn, and how many bytes are settled whatever follows."""
+    def _quoted_cells(self, text: Array, *, final: bool, at_once: bool = True) -> tuple[Indices, int]:
+        """The starts and stops of the quoted cells in turn, and how many bytes are settled whatever follows.
+
+        `at_once` is much faster, but may give a cell in pieces, and the last one without its stop.
+        """
         quotes = np.flatnonzero(text == ord('"'))
         if self.quoting is Quoting.LITERAL or not len(quotes):
             return quotes[:0], len(text)
-        if not (final and len(quotes) % 2) and self._alternate(text, quotes):
+        if at_once and not (final and len(quotes) % 2) and self._alternate(text, quotes):
             quotes[1::2] += 1
             return quotes, len(text)
         data, position = text.tobytes(), 0
@@ -108,7 +127,7 @@ class Dialect:
 
     def _quoted_until(self, data: bytes, start: int, final: bool) -> int | None:
         """The end of the quoted cell that starts here, or 0 if it does not close well. None: read on."""
-        for pattern in (_DOUBLED, _ESCAPED):
+        for pattern in (_ESCAPED,) if self.escapes else (_DOUBLED, _ESCAPED):
             cell = pattern.match(data, start)
             if not final and (cell is None or cell.end() == len(data)):
                 return None
@@ -123,20 +142,20 @@ class Dialect:
         if self.quoting is Quoting.LITERAL or b'"' not in row:
             return cells
         if self.quoting is Quoting.UNKNOWN and len(cells) == self.width and b"\n" not in row:
-            return [_unquoted(cell) if b'""' in cell and _DOUBLED.fullmatch(cell) else cell for cell in cells]
+            return [self._unquoted(cell) if b'""' in cell and _DOUBLED.fullmatch(cell) else cell for cell in cells]
         cells, start = [], 0
         while start <= len(row):
             if row.startswith(b'"', start):
                 stop = self._quoted_until(row, start, True)
                 if not stop or row.startswith(b"\r", stop):
                     raise ValueError(f"the quote that opens cell {len(cells) + 1} does not close at the cell's end")
-                cells.append(_unquoted(row[start:stop]))
+                cells.append(self._unquoted(row[start:stop]))
             else:
                 stop = found if (found := row.find(self.separator, start)) >= 0 else len(row)
                 cells.append(row[start:stop])
             start = stop + 1
         return cells
 
-
-def _unquoted(cell: bytes) -> bytes:
-    return cell[1:-1].replace(b'""', b'"') if _DOUBLED.fullmatch(cell) else _ESCAPE.sub(rb"\1", cell[1:-1])
+    def _unquoted(self, cell: bytes) -> bytes:
+        doubled = not self.escapes and _DOUBLED.fullmatch(cell)
+        return cell[1:-1].replace(b'""', b'"') if doubled else _ESCAPE.sub(rb"\1", cell[1:-1])

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from streamload.errors import ShardError
 from streamload.formats.delimited.cells import Kind, is_number
 from streamload.formats.delimited.dialect import Dialect, Quoting
@@ -40,6 +38,7 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes) -> Header:
     dialect = Dialect(declared[1] if declared else _separator(head, final, usual))
     if dialect.separator == b"\t":
         dialect = _tab_dialect(head if final else head[: head.rfind(b"\n") + 1], final)
+    dialect = dialect.with_escapes_of(head, final=final)
     lines, _ = dialect.split(head, 1, final=final)
     try:
         if not len(lines.starts):
@@ -64,12 +63,25 @@ def _first_rows(dialect: Dialect, lines: Lines) -> list[list[bytes]]:
 
 def _separator(head: bytes, final: bool, usual: bytes) -> bytes:
     """The separator under which the most rows are as wide as the header. The usual one wins a tie."""
-    first, scores = head.lstrip(b" \r\n").partition(b"\n")[0], {usual: 0}
+    (first, _, body), scores = head.lstrip(b" \r\n").partition(b"\n"), {usual: 0}
     for separator in filter(first.__contains__, _SEPARATORS):
         dialect = Dialect(separator)
         widths = list(map(len, _first_rows(dialect, dialect.split(head, 1, final=final)[0])))
         scores[separator] = widths.count(widths[0]) if widths and widths[0] > 1 else 0
+    if not any(scores.values()):
+        # The first line is a title or the name of the only column. Below a title, there is a table.
+        for separator in _SEPARATORS:
+            dialect = Dialect(separator)
+            rows = _first_rows(dialect, dialect.split(body, 1, final=final)[0])
+            if len(rows) > 2 and len(rows[0]) > 1 and len(set(map(len, rows))) == 1 and _is_headed(rows, first):
+                return separator
     return usual if usual == b"\t" and usual in first else max(scores, key=scores.__getitem__)
+
+
+def _is_headed(rows: list[list[bytes]], above: bytes) -> bool:
+    """Whether these rows are a table of their own: they have a sentence above them, or a name above a number."""
+    names, cells = ([cell.decode(errors="replace") for cell in row] for row in rows[:2])
+    return b" " in above.strip() or (any(map(is_number, cells)) and not any(map(is_number, names)))
 
 
 def _tab_dialect(head: bytes, final: bool) -> Dialect:
@@ -77,10 +89,9 @@ def _tab_dialect(head: bytes, final: bool) -> Dialect:
     quoted, lines = Dialect(b"\t"), [line for line in head.split(b"\n") if line.strip(b" \r")]
     if not lines or lines[0].startswith(b'"') or b'\t"' in lines[0]:
         return quoted
-    bounds, settled = quoted.quoted_cells(np.frombuffer(head, np.uint8), final=final)
-    cells = [head[start:stop] for start, stop in zip(bounds[::2].tolist(), bounds[1::2].tolist(), strict=False)]
+    cells, settled = quoted.quoted_texts(head, final=final)
     inside = b"".join(cells)
-    stray = head.count(b'"', 0, settled) > inside.count(b'"') + len(bounds) % 2
+    stray = head.count(b'"', 0, settled) > inside.count(b'"')
     joins = b"\t" in inside or b"\n" in inside
     tabs = lines[0].count(b"\t")
     if (stray or (joins and tabs)) and all(line.count(b"\t") == tabs for line in lines):
@@ -102,11 +113,6 @@ def _refuse_title(name: str, names: list[str], rows: list[list[bytes]]) -> None:
     # A spreadsheet fills a title's row up with empty cells.
     if len(names) > 1 and not any(names[1:]) and below and all(below[1:]):
         raise ShardError(f"{name} has only {names[0]!r} in its first line, above {len(names)} columns. {advice}")
-    if len(names) == 1 and rows:
-        for separator in (b"\t", b";", b"|"):
-            counts = {row[0].count(separator) for row in rows}
-            if len(rows) > 2 and len(counts) == 1 and 0 not in counts and " " in names[0]:
-                raise ShardError(f"{name} has {separator.decode()!r} in each row but not in its first line. {advice}")
 
 
 def refuse_missing_header(name: str, kinds: Mapping[str, Kind]) -> None:

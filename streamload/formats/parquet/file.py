@@ -14,6 +14,7 @@ from streamload.data.columns import OBJECT_BYTES
 from streamload.errors import ShardError
 from streamload.formats.arrow.columns import MEMORY, check_schema, mixed_rows, to_rows
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
+from streamload.formats.parquet.conventions import Conventions, pyarrow_options
 from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet.input import ParquetInput
 from streamload.formats.parquet.lists import ListColumn, UnusualError
@@ -58,8 +59,13 @@ class ParquetReader(FormatReader):
         with as_damage(file.name, pa.ArrowException, AttributeError):
             stored, footer = read_footer(file, tail, 8), pq.ParquetReader(MEMORY)
             footer.open(pa.BufferReader(b"".join([_MAGIC, stored, tail[-8:]])))
-            self._metadata, schema = footer.metadata, footer.schema_arrow
-            self._names = select(file.name, schema.names, options)
+            self._metadata = footer.metadata
+            self._pyarrow_options = pyarrow_options(self._metadata, options)
+            footer.open(pa.BufferReader(b""), metadata=self._metadata, **self._pyarrow_options)
+            schema = footer.schema_arrow
+            self._conventions = Conventions(self._metadata, schema.names, options)
+            chosen = select(file.name, [*schema.names, *self._conventions.indexes], options)
+            self._names = [name for name in chosen if name not in self._conventions.indexes]
             check_schema([field for field in schema if field.name in self._names], options.limits)
             paths = footer.column_paths
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
@@ -135,7 +141,7 @@ class ParquetReader(FormatReader):
                 if done > group.rows:
                     break
                 if count:
-                    yield Chunk(done / group.rows, partial(decode, first))
+                    yield Chunk(done / group.rows, partial(self._conventions.apply, partial(decode, first)))
             _check_rows(group, done)
 
     def _decode_whole(self, group: _SelectedGroup, file: File, ranges: Sequence[Range]) -> Rows:
@@ -146,7 +152,7 @@ class ParquetReader(FormatReader):
                 table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
                 found = table.num_rows, partial(self._convert, table)
             _check_rows(group, found[0])
-        return found[1](group.first)
+        return self._conventions.apply(partial(found[1], group.first))
 
     def _batches(self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int) -> Iterator[_Batch]:
         """A row group in batches of `step` rows. pyarrow takes over where the native kernel gives up."""
@@ -200,6 +206,7 @@ class ParquetReader(FormatReader):
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
+            **self._pyarrow_options,
         )
         return reader
 
