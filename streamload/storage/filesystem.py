@@ -15,6 +15,7 @@ import anyio
 from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
 from fsspec.archive import AbstractArchiveFileSystem  # type: ignore[import-untyped]
 from fsspec.asyn import get_loop, sync  # type: ignore[import-untyped]
+from fsspec.implementations.arrow import ArrowFSWrapper  # type: ignore[import-untyped]
 
 from streamload.concurrency.workers import Workers
 from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError
@@ -32,8 +33,8 @@ _VERSION_KEYS = (
     *("etag", "generation", "md5hash", "blob_id", "sha", "crc"),
     *("mtime", "lastmodified", "last_modified", "last-modified", "updated", "modify", "created"),
 )
-_SHARE_A_POSITION = {"memory", "ftp", "sftp"}
-"""Like archives, these read through one connection or file object, so they get one call at a time."""
+_NOT_FOR_THREADS = {"memory", "ftp", "sftp", "blockcache", "filecache", "simplecache"}
+"""Like archives, these share one connection, file object or local copy among calls, so they get one at a time."""
 _MOST_THREADS, _MOST_OPEN_MEMBERS, _CLOSE_SECONDS = 16, 64, 1.0
 _locks: "weakref.WeakKeyDictionary[Any, threading.Lock]" = weakref.WeakKeyDictionary()
 
@@ -46,7 +47,7 @@ class Filesystem:
         while isinstance(vars(inner).get("fs"), AbstractFileSystem):
             inner = inner.fs
         self._inner, self.is_archive = inner, isinstance(inner, AbstractArchiveFileSystem)
-        self.is_serial = self.is_archive or not _SHARE_A_POSITION.isdisjoint(_protocols(inner))
+        self.is_serial = self.is_archive or not _NOT_FOR_THREADS.isdisjoint(_protocols(fs) + _protocols(inner))
         self._settings = _settings(fs)
 
     def __reduce__(self) -> tuple[type["Filesystem"], tuple[Any]]:
@@ -109,10 +110,12 @@ class Filesystem:
         return int(info["size"]), next((f"{key} {info[key]}" for key in _VERSION_KEYS if info.get(key)), None)
 
     def read(self, entry: Entry, start: int | None = None, stop: int | None = None) -> bytes:
-        # fsspec's own way opens a file, which would read megabytes ahead of each range.
-        opens = type(self._fs).cat_file is AbstractFileSystem.cat_file and not self._fs.async_impl
-        unbuffered = {"cache_type": "none"} if opens and not self.is_serial else {}
-        return bytes(self._call("cat_file", entry.url, start=start, end=stop, **unbuffered))
+        keywords: dict[str, Any] = {}
+        if isinstance(self._inner, ArrowFSWrapper):
+            keywords["seekable"] = True  # For a range from 0, it would open a stream and then try to seek in it.
+        elif type(self._fs).cat_file is AbstractFileSystem.cat_file and not (self._fs.async_impl or self.is_serial):
+            keywords["cache_type"] = "none"  # It opens a file, which would read megabytes ahead of each range.
+        return bytes(self._call("cat_file", entry.url, start=start, end=stop, **keywords))
 
     def open(self, entry: Entry) -> Any:
         return self._call("open", entry.url)

@@ -4,7 +4,9 @@ import threading
 import time
 
 import fsspec
+import pyarrow.fs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -37,7 +39,7 @@ def folder(tmp_path):
     return write(tmp_path / "data", samples(120))
 
 
-@pytest.fixture(params=["local", "memory", "zip", "tar", "folder", "async", "asynchronous"])
+@pytest.fixture(params=["local", "memory", "zip", "tar", "folder", "pyarrow", "async", "asynchronous"])
 def stored(request, folder):
     """A filesystem, and the folder's path in it."""
     if request.param == "memory":
@@ -50,6 +52,8 @@ def stored(request, folder):
             yield fsspec.filesystem(request.param, fo=file, skip_instance_cache=True), "data"
     elif request.param == "folder":
         yield DirFileSystem(str(folder.parent), LocalFileSystem()), "data"
+    elif request.param == "pyarrow":
+        yield ArrowFSWrapper(pyarrow.fs.LocalFileSystem()), str(folder)
     elif request.param == "local":
         yield LocalFileSystem(), f"file://{folder}"
     else:
