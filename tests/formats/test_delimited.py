@@ -90,7 +90,7 @@ def test_quotes_in_tsv_are_text_or_quoting_as_the_writer_meant(tmp_path, monkeyp
 
 
 def test_columns_without_a_name_of_their_own_get_one(tmp_path):
-    assert rows(tmp_path, "a.csv", b",a,a,a.1,a\n0,1,2,3,4\n") == [
+    assert rows(tmp_path, "a.csv", b",a, a,a.1,a \n0,1,2,3,4\n") == [
         {"Unnamed: 0": 0, "a": 1, "a.2": 2, "a.1": 3, "a.3": 4}
     ]
 
@@ -107,12 +107,13 @@ def test_a_table_may_be_empty(tmp_path, data):
         (b"Sales, by day\n" + written(SAMPLES), "title"),
         (b"Sales,,\n" + written(SAMPLES), "title"),
         (b"Sales\n" + written(SAMPLES, delimiter=";"), "title"),
+        (b"Who,,,What,\na,b,c,d,e\n1,2,3,4,5\n", "title"),
         (b"3,a\n4,b\n", "no header"),
         (b"a;b\n1,5;2\n", "'1,5' in the column 'a'"),
         (b"a,b\r1,2\r", "carriage returns"),
         ("a,b\n1,2\n".encode("utf-16"), "UTF-16"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_would_be_misread_is_refused_even_when_skipping(tmp_path, data, cause):
     with pytest.raises(sl.ShardError, match=rf"a\.csv.*{cause}"):

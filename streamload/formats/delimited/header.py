@@ -43,7 +43,7 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes) -> Header:
     try:
         if not len(lines.starts):
             raise ValueError(f"it does not end within {len(head):,} bytes")
-        names = [cell.decode() for cell in dialect.cells(head[lines.starts[0] : lines.stops[0]])]
+        names = [cell.decode().strip() for cell in dialect.cells(head[lines.starts[0] : lines.stops[0]])]
     except UnicodeDecodeError:
         raise ShardError(f"{name} is not UTF-8 text. Save it as UTF-8") from None
     except ValueError as error:
@@ -108,11 +108,12 @@ def _refuse_title(name: str, names: list[str], rows: list[list[bytes]]) -> None:
     if len(rows) > 1:
         usual = Counter(widths).most_common(1)[0][0]
         if usual != len(names) and len(names) not in widths[widths.index(usual) :]:
-            raise ShardError(f"{name} has {len(names)} cells in its first line and {usual} in its rows. {advice}")
+            raise ShardError(f"{name} has {usual} cells in its rows and {len(names)} in its first line. {advice}")
     below = next((row for row in rows if any(row)), [])
-    # A spreadsheet fills a title's row up with empty cells.
-    if len(names) > 1 and not any(names[1:]) and below and all(below[1:]):
-        raise ShardError(f"{name} has only {names[0]!r} in its first line, above {len(names)} columns. {advice}")
+    # A spreadsheet fills the row of a title, or of headings for groups of columns, up with empty cells.
+    sparse = len(names) > 1 and (not any(names[1:]) or (names[0] and 2 * names.count("") > len(names)))
+    if sparse and below and all(below[1:]):
+        raise ShardError(f"{name} names only {len(names) - names.count('')} of its {len(names)} columns. {advice}")
 
 
 def refuse_missing_header(name: str, kinds: Mapping[str, Kind]) -> None:
