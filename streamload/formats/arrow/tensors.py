@@ -22,6 +22,7 @@ def in_ray_shape(values: Any, rows: int, field: Any) -> Any:
     """The flat values of so many of Ray's tensors, as nested lists of a fixed size."""
     serialize = getattr(field.type, "__arrow_ext_serialize__", None)
     stored = serialize() if serialize else field.metadata[b"ARROW:extension:metadata"]
+    shape: list[Any]
     if stored.startswith(b"\x80"):  # Some releases pickle the shape. Its numbers are read without running it.
         shape = [number for code, number, _ in pickletools.genops(stored) if code.name.startswith("BININT")]
     else:
