@@ -18,7 +18,7 @@ from streamload.collate.collator import Collator
 from streamload.collate.rules import check_floating
 from streamload.dataset.wrap import as_dataset
 from streamload.distributed.ranks import Ranks
-from streamload.epoch.config import Config
+from streamload.epoch.config import DEFAULT_POOL, Config, default_workers
 from streamload.kernels import extension
 from streamload.runtime.engine import Engine
 from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
@@ -27,11 +27,6 @@ from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.routes import check_device
 from streamload.transforms.map import Map
-
-
-def _default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def _release(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
@@ -70,7 +65,7 @@ class Loader:
         collate: Any = None,
         shuffle: bool = False,
         seed: int = 0,
-        pool: int | str = "64MB",
+        pool: int | str = DEFAULT_POOL,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         pin_memory: bool = False,
@@ -114,7 +109,7 @@ class Loader:
             device=check_device(device),
             dtype=dtype,
             pin_memory=arguments.flag("pin_memory", pin_memory),
-            workers=arguments.optional_integer("workers", workers) or _default_workers(),
+            workers=arguments.optional_integer("workers", workers) or default_workers(),
             workers_given=workers is not None,
             prefetch=arguments.optional_integer("prefetch", prefetch, 0),
             ranks=ranks or Ranks(),
@@ -151,6 +146,25 @@ class Loader:
         if (length := self._engine.length()) is None:
             raise TypeError("this loader's number of batches is not known before reading; steps= fixes one")
         return length
+
+    def count_batches(self, *, exact: bool = True) -> int:
+        """The batches of the whole running or next pass on this rank, for any sampler. The loader's place stays.
+
+        Where `len` does not know them, it reads and plans the epoch without collating, and remembers the result. It
+        raises `TypeError` for data that may never end or cannot be read twice.
+
+        Args:
+            exact: If false, it estimates them from a part of the data.
+        """
+        return self._engine.count_batches(exact=arguments.flag("exact", exact))
+
+    @property
+    def progress(self) -> float:
+        """The share of this pass that was delivered, from 0 to 1. It is an estimate where the length is unknown.
+
+        After the last batch it stays 1 until the next pass starts.
+        """
+        return self._engine.progress()
 
     def __bool__(self) -> bool:
         return True

@@ -55,6 +55,7 @@ class Collator:
             or any(map(callable, (collate.sort_by, *measures)))
         )
         """A user's code gets the samples after they were read, so they must stay as they are until then."""
+        self._warned: set[str] = set()
         self._concatenates = _has(collate.rules, Concat)
         if self._needs.packs:
             self._check_packing(self._needs.packs)
@@ -116,7 +117,7 @@ class Collator:
 
     def bind(self, block: Block, describe: Describe, layout: Layout, packed: Sequence[Key] | None) -> Assembler:
         """Checks a pool's fields, notes their types in `layout`, and gives the function that makes its batches."""
-        fields = Fields(block, describe, layout, self._floats)
+        fields = Fields(block, describe, layout, self._floats, self._warned)
         if self._batched_items:
             return lambda job: [self._item(job, fields, index) for index in range(len(job.counts))]
         if packed:

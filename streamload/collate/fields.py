@@ -32,6 +32,8 @@ class Fields:
     describe: Describe
     layout: Layout
     floats: torch.dtype | None
+    warned: set[str]
+    """The fields about which the loader has warned."""
     prefix: str = ""
 
     def column(self, name: Key) -> Column:

@@ -20,7 +20,9 @@ IGNORED_LABEL = -100
 def bind_packed(names: Sequence[Key], rules: dict[Key, Pad], fields: Fields) -> Builder:
     """The builder of packed batches of these fields. A rule may set a field's pad value and dtype."""
     columns = {name: as_ragged(name, fields) for name in names}
-    pads = {name: rules.get(name) or Pad(value=IGNORED_LABEL if name == "labels" else 0) for name in columns}
+    pads = {name: rules.get(name) or Pad() for name in columns}
+    if "labels" in pads and not pads["labels"].has_value:
+        pads["labels"] = Pad(value=IGNORED_LABEL, dtype=pads["labels"].dtype)
     dtypes = {}
     for name, column in columns.items():
         stored = np.dtype(np.int64) if name == "labels" and not holds(column.dtype, IGNORED_LABEL) else column.dtype

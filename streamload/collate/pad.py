@@ -1,6 +1,7 @@
 """Padding, with masks and lengths."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -23,6 +24,13 @@ from streamload.transforms.infer_dtypes import as_arrays, infer
 Sizes: TypeAlias = int | Sequence[int | None] | None
 Shape: TypeAlias = tuple[int, ...]
 _BOOL = np.dtype(np.bool_)
+
+
+class _Unset(int):
+    """The default pad value, which is 0 but can be told from one that was given."""
+
+
+_UNSET = _Unset(0)
 
 
 def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
@@ -59,7 +67,7 @@ class Pad(Rule):
     def __init__(
         self,
         *,
-        value: float = 0,
+        value: float = _UNSET,
         length: Sizes = None,
         max_length: Sizes = None,
         multiple: Sizes = 1,
@@ -83,7 +91,8 @@ class Pad(Rule):
         self._left = arguments.choice("side", side, "right", "left") == "left"
         if not isinstance(value, int | float | np.number):
             raise TypeError(f"value must be a number, not {value!r}")
-        self.value: float = value
+        self.has_value = value is not _UNSET
+        self.value: float = value if self.has_value else 0
         self.dtype = check_dtype(dtype)
         if dtype is not None and not holds(numpy_dtype(dtype), value):
             raise ValueError(f"{dtype} cannot hold the pad value {value}")
@@ -120,7 +129,19 @@ class Pad(Rule):
             column = fields.column(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
         spans = as_ragged(name, fields)
+        if name == "labels" and not (self.has_value or self.added(name) or fields.path(name) in fields.warned):
+            self._warn_of_padded_labels(fields, spans)
         return self._bind_spans(name, fields, spans.dtype, spans.element_shape, lambda job: spans.take(job.rows))
+
+    def _warn_of_padded_labels(self, fields: Fields, labels: Ragged) -> None:
+        pads = labels.lengths.min() < labels.lengths.max() or self.cuts or self._multiple != [1]
+        if pads and labels.dtype.kind in "iu":
+            fields.warned.add(fields.path("labels"))
+            warnings.warn(
+                "the field 'labels' is padded with 0, which a loss takes for a real class. Give "
+                "collate={'labels': Pad(value=-100)}, or Pad(value=0) if that is what you want",
+                stacklevel=1,
+            )
 
     def _bind_spans(
         self, name: Key, fields: Fields, stored: np.dtype[Any], element_shape: Shape, select: Callable[[Job], Ragged]

@@ -42,6 +42,8 @@ class PassContext:
     world_size: int = 1
     compare: Callable[[str, int, Any, Judge], None] | None = None
     """Takes a topic, an epoch and a JSON value that must be equal on all ranks. It blocks briefly, for the store."""
+    reads_ahead: bool = True
+    """If false, no block is read, and no shard opened, before it is asked for."""
     began_ns: int = field(default_factory=time.time_ns)
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""

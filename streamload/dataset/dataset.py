@@ -1,21 +1,31 @@
 """`Dataset`, whose methods add transforms to a recipe."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
+from streamload.dataset.outline import outline
+from streamload.errors import StreamloadError
+from streamload.sources.sequence import SequenceSource
+from streamload.sources.shards import ShardSource
 from streamload.sources.source import Source
 from streamload.transforms.chain import Transform
+from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.map import Map
+from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
+from streamload.writing.folder import has_shards
+from streamload.writing.writer import Writer
 
 Path: TypeAlias = str | os.PathLike[str]
 OnError: TypeAlias = Literal["raise", "skip"]
+_SECONDS_FOR_REPR = 10
 
 
 @dataclass(frozen=True)
@@ -29,11 +39,16 @@ class Branch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A recipe for samples, made by `read`, `wrap` or `mix`. Its methods return new recipes; a `Loader` runs one."""
+    """A recipe for samples, made by `read`, `wrap` or `mix`. Its methods return new recipes; a `Loader` runs one.
+
+    Iterating it gives all its samples in stored order, whatever the rank, as a loader's first epoch with seed 0 would.
+    """
 
     branches: tuple[Branch, ...]
     stop: str | None = None
     """When a mix ends. None if this is no mix."""
+    splits: int = 0
+    """How often `split` has led to it."""
 
     @property
     def is_mix(self) -> bool:
@@ -44,7 +59,108 @@ class Dataset:
             ".".join([f"<{branch.source!r}>", *(each.identity() for each in branch.transforms)])
             for branch in self.branches
         )
-        return f"Dataset({', '.join(parts)})"
+        return f"Dataset({', '.join(parts)}){self._fields()}"
+
+    def _fields(self) -> str:
+        """The lines of `repr` that show the first sample's fields. To iterate a user's iterable may change it."""
+        if not all(isinstance(branch.source, ShardSource | SequenceSource) for branch in self.branches):
+            return ""
+        try:
+            first = list(self._samples(most=1, timeout=_SECONDS_FOR_REPR))
+        except Exception as error:
+            return f"\n  its first sample cannot be shown: {error!r}"
+        return outline(first[0]) if first else "\n  it has no sample"
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._samples()
+
+    def _samples(self, **options: Any) -> Generator[Any, None, None]:
+        # Reading takes the whole pipeline, which itself imports this module.
+        from streamload.runtime.samples import samples
+
+        return samples(self, **options)
+
+    def head(self, n: int = 5) -> list[Any]:
+        """The first `n` samples. It reads and maps no more than it must, and a wrapped generator keeps its items."""
+        return list(self._samples(most=arguments.integer("n", n, 0), peek=True))
+
+    def count(self) -> int:
+        """The number of samples: from metadata where that tells it, and else by one reading without late maps."""
+        from streamload.runtime.samples import count
+
+        self._check_it_ends("counted")
+        if any(branch.source.is_read_once for branch in self.branches):
+            raise TypeError("an iterator cannot be counted, as that would use it up")
+        return count(self)
+
+    def _check_it_ends(self, verb: str) -> None:
+        if self.stop == "never":
+            raise TypeError(f"a mix with stop='never' has no end, so it cannot be {verb}; take(n) gives a part of it")
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` samples in stored order. Unless metadata tells where they end, this call reads them once."""
+        from streamload.dataset.subsets import first_samples
+
+        return first_samples(self, arguments.integer("n", n, 0))
+
+    def split(self, fraction: float, *, by: By | None = None, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """`(rest, part)`, where `part` has about this fraction of the samples, in every epoch and on every rank.
+
+        A sample's side follows from the seed, its shard's name and its stored row, so it stays when shards are
+        moved or added.
+
+        Args:
+            by: Go by this field, dotted path or function, so that samples with the same value stay together.
+        """
+        from streamload.dataset.subsets import split_branch
+
+        if not 0 < arguments.number("fraction", fraction) < 1:
+            raise ValueError(f"fraction must lie between 0 and 1, not {fraction}")
+        rest = Split(
+            fraction=float(fraction),
+            by=None if by is None else check_by(by),
+            seed=arguments.integer("seed", seed, 0),
+            depth=self.splits,
+            is_part=False,
+        )
+
+        def side(split: Split) -> Dataset:
+            branches = tuple(split_branch(branch, split) for branch in self.branches)
+            return replace(self, branches=branches, splits=self.splits + 1)
+
+        return side(rest), side(replace(rest, is_part=True))
+
+    def select(self, *fields: Key) -> "Dataset":
+        """Only these fields or dotted paths. Straight after `read`, the others are not even decoded."""
+        listed = fields[0] if len(fields) == 1 and isinstance(fields[0], list) else fields
+        select = Select(fields=arguments.fields("fields", listed))
+        return replace(self, branches=tuple(_selected(branch, select) for branch in self.branches))
+
+    def rename(self, names: Mapping[Key, Key]) -> "Dataset":
+        """Gives fields new names, from a dict of old name to new."""
+        if not isinstance(names, Mapping):
+            raise TypeError(f"rename takes a dict from old name to new, not {names!r:.80}")
+        old, new = arguments.fields("the old names", list(names)), arguments.fields("the new names", [*names.values()])
+        return self.then(Rename(names=tuple(zip(old, new, strict=True))))
+
+    def save(self, folder: Path, **writer_options: Any) -> "Dataset":
+        """Runs the transforms once, writes the samples with a `Writer`, and returns the data set that reads them.
+
+        A folder that has shards already is refused, unless `overwrite` says whether to replace them or add to them.
+        """
+        from streamload.dataset.read import read
+
+        self._check_it_ends("saved")
+        if "overwrite" not in writer_options and has_shards(folder):
+            raise FileExistsError(
+                f"{folder} has shards already: read it, or give overwrite=True. With several ranks, save on one"
+            )
+        with Writer(folder, **writer_options) as writer, closing(self._samples()) as samples:
+            for sample in samples:
+                writer.write(sample)
+        if not writer.rows:
+            raise StreamloadError(f"the data set has no sample, so nothing was saved in {folder}")
+        return read(writer.shards)
 
     def map(
         self,
@@ -112,9 +228,33 @@ class Dataset:
         branches = (replace(each, transforms=_append(each.transforms, transform)) for each in self.branches)
         return replace(self, branches=tuple(branches))
 
+    def without_last_maps(self) -> tuple["Dataset", tuple[Transform, ...]]:
+        """The data set before those last transforms of all its sources that keep each row, and those transforms."""
+        data, later = self, list[Transform]()
+        while len(lasts := [branch.transforms[-1] for branch in data.branches if branch.transforms]) == len(
+            data.branches
+        ):
+            if not lasts[0].keeps_rows or isinstance(lasts[0], Weigh) or any(each != lasts[0] for each in lasts):
+                break
+            later.insert(0, lasts[0])
+            data = replace(
+                data, branches=tuple(replace(each, transforms=each.transforms[:-1]) for each in data.branches)
+            )
+        return data, tuple(later)
+
+
+def _selected(branch: Branch, select: Select) -> Branch:
+    """A branch with only some fields, which the format leaves undecoded where no transform can need them."""
+    source, names = branch.source, tuple(name for name in select.fields if isinstance(name, str))
+    unused = all(isinstance(each, Split) and each.by is None for each in branch.transforms)
+    unused = unused and names == select.fields
+    if isinstance(source, ShardSource) and unused and set(names) <= set(source.options.columns or names):
+        return replace(branch, source=replace(source, options=replace(source.options, columns=names)))
+    return replace(branch, transforms=_append(branch.transforms, select))
+
 
 def _append(transforms: tuple[Transform, ...], transform: Transform) -> tuple[Transform, ...]:
-    if isinstance(transform, Map) and any(each.late for each in transforms):
+    if isinstance(transform, Map | Inline) and any(each.late for each in transforms):
         transform = replace(transform, late=True)
     if isinstance(transform, Windows) and any(each.late for each in transforms):
         raise ValueError("windows must come before a late map, since the sampler has to see them")

@@ -33,11 +33,11 @@ def mix(
         raise ValueError(f"give a weight for each of the {len(datasets)} data sets, and one above zero, not {shares}")
     arguments.choice("stop", stop, "first", "all", "never")
     weigh = Weigh(None if by is None else check_by(by))
-    branches = []
-    for dataset, share in zip(map(as_dataset, datasets), shares, strict=True):
+    branches, members = [], list(map(as_dataset, datasets))
+    for dataset, share in zip(members, shares, strict=True):
         if dataset.stop not in (None, stop) or (dataset.stop and weigh not in dataset.branches[0].transforms):
             raise ValueError("a mix inside a mix must have the same by= and stop=")
         for branch in dataset.branches:
             transforms = branch.transforms if dataset.stop else (*branch.transforms, weigh)
             branches.append(Branch(branch.source, transforms, branch.weight * share / sum(shares)))
-    return Dataset(tuple(branches), stop)
+    return Dataset(tuple(branches), stop, max(each.splits for each in members))

@@ -1,14 +1,19 @@
 """A loader's arguments, after they were checked."""
 
+import os
 from dataclasses import dataclass
 
 import torch
 
+from streamload.arguments import byte_size
 from streamload.collate.collator import Collator
 from streamload.dataset.dataset import Dataset
 from streamload.distributed.ranks import Ranks
+from streamload.samplers.batch import BatchSampler
 from streamload.samplers.sampler import Sampler
 from streamload.transfer.routes import Device
+
+DEFAULT_POOL = "64MB"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +35,31 @@ class Config:
     ranks: Ranks
     steps: int | None
     timeout: float | None
+
+
+def default_workers() -> int:
+    """This rank's share of the cores, from 2 to 8."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def plain_config(data: Dataset, block_rows: int) -> Config:
+    """The arguments under which a data set is read without a loader: whole, in order, and with nothing cast."""
+    sampler = BatchSampler(block_rows)
+    return Config(
+        data=data,
+        sampler=sampler,
+        collator=Collator(list, sampler, None, late_maps=False, batched_items=False),
+        shuffle=False,
+        seed=0,
+        pool_bytes=byte_size("pool", DEFAULT_POOL),
+        device=None,
+        dtype=None,
+        pin_memory=False,
+        workers=default_workers(),
+        workers_given=False,
+        prefetch=None,
+        ranks=Ranks(0, 1),
+        steps=None,
+        timeout=None,
+    )

@@ -59,6 +59,13 @@ class MixStream(RankStream):
     async def remaining_extent(self, context: PassContext, epoch: int, cursor: StreamCursor) -> None:
         return None
 
+    def share_of(self, shares: Sequence[float | None]) -> float | None:
+        own = [share for share, branch in zip(shares, self.config.data.branches, strict=True) if branch.weight]
+        known = [share for share in own if share is not None]
+        if not known or self.config.data.stop == "never":
+            return None
+        return max(known) if self.config.data.stop == "first" else min(known)
+
     async def reads(
         self, context: PassContext, epoch: int, cursor: StreamCursor, *, counted: bool
     ) -> AsyncGenerator[Read, None]:
@@ -155,6 +162,11 @@ class MixStream(RankStream):
         if len(self._empty) == sum(branch.weight > 0 for branch in self.config.data.branches):
             raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
+
+
+def new_stream(config: Config, rules: OrderRules) -> RankStream:
+    """A stream of the kind that the data set needs."""
+    return (MixStream if config.data.is_mix else RankStream)(config, rules)
 
 
 class _Mixer:

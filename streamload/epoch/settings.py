@@ -12,7 +12,9 @@ from streamload.samplers.balanced import BalancedSampler
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import LoadedBlock, ReadSettings
 from streamload.transforms.chain import Transform
+from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.map import Map
+from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
@@ -22,7 +24,7 @@ def _drawing_ahead(config: Config, rules: OrderRules) -> BalancedSampler | None:
     sampler, branch = config.sampler, config.data.branches[0]
     if not (rules.balances_whole and isinstance(sampler, BalancedSampler) and sampler.can_draw_ahead()):
         return None
-    plain = isinstance(branch.source, SequenceSource) and branch.source.order is None
+    plain = isinstance(branch.source, SequenceSource) and branch.source.order is None and not branch.source.subsets
     return sampler if plain and all(each.keeps_rows or each.late for each in branch.transforms) else None
 
 
@@ -35,10 +37,11 @@ def run_transforms(config: Config, rules: OrderRules, index: int) -> list[Transf
         return transforms
     first = len(transforms)
     for number, transform in reversed(list(enumerate(transforms))):
-        if not (isinstance(transform, Map) and (transform.late or transform.keeps_rows)):
+        if not (isinstance(transform, Map | Inline) and (transform.late or transform.keeps_rows)):
             break
-        first = number if transform.random else first
-    return [*transforms[:first], *(replace(each, late=True) for each in transforms[first:] if isinstance(each, Map))]
+        first = number if isinstance(transform, Map) and transform.random else first
+    put_off = [replace(each, late=True) for each in transforms[first:] if isinstance(each, Map | Inline)]
+    return [*transforms[:first], *put_off]
 
 
 def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
@@ -49,7 +52,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         [each for each in every if not each.late],
         any(isinstance(each, Map) and each.random for each in every),
     )
-    transforms = [each for each in early if not isinstance(each, Weigh)]
+    transforms = [each for each in early if not isinstance(each, Weigh | Select | Rename)]
     maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
     slices, slices_as_rows = None, False
     if transforms and isinstance(first := transforms[0], Windows) and first.along:
@@ -82,6 +85,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         with_replacement=needs.replacement,
         seeds_repeats=rules.seeds_repeats and random,
         needs_row_numbers=random or needs.measures is None,
+        splits_by_row=any(isinstance(each, Split) and each.by is None for each in early),
         draw=draw if drawing else None,
         draws=draws if drawing else None,
         slices_as_rows=slices_as_rows,

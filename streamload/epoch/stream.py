@@ -121,6 +121,15 @@ class RankStream:
         """The extent of all the reads from a cursor on, if known."""
         return await self.readers[0].remaining_extent(context, epoch, cursor.sources[0])
 
+    async def shares_read(self, context: PassContext, epoch: int, cursor: StreamCursor) -> list[float | None]:
+        """Each source's `SourceReader.share_read`."""
+        sources = zip(self.readers, cursor.sources, strict=True)
+        return [await reader.share_read(context, epoch, own) for reader, own in sources]
+
+    def share_of(self, shares: Sequence[float | None]) -> float | None:
+        """How much of the epoch is over when so much of each source is read."""
+        return shares[0]
+
     def terms(self, epoch: int | None) -> dict[str, Term]:
         """What must be equal on all ranks for their shares of an epoch to fit together. None is any epoch."""
         return {

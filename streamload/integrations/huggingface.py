@@ -65,11 +65,8 @@ class LoaderState(TrainerCallback, ExportableState):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Makes the trainer, which sees a single stream, count the loader's epochs and act at their ends."""
-        try:
-            share = self.epochs.given / max(1, len(self._loader))
-        except TypeError:
-            share = 0.0
-        state.epoch = self._loader.epoch + min(1.0, share)
+        # Once an epoch has ended, the loader has the next one's number already.
+        state.epoch = self._loader.epoch + (self._loader.progress if self.epochs.given else 0.0)
         ended, self.epochs.epoch_has_ended = self.epochs.epoch_has_ended, False
         if ended and not control.should_training_stop:  # At the very end, the trainer does this itself.
             DefaultFlowCallback().on_epoch_end(args, state, control)
@@ -78,8 +75,8 @@ class LoaderState(TrainerCallback, ExportableState):  # type: ignore[misc]
 class LoaderTrainer(Trainer):  # type: ignore[misc]
     """A `Trainer` whose `train_dataset` is a `Loader`. Its `eval_dataset`, and what `predict` takes, may be one.
 
-    The loader sets the batch size. Give `max_steps` unless the loader has a length. Every key of a batch goes to
-    the model, so leave other fields out with a rule of None.
+    The loader sets the batch size. Without `max_steps`, its `count_batches` sets the schedule. Every key of a batch
+    goes to the model, so leave other fields out with a rule of None.
     """
 
     def __init__(self, *args: Any, train_dataset: Loader | None = None, **options: Any) -> None:
@@ -129,7 +126,7 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         if self._group is not None:
             self.loader.ranks = self._ranks_for(self.loader)
         if self.args.max_steps < 0:
-            batches = self.args.num_train_epochs * len(self.loader)
+            batches = self.args.num_train_epochs * self.loader.count_batches()
             self.args.max_steps = math.ceil(batches / self.args.gradient_accumulation_steps)
         return self._loader_state.epochs
 

@@ -21,7 +21,7 @@ class _Passes:
     def __len__(self) -> int:
         if not self._length:
             raise TypeError("the loader has a length only with LoaderDataModule(length=True)")
-        return len(self._loader)
+        return self._loader.count_batches()
 
     def __iter__(self) -> Iterator[Any]:
         length = min([each for each in (len(self) if self._length else None, self.limit) if each], default=None)
@@ -60,9 +60,8 @@ class LoaderDataModule(LightningDataModule):  # type: ignore[misc]
     Args:
         train: The training loader. It counts its own epochs.
         val: Any validation loaders.
-        length: Tell Lightning the loader's length, for its progress bar and `estimated_stepping_batches`.
-            Lightning stops an epoch at that count, so unless the loader has `steps=`, a resume on more ranks
-            would end its first epoch early.
+        length: Tell Lightning the loader's `count_batches`, for its progress bar and `estimated_stepping_batches`.
+            Where `len` is unknown, that reads each epoch once more.
     """
 
     def __init__(self, train: Loader, val: Any = None, *, length: bool = False) -> None:
@@ -71,6 +70,9 @@ class LoaderDataModule(LightningDataModule):  # type: ignore[misc]
         self._has_length = length
 
     def train_dataloader(self) -> Any:
+        if self.trainer and self._has_length:
+            # Lightning stops an epoch at the length, and the next epoch may have another.
+            self.trainer.reload_dataloaders_every_n_epochs = 1
         limit = self.trainer.limit_train_batches if self.trainer else None
         self._train.limit = limit if type(limit) is int else None
         if type(limit) is float and limit < 1 and self._has_length:

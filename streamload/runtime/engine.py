@@ -15,7 +15,7 @@ from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data import order_rules
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.epoch.config import Config
-from streamload.epoch.mixing import MixStream
+from streamload.epoch.mixing import new_stream
 from streamload.epoch.stream import RankStream
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
@@ -23,6 +23,7 @@ from streamload.runtime.lengths import Lengths
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
+from streamload.runtime.progress import Progress
 from streamload.stats import Counters
 from streamload.transfer.routes import Router
 
@@ -65,7 +66,11 @@ class Engine:
 
         self.peers = Peers()
         weakref.finalize(self, self.peers.drop)
-        self._lengths = Lengths(self.counters)
+        self._lengths = Lengths()
+        self._progress: Progress | None = None
+        self._has_ended = False
+        """The caller has had all of a pass, and has begun no other."""
+        self._steps_of_last_pass = 0
         self._known_identity: Identity | None = None
         self._named_again_at: int | None = None
         """How many batches the caller had taken when `set_epoch` named the pass that was under way."""
@@ -84,12 +89,11 @@ class Engine:
             self._stop()
             # The streams have the same `Config`, and look at its ranks anew in each pass.
             object.__setattr__(self.config, "ranks", ranks)
-            self._known_identity, self._lengths = None, Lengths(self.counters)
+            self._known_identity, self._lengths = None, Lengths()
 
     def _stream_under(self, version: int) -> RankStream:
         if version not in self._streams:
-            kind = MixStream if self.config.data.is_mix else RankStream
-            self._streams[version] = kind(self.config, order_rules.VERSIONS[version])
+            self._streams[version] = new_stream(self.config, order_rules.VERSIONS[version])
         return self._streams[version]
 
     @property
@@ -101,6 +105,7 @@ class Engine:
     def begin_pass(self, caller: CallerLoop | None) -> None:
         """Leaves a pass that was broken off, and starts a pipeline unless the running one can go on."""
         self.ticket += 1
+        self._has_ended = False
         if self._begins_again:
             self._go_to(self._start)
         elif self.pass_has_batches:
@@ -141,6 +146,7 @@ class Engine:
     def end_pass(self) -> None:
         """Notes that the caller has had every batch of the pass."""
         self.counters.end_pass()
+        self._has_ended, self._steps_of_last_pass = True, self.queue.delivered[1] if self.queue.delivered else 0
         self._next_pass(finished=True)
         if self.config.steps is not None and self._start.rules[-1][1] != order_rules.newest_version():
             checkpoint = self._joint_checkpoint(before_last=False)
@@ -189,7 +195,7 @@ class Engine:
         self.ticket += 1
         self.peers.part()
         self.status, self._start, self.queue = PipelineStatus.IDLE, start, BatchQueue()
-        self._known_identity = self._named_again_at = None
+        self._known_identity = self._named_again_at = self._progress = None
         self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
 
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
@@ -237,15 +243,46 @@ class Engine:
         if ranks.world_size > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
             check_restorable(start, ranks, self._stream)
         self._go_to(start)
+        self._has_ended = False
 
     def length(self) -> int | None:
         """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
         if self.config.steps is not None:
             return self.config.steps
-        running = self.status is PipelineStatus.RUNNING
-        was_left = self.pass_has_batches and not running and not self._begins_again
-        stream = self._stream if was_left else self._stream_under(self._start.rules_of(self.pass_number))
-        return self._lengths.of(stream, self.pass_number + was_left, self.config.ranks.team(), running=running)
+        stream, start = self._running_or_next()
+        return self._lengths.of(stream, start.epoch, self.config.ranks.team(), running=self._is_running)
+
+    @property
+    def _is_running(self) -> bool:
+        return self.status is PipelineStatus.RUNNING
+
+    def _running_or_next(self) -> tuple[RankStream, Checkpoint]:
+        """The stream and the start of the running pass, or else of the next."""
+        if self.pass_has_batches and not self._is_running and not self._begins_again:
+            return self._stream, Checkpoint.start_of(self.pass_number + 1)
+        return self._stream_under(self._start.rules_of(self.pass_number)), replace(self._start, epoch=self.pass_number)
+
+    def count_batches(self, *, exact: bool) -> int:
+        """See `Loader.count_batches`."""
+        if self.config.steps is not None:
+            return self.config.steps
+        ranks = self.config.ranks.team()
+        return self._lengths.planned(*self._running_or_next(), ranks, running=self._is_running, exact=exact)
+
+    def progress(self) -> float:
+        """See `Loader.progress`."""
+        if self._has_ended or self.config.steps is not None:
+            return 1.0 if self._has_ended else min(1.0, self.steps_in_pass / (self.config.steps or 1))
+        start, delivered = self._start, self.queue.delivered if self.queue.taken else None
+        if not (step := delivered[1] if delivered else start.step):
+            return 0.0
+        stream, ranks = self._stream_under(start.rules_of(self.pass_number)), self.config.ranks.team()
+        if length := self._lengths.known(stream, start, ranks, running=self._is_running):
+            return min(1.0, step / length)
+        self._progress = self._progress or Progress(stream, start, ranks)
+        if (share := self._progress.at(delivered)) is not None:
+            return share
+        return min(1.0, step / self._steps_of_last_pass) if self._steps_of_last_pass else 0.0
 
     def _stop(self) -> None:
         """Tells the pipeline to end, without waiting for that."""

@@ -48,12 +48,26 @@ async def map_late(
 async def _map_plan(
     context: PassContext, stream: RankStream, epoch: int, pool: PlannedPool, number: int, *, counted: bool
 ) -> Block:
-    """In a mix, each source has its own maps, so the rows are mapped source by source."""
+    return await map_rows(context, stream, epoch, pool.rows_for_late_maps(number), counted=counted)
+
+
+async def keeps_a_row(context: PassContext, epoch: int, pool: PlannedPool, number: int) -> bool:
+    """Whether a plan gives a batch. It runs no late map after the last that can leave rows out."""
     rows = pool.rows_for_late_maps(number)
+    return bool(len(await map_rows(context, pool.stream, epoch, rows, counted=False, only_to_count=True)))
+
+
+async def map_rows(
+    context: PassContext, stream: RankStream, epoch: int, rows: Block, *, counted: bool, only_to_count: bool = False
+) -> Block:
+    """Runs the late maps. In a mix, each source has its own, so the rows are mapped source by source."""
     sources, blocks = rows.origin[:, SOURCE], []
     for source in np.unique(sources).tolist():
         block = rows.take(np.flatnonzero(sources == source)) if len(stream.chains) > 1 else rows
-        for mapper in stream.chains[source].late_mappers:
+        mappers = list(stream.chains[source].late_mappers)
+        while only_to_count and mappers and mappers[-1].transform.keeps_rows:
+            mappers.pop()
+        for mapper in mappers:
             block, skipped, filtered = await mapper.apply(context, epoch, block)
             if counted:
                 context.counters.skip(skipped)

@@ -1,22 +1,26 @@
-"""Answers `len(loader)`."""
+"""Answers `len(loader)` and `count_batches`."""
 
 from collections.abc import Hashable
+from contextlib import closing
+from functools import partial
 
+from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
 from streamload.epoch.length import count_batches, count_steps, may_be_counted
+from streamload.epoch.mixing import new_stream
 from streamload.epoch.pools import Epoch
 from streamload.epoch.stream import RankStream
-from streamload.errors import LoaderTimeoutError
-from streamload.runtime.loop_thread import LoopThread
-from streamload.stats import Counters
+from streamload.runtime.blocking import result_of
+from streamload.runtime.planning_ahead import estimated_batches, planned_batches
 
 
 class Lengths:
     """Counts an epoch's batches on a thread of its own, and remembers the latest count, as loops ask at every step."""
 
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self) -> None:
+        self._planned: tuple[Hashable, int] = None, 0
+        self._estimated: tuple[Hashable, float | None] = None, None
         self._key: Hashable = None
         self._sizes: Hashable = None
         self._length: int | None = None
@@ -28,7 +32,7 @@ class Lengths:
             return None
         # A single rank has all the rows in every epoch. A list may have grown, but not for the pass that is running.
         key = stream.rules, number if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size
-        sizes = tuple(stream.readers[0].terms(None).values())
+        sizes = _sizes(stream)
         if self._key != key or (self._sizes != sizes and self._counted_for != (number if running else None)):
             self._length = self._count(stream, number, ranks)
             self._key, self._sizes = key, sizes
@@ -36,24 +40,66 @@ class Lengths:
         return self._length
 
     def _count(self, stream: RankStream, number: int, ranks: RankInfo) -> int | None:
-        counts: list[int | None] = []
-        errors: list[BaseException | None] = []
-
-        async def count(context: PassContext) -> None:
+        async def count(context: PassContext) -> int | None:
             epoch = Epoch(number, stream, context)
             if ranks.uneven == "exact":
-                start = await epoch.start(ranks.rank, ranks.world_size)
-                counts.append(await count_batches(epoch, start, cheaply=False))
-            else:
-                counts.append(await count_steps(epoch, ranks, cheaply=False))
+                return await count_batches(epoch, await epoch.start(ranks.rank, ranks.world_size), cheaply=False)
+            return await count_steps(epoch, ranks, cheaply=False)
 
-        timeout = stream.config.timeout
-        thread = LoopThread(count, errors.append, workers=stream.config.workers, counters=self._counters)
-        try:
-            if not thread.wait(timeout):
-                raise LoaderTimeoutError(f"the batches were not counted within timeout={timeout:g} s")
-        finally:
-            thread.stop()
-        if errors[0] is not None:
-            raise errors[0]
-        return counts[0]
+        return result_of(count, stream.config.workers, stream.config.timeout)
+
+    def known(self, stream: RankStream, start: Checkpoint, ranks: RankInfo, *, running: bool) -> int | None:
+        """The steps of the pass from a checkpoint, with those before it, if that takes no more planning."""
+        if (
+            not _is_resharded(start, ranks)
+            and (length := self.of(stream, start.epoch, ranks, running=running)) is not None
+        ):
+            return length
+        key, count = self._planned
+        return count if key == _key_of_pass(stream, start, ranks) else None
+
+    def planned(self, stream: RankStream, start: Checkpoint, ranks: RankInfo, *, running: bool, exact: bool) -> int:
+        """See `Loader.count_batches`."""
+        if (count := self.known(stream, start, ranks, running=running)) is not None:
+            return count
+        config = stream.config
+        for branch in config.data.branches:
+            if not branch.source.countable or config.data.stop == "never":
+                what = "a mix with stop='never'" if branch.source.countable else repr(branch.source)
+                raise TypeError(f"{what} cannot be counted, as it may have no end or no second reading; give steps=")
+        if stream.traits.sharded and ranks.equal_steps:
+            raise TypeError("each rank has its own source, so none can count the steps that all take; give steps=")
+        if not exact and (count := self._estimate(stream, ranks)) is not None:
+            return count
+        # A stream of its own leaves the pass's processes and iterators alone.
+        with closing(new_stream(config, stream.rules)) as own:
+            count = result_of(partial(planned_batches, stream=own, start=start, ranks=ranks), config.workers)
+        self._planned = _key_of_pass(stream, start, ranks), count
+        return count
+
+    def _estimate(self, stream: RankStream, ranks: RankInfo) -> int | None:
+        config, sampler, key = stream.config, stream.config.sampler, (ranks.equal_steps, _sizes(stream))
+        if self._estimated[0] != key:
+            total: float | None = sampler.samples and sampler.count(sampler.samples)
+            if not sampler.samples:
+                total = result_of(
+                    partial(estimated_batches, config=config, rules=stream.rules, ranks=ranks), config.workers
+                )
+            self._estimated = key, total
+        total = self._estimated[1]
+        return None if total is None else round(total / (1 if stream.traits.sharded else ranks.world_size))
+
+
+def _sizes(stream: RankStream) -> Hashable:
+    """What changes when a wrapped list grows."""
+    return tuple(term for reader in stream.readers for term in reader.terms(None).values())
+
+
+def _is_resharded(start: Checkpoint, ranks: RankInfo) -> bool:
+    return start.resharded or start.world_size not in (0, ranks.world_size)
+
+
+def _key_of_pass(stream: RankStream, start: Checkpoint, ranks: RankInfo) -> Hashable:
+    """All that a pass's plans depend on, beside the loader's arguments."""
+    restored = (start.step, start.world_size) if start.restored else None
+    return stream.rules, start.epoch, restored, ranks.rank, ranks.world_size, _sizes(stream)

@@ -8,9 +8,9 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from streamload.sources.comparisons import (
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.items import ItemLoader, as_lists
-from streamload.sources.own_state import StartCheck, has_state, iterate_from, only_next
+from streamload.sources.own_state import StartCheck, has_state, iterate_from, only_next, stand_in
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
@@ -48,9 +48,33 @@ class IterableSource(Source):
     processes: int = 0
     grouped: bool = False
     """Each item is a batch's indices."""
+    peeked: deque[Any] = field(default_factory=deque)
+    """What `Dataset.head` has taken from an iterator. These come first when it is read."""
 
     def __repr__(self) -> str:
         return f"the items of a {type(self.items).__name__}"
+
+    @property
+    def is_read_once(self) -> bool:
+        return _is_read_once(self.items)
+
+    @property
+    def countable(self) -> bool:
+        return isinstance(self.items, Sized) and not self.is_read_once and not has_state(self.items)
+
+    @contextmanager
+    def looked_at(self, *, briefly: bool) -> Iterator[Source]:
+        if has_state(self.items):
+            with stand_in(self.items) as items:
+                yield replace(self, items=items)
+        else:
+            yield replace(self, items=self._peek(), peeked=deque()) if briefly and self.is_read_once else self
+
+    def _peek(self) -> Iterator[Any]:
+        yield from list(self.peeked)
+        for item in self.items:
+            self.peeked.append(item)
+            yield item
 
     def reader(self, settings: ReadSettings) -> "IterableReader":
         return IterableReader(self, settings)
@@ -64,11 +88,12 @@ class IterableReader(UnsizedReader):
 
     def __init__(self, source: IterableSource, settings: ReadSettings) -> None:
         self._items: Any = source.items
+        self._peeked = source.peeked
         self._has_state = has_state(source.items)
         self._grouped, self._what = source.grouped, f"the wrapped {type(source.items).__name__}"
         self._reuse = ReuseCheck(self._what)
         traits = Traits(
-            access=Access.ONCE if _is_read_once(source.items) and not self._has_state else Access.FROM_START,
+            access=Access.ONCE if source.is_read_once and not self._has_state else Access.FROM_START,
             effort=Effort.HIGH,
             sharded=source.sharded,
             local_row_numbers=source.sharded and source.dataset is None,
@@ -144,7 +169,8 @@ class IterableReader(UnsizedReader):
                 raise InterruptedError
         try:
             if self.traits.once:
-                self._iterator = iter(self._items)
+                peeked = (self._peeked.popleft() for _ in range(len(self._peeked)))
+                self._iterator = chain(peeked, only_next(iter(self._items)))
                 if at < self._next and at not in self._held:
                     raise StateError("the wrapped iterator is past this state's place; restore into a new one")
             elif not self._can_reach(context, epoch, at) and not context.stopped.is_set():

@@ -26,6 +26,10 @@ class LiveSource(Source):
     def __repr__(self) -> str:
         return f"the live items of a {type(self.items).__name__}"
 
+    @property
+    def is_read_once(self) -> bool:
+        return True
+
     def reader(self, settings: ReadSettings) -> "LiveReader":
         return LiveReader(self, settings)
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice, repeat
 from typing import Any
 
@@ -30,6 +30,21 @@ def _has_shuffle_buffer(value: Any, depth: int) -> bool:
 
 def _first_members(value: Any) -> list[Any]:
     return list(value[:_DEEPEST]) if type(value) in (list, tuple) else [value]
+
+
+@contextmanager
+def stand_in(items: Any) -> Iterator[Any]:
+    """What to iterate in place of an iterable that has a state, so that its own is the same afterwards."""
+    state, other = None, items
+    with suppress(AttributeError):  # Its state exists only once it is iterated.
+        state = copy.deepcopy(items.state_dict())
+    with suppress(TypeError):
+        other = copy.copy(items)
+    try:
+        yield other
+    finally:
+        if state is not None and repr(items.state_dict()) != repr(state):  # The copy shares its members.
+            items.load_state_dict(state)
 
 
 def iterate_from(items: Any, state: Any) -> Any:

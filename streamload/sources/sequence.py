@@ -1,8 +1,8 @@
 """Anything with a length and an index as a source: lists, arrays and map-style torch datasets."""
 
 import copy
-from collections.abc import AsyncGenerator, Iterable, Sized
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Iterable, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,24 @@ class SequenceSource(Source):
     processes: int
     grouped: bool = False
     """Each item of the order is a batch's indices."""
+    subsets: tuple[tuple[str, Callable[[Indices], Indices]], ...] = ()
+    """What `split` and `take` have chosen: a name for each, and a function that picks among the indices."""
+    _picked: dict[int, Indices] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
-        return f"{len(self.items)} items of a {type(self.items).__name__}"
+        return f"{len(self.indices())} items of a {type(self.items).__name__}"
+
+    def indices(self) -> Indices | range:
+        """Those of the items that are to be loaded. Choosing them here spares loading the others."""
+        if not self.subsets:
+            return range(len(self.items))
+        if (picked := self._picked.get(count := len(self.items))) is None:
+            picked = np.arange(count)
+            for _, pick in self.subsets:
+                picked = pick(picked)
+            self._picked.clear()
+            self._picked[count] = picked
+        return picked
 
     def reader(self, settings: ReadSettings) -> "SequenceReader":
         return SequenceReader(self, settings)
@@ -61,6 +76,7 @@ class SequenceSource(Source):
             "item_contents": items_digest(self.items) if shared_and_plain else None,
             "order": type(self.order).__name__,
             "sharded": self.sharded,
+            "subsets": [name for name, _ in self.subsets],
         }
 
 
@@ -74,7 +90,7 @@ class SequenceReader(SizedReader):
             effort=Effort.LOW if in_memory else Effort.HIGH,
             sharded=source.sharded,
             local_row_numbers=source.sharded and source.order is None,
-            consecutive=default_order,
+            consecutive=default_order and not source.subsets,
             shuffles_rows=source.order is None and not settings.row_windows,
             blocks_at_once=2 * source.processes + 1,
         )
@@ -94,7 +110,7 @@ class SequenceReader(SizedReader):
         remedy = "If each rank has its own, give wrap(..., sharded=True). Otherwise give all ranks the same data"
         if self._source.order is not None:
             return {"the number of indices in order=": Term(self._count(), remedy)}
-        items = {"the number of items": Term(len(self._source.items), remedy)}
+        items = {"the number of items": Term(len(self._source.indices()), remedy)}
         return items if self.settings.draw else items | self._shuffle_terms(epoch)
 
     def _useful_lanes(self) -> int:
@@ -104,7 +120,7 @@ class SequenceReader(SizedReader):
         if self.settings.draws:
             return self.settings.draws()
         order = self._source.order
-        return len(order if isinstance(order, Sized) else self._source.items)
+        return len(order if isinstance(order, Sized) else self._source.indices())
 
     def _count_in(self, context: PassContext, epoch: int, lap: int) -> int:
         """The count when the lap began. A list may grow meanwhile, and the next epoch has the new items."""
@@ -143,7 +159,8 @@ class SequenceReader(SizedReader):
             return self.settings.draw(self.settings.rng(epoch, lap))
         if order is None:
             shuffled = self.settings.shuffle and self.traits.shuffles_rows
-            return self.settings.rng(epoch, lap).permutation(count) if shuffled else np.arange(count)
+            places = self.settings.rng(epoch, lap).permutation(count) if shuffled else np.arange(count)
+            return np.asarray(self._source.indices())[places] if self._source.subsets else places
         tell_epoch(order, epoch, lap)
         if not self.traits.sharded:
             order = _seeded(order, int(self.settings.rng(epoch, lap).integers(2**63)))

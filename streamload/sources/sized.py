@@ -94,6 +94,12 @@ class SizedReader(SourceReader):
         orders = await self._orders_by_lap(context, epoch, cursor)
         return sum([orders[lap_of(span[0])].extent_of(span) for span in cursor.unread_spans()])
 
+    async def share_read(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
+        order = await self._order_for_shares(context, epoch, 0)
+        whole = order.extent_before(coordinate(0, len(order))) / cursor.world_size
+        left = sum(order.extent_of(span) for span in cursor.unread_spans() if not lap_of(span[0]))
+        return max(0.0, 1 - left / whole) if whole else 1.0
+
     async def _count_remaining(self, context: PassContext, epoch: int, cursor: Cursor, counts: Sequence[int]) -> int:
         """The stored rows that a cursor has left, given those of each shard."""
         orders, total = await self._orders_by_lap(context, epoch, cursor), 0
@@ -109,7 +115,7 @@ class SizedReader(SourceReader):
         """Keeps `most_lanes` parts open, and takes a block from each in turn, or from the one furthest behind."""
         orders = await self._orders_by_lap(context, epoch, cursor)
         lanes, spans, most = list(cursor.lanes), cursor.spans, cursor.most_lanes
-        early = self._parts_opened_early(context)
+        early = self._parts_opened_early(context) if context.reads_ahead else 0
         # The open parts, by the coordinate of their end, which does not move as they are read.
         opened: dict[int, Prefetcher[BlockTask] | AsyncGenerator[BlockTask, None]] = {}
 

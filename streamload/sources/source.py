@@ -1,7 +1,8 @@
 """The contract between the pipeline and every kind of source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -162,6 +163,8 @@ class ReadSettings:
     """A random map follows, which must be able to tell a row from the times that it has come before."""
     needs_row_numbers: bool
     """A random map or a user's sampler goes by the rows' numbers."""
+    splits_by_row: bool
+    """`Dataset.split` goes by the rows' numbers, so nothing may stand in for those, whatever they cost."""
     draw: Callable[[np.random.Generator], Indices] | None
     """If set, it gives the indices of an epoch of a sequence, which the sampler has drawn ahead."""
     draws: Callable[[], int] | None
@@ -216,6 +219,10 @@ class SourceReader(ABC):
         """How much a cursor has left, in rows, bytes or shards, whichever is known. None if none is."""
         return None
 
+    async def share_read(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
+        """About how much of its rank's share of the first lap lies before a cursor, from 0 to 1. None if unknown."""
+        return None
+
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
         """The stored rows that a cursor has left, if known. Unless `cheaply`, it may open many shards to find out."""
         return None
@@ -251,6 +258,21 @@ class Source(ABC):
 
     sharded: bool
     """It holds this rank's rows alone."""
+
+    @property
+    def is_read_once(self) -> bool:
+        """Whether reading uses its items up."""
+        return False
+
+    @property
+    def countable(self) -> bool:
+        """Whether it is known to end, and can be read beside a pass without disturbing that."""
+        return not self.is_read_once
+
+    @contextmanager
+    def looked_at(self, *, briefly: bool) -> Iterator["Source"]:
+        """The source for a reading that leaves no trace. Unless `briefly`, an iterator may be used up by it."""
+        yield self
 
     @abstractmethod
     def reader(self, settings: ReadSettings) -> SourceReader:

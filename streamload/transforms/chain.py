@@ -16,11 +16,12 @@ from streamload.data.block import SHARD, Block, Describe, join
 from streamload.data.columns import Indices, counting
 from streamload.sources.cursor import Address, Cursor, rows_before
 from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, SourceReader
+from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import WindowCarry, Windows
 
-Transform: TypeAlias = Map | Windows | Weigh
+Transform: TypeAlias = Map | Windows | Weigh | Inline
 _Carries: TypeAlias = dict[int, asyncio.Future[WindowCarry]]
 """What windows over rows carry from one block into the next, by the transform's number."""
 _Found: TypeAlias = tuple[BlockTask, Cursor | None]
@@ -64,16 +65,22 @@ class TransformChain:
         self.reader, self._cast, self._describe = reader, cast, describe
         self.transforms = [each for each in transforms if not each.late]
         settings, by_rank = reader.settings, reader.traits.local_row_numbers
-        mappers: dict[int, Mapper] = {}
+        self._mappers: dict[int, Mapper] = {}
+        self.late_mappers: list[Mapper | LateInline] = []
+        """The chain does not run these. They wait until the sampler has made its plans."""
         for number, each in enumerate(sorted(transforms, key=lambda each: each.late)):
             if isinstance(each, Map):
                 # Only values that were just decoded belong to one sample alone, and serve one call alone.
                 shared = bool(number) or each.late or not reader.traits.decodes
                 seed = settings.seed, number
-                mappers[number] = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
-        self._mappers = {number: mapper for number, mapper in mappers.items() if not mapper.transform.late}
-        self.late_mappers = [mapper for mapper in mappers.values() if mapper.transform.late]
-        """The chain does not run these. They wait until the sampler has made its plans."""
+                mapper = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
+                if each.late:
+                    self.late_mappers.append(mapper)
+                else:
+                    self._mappers[number] = mapper
+            elif isinstance(each, Inline) and each.late:
+                self.late_mappers.append(LateInline(each, describe))
+        self._is_one_job = all(isinstance(each, Inline) for each in self.transforms)
         self._row_windows = [
             number for number, each in enumerate(self.transforms) if isinstance(each, Windows) and not each.along
         ]
@@ -103,7 +110,7 @@ class TransformChain:
     def _jobs_ahead(self, context: PassContext) -> int:
         """How many jobs must be under way to keep the threads, processes and async calls busy."""
         traits, maps = self.reader.traits, [mapper.transform for mapper in self._mappers.values()]
-        if traits.live:
+        if traits.live or not context.reads_ahead:
             return 0
         awaited = max((each.concurrency for each in maps if each.is_async), default=0)
         if traits.effort == Effort.HIGH or traits.shuffles_rows:  # These have small blocks, so it takes several.
@@ -118,7 +125,7 @@ class TransformChain:
     ) -> AsyncGenerator[tuple[asyncio.Task[list[SourceRows]], list[_Found]], None]:
         # A map-style dataset's blocks are one batch each, which may take less time than handing it to a thread.
         traits = self.reader.traits
-        small = traits.seekable and traits.effort == Effort.HIGH and not self.transforms
+        small = traits.seekable and traits.effort == Effort.HIGH and self._is_one_job
         size, found = JobSize(_MOST_BLOCKS_IN_A_JOB if small else 1), []
         async with aclosing(self.reader.blocks(context, epoch, cursor)) as blocks:
             async for task, after in blocks:
@@ -152,7 +159,7 @@ class TransformChain:
             needs_no_thread = all(isinstance(task.load, LoadedBlock) for task, _ in found)
             if needs_no_thread:
                 return finish(loads)
-            thread = None if self.transforms else found[0][0].thread
+            thread = found[0][0].thread if self._is_one_job else None
             return await (thread.run(context, finish, loads) if thread else context.workers.run(finish, loads))
 
         return context.tasks.start(job())
@@ -166,16 +173,16 @@ class TransformChain:
         after: _Carries,
         transforms: Sequence[Transform],
     ) -> Load:
-        """Runs the transforms. If there is none, loading is left to the result, so that one job decodes and casts."""
+        """Runs the transforms. Loading and inline ones are put off, so that one job does those and what follows."""
         load = await task.fetch() if task.fetch else task.load
-        if not transforms and not isinstance(load, LoadedBlock):
-            return load
-        if isinstance(load, LoadedBlock):
-            loaded = load
-        else:
-            loaded = await (task.thread.run(context, load) if task.thread else context.workers.run(load))
+        thread = task.thread
         for number, transform in enumerate(transforms):
-            block = loaded.block
+            if isinstance(transform, Inline):
+                load = partial(self._load_and_apply, load, transform)
+                continue
+            if not isinstance(load, LoadedBlock):
+                load = await (thread.run(context, load) if thread else context.workers.run(load))
+            loaded, block, thread = load, load.block, None
             if isinstance(transform, Map):
                 loaded.block, skipped, filtered = await self._mappers[number].apply(context, epoch, block)
                 loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
@@ -191,7 +198,13 @@ class TransformChain:
                 over_rows = partial(transform.over_rows, final=task.ends_shard, consecutive=consecutive)
                 loaded.block, carry = await self._run_windows(context, over_rows, block, carry)
                 after[number].set_result(carry)
-        return lambda: loaded
+        return partial(_loaded, load)
+
+    def _load_and_apply(self, load: Load | LoadedBlock, transform: Inline) -> LoadedBlock:
+        loaded = _loaded(load)
+        if len(loaded.block):
+            loaded.block = transform.apply(loaded.block, self._describe)
+        return loaded
 
     async def _run_windows(self, context: PassContext, cut: Callable[..., Any], *args: Any) -> Any:
         def timed() -> Any:
@@ -261,6 +274,10 @@ class TransformChain:
         for mapper in [*self._mappers.values(), *self.late_mappers]:
             mapper.close()
         self.reader.close()
+
+
+def _loaded(load: Load | LoadedBlock) -> LoadedBlock:
+    return load if isinstance(load, LoadedBlock) else load()
 
 
 def _one_item_for_each_group(block: Block) -> Block:

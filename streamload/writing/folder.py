@@ -18,6 +18,11 @@ def _owner(name: str) -> int | None:
     return int(match[1] or match[2]) if (match := _OWNED.fullmatch(name)) else None
 
 
+def has_shards(folder: str | os.PathLike[str]) -> bool:
+    """Whether a writer has left shards, or its mark, in a folder."""
+    return any(_owner(path.name) is not None for path in Path(folder).expanduser().glob("*"))
+
+
 class WrittenFolder:
     """One writer's claim on a folder: a number that its files carry, and a mark that stays until `finish`."""
 

@@ -234,3 +234,14 @@ def test_nulls_among_floats_become_nan_as_the_error_advises(tmp_path):
     data = sl.read(write(tmp_path, [{"x": [1.0]}, {"x": [None, 2.0]}], shards=1))
     (batch,) = sl.Loader(data.map(lambda row: np.array(row["x"], np.float32)), batch_size=2)
     torch.testing.assert_close(batch, torch.tensor([[1.0, 0.0], [torch.nan, 2.0]]), equal_nan=True)
+
+
+@pytest.mark.parametrize("collate", [None, {"labels": sl.Pad(multiple=8)}])
+def test_labels_that_are_padded_with_zero_by_default_get_one_warning(collate):
+    rows = [{"labels": [1] * (1 + i % 3)} for i in range(200)]
+    loader = sl.Loader(rows, batch_size=2, collate=collate, pool=2000)
+    with pytest.warns(UserWarning, match=r"Pad\(value=-100\)") as warned:
+        list(loader), list(loader)
+    assert len(warned) == 1
+    for quiet in (sl.Pad(value=0), sl.Pad(lengths=True)):
+        assert len(list(sl.Loader(rows, batch_size=2, collate={"labels": quiet}))) == 100

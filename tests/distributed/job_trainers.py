@@ -71,11 +71,16 @@ def with_lightning():
         )
         path = checkpoint and place / f"{checkpoint}.ckpt"
         data = drop_in() if "drop-in" in kind else LoaderDataModule(loader(length), length=length)
+        if kind == "budget":  # Its epochs differ in length, and each must still be whole.
+            budget = sl.Loader(
+                ROWS, sampler=sl.BucketSampler("x", max_tokens=13), shuffle=True, pool=1500, dtype=torch.float32
+            )
+            data = LoaderDataModule(budget, length=True)
         trainer.fit(module, data, ckpt_path=path)
         return module.model.seen
 
     runs = []
-    for kind in ("no length", "length", "limit", "drop-in", "drop-in, limit"):
+    for kind in ("no length", "length", "budget", "limit", "drop-in", "drop-in, limit"):
         unbroken = fit(kind)
         resumed = {step: fit(kind, f"step={step}") for step in (3, 5, 7, 8, 11)}
         epoch_end = torch.load(folder / kind / "epoch=1.ckpt")["global_step"]

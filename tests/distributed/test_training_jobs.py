@@ -1,3 +1,5 @@
+from collections import Counter
+
 import psutil
 import pytest
 
@@ -26,6 +28,8 @@ def test_a_job_killed_with_sigkill_resumes_to_the_same_weights(tmp_path):
 def test_a_trainer_resumes_from_its_own_checkpoint_with_the_same_samples(trainer, tmp_path):
     ranks = results("job_trainers.py", 2, tmp_path, trainer)
     assert {i for rank in ranks for batch in rank[0][0] for i in batch} == set(range(8, 64))
+    if trainer == "lightning":
+        assert min(Counter(i for rank in ranks for batch in rank[2][0] for i in batch).values()) >= 3
     for rank in ranks:
         for run, (unbroken, resumed) in enumerate(rank):
             for step, seen in resumed.items():

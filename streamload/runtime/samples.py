@@ -1,0 +1,132 @@
+"""Reads a data set without a loader: in stored order, on one rank, as samples."""
+
+import math
+from collections.abc import AsyncGenerator, Generator
+from contextlib import ExitStack, aclosing, closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext
+from streamload.data import order_rules
+from streamload.data.block import PART, ROW, SHARD, Block, join
+from streamload.dataset.dataset import Dataset
+from streamload.epoch.config import default_workers, plain_config
+from streamload.epoch.mixing import new_stream
+from streamload.runtime.blocking import items_of, result_of
+from streamload.runtime.late_maps import map_rows
+from streamload.sources.first_rows import stored_rows
+from streamload.sources.sequence import SequenceSource
+from streamload.sources.shards import ShardSource
+from streamload.transforms.inline import Inline
+from streamload.transforms.map import Map
+
+_ROWS_AT_ONCE = 4096
+"""So many rows become Python objects at a time."""
+
+
+def blocks(
+    data: Dataset,
+    *,
+    most: float = math.inf,
+    epoch: int = 0,
+    peek: bool = False,
+    only_to_count: bool = False,
+    timeout: float | None = None,
+) -> Generator[Block, None, None]:
+    """The rows after all transforms.
+
+    Args:
+        most: Stop after so many, and read and map nothing that they can do without.
+        peek: An iterator keeps its items for a later reading.
+        only_to_count: Leave out the late maps that cannot change the number of rows.
+    """
+    lazily = most < math.inf
+    transforms = [each for branch in data.branches for each in branch.transforms]
+    # What a batched map gives may depend on where its blocks end, so those must be the usual ones.
+    small = lazily and not any(isinstance(each, Map) and each.batched for each in transforms)
+    rules = replace(order_rules.newest(), few_shards=0)  # Each shard is opened when its turn comes.
+
+    def rows_wanted(left: float) -> int:
+        return int(min(left, rules.usual_block_rows)) if small else rules.usual_block_rows
+
+    async def stage(context: PassContext) -> AsyncGenerator[Block, None]:
+        context.reads_ahead, context.rows_wanted, left = not lazily, rows_wanted(most), most
+        start = await stream.start(context, epoch, 0, 1)
+        async with aclosing(stream.reads(context, epoch, start, counted=True)) as reads:
+            async for read in reads:
+                rows, done = join([each.block for each in read.rows]), 0
+                rows = rows if read.order is None else rows.take(read.order)
+                while done < len(rows):
+                    count = rows_wanted(left) if stream.late_maps else _ROWS_AT_ONCE
+                    block = rows.take(np.arange(done, min(done + count, len(rows))))
+                    done += len(block)
+                    if stream.late_maps:
+                        block = await map_rows(context, stream, epoch, block, counted=True, only_to_count=only_to_count)
+                    yield block if len(block) <= left else block.take(np.arange(int(left)))
+                    if (left := left - len(block)) <= 0:
+                        return
+
+    if not most:
+        return
+    with ExitStack() as stack:
+        branches = (
+            replace(each, source=stack.enter_context(each.source.looked_at(briefly=peek))) for each in data.branches
+        )
+        data = replace(data, branches=tuple(branches))
+        config = plain_config(_with_late_tail(data) if lazily else data, rows_wanted(most))
+        stream = stack.enter_context(closing(new_stream(config, rules)))
+        yield from items_of(stage, config.workers, timeout)
+
+
+def _with_late_tail(data: Dataset) -> Dataset:
+    """The same samples, but the last maps of single samples are late, so that they can be run on a few rows."""
+    branches = []
+    for branch in data.branches:
+        transforms = list(branch.transforms)
+        for number, each in reversed(list(enumerate(transforms))):
+            if not (isinstance(each, Map) and not each.batched) and not (isinstance(each, Inline) and each.keeps_rows):
+                break
+            transforms[number] = replace(each, late=True)
+        branches.append(replace(branch, transforms=tuple(transforms)))
+    return data if data.is_mix else replace(data, branches=tuple(branches))
+
+
+def samples(data: Dataset, **options: Any) -> Generator[Any, None, None]:
+    """The rows of `blocks`, one by one."""
+    with closing(blocks(data, **options)) as found:
+        for block in found:
+            yield from block.with_own_values().to_samples()
+
+
+def count(data: Dataset) -> int:
+    """See `Dataset.count`."""
+    data, _ = data.without_last_maps()
+    source = data.branches[0].source
+    if not data.is_mix and not data.branches[0].transforms:
+        if isinstance(source, SequenceSource) and source.order is None:
+            return len(source.indices())
+        if isinstance(source, ShardSource) and (rows := rows_by_metadata(source)) is not None:
+            return sum(rows)
+    return sum(map(len, blocks(data, only_to_count=True)))
+
+
+def rows_by_metadata(source: ShardSource, enough: float = math.inf) -> list[int] | None:
+    """See `stored_rows`."""
+    return result_of(lambda context: stored_rows(context, source, enough), default_workers())
+
+
+def stops_after(data: Dataset, count: int) -> list[int] | None:
+    """For each shard up to that of the `count`-th sample, the stored row after the last sample that it has given.
+
+    It is None if a stored row has given several samples, so that no cut between rows will do.
+    """
+    stops: dict[int, int] = {}
+    with closing(blocks(data, most=count, only_to_count=True)) as found:
+        for block in filter(len, found):
+            if block.origin[:, PART].any():
+                return None
+            shards, firsts = np.unique(block.origin[::-1, SHARD], return_index=True)
+            stops |= zip(shards.tolist(), (block.origin[::-1, ROW][firsts] + 1).tolist(), strict=True)
+    return [stops.get(shard, 0) for shard in range(max(stops, default=0) + 1)]
