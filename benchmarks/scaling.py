@@ -73,6 +73,22 @@ def write_flat(folder: Path, tokens: pa.LargeListArray) -> None:
     np.save(folder / "a.npy", tokens.values.to_numpy())
 
 
+def lines(tokens: pa.LargeListArray) -> list[str]:
+    return [" ".join(map(str, row.tolist())) for row in arrays(tokens)]
+
+
+def write_text(folder: Path, tokens: pa.LargeListArray, name: str, header: str = "") -> None:
+    (folder / name).write_text(header + "\n".join(lines(tokens)))
+
+
+def write_json_array(folder: Path, tokens: pa.LargeListArray) -> None:
+    (folder / "a.json").write_text(json.dumps([{"tokens": line} for line in lines(tokens)], indent=2))
+
+
+def own_format(file):
+    return ({"tokens": line} for line in file)
+
+
 FORMATS = {
     "parquet": write_parquet,
     "arrow": partial(write_arrow, opener=pa.ipc.new_file),
@@ -83,6 +99,11 @@ FORMATS = {
     "mds": write_mds,
     "megatron": write_megatron,
     "flat": write_flat,
+    "csv": partial(write_text, name="a.csv", header="tokens\n"),
+    "tsv": partial(write_text, name="a.tsv", header="tokens\n"),
+    "text": partial(write_text, name="a.txt"),
+    "json-array": write_json_array,
+    "function": partial(write_text, name="a.own"),
 }
 
 
@@ -91,7 +112,11 @@ def resident(key: str) -> int:
 
 
 def measure(folder: str, format: str, pool: str) -> None:
-    data = sl.read(folder, columns=["tokens.npy" if format == "tar.zst" else "tokens"])
+    data = sl.read(
+        folder,
+        columns=[{"tar.zst": "tokens.npy", "text": "text"}.get(format, "tokens")],
+        format=own_format if format == "function" else None,
+    )
     if format == "flat":
         data = data.windows(WINDOW, stride=WINDOW, along="tokens")
     before, start = resident("VmRSS"), time.perf_counter()

@@ -1,7 +1,7 @@
 """`Dataset`, whose methods add transforms to a recipe."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -10,16 +10,19 @@ from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
 from streamload.dataset.outline import outline
+from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError
+from streamload.formats.discovery.discover import discover
+from streamload.formats.reader import ReadOptions
+from streamload.recipe import Branch, Recipe, appended
+from streamload.runtime.samples import count, samples
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
-from streamload.sources.source import Source
-from streamload.transforms.chain import Transform
-from streamload.transforms.inline import Inline, Rename, Select
+from streamload.storage.store import Store
+from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
-from streamload.transforms.weigh import Weigh
-from streamload.transforms.windows import Windows
+from streamload.transforms.windows import checked_windows
 from streamload.writing.folder import has_shards
 from streamload.writing.writer import Writer
 
@@ -28,31 +31,12 @@ OnError: TypeAlias = Literal["raise", "skip"]
 _SECONDS_FOR_REPR = 10
 
 
-@dataclass(frozen=True)
-class Branch:
-    """One source of a data set, with its transforms and its share of a mix."""
-
-    source: Source
-    transforms: tuple[Transform, ...] = ()
-    weight: float = 1.0
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Dataset:
+class Dataset(Recipe):
     """A recipe for samples, made by `read`, `wrap` or `mix`. Its methods return new recipes; a `Loader` runs one.
 
     Iterating it gives all its samples in stored order, whatever the rank, as a loader's first epoch with seed 0 would.
     """
-
-    branches: tuple[Branch, ...]
-    stop: str | None = None
-    """When a mix ends. None if this is no mix."""
-    splits: int = 0
-    """How often `split` has led to it."""
-
-    @property
-    def is_mix(self) -> bool:
-        return self.stop is not None
 
     def __repr__(self) -> str:
         parts = (
@@ -66,28 +50,20 @@ class Dataset:
         if not all(isinstance(branch.source, ShardSource | SequenceSource) for branch in self.branches):
             return ""
         try:
-            first = list(self._samples(most=1, timeout=_SECONDS_FOR_REPR))
+            first = list(samples(self, most=1, timeout=_SECONDS_FOR_REPR))
         except Exception as error:
             return f"\n  its first sample cannot be shown: {error!r}"
         return outline(first[0]) if first else "\n  it has no sample"
 
     def __iter__(self) -> Iterator[Any]:
-        return self._samples()
-
-    def _samples(self, **options: Any) -> Generator[Any, None, None]:
-        # Reading takes the whole pipeline, which itself imports this module.
-        from streamload.runtime.samples import samples
-
-        return samples(self, **options)
+        return samples(self)
 
     def head(self, n: int = 5) -> list[Any]:
         """The first `n` samples. It reads and maps no more than it must, and a wrapped generator keeps its items."""
-        return list(self._samples(most=arguments.integer("n", n, 0), peek=True))
+        return list(samples(self, most=arguments.integer("n", n, 0), peek=True))
 
     def count(self) -> int:
         """The number of samples: from metadata where that tells it, and else by one reading without late maps."""
-        from streamload.runtime.samples import count
-
         self._check_it_ends("counted")
         if any(branch.source.is_read_once for branch in self.branches):
             raise TypeError("an iterator cannot be counted, as that would use it up")
@@ -99,8 +75,6 @@ class Dataset:
 
     def take(self, n: int) -> "Dataset":
         """The first `n` samples in stored order. Unless metadata tells where they end, this call reads them once."""
-        from streamload.dataset.subsets import first_samples
-
         return first_samples(self, arguments.integer("n", n, 0))
 
     def split(self, fraction: float, *, by: By | None = None, seed: int = 0) -> tuple["Dataset", "Dataset"]:
@@ -112,8 +86,6 @@ class Dataset:
         Args:
             by: Go by this field, dotted path or function, so that samples with the same value stay together.
         """
-        from streamload.dataset.subsets import split_branch
-
         if not 0 < arguments.number("fraction", fraction) < 1:
             raise ValueError(f"fraction must lie between 0 and 1, not {fraction}")
         rest = Split(
@@ -148,19 +120,19 @@ class Dataset:
 
         A folder that has shards already is refused, unless `overwrite` says whether to replace them or add to them.
         """
-        from streamload.dataset.read import read
-
         self._check_it_ends("saved")
         if "overwrite" not in writer_options and has_shards(folder):
             raise FileExistsError(
                 f"{folder} has shards already: read it, or give overwrite=True. With several ranks, save on one"
             )
-        with Writer(folder, **writer_options) as writer, closing(self._samples()) as samples:
-            for sample in samples:
+        with Writer(folder, **writer_options) as writer, closing(samples(self)) as found:
+            for sample in found:
                 writer.write(sample)
         if not writer.rows:
             raise StreamloadError(f"the data set has no sample, so nothing was saved in {folder}")
-        return read(writer.shards)
+        store = Store(None, None)
+        shards = discover(list(map(str, writer.shards)), store, None)
+        return Dataset((Branch(ShardSource(tuple(shards), store, ReadOptions())),))
 
     def map(
         self,
@@ -223,25 +195,6 @@ class Dataset:
         """
         return self.then(checked_windows(size, stride, dilation, along, by, partial))
 
-    def then(self, transform: Transform) -> "Dataset":
-        """This data set with one more transform on each of its sources."""
-        branches = (replace(each, transforms=_append(each.transforms, transform)) for each in self.branches)
-        return replace(self, branches=tuple(branches))
-
-    def without_last_maps(self) -> tuple["Dataset", tuple[Transform, ...]]:
-        """The data set before those last transforms of all its sources that keep each row, and those transforms."""
-        data, later = self, list[Transform]()
-        while len(lasts := [branch.transforms[-1] for branch in data.branches if branch.transforms]) == len(
-            data.branches
-        ):
-            if not lasts[0].keeps_rows or isinstance(lasts[0], Weigh) or any(each != lasts[0] for each in lasts):
-                break
-            later.insert(0, lasts[0])
-            data = replace(
-                data, branches=tuple(replace(each, transforms=each.transforms[:-1]) for each in data.branches)
-            )
-        return data, tuple(later)
-
 
 def _selected(branch: Branch, select: Select) -> Branch:
     """A branch with only some fields, which the format leaves undecoded where no transform can need them."""
@@ -250,19 +203,7 @@ def _selected(branch: Branch, select: Select) -> Branch:
     unused = unused and names == select.fields
     if isinstance(source, ShardSource) and unused and set(names) <= set(source.options.columns or names):
         return replace(branch, source=replace(source, options=replace(source.options, columns=names)))
-    return replace(branch, transforms=_append(branch.transforms, select))
-
-
-def _append(transforms: tuple[Transform, ...], transform: Transform) -> tuple[Transform, ...]:
-    if isinstance(transform, Map | Inline) and any(each.late for each in transforms):
-        transform = replace(transform, late=True)
-    if isinstance(transform, Windows) and any(each.late for each in transforms):
-        raise ValueError("windows must come before a late map, since the sampler has to see them")
-    if (
-        isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
-    ):  # Windows are formed before mixing.
-        return *transforms[:-1], transform, transforms[-1]
-    return *transforms, transform
+    return replace(branch, transforms=appended(branch.transforms, select))
 
 
 def _map(
@@ -283,19 +224,3 @@ def _map(
     if transform.processes and transform.is_async:
         raise ValueError("an async function cannot run in processes; its calls overlap by concurrency=")
     return transform
-
-
-def checked_windows(
-    size: int, stride: int, dilation: int, along: Key | Sequence[Key] | None, by: By | None, partial: bool
-) -> Windows:
-    """The transform for `Dataset.windows`, after checking its arguments."""
-    if along is not None and by is not None:
-        raise ValueError("give along= for windows inside a sample, or by= for windows over rows, not both")
-    return Windows(
-        size=arguments.integer("size", size),
-        stride=arguments.integer("stride", stride),
-        dilation=arguments.integer("dilation", dilation),
-        along=None if along is None else arguments.fields("along", along),
-        by=None if by is None else check_by(by),
-        partial=arguments.flag("partial", partial),
-    )

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from streamload import arguments
 from streamload.data.measure import By, check_by
-from streamload.dataset.dataset import Branch, Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.dataset.wrap import as_dataset
+from streamload.recipe import Branch
 from streamload.transforms.weigh import Weigh
 
 

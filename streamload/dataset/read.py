@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from streamload import arguments
-from streamload.dataset.dataset import Branch, Dataset, OnError, Path
+from streamload.dataset.dataset import Dataset, OnError, Path
 from streamload.formats.discovery.discover import discover
 from streamload.formats.function import FormatFunction, PortableFunction
 from streamload.formats.reader import Limits, ReadOptions
+from streamload.recipe import Branch
 from streamload.sources.shards import ShardSource
 from streamload.storage.cache import Cache
 from streamload.storage.store import Store

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from streamload.data.columns import Indices
-from streamload.dataset.dataset import Branch, Dataset
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.recipe import Branch, Recipe
 from streamload.runtime.samples import rows_by_metadata, samples, stops_after
 from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
@@ -20,6 +20,8 @@ from streamload.transforms.map import Map
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
+
+R = TypeVar("R", bound=Recipe)
 
 
 def split_branch(branch: Branch, split: Split) -> Branch:
@@ -73,7 +75,7 @@ def _split_files(source: ShardSource, split: Split) -> ShardSource:
     return replace(source, shards=shards)
 
 
-def first_samples(data: Dataset, count: int) -> Dataset:
+def first_samples(data: R, count: int) -> R:
     """See `Dataset.take`."""
     chosen, later = data.without_last_maps()
     source, transforms = chosen.branches[0].source, chosen.branches[0].transforms
@@ -93,10 +95,10 @@ def first_samples(data: Dataset, count: int) -> Dataset:
     items = FirstSamples(chosen, count)
     once = any(each.is_read_once for each in sources)
     source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources))
-    return Dataset((Branch(source, later),), splits=data.splits)
+    return replace(data, branches=(Branch(source, later),), stop=None)
 
 
-def _stops(data: Dataset, source: ShardSource, count: int) -> Sequence[int | None] | None:
+def _stops(data: Recipe, source: ShardSource, count: int) -> Sequence[int | None] | None:
     """See `FirstRowsSource.of`."""
     if data.branches[0].transforms or (rows := rows_by_metadata(source, count or 1)) is None:
         return stops_after(data, count)
@@ -105,7 +107,7 @@ def _stops(data: Dataset, source: ShardSource, count: int) -> Sequence[int | Non
     return [*[None] * last, None if ends[last] <= count else int(count - ends[last] + rows[last])]
 
 
-def _index_after(data: Dataset, source: SequenceSource, count: int) -> int | None:
+def _index_after(data: Recipe, source: SequenceSource, count: int) -> int | None:
     """The index before which a sequence gives so many samples."""
     if data.branches[0].transforms:
         stops = stops_after(data, count)
@@ -121,7 +123,7 @@ def _below(stop: int, indices: Indices) -> Indices:
 class FirstSamples:
     """The first samples of a data set as an iterable, for where no cut in its source gives them."""
 
-    def __init__(self, data: Dataset, count: int) -> None:
+    def __init__(self, data: Recipe, count: int) -> None:
         self.data, self.count, self.epoch = data, count, 0
 
     def set_epoch(self, epoch: int) -> None:

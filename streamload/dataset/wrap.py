@@ -7,9 +7,10 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from streamload import arguments
-from streamload.dataset.dataset import Branch, Dataset
+from streamload.dataset.dataset import Dataset
 from streamload.dataset.read import read
 from streamload.formats.discovery.names import kind_of
+from streamload.recipe import Branch
 from streamload.sources.epochs import watch_epoch
 from streamload.sources.iterable import IterableSource
 from streamload.sources.live import LiveSource

@@ -7,8 +7,8 @@ import torch
 
 from streamload.arguments import byte_size
 from streamload.collate.collator import Collator
-from streamload.dataset.dataset import Dataset
 from streamload.distributed.ranks import Ranks
+from streamload.recipe import Recipe
 from streamload.samplers.batch import BatchSampler
 from streamload.samplers.sampler import Sampler
 from streamload.transfer.routes import Device
@@ -20,7 +20,7 @@ DEFAULT_POOL = "64MB"
 class Config:
     """The arguments of `Loader`, which describes them. It holds nothing that runs, so it can be pickled."""
 
-    data: Dataset
+    data: Recipe
     sampler: Sampler
     collator: Collator
     shuffle: bool
@@ -43,7 +43,7 @@ def default_workers() -> int:
     return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
-def plain_config(data: Dataset, block_rows: int) -> Config:
+def plain_config(data: Recipe, block_rows: int) -> Config:
     """The arguments under which a data set is read without a loader: whole, in order, and with nothing cast."""
     sampler = BatchSampler(block_rows)
     return Config(

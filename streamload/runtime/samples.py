@@ -11,9 +11,9 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data import order_rules
 from streamload.data.block import PART, ROW, SHARD, Block, join
-from streamload.dataset.dataset import Dataset
 from streamload.epoch.config import default_workers, plain_config
 from streamload.epoch.mixing import new_stream
+from streamload.recipe import Recipe
 from streamload.runtime.blocking import items_of, result_of
 from streamload.runtime.late_maps import map_rows
 from streamload.sources.first_rows import stored_rows
@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def blocks(
-    data: Dataset,
+    data: Recipe,
     *,
     most: float = math.inf,
     epoch: int = 0,
@@ -80,7 +80,7 @@ def blocks(
         yield from items_of(stage, config.workers, timeout)
 
 
-def _with_late_tail(data: Dataset) -> Dataset:
+def _with_late_tail(data: Recipe) -> Recipe:
     """The same samples, but the last maps of single samples are late, so that they can be run on a few rows."""
     branches = []
     for branch in data.branches:
@@ -93,14 +93,14 @@ def _with_late_tail(data: Dataset) -> Dataset:
     return data if data.is_mix else replace(data, branches=tuple(branches))
 
 
-def samples(data: Dataset, **options: Any) -> Generator[Any, None, None]:
+def samples(data: Recipe, **options: Any) -> Generator[Any, None, None]:
     """The rows of `blocks`, one by one."""
     with closing(blocks(data, **options)) as found:
         for block in found:
             yield from block.with_own_values().to_samples()
 
 
-def count(data: Dataset) -> int:
+def count(data: Recipe) -> int:
     """See `Dataset.count`."""
     data, _ = data.without_last_maps()
     source = data.branches[0].source
@@ -117,7 +117,7 @@ def rows_by_metadata(source: ShardSource, enough: float = math.inf) -> list[int]
     return result_of(lambda context: stored_rows(context, source, enough), default_workers())
 
 
-def stops_after(data: Dataset, count: int) -> list[int] | None:
+def stops_after(data: Recipe, count: int) -> list[int] | None:
     """For each shard up to that of the `count`-th sample, the stored row after the last sample that it has given.
 
     It is None if a stored row has given several samples, so that no cut between rows will do.

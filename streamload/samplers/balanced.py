@@ -4,20 +4,22 @@ import warnings
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.block import LAP, REPEAT, times_before
 from streamload.data.columns import Array, Indices
-from streamload.dataset.dataset import Dataset
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes, group_needs
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.fingerprints import short_hash
+
+if TYPE_CHECKING:
+    from streamload.dataset.dataset import Dataset
 
 _POOLS_BEFORE_A_WARNING = 8
 _TOLERANCE = 0.1
@@ -58,7 +60,7 @@ class BalancedSampler(Sampler):
             if not any(self.weights.values()):
                 raise ValueError("weights needs one above zero")
 
-    def prepare(self, data: Dataset) -> Dataset:
+    def prepare(self, data: "Dataset") -> "Dataset":
         check_ids(self.by, data)
         return data
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
-from streamload.dataset.dataset import Dataset
 from streamload.samplers.plan import Plan
+
+if TYPE_CHECKING:
+    from streamload.dataset.dataset import Dataset
 
 T = TypeVar("T")
 _ROWS_MAPPED_AT_ONCE = 256
@@ -189,7 +191,7 @@ class Sampler(ABC):
         """False if the batches are the same however the rows are cut into pools, so that small ones will do."""
         return True
 
-    def prepare(self, data: Dataset) -> Dataset:
+    def prepare(self, data: "Dataset") -> "Dataset":
         """Checks or changes the data set, when the loader is made."""
         return data
 

@@ -102,7 +102,8 @@ class ShardReader(SizedReader):
             split_lines=settings.shuffle
             and not settings.row_windows
             and len(source.shards) <= settings.rules.most_split_shards,
-            number_lines=settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes,
+            number_lines=settings.splits_by_row
+            or (settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes),
         )
         self._catalog = Catalog(source.shards, source.store, options)
         self._blocks = ShardBlocks(self._catalog, settings, self._remote)

@@ -1,10 +1,12 @@
 """Windows inside samples, and over consecutive rows. They are spans of the rows' own arrays, so overlap is free."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamload import arguments
 from streamload.data import measure
 from streamload.data.block import PART, ROW, Block, Describe, Key, join
 from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, compact, ranges
@@ -155,3 +157,19 @@ def _sequences(block: Block, name: Key, describe: Describe) -> Column:
             if not hasattr(value, "__len__") or isinstance(value, dict):
                 raise FieldError(f"windows need a sequence in field {name!r} of {describe(block.origin[row])}")
     return column
+
+
+def checked_windows(
+    size: int, stride: int, dilation: int, along: Key | Sequence[Key] | None, by: measure.By | None, partial: bool
+) -> Windows:
+    """The transform for `Dataset.windows`, after checking its arguments."""
+    if along is not None and by is not None:
+        raise ValueError("give along= for windows inside a sample, or by= for windows over rows, not both")
+    return Windows(
+        size=arguments.integer("size", size),
+        stride=arguments.integer("stride", stride),
+        dilation=arguments.integer("dilation", dilation),
+        along=None if along is None else arguments.fields("along", along),
+        by=None if by is None else measure.check_by(by),
+        partial=arguments.flag("partial", partial),
+    )

@@ -1,0 +1,66 @@
+"""What the pipeline reads of a data set: its sources, each with its transforms."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from streamload.sources.source import Source
+from streamload.transforms.chain import Transform
+from streamload.transforms.inline import Inline
+from streamload.transforms.map import Map
+from streamload.transforms.weigh import Weigh
+from streamload.transforms.windows import Windows
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One source of a data set, with its transforms and its share of a mix."""
+
+    source: Source
+    transforms: tuple[Transform, ...] = ()
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recipe:
+    """The part of a `Dataset` that only describes. The methods that read it stand on the pipeline, so they are there."""
+
+    branches: tuple[Branch, ...]
+    stop: str | None = None
+    """When a mix ends. None if this is no mix."""
+    splits: int = 0
+    """How often `split` has led to it."""
+
+    @property
+    def is_mix(self) -> bool:
+        return self.stop is not None
+
+    def then(self, transform: Transform) -> Self:
+        """This data set with one more transform on each of its sources."""
+        branches = (replace(each, transforms=appended(each.transforms, transform)) for each in self.branches)
+        return replace(self, branches=tuple(branches))
+
+    def without_last_maps(self) -> tuple[Self, tuple[Transform, ...]]:
+        """The data set before those last transforms of all its sources that keep each row, and those transforms."""
+        data, later = self, list[Transform]()
+        while len(lasts := [branch.transforms[-1] for branch in data.branches if branch.transforms]) == len(
+            data.branches
+        ):
+            if not lasts[0].keeps_rows or isinstance(lasts[0], Weigh) or any(each != lasts[0] for each in lasts):
+                break
+            later.insert(0, lasts[0])
+            data = replace(
+                data, branches=tuple(replace(each, transforms=each.transforms[:-1]) for each in data.branches)
+            )
+        return data, tuple(later)
+
+
+def appended(transforms: tuple[Transform, ...], transform: Transform) -> tuple[Transform, ...]:
+    if isinstance(transform, Map | Inline) and any(each.late for each in transforms):
+        transform = replace(transform, late=True)
+    if isinstance(transform, Windows) and any(each.late for each in transforms):
+        raise ValueError("windows must come before a late map, since the sampler has to see them")
+    if (
+        isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
+    ):  # Windows are formed before mixing.
+        return *transforms[:-1], transform, transforms[-1]
+    return *transforms, transform
