@@ -22,7 +22,7 @@ class Branch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """The part of a `Dataset` that only describes. The methods that read it stand on the pipeline, so they are there."""
+    """The part of a `Dataset` that only describes. Its methods that read data stand on the pipeline."""
 
     branches: tuple[Branch, ...]
     stop: str | None = None

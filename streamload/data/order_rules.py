@@ -88,6 +88,8 @@ class OrderRules:
     """A mix of more sources has smaller blocks, and takes many in one read."""
     packs_slices_whole: bool
     """In a shuffle or a mix, a flat token file comes as rows of the packed length, and each fills one packed row."""
+    adds_partitions: bool
+    """The values in folders' names, as in `label=0/`, are fields even where `columns=` does not name them."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
         """The decoded bytes that a block aims for."""
@@ -136,6 +138,7 @@ VERSIONS = {
         shares_laps_around=False,
         few_sources=None,
         packs_slices_whole=False,
+        adds_partitions=False,
     ),
 }
 VERSIONS[2] = replace(
@@ -153,6 +156,7 @@ VERSIONS[2] = replace(
     shares_laps_around=True,
     few_sources=8,
     packs_slices_whole=True,
+    adds_partitions=True,
 )
 
 

@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 
-from streamload.data import order_rules
 from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING, Column, Fixed, Objects
 from streamload.errors import FieldError, ShardError
@@ -83,7 +82,7 @@ def selected(shard: Shard, rows: Rows, options: ReadOptions) -> dict[str, Column
     """The columns of decoded rows as they were asked for. One that none of the rows has is left out."""
     partition, count = dict(shard.partition), len(rows.numbers)
     # An epoch that began before partitions were read ends without them. They would move the borders of its pools.
-    added = partition if options.rules != order_rules.VERSIONS[1] else {}
+    added = partition if options.rules.adds_partitions else {}
     columns = {}
     for name in options.columns or [*rows.columns, *(name for name in added if name not in rows.columns)]:
         column = rows.columns.get(name)

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 import anyio
-from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
-from fsspec.archive import AbstractArchiveFileSystem  # type: ignore[import-untyped]
-from fsspec.asyn import get_loop, sync  # type: ignore[import-untyped]
-from fsspec.implementations.arrow import ArrowFSWrapper  # type: ignore[import-untyped]
+from fsspec import AbstractFileSystem
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.asyn import get_loop, sync
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from streamload.concurrency.workers import Workers
 from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError
