@@ -24,7 +24,7 @@ import streamload as sl
 
 SWITCHES = {
     "Parquet pages": ("streamload.formats.parquet.lists.ListColumn.suits", False),
-    "JSON integers": ("streamload.formats.jsonl.file.parse_integers", None),
+    "JSON integers": ("streamload.formats.jsonl.objects.parse_integers", None),
     "Arrow slices": ("streamload.formats.arrow.batches.BatchDecoder.reads_in_slices", False),
 }
 """The function that chooses each path, and the answer that turns the path off."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload import arguments
-from streamload.collate.fields import LIST, NESTED, Fields, is_list, is_structure
+from streamload.collate.fields import LIST, NESTED, PLAIN_LIST, Fields, has_inner_null, is_list, is_structure, plain
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
 from streamload.data import measure
@@ -164,15 +164,26 @@ def _bind_default(name: Key, fields: Fields) -> Builder:
     column, earlier = fields.column(name), fields.layout.get(fields.path(name))
     if earlier == LIST:
         return List().bind(name, fields)
+    if earlier == PLAIN_LIST:
+        return _bind_plain_list(name, fields)
     if earlier in (None, NESTED) and is_structure(column):
         return _bind_nested(name, {}, fields)
     column = infer(column)
     if isinstance(column, Objects) and earlier is None and is_list(column):
         fields.layout[fields.path(name)] = LIST
         return List().bind(name, fields)
+    if isinstance(column, Objects) and earlier is None and has_inner_null(column):
+        return _bind_plain_list(name, fields)
     inferred = replace(fields, block=replace(fields.block, columns={name: column}))
     stacked = isinstance(column, Fixed) or (not isinstance(column, Objects) and column.fixed)
     return (Stack() if stacked else Pad()).bind(name, inferred)
+
+
+def _bind_plain_list(name: Key, fields: Fields) -> Builder:
+    """Binds arrays among which some have nulls. All become lists, so that a row's type does not depend on its nulls."""
+    fields.layout[fields.path(name)] = PLAIN_LIST
+    column = Objects(plain(fields.column(name).tolist()))
+    return List().bind(name, replace(fields, block=replace(fields.block, columns={name: column})))
 
 
 def _bind_nested(name: Key, rules: Rules, fields: Fields) -> Builder:

@@ -13,8 +13,8 @@ from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import is_untyped
 
 Layout: TypeAlias = dict[str, str]
-"""What each field became in the epoch's earlier pools: a dtype and number of axes, `LIST` or `NESTED`."""
-LIST, NESTED = "list", "nested"
+"""What each field became in the epoch's earlier pools: a dtype and number of axes, `NESTED`, or a kind of list."""
+LIST, PLAIN_LIST, NESTED = "list", "plain list", "nested"
 
 
 def widened(stored: np.dtype[Any], floats: torch.dtype | None) -> np.dtype[Any]:
@@ -119,6 +119,18 @@ def is_list(column: Objects) -> bool:
     """Whether values that make no tensor were never meant to, as opposed to numbers with a faulty row among them."""
     kinds = {_kind(value) for value in {type(value): value for value in column.values}.values()}
     return "null" in kinds or kinds == {"number"} or not kinds & {"number", "array"}
+
+
+def has_inner_null(column: Objects) -> bool:
+    """Whether some row is a list with a null in it, at any depth."""
+    return any(map(_first_null, column.values))
+
+
+def plain(value: Any) -> Any:
+    """A value with its arrays as lists and its numbers as Python's, as JSON gives it."""
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _kind(value: Any) -> str:

@@ -31,7 +31,7 @@ class OrderRules:
     largest_mapped_block: int
     """The same before a map of single samples, which often decodes them into something many times larger."""
     largest_json_block: int
-    """The same for JSON Lines, in bytes of text."""
+    """The same for JSON, CSV and plain text, in bytes of text."""
     most_opened_for_shares: int
     """Up to so many shards are opened to count their rows, so that the ranks' shares are equal."""
     most_asked_for_size: int
@@ -67,7 +67,7 @@ class OrderRules:
     keeps_small_data_whole: bool
     """Data that fits one pool gets one pool, unless a user's code makes the rows."""
     most_split_shards: int
-    """Of up to so many shards, uncompressed JSON Lines are shuffled in stretches, and not read from their start."""
+    """Of up to so many shards, uncompressed text is shuffled in stretches, and not read from its start."""
     most_numbered_bytes: int
     """Up to this size, such a source's lines are counted for random maps. Beyond it, a line's offset seeds them."""
     jitter: float
@@ -90,6 +90,10 @@ class OrderRules:
     """In a shuffle or a mix, a flat token file comes as rows of the packed length, and each fills one packed row."""
     adds_partitions: bool
     """The values in folders' names, as in `label=0/`, are fields even where `columns=` does not name them."""
+    follows_parquet_writers: bool
+    """Parquet's UUIDs and intervals are not bytes, and an index that pandas stored as a range is a field."""
+    most_scanned_bytes: int
+    """Up to this size, a source's CSV files are scanned for the starts of rows, to be shuffled in stretches."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
         """The decoded bytes that a block aims for."""
@@ -139,6 +143,8 @@ VERSIONS = {
         few_sources=None,
         packs_slices_whole=False,
         adds_partitions=False,
+        follows_parquet_writers=False,
+        most_scanned_bytes=0,
     ),
 }
 VERSIONS[2] = replace(
@@ -157,6 +163,8 @@ VERSIONS[2] = replace(
     few_sources=8,
     packs_slices_whole=True,
     adds_partitions=True,
+    follows_parquet_writers=True,
+    most_scanned_bytes=1_000_000_000,
 )
 
 

@@ -57,6 +57,8 @@ class ReadOptions:
     """A file of lines may come as many units, so that they can be shuffled."""
     number_lines: bool = True
     """Their rows must still have their numbers, which takes reading the file twice."""
+    scan_lines: bool = True
+    """Opening may read all of such a file, where only that shows on which lines its rows begin."""
 
 
 @dataclass(slots=True)

@@ -104,6 +104,7 @@ class ShardReader(SizedReader):
             and len(source.shards) <= settings.rules.most_split_shards,
             number_lines=settings.splits_by_row
             or (settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes),
+            scan_lines=stored_bytes <= settings.rules.most_scanned_bytes,
         )
         self._catalog = Catalog(source.shards, source.store, options)
         self._blocks = ShardBlocks(self._catalog, settings, self._remote)

@@ -227,7 +227,17 @@ def test_a_batch_is_the_users_to_keep_and_to_change():
 )
 def test_a_row_that_is_no_array_is_refused_with_the_cause(tmp_path, values, message):
     with pytest.raises(sl.FieldError, match=message):
-        list(sl.Loader(write(tmp_path, [{"x": value} for value in values], shards=1), batch_size=2))
+        list(
+            sl.Loader(
+                write(tmp_path, [{"x": value} for value in values], shards=1), batch_size=2, collate={"x": sl.Pad()}
+            )
+        )
+
+
+@pytest.mark.parametrize("values", [[[1], [None, 2]], [[[0.5]], [[1.5], [None, 2.5]]], [[[1]], [None, [2]]]])
+def test_lists_with_nulls_in_them_stay_lists_as_in_json(tmp_path, values):
+    (batch,) = sl.Loader(write(tmp_path, [{"x": value} for value in values], shards=1), batch_size=2)
+    assert repr(batch["x"]) == repr(values)
 
 
 def test_nulls_among_floats_become_nan_as_the_error_advises(tmp_path):

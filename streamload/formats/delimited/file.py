@@ -24,7 +24,6 @@ from streamload.storage.file import Bytes, File
 
 _HEAD = 1 << 20
 """So many bytes at a file's start settle its dialect and the kinds of its columns, whatever the size of a block."""
-_MOST_SCANNED = 1_000_000_000
 _LARGEST_FOR_PYARROW = 1 << 30
 
 
@@ -42,7 +41,7 @@ class CsvReader(LineReader):
         return _Table(self._name, self._options, header, head, final)
 
     def _bounds(self, syntax: Syntax, content: Content, file: File) -> list[int] | None:
-        if syntax.by_lines or file.size > _MOST_SCANNED:
+        if syntax.by_lines or not self._options.scan_lines or file.size > self._options.rules.most_scanned_bytes:
             return super()._bounds(syntax, content, file)
         # Only what comes before a newline tells whether it is inside quotes, so the file is scanned once.
         bounds = [content.taken]

@@ -6,23 +6,20 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from streamload.data import order_rules
 from streamload.data.columns import Fixed, Objects
 from streamload.formats.reader import ReadOptions, Rows
 
 _INTERVAL = struct.Struct("<III")
 
 
-def _followed(options: ReadOptions) -> bool:
-    """Whether UUIDs, intervals and indexes are given. An epoch of the first rules has fingerprints without them."""
-    return options.rules != order_rules.VERSIONS[1]
-
-
 def pyarrow_options(metadata: Any, options: ReadOptions) -> dict[str, Any]:
     """The options under which pyarrow gives this file's values their types."""
     # Spark's INT96 times are in microseconds, and reach past the years 1677 to 2262 that nanoseconds can hold.
     from_spark = b"org.apache.spark.sql.parquet.row.metadata" in (metadata.metadata or {})
-    return {"arrow_extensions_enabled": _followed(options), "coerce_int96_timestamp_unit": "us" if from_spark else None}
+    return {
+        "arrow_extensions_enabled": options.rules.follows_parquet_writers,
+        "coerce_int96_timestamp_unit": "us" if from_spark else None,
+    }
 
 
 class Conventions:
@@ -30,10 +27,12 @@ class Conventions:
 
     def __init__(self, metadata: Any, names: list[str], options: ReadOptions) -> None:
         self._asked = options.columns
-        ranges = _range_indexes(metadata) if _followed(options) else {}
+        ranges = _range_indexes(metadata) if options.rules.follows_parquet_writers else {}
         self.indexes = {name: each for name, each in ranges.items() if name not in names}
         """The fields that no column holds, by their names."""
-        leaves = map(metadata.schema.column, range(metadata.num_columns) if _followed(options) else ())
+        leaves = map(
+            metadata.schema.column, range(metadata.num_columns) if options.rules.follows_parquet_writers else ()
+        )
         self._intervals = [
             leaf.path for leaf in leaves if leaf.length == _INTERVAL.size and str(leaf.logical_type) == "Interval"
         ]
