@@ -43,12 +43,12 @@ def estimating(root):
     ]:
         files = Job.on(root, corpus).files(suffix)
         for sampler in samplers[corpus]:
-            errors, shares = [], []
-            for seed in range(5):
+            errors, shares, exact = [], [], sl.Loader(sl.read(files), sampler=sampler, shuffle=True).count_batches()
+            for seed in range(10):
                 loader, read = sl.Loader(sl.read(files), sampler=sampler, shuffle=True, seed=seed), []
                 with patch.object(LocalFile, "read", counted(LocalFile.read, read)):
                     estimate = loader.count_batches(exact=False)
-                errors.append(estimate / loader.count_batches() - 1)
+                errors.append(estimate / exact - 1)
                 shares.append(sum(read) / sum(Path(each).stat().st_size for each in files))
             print(
                 f"{corpus}, {suffix}, {type(sampler).__name__}: off by {min(errors):+.1%} to {max(errors):+.1%}, "

@@ -121,11 +121,6 @@ class RankStream:
         """The extent of all the reads from a cursor on, if known."""
         return await self.readers[0].remaining_extent(context, epoch, cursor.sources[0])
 
-    async def shares_read(self, context: PassContext, epoch: int, cursor: StreamCursor) -> list[float | None]:
-        """Each source's `SourceReader.share_read`."""
-        sources = zip(self.readers, cursor.sources, strict=True)
-        return [await reader.share_read(context, epoch, own) for reader, own in sources]
-
     def share_of(self, shares: Sequence[float | None]) -> float | None:
         """How much of the epoch is over when so much of each source is read."""
         return shares[0]

@@ -12,7 +12,8 @@ from streamload.epoch.mixing import new_stream
 from streamload.epoch.pools import Epoch
 from streamload.epoch.stream import RankStream
 from streamload.runtime.blocking import result_of
-from streamload.runtime.planning_ahead import estimated_batches, planned_batches
+from streamload.runtime.estimate import Estimator
+from streamload.runtime.planning_ahead import planned_batches
 
 
 class Lengths:
@@ -78,13 +79,16 @@ class Lengths:
         return count
 
     def _estimate(self, stream: RankStream, ranks: RankInfo) -> int | None:
-        config, sampler, key = stream.config, stream.config.sampler, (ranks.equal_steps, _sizes(stream))
+        config, sampler, key = (
+            stream.config,
+            stream.config.sampler,
+            (ranks.equal_steps, ranks.world_size, _sizes(stream)),
+        )
         if self._estimated[0] != key:
             total: float | None = sampler.samples and sampler.count(sampler.samples)
             if not sampler.samples:
-                total = result_of(
-                    partial(estimated_batches, config=config, rules=stream.rules, ranks=ranks), config.workers
-                )
+                with closing(Estimator(config, stream.rules, ranks)) as estimator:
+                    total = result_of(estimator.batches, config.workers)
             self._estimated = key, total
         total = self._estimated[1]
         return None if total is None else round(total / (1 if stream.traits.sharded else ranks.world_size))

@@ -49,7 +49,8 @@ class Progress:
 
     async def _measure(self, context: PassContext, position: Position) -> tuple[float, float] | None:
         async def share(cursor: StreamCursor) -> float | None:
-            shares = await self._stream.shares_read(context, position.epoch, cursor)
+            sources = zip(self._stream.readers, cursor.sources, strict=True)
+            shares = [await reader.share_read(context, position.epoch, own) for reader, own in sources]
             return 1.0 if cursor.exhausted else self._stream.share_of(shares)
 
         after = await share(position.cursor)

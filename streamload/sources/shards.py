@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.data.columns import Array
 from streamload.formats.reader import ReadOptions, Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.catalog import Catalog, ShardIndex
@@ -193,6 +194,17 @@ class ShardReader(SizedReader):
             by_part = np.maximum(np.array(extents, np.float64), _NEARLY_NOTHING)[order.shards] if extents else None
             self._measured = order, order if by_part is None else replace(order, extents=by_part)
         return self._measured[1]
+
+    async def part_bytes(self, context: PassContext, epoch: int) -> Array | None:
+        order = await self._order(context, epoch, 0)
+        if not self._few:
+            sizes = [shard.entry.size for shard in self._shards]
+            return None if None in sizes else np.array(sizes, np.float64)[order.shards]
+        indexes = await self._catalog.open_all(context)
+        totals = [np.cumsum([0, *(unit.size for unit in index.units.values())]) for index in indexes]
+        parts = zip(order.shards.tolist(), order.lows.tolist(), order.highs.tolist(), strict=True)
+        ends = [np.interp((low, high), indexes[shard].bounds, totals[shard]) for shard, low, high in parts]
+        return np.diff(np.reshape(ends, (-1, 2)))[:, 0]
 
     async def _shard_extents(self, context: PassContext) -> list[Any] | None:
         """Each shard's rows, or else its bytes, if either can be had without asking too many shards."""

@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.tasks import Prefetcher
+from streamload.data.columns import Array
 from streamload.sources.cursor import WHOLE, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
 from streamload.sources.order import PartOrder, count_parts, equal_shares
 from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
@@ -94,8 +96,11 @@ class SizedReader(SourceReader):
         orders = await self._orders_by_lap(context, epoch, cursor)
         return sum([orders[lap_of(span[0])].extent_of(span) for span in cursor.unread_spans()])
 
-    async def share_read(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
-        order = await self._order_for_shares(context, epoch, 0)
+    async def share_read(self, context: PassContext, epoch: int, cursor: Cursor, extents: Array | None = None) -> float:
+        if extents is None:
+            order = await self._order_for_shares(context, epoch, 0)
+        else:
+            order = replace(await self._order(context, epoch, 0), extents=extents)
         whole = order.extent_before(coordinate(0, len(order))) / cursor.world_size
         left = sum(order.extent_of(span) for span in cursor.unread_spans() if not lap_of(span[0]))
         return max(0.0, 1 - left / whole) if whole else 1.0

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
-from streamload.data.columns import Indices
+from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import Cursor, Span
 from streamload.sources.dataset_thread import DatasetThread
@@ -219,8 +219,17 @@ class SourceReader(ABC):
         """How much a cursor has left, in rows, bytes or shards, whichever is known. None if none is."""
         return None
 
-    async def share_read(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
-        """About how much of its rank's share of the first lap lies before a cursor, from 0 to 1. None if unknown."""
+    async def part_bytes(self, context: PassContext, epoch: int) -> Array | None:
+        """The stored bytes of each part of the first lap, in the order of reading, if they are known."""
+        return None
+
+    async def share_read(
+        self, context: PassContext, epoch: int, cursor: Cursor, extents: Array | None = None
+    ) -> float | None:
+        """About how much of its rank's share of the first lap lies before a cursor, from 0 to 1. None if unknown.
+
+        `extents` may give another measure for each part.
+        """
         return None
 
     async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
