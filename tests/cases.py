@@ -139,7 +139,7 @@ def build(folder):
         "dataset windows": lambda: windows(Items(), stride=2, by="episode"),
         "iterable windows": lambda: windows(Restarting(), stride=3, by="episode", partial=True),
         "split": by(bucket, lambda: stored("jsonl").split(0.2)[0].select("id", "tokens")),
-        "split by": of(lambda: stored().split(0.4, by="episode")[1].rename({"group": "kind"})),
+        "split by": of(lambda: stored().split(0.4, by="id")[1].rename({"group": "kind"})),
         "split dataset": of(lambda: sl.wrap(Items()).split(0.2)[0].take(150)),
         "take": by(bucket, lambda: sl.read(large).take(170)),
         "take of streams": of(lambda: stored("jsonl.zst").filter(lambda row: row["id"] % 4).take(130)),

@@ -1,5 +1,6 @@
 """Runs a generator on a thread of its own, for code that holds something bound to a thread between its items."""
 
+import atexit
 import queue
 import threading
 from collections.abc import Callable, Generator
@@ -10,6 +11,8 @@ from streamload.concurrency.cpu_slots import waiting
 
 T = TypeVar("T")
 _PATIENCE, _CLOSE_SECONDS = 0.05, 1.0
+_running: set[Callable[[], None]] = set()
+"""For each thread, the function that ends it."""
 
 
 def on_own_thread(
@@ -35,8 +38,16 @@ def on_own_thread(
         except BaseException as error:
             results.put(error)
 
+    def end() -> None:
+        _running.discard(end)
+        closed.set()
+        wanted.release()
+        if thread is not threading.current_thread():  # The collector may close this on any thread.
+            thread.join(_CLOSE_SECONDS)
+
     thread = threading.Thread(target=run, name=f"streamload-{name}", daemon=True)
     thread.start()
+    _running.add(end)
     try:
         while True:
             try:
@@ -52,7 +63,11 @@ def on_own_thread(
             yield result.pop()
             wanted.release()
     finally:
-        closed.set()
-        wanted.release()
-        if thread is not threading.current_thread():  # The collector may close this on any thread.
-            thread.join(_CLOSE_SECONDS)
+        end()
+
+
+@atexit.register
+def _end_all() -> None:
+    # A library such as HDF5 crashes if it shuts down while one of its files is still open on another thread.
+    for end in list(_running):
+        end()

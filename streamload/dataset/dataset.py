@@ -13,6 +13,7 @@ from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError
 from streamload.formats.discovery.discover import discover
+from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import ReadOptions
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
@@ -121,6 +122,10 @@ class Dataset(Recipe):
         A folder that has shards already is refused, unless `overwrite` says whether to replace them or add to them.
         """
         self._check_it_ends("saved")
+        if (kind := kind_of(os.fspath(folder))) and "format" not in writer_options:
+            raise ValueError(
+                f"save writes a folder of shards, not a file such as {folder}; give a folder, and format={kind!r}"
+            )
         if "overwrite" not in writer_options and has_shards(folder):
             raise FileExistsError(
                 f"{folder} has shards already: read it, or give overwrite=True. With several ranks, save on one"

@@ -44,6 +44,8 @@ def read(
         allow_pickle: Load pickled fields, which can run any code.
         limits: Bounds on a sample's size and nesting, and on a decompressor's window.
     """
+    if isinstance(paths, Mapping):
+        raise TypeError("paths cannot be a dict; call read once for each split, or give a folder and split=")
     listed = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
     for path in listed:
         if not isinstance(path, str | os.PathLike):

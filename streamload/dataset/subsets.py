@@ -1,5 +1,6 @@
 """`split` and `take`. Each chooses its rows as early as it can, so that the others are not loaded or mapped."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streamload.data.columns import Indices
+from streamload.formats.reader import Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.recipe import Branch, Recipe
 from streamload.runtime.samples import rows_by_metadata, samples, stops_after
@@ -22,6 +24,7 @@ from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
 R = TypeVar("R", bound=Recipe)
+_DATA_FOLDER = re.compile(r"^data/(?=[^/]*-\d+-of-\d+[^/]*$)")
 
 
 def split_branch(branch: Branch, split: Split) -> Branch:
@@ -47,8 +50,13 @@ def split_branch(branch: Branch, split: Split) -> Branch:
     if isinstance(source, ShardSource):
         if not place and _has_a_sample_in_each_file(source):
             return replace(branch, source=_split_files(source, split))
-        split = replace(split, shard_names=tuple(shard.name for shard in source.shards))
+        split = replace(split, shard_names=tuple(map(_hashed_name, source.shards)))
     return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
+
+
+def _hashed_name(shard: Shard) -> str:
+    """The Hub's numbered names lose their `data/`, since people give that folder as often as the one above it."""
+    return _DATA_FOLDER.sub("", shard.name)
 
 
 def _on_one_side(split: Split, indices: Indices) -> Indices:
@@ -66,7 +74,7 @@ def _has_a_sample_in_each_file(source: ShardSource) -> bool:
 
 
 def _split_files(source: ShardSource, split: Split) -> ShardSource:
-    shards = tuple(shard for shard in source.shards if split.keeps(np.zeros(1, np.int64), shard.name)[0])
+    shards = tuple(shard for shard in source.shards if split.keeps(np.zeros(1, np.int64), _hashed_name(shard))[0])
     if not shards:
         raise ValueError(
             f"a flat token file is one sample, and this split leaves one side none of the {source!r}; "

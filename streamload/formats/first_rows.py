@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from streamload.formats.function import NOT_YET
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.storage.file import File
 
@@ -42,6 +43,9 @@ class FirstRowsReader(FormatReader):
                 return
             reached = self._last_start
             for chunk in chunks:
+                if chunk is NOT_YET:
+                    yield chunk
+                    continue
                 rows = chunk.decode()  # Only that tells which rows a chunk of a stream has.
                 reached = int(rows.numbers[-1]) + 1 if len(rows.numbers) else reached
                 end = (
@@ -53,9 +57,8 @@ class FirstRowsReader(FormatReader):
 
     def _before_stop(self, rows: Rows) -> Rows:
         kept = (rows.numbers < self._stop).nonzero()[0]
-        return Rows(
-            {name: column.take(kept) for name, column in rows.columns.items()}, rows.numbers[kept], rows.skipped
-        )
+        columns = {name: column.take(kept) for name, column in rows.columns.items()}
+        return replace(rows, columns=columns, numbers=rows.numbers[kept])
 
 
 class IndexedFirstRowsReader(FirstRowsReader):

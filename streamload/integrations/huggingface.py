@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from streamload import Loader, Ranks, StateError, StreamloadError
+from streamload import Dataset, Loader, Ranks, StateError, StreamloadError
 from streamload.integrations.hf_evaluation import Evaluation, batch_rows, from_all
 
 _ALONE = object()
@@ -80,6 +80,8 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     """
 
     def __init__(self, *args: Any, train_dataset: Loader | None = None, **options: Any) -> None:
+        if isinstance(train_dataset, Dataset):
+            raise TypeError("train_dataset must be a Loader, such as Loader(data, batch_size=8, shuffle=True)")
         super().__init__(*args, **options)
         if self.args.restore_callback_states_from_checkpoint:
             raise ValueError("restore_callback_states_from_checkpoint would replace the callback that holds the loader")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.data.block import SHARD
 from streamload.data.columns import Array
 from streamload.data.order_rules import OrderRules
 from streamload.distributed.ranks import RankInfo
@@ -26,6 +27,7 @@ _MOST_BYTES = 256_000_000
 _BLOCK_BYTES = 64_000
 _FEWEST_WHOLE_PARTS = 3
 _PIECES = 4
+_FEWEST_STEPS, _STEADY, _LARGEST_ERROR = 4, 0.9, 0.05
 _FEWEST_LANES, _MOST_LANES, _BYTES_FOR_A_LANE = 3, 32, 4_000_000
 
 
@@ -39,9 +41,14 @@ class Estimator:
         self._extents: list[Array | None] = []
         """For each source, the measure of its parts to which the number of batches is nearest proportional."""
         self._rows: Counter[int] = Counter()
+        self._part_ends = [(0.0, 0.0)]
+        """The share, and the decoded bytes or rows, that were read by the end of each whole part."""
+        self._row_sizes: list[float] = []
+        """The size of an average row in each block of the first shard that was read."""
+        self._first_shard: int | None = None
 
     async def batches(self, context: PassContext) -> float | None:
-        """About how many batches all ranks have together. It is None where the data is too small for a guess."""
+        """About the batches of all ranks together, or None where the data is too small or too uneven for a guess."""
         context.reads_ahead = False
         stream, start, pool_bytes = self._stream, await self._start(context), self._stream.config.pool_bytes
         unplanned: list[Read] = []
@@ -56,15 +63,47 @@ class Estimator:
                     return None
                 if size - planned_size >= pool_bytes:
                     batches, unplanned, planned_size = batches + await self._plan(context, start, unplanned), [], size
+                self._note(read, share, size)
                 wanted = growth * (_MOST_SHARE if any(each.lanes for each in read.cursor.sources) else _LEAST_SHARE)
                 if share and (size >= _MOST_BYTES or (share >= wanted and self._rows.total() >= _FEWEST_ROWS)):
+                    if self._is_sorted():
+                        return None
                     last = await self._plan(context, start, unplanned)
-                    if batches + last >= _FEWEST_BATCHES or (size >= _MOST_BYTES and batches + last):
+                    if (batches + last >= _FEWEST_BATCHES and self._parts_agree()) or (
+                        size >= _MOST_BYTES and batches + last
+                    ):
                         extra = await self._cost_of_a_pool(context, start, unplanned, last)
                         pools = max(self._ranks.world_size, (size - planned_size) / share / pool_bytes)
                         return (batches + last - extra) / share + extra * pools
                     growth = 1.5 * share / _LEAST_SHARE
         return None
+
+    def _note(self, read: Read, share: float, size: float) -> None:
+        """Keeps what tells whether a sample of a single source speaks for the rest."""
+        if self._stream.config.data.is_mix:
+            return
+        if not read.cursor.sources[0].lanes:
+            self._part_ends.append((share, self._rows.total() if self._extents[0] is None else size))
+        if len(rows := read.rows[0]) and self._extents[0] is not None:
+            shard = rows.block.origin.item(0, SHARD)
+            self._first_shard = shard if self._first_shard is None else self._first_shard
+            if shard == self._first_shard:
+                self._row_sizes.append(rows.row_bytes)
+
+    def _is_sorted(self) -> bool:
+        """Whether only the starts of parts were read, and the rows there grow or shrink all the way."""
+        steps = np.diff(self._row_sizes)
+        steady = len(steps) >= _FEWEST_STEPS and abs(steps.sum()) > _STEADY * abs(steps).sum()
+        return len(self._part_ends) == 1 and bool(steady)
+
+    def _parts_agree(self) -> bool:
+        """Whether the standard error of the whole parts' ratio of content to share is small."""
+        shares, amounts = np.diff(self._part_ends, axis=0).T
+        if len(shares) < 2 or not amounts.any():
+            return True
+        residuals = amounts - shares * amounts.sum() / shares.sum()
+        error = residuals.std(ddof=1) * np.sqrt(len(shares) * max(0, 1 - shares.sum())) / amounts.sum()
+        return bool(error <= _LARGEST_ERROR)
 
     async def _start(self, context: PassContext) -> StreamCursor:
         sizes = [await reader.part_bytes(context, 0) for reader in self._stream.readers]

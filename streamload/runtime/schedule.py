@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import warnings
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -168,6 +169,11 @@ class Schedule:
             raise StreamloadError(
                 "'drop' leaves this epoch without a batch, as there are too few samples for the batch size and "
                 "the number of ranks; use 'fill' or smaller batches"
+            )
+        if self._epochs(start.epoch).stream.config.data.splits:
+            warnings.warn(
+                "this side of the split has no sample; give a larger fraction, another seed, or a by= with more values",
+                stacklevel=1,
             )
 
     async def _steps_all_can_take(self, start: Position, step: int) -> int:

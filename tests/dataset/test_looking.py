@@ -1,6 +1,7 @@
 """Looking at a data set, and making smaller ones of it, without a loader."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import streamload as sl
 from tests.cases import ROWS, Items, Restarting, Stateful, doubled, noisy
-from tests.support import ids, loader_threads, plain, write
+from tests.support import batches, ids, loader_threads, plain, write
 
 
 def ids_of(samples):
@@ -146,3 +147,17 @@ def test_repr_shows_the_fields_and_never_fails(tmp_path):
     assert "ZeroDivisionError" in repr(data.map(lambda row: 1 / 0))
     rows = iter(ROWS)
     assert repr(sl.wrap(rows)) == "Dataset(<the items of a list_iterator>)" and next(rows)["id"] == 0
+
+
+def test_take_of_a_slow_format_function_has_the_same_blocks_each_time(tmp_path):
+    def numbers(file):
+        time.sleep(next(pauses))
+        yield from ((int(line), 0) for line in file)
+
+    pauses = itertools.cycle([0, 0.06, 0.16])
+    (tmp_path / "a.own").write_text("\n".join(map(str, range(500))))
+    data = sl.read(tmp_path, format=numbers).take(300)
+    loader, restored = (sl.Loader(data, batch_size=10, shuffle=True, pool=4000) for _ in range(2))
+    first = batches(loader, 3)
+    restored.load_state_dict(loader.state_dict())
+    assert sorted(i for batch in first + batches(restored) for i in batch[0][2]) == list(range(300))

@@ -117,3 +117,15 @@ def test_an_iterable_that_may_reorder_itself_gets_a_warning():
 
     with pytest.warns(UserWarning, match="give by="):
         sl.wrap(Shuffling()).split(0.1)
+
+
+def test_the_hubs_data_folder_may_be_given_or_not(tmp_path):
+    write(tmp_path / "data", ROWS, shards=1)
+    (tmp_path / "data" / "part-000.parquet").rename(tmp_path / "data" / "train-00000-of-00001.parquet")
+    parts = [ids_of(sl.read(path).split(0.1)[1]) for path in (tmp_path, tmp_path / "data" / "train-*")]
+    assert parts[0] == parts[1]
+
+
+def test_an_empty_side_gets_a_warning():
+    with pytest.warns(UserWarning, match="this side of the split has no sample"):
+        assert ids(sl.Loader(sl.wrap(ROWS).split(0.001, by="group")[1], batch_size=4)) == []

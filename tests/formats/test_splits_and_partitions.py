@@ -55,7 +55,8 @@ def test_a_split_answers_to_its_own_spelling_and_named_ones_give_no_warning(tmp_
 def test_a_partition_named_split_can_be_chosen(tmp_path):
     made(tmp_path, "split=test/a.parquet", "split=train/a.parquet")
     assert names(tmp_path, split="train") == ["split=train/a.parquet"]
-    assert len(names(tmp_path)) == 2
+    with pytest.warns(UserWarning, match="has the splits test, train"):
+        assert len(names(tmp_path)) == 2
 
 
 CARD = """---

@@ -103,3 +103,14 @@ def test_progress_is_exact_where_the_length_is_known():
 def test_progress_of_an_iterable_goes_by_its_last_pass():
     loader = sl.Loader(Restarting(), batch_size=115)
     assert [[loader.progress for _ in loader] for _ in range(2)] == [[0, 0], [0.5, 1]]
+
+
+@pytest.mark.parametrize(("direction", "group"), [(1, 30_000), (-1, 30_000), (1, 250)])
+def test_data_that_is_sorted_by_length_does_not_mislead_the_estimate(tmp_path, direction, group):
+    lengths = np.sort(np.random.default_rng(0).lognormal(4, 1, 30_000).clip(1, 2000).astype(np.int32))[::direction]
+    tokens = pa.ListArray.from_arrays(
+        np.append(0, lengths.cumsum()).astype(np.int32), np.zeros(lengths.sum(), np.int32)
+    )
+    pq.write_table(pa.table({"tokens": tokens}), tmp_path / "a.parquet", row_group_size=group)
+    loader = sl.Loader(tmp_path, sampler=sl.BucketSampler("tokens", max_tokens=4000), shuffle=True)
+    assert loader.count_batches(exact=False) == pytest.approx(loader.count_batches(), rel=0.1)

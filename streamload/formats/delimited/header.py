@@ -45,7 +45,7 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes) -> Header:
             raise ValueError(f"it does not end within {len(head):,} bytes")
         names = [cell.decode().strip() for cell in dialect.cells(head[lines.starts[0] : lines.stops[0]])]
     except UnicodeDecodeError:
-        raise ShardError(f"{name} is not UTF-8 text. Save it as UTF-8") from None
+        raise ShardError(f"{name} is not UTF-8 text. Save it as UTF-8, or unpack it if it is a zip file") from None
     except ValueError as error:
         raise ShardError(f"{name}, its header: {error}") from None
     _refuse_title(name, names, _first_rows(dialect, lines)[1:])

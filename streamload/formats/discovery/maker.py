@@ -72,7 +72,9 @@ class ShardMaker:
         if format is None:
             if not self._exists(entry):
                 raise NotFoundError(f"no file matches {entry.name}")
-            raise ValueError(f"the name {entry.name} does not tell its format; give format= as one of {list(READERS)}")
+            raise ValueError(
+                f"the name {entry.name} does not tell its format; give format= as a function, or one of {list(READERS)}"
+            )
         if format == "mds":
             return mds_shard(entry)
         if format == kind and "part-" in entry.name and (record := self._record(entry)):

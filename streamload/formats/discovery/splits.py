@@ -81,9 +81,8 @@ def _in_folder_name(name: str) -> Membership:
 def _of_folder(folder: str) -> Membership:
     if "=" not in folder:
         return _keywords(folder)
-    # The rows of `split=test/` say so themselves, so reading all of them together needs no warning.
     if value := dict(_PARTITION.findall(folder)).get("split"):
-        return Membership((), (value, _SPLIT_OF.get(value, value)))
+        return Membership((value,), (_SPLIT_OF.get(value, value),))
     return _keywords(_PARTITION.sub("", folder))
 
 
