@@ -65,8 +65,10 @@ class Block:
     def take(self, rows: Indices) -> Self:
         if self.columns is not None:
             columns = {key: column.take(rows) for key, column in self.columns.items()}
-            return replace(self, origin=self.origin[rows], columns=columns)
-        return replace(self, origin=self.origin[rows], samples=Objects(self.to_samples()).take(rows).values)
+            return replace(self, origin=self.origin.take(rows, axis=0), columns=columns)
+        return replace(
+            self, origin=self.origin.take(rows, axis=0), samples=Objects(self.to_samples()).take(rows).values
+        )
 
     def trimmed(self) -> Self:
         """The same rows, without the stretches of shared arrays that lie outside them. It copies nothing."""

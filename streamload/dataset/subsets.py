@@ -60,7 +60,7 @@ def _hashed_name(shard: Shard) -> str:
 
 
 def _on_one_side(split: Split, indices: Indices) -> Indices:
-    return indices[split.keeps(indices)]
+    return indices[split.places(indices)]
 
 
 def _may_reorder(items: Any) -> bool:
@@ -74,7 +74,7 @@ def _has_a_sample_in_each_file(source: ShardSource) -> bool:
 
 
 def _split_files(source: ShardSource, split: Split) -> ShardSource:
-    shards = tuple(shard for shard in source.shards if split.keeps(np.zeros(1, np.int64), _hashed_name(shard))[0])
+    shards = tuple(shard for shard in source.shards if len(split.places(np.zeros(1, np.int64), _hashed_name(shard))))
     if not shards:
         raise ValueError(
             f"a flat token file is one sample, and this split leaves one side none of the {source!r}; "

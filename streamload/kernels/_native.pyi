@@ -46,6 +46,9 @@ def parse_integer_lines(text: Any, literals: list[bytes], comma: bytes, values: 
 def copy_integer_lists(rows: list[Any], out: Any, /) -> bool:
     """Fills an int64 array with the members of lists. It returns false unless they are so many ints that fit."""
 
+def find_hashes(numbers: Any, salt: int, limit: int, below: bool, out: Any, /) -> int:
+    """Does the work of `integers.places_by_hash` on int64 arrays, and returns how many places it wrote."""
+
 def read_file(path: bytes, offset: int, out: Any, /) -> tuple[int, int, int, int]:
     """Reads into `out`, and returns how many bytes it got, the file's size, and when that was last modified.
 

@@ -1,4 +1,4 @@
-"""Turns integers in JSON text or in Python lists into int64 arrays. Tokens usually come as one of these."""
+"""Turns integers in JSON text or in Python lists into int64 arrays, as tokens usually come, and hashes integers."""
 
 from typing import Any
 
@@ -31,3 +31,13 @@ def join_integer_lists(rows: list[Any], lengths: Indices) -> Indices | None:
     values = recycler.empty((int(lengths.sum()),), _INT64)
     kernel = extension.native if extension.available() else reference
     return values if kernel.copy_integer_lists(rows, values) else None
+
+
+def places_by_hash(numbers: Array, salt: int, limit: int, *, below: bool) -> Indices:
+    """The places of the integers whose hash is below a limit, or of the others.
+
+    The hash is SplitMix64 without its last step, which changes only the low bits. It must never change.
+    """
+    places = np.empty(len(numbers), _INT64)
+    kernel = extension.native if extension.available() else reference
+    return places[: kernel.find_hashes(np.ascontiguousarray(numbers, _INT64), salt, limit, below, places)]

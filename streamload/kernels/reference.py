@@ -102,3 +102,12 @@ def read_file(path: bytes, offset: int, out: Array) -> tuple[int, int, int, int]
         file.seek(offset)
         count, status = file.readinto(out.data), os.fstat(file.fileno())
     return count, status.st_size, *divmod(status.st_mtime_ns, 10**9)
+
+
+def find_hashes(numbers: Array, salt: int, limit: int, below: bool, out: Array) -> int:
+    hashes = numbers.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        hashes = (hashes ^ hashes >> np.uint64(shift)) * np.uint64(factor)
+    places = np.flatnonzero((hashes < np.uint64(limit)) == below)
+    out[: len(places)] = places
+    return len(places)

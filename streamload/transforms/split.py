@@ -10,6 +10,7 @@ from streamload.data import measure
 from streamload.data.block import ROW, SHARD, Block, Describe
 from streamload.data.columns import Array, Fixed, Indices
 from streamload.errors import FieldError
+from streamload.kernels.integers import places_by_hash
 from streamload.transforms.inline import Inline
 
 _BITS = 64
@@ -33,19 +34,17 @@ class Split(Inline):
         by = "a function" if callable(self.by) else self.by
         return f"split({self.fraction}, by={by}, seed={self.seed})[{int(self.is_part)}]"
 
-    def keeps(self, numbers: Array, shard_name: str = "") -> Array:
-        """Whether each of these stored rows of a shard, or of these hashed values, is on this side."""
+    def places(self, numbers: Array, shard_name: str = "") -> Indices:
+        """The places of those stored rows of a shard, or those hashed values, that are on this side."""
         salt = xxhash.xxh3_64_intdigest(f"{self.seed}/{self.depth}/{shard_name}".encode(errors="surrogatepass"))
-        below: Array = _mixed(numbers, salt) < np.uint64(min(int(self.fraction * 2**_BITS), 2**_BITS - 1))
-        return below if self.is_part else ~below
+        return places_by_hash(numbers, salt, int(self.fraction * 2**_BITS), below=self.is_part)
 
     def apply(self, block: Block, describe: Describe) -> Block:
         if self.by is not None:
-            kept = self.keeps(self._hashed_values(block, self.by, describe))
+            rows = self.places(self._hashed_values(block, self.by, describe))
         else:
             name = self.shard_names[block.origin.item(0, SHARD)] if self.shard_names else ""
-            kept = self.keeps(block.origin[:, ROW], name)
-        rows: Indices = kept.nonzero()[0]
+            rows = self.places(block.origin[:, ROW], name)
         # A few rows must not keep all of their block's memory, or a pool would hold only a few.
         return block.take(rows).compacted() if 2 * len(rows) < len(block) else block.take(rows)
 
@@ -60,17 +59,6 @@ class Split(Inline):
             return np.fromiter(map(_number, keys), np.uint64, len(keys))[codes]
         except TypeError as error:
             raise FieldError(f"split cannot go by {error}, near {describe(block.origin[0])}") from None
-
-
-def _mixed(numbers: Array, salt: int) -> Array:
-    """SplitMix64's output for each number, which is spread evenly even where the numbers count up."""
-    mixed = numbers.astype(np.uint64)
-    mixed *= np.uint64(0x9E3779B97F4A7C15)
-    mixed += np.uint64(salt)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    return mixed  # The last step of SplitMix64 changes only the low bits, which a fraction does not look at.
 
 
 def _number(key: Any) -> int:

@@ -51,3 +51,16 @@ def test_lists_are_joined_only_if_they_hold_nothing_but_python_integers(kernel, 
     lengths = np.array([2, 0, 1])
     assert join_integer_lists([[-(2**63), -1], [], [2**63 - 1]], lengths).tolist() == [-(2**63), -1, 2**63 - 1]
     assert join_integer_lists([[1, 2], [], [odd]], lengths) is None
+
+
+@pytest.mark.parametrize("below", [False, True])
+def test_hashes_agree_with_numpy(below):
+    numbers = np.append(np.arange(-50, 1000), [-(2**63), 2**63 - 1])
+    found = np.zeros((2, len(numbers)), np.int64)
+    counts = [
+        each.find_hashes(numbers, 2**64 - 5, 2**62, below, out)
+        for each, out in zip((extension.native, reference), found, strict=True)
+    ]
+    assert counts[0] == counts[1] == pytest.approx(263 if below else 789, abs=45) and (found[0] == found[1]).all()
+    with pytest.raises(ValueError, match="no room"):
+        extension.native.find_hashes(numbers, 0, 0, below, found[0, 1:])

@@ -205,6 +205,25 @@ static PyObject *py_copy_integer_lists(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyBool_FromLong(copied && filled == target.size / 8) : NULL;
 }
 
+/* It holds the GIL: numpy would let go of it ten times for this work, which costs more than the work does. */
+static PyObject *py_find_hashes(PyObject *module, PyObject *args) {
+    PyObject *numbers, *out;
+    unsigned long long salt, limit;
+    int below;
+    if (!PyArg_ParseTuple(args, "OKKpO", &numbers, &salt, &limit, &below, &out)) return NULL;
+    Borrowed borrowed = room_for(2);
+    Bytes source = borrow(&borrowed, numbers, PyBUF_SIMPLE), target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    require(&borrowed, target.size >= source.size, "out has no room for every place");
+    size_t found = 0;
+    for (size_t i = 0; !borrowed.failed && i < source.size / 8; i++) {
+        uint64_t hash = (uint64_t)load_int64(source.data, i) * 0x9E3779B97F4A7C15u + salt;
+        hash = (hash ^ hash >> 30) * 0xBF58476D1CE4E5B9u;
+        hash = (hash ^ hash >> 27) * 0x94D049BB133111EBu;
+        if ((hash < limit) == below) store_int64(target.data, found++, (int64_t)i);
+    }
+    return give_back(&borrowed) ? PyLong_FromSize_t(found) : NULL;
+}
+
 #ifndef _WIN32
 static PyObject *py_read_file(PyObject *module, PyObject *args) {
     const char *path;
@@ -230,6 +249,7 @@ static PyMethodDef functions[] = {
     {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
     {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
+    {"find_hashes", py_find_hashes, METH_VARARGS, NULL},
 #ifndef _WIN32
     {"read_file", py_read_file, METH_VARARGS, NULL},
 #endif
