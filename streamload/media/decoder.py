@@ -1,0 +1,94 @@
+"""The contract between `Dataset.decode` and each kind of media."""
+
+import importlib
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, ClassVar, TypeAlias
+
+import numpy as np
+
+from streamload.data.columns import Array
+from streamload.storage.file import Bytes, File
+from streamload.storage.seekable import SeekableFile
+
+_BUFFER, _WINDOW = 1 << 14, 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """One encoded recording, image or video: its bytes, or the file that has them."""
+
+    content: Bytes | File
+    path: str | None = None
+    """Its path, if it is a local file, for a library that is faster on a file that it opens itself."""
+    times: Array | None = None
+    """For a camera of a robot's steps: the seconds in the video of the frames that are wanted. It may have no axis."""
+
+    @property
+    def size(self) -> int:
+        return self.content.size if isinstance(self.content, File) else len(self.content)
+
+    def read(self) -> Bytes:
+        """All its bytes."""
+        return self.content.read(0, self.content.size) if isinstance(self.content, File) else self.content
+
+    def open(self) -> BinaryIO:
+        """A seekable binary file. Of a remote one, only the ranges that are read are fetched."""
+        if isinstance(self.content, File):
+            return io.BufferedReader(SeekableFile(self.content, _WINDOW), _BUFFER)
+        return io.BytesIO(self.content)
+
+
+Decode: TypeAlias = Callable[[Encoded, Mapping[Any, Any], np.random.Generator | None], Array]
+"""Takes the encoded value, the fields of its sample that `Decoder.fields` names, and a generator if it is `random`."""
+
+
+class Decoder(ABC):
+    """Turns one field's encoded values into arrays. It only holds options, so it can be pickled and shared.
+
+    A bad file is any exception, with a message that gives the cause. The caller adds the file's and the row's names.
+    """
+
+    reads_ranges: ClassVar[bool] = False
+    """A remote file is not downloaded before it is decoded."""
+
+    def __init__(self, root: str | os.PathLike[str] | None) -> None:
+        if not isinstance(root, str | os.PathLike | None):
+            raise TypeError(f"root must be a folder or a URL, not {root!r}")
+        self.root = None if root is None else os.fspath(root)
+
+    @property
+    def random(self) -> bool:
+        """Whether it makes random choices."""
+        return False
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The other fields of a sample that it looks at."""
+        return ()
+
+    @abstractmethod
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+        """A new array. Several worker threads call it at once, so it should release the GIL and start no threads."""
+
+    @contextmanager
+    def running(self) -> Iterator[Decode]:
+        """`decode` for one pass, which may keep files open. A worker may still be inside it when the pass ends."""
+        yield self.decode
+
+    def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
+        """The duration of what `decode` would give, from as little of the file as tells it."""
+        raise TypeError(f"{type(self).__name__} has no duration")
+
+
+def require(*modules: str) -> None:
+    """Raises an error that names the extra, unless these libraries are installed."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ImportError(f"decoding media needs {module}: pip install 'streamload[media]'") from error
