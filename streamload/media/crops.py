@@ -1,0 +1,73 @@
+"""Chooses the part of an image or of a clip's frames that is kept, and scales it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from streamload import arguments
+from streamload.data.columns import Array
+
+_AREAS, _RATIOS, _ATTEMPTS = (0.08, 1.0), (3 / 4, 4 / 3), 10
+"""The usual random resized crop: its share of the area, and its width over its height."""
+
+
+class Box(NamedTuple):
+    """A rectangle of pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, pixels: Array) -> Array:
+        """A view of this part of a `[height, width, ...]` array."""
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+class Crop:
+    """A decoder's `size` and `crop`, checked. `size` is None or `(height, width)`."""
+
+    def __init__(self, size: int | tuple[int, int] | None, crop: str) -> None:
+        self.random = arguments.choice("crop", crop, "center", "random") == "random"
+        self.size: tuple[int, int] | None = None
+        if size is not None:
+            sides = size if isinstance(size, tuple | list) else (size, size)
+            if len(sides) != 2:
+                raise ValueError(f"size must be an integer or (height, width), not {size!r}")
+            self.size = arguments.integer("size", sides[0]), arguments.integer("size", sides[1])
+        elif self.random:
+            raise ValueError("crop='random' needs a size")
+
+    def box(self, height: int, width: int, rng: np.random.Generator | None) -> Box:
+        """The part to keep. A random crop draws as many numbers for every image, so later draws agree too."""
+        if self.size is None:
+            return Box(0, 0, height, width)
+        if not self.random:
+            return _middle(height, width, self.size[1] / self.size[0])
+        assert rng is not None
+        down, across, *draws = rng.random(2 + 2 * _ATTEMPTS).tolist()
+        for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
+            area = height * width * (_AREAS[0] + area_draw * (_AREAS[1] - _AREAS[0]))
+            ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** ratio_draw
+            high, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < high <= height and 0 < wide <= width:
+                return Box(int(down * (height - high + 1)), int(across * (width - wide + 1)), high, wide)
+        return _middle(height, width, min(max(width / height, _RATIOS[0]), _RATIOS[1]))
+
+
+def _middle(height: int, width: int, ratio: float) -> Box:
+    """The largest box in the middle whose width over its height is `ratio`."""
+    high, wide = max(1, min(height, round(width / ratio))), max(1, min(width, round(height * ratio)))
+    return Box((height - high) // 2, (width - wide) // 2, high, wide)
+
+
+def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
+    """Scales uint8 `[height, width, channels]` with an antialiased bilinear filter. It may return the array itself."""
+    if size is None or pixels.shape[:2] == size:
+        return pixels
+    # Torch's vectorised kernel wants dense pixels with the channels last.
+    dense = torch.from_numpy(np.require(pixels, requirements="CW")[None].transpose(0, 3, 1, 2))
+    scaled = torch.nn.functional.interpolate(dense, size, mode="bilinear", antialias=True)
+    return scaled.numpy()[0].transpose(1, 2, 0)
