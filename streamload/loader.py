@@ -26,7 +26,7 @@ from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.routes import check_device
-from streamload.transforms.map import Map
+from streamload.transforms.chain import is_random
 
 
 def _release(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
@@ -97,7 +97,7 @@ class Loader:
         if not batched_items and any(getattr(branch.source, "grouped", False) for branch in dataset.branches):
             raise ValueError("wrap(batches=) makes the batches, so give the loader neither batch_size nor a sampler")
         transforms = [each for branch in dataset.branches for each in branch.transforms]
-        random = any(isinstance(each, Map) and each.random for each in transforms)
+        random = any(map(is_random, transforms))
         late = any(each.late for each in transforms) or (random and sampler.needs().replacement)
         config = Config(
             data=dataset,

@@ -58,7 +58,7 @@ def appended(transforms: tuple[Transform, ...], transform: Transform) -> tuple[T
     if isinstance(transform, Map | Inline) and any(each.late for each in transforms):
         transform = replace(transform, late=True)
     if isinstance(transform, Windows) and any(each.late for each in transforms):
-        raise ValueError("windows must come before a late map, since the sampler has to see them")
+        raise ValueError("windows must come before decode or a late map, since the sampler has to see them")
     if (
         isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
     ):  # Windows are formed before mixing.

@@ -15,11 +15,13 @@ from streamload.errors import StreamloadError
 from streamload.formats.discovery.discover import discover
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import ReadOptions
+from streamload.media.decoder import Decoder
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.storage.store import Store
+from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
@@ -179,6 +181,24 @@ class Dataset(Recipe):
         The options are those of `map`. A late filter makes batches smaller.
         """
         return self.then(_map(fn, True, batched, random, processes, late, on_error, concurrency))
+
+    def decode(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise") -> "Dataset":
+        """Decodes audio, images or video after the sampler, so that pools hold the encoded form. Later maps are late.
+
+        Args:
+            decoders: From each field to an `Audio`, an `Image` or a `Video`. A value may be bytes, a path, a URL, or
+                Hugging Face's dict of `bytes` and `path`. Files come through the data set's own store and cache.
+            on_error: `"skip"` logs and counts a sample whose file is bad or missing, and goes on.
+        """
+        if not isinstance(decoders, Mapping):
+            raise TypeError(
+                f"decode takes a dict from field to decoder, such as {{'jpg': Image()}}, not {decoders!r:.60}"
+            )
+        for name in arguments.fields("decoders", list(decoders)):
+            if not isinstance(decoders[name], Decoder):
+                raise TypeError(f"the decoder for {name!r} must be Audio(), Image() or Video(), not {decoders[name]!r}")
+        skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
+        return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))
 
     def windows(
         self,

@@ -18,6 +18,8 @@ from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
+from streamload.transforms.chain import is_random
+from streamload.transforms.decode import Decode
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
@@ -88,7 +90,9 @@ def first_samples(data: R, count: int) -> R:
     chosen, later = data.without_last_maps()
     source, transforms = chosen.branches[0].source, chosen.branches[0].transforms
     # A cut in the source keeps the shuffle, the ranks' shares and the length. It needs the same rows in every epoch.
-    steady = not any(isinstance(each, Windows) or (isinstance(each, Map) and each.random) for each in transforms)
+    steady = not any(
+        isinstance(each, Windows) or (is_random(each) and not isinstance(each, Decode)) for each in transforms
+    )
     if steady and not data.is_mix:
         if isinstance(source, ShardSource) and (stops := _stops(chosen, source, count)) is not None:
             return replace(data, branches=(replace(data.branches[0], source=FirstRowsSource.of(source, count, stops)),))

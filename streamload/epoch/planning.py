@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,7 @@ class PlannedPool:
             drawn_ahead=stream.drawn_ahead,
             sliced_sources=[index for index, reader in enumerate(stream.readers) if reader.traits.sliced],
             after_maps=after_maps if stream.put_off_maps else None,
+            seconds=partial(stream.seconds, context),
             notes=stream.notes,
             compare=compare,
         )

@@ -11,7 +11,7 @@ from streamload.epoch.config import Config
 from streamload.samplers.balanced import BalancedSampler
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import LoadedBlock, ReadSettings
-from streamload.transforms.chain import Transform
+from streamload.transforms.chain import Transform, is_random
 from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
@@ -37,10 +37,10 @@ def run_transforms(config: Config, rules: OrderRules, index: int) -> list[Transf
         return transforms
     first = len(transforms)
     for number, transform in reversed(list(enumerate(transforms))):
-        if not (isinstance(transform, Map | Inline) and (transform.late or transform.keeps_rows)):
+        if not (transform.late or (isinstance(transform, Map | Inline) and transform.keeps_rows)):
             break
         first = number if isinstance(transform, Map) and transform.random else first
-    put_off = [replace(each, late=True) for each in transforms[first:] if isinstance(each, Map | Inline)]
+    put_off = [replace(each, late=True) if isinstance(each, Map | Inline) else each for each in transforms[first:]]
     return [*transforms[:first], *put_off]
 
 
@@ -50,7 +50,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
     every, needs = run_transforms(config, rules, index), config.sampler.needs()
     early, random = (
         [each for each in every if not each.late],
-        any(isinstance(each, Map) and each.random for each in every),
+        any(map(is_random, every)),
     )
     transforms = [each for each in early if not isinstance(each, Weigh | Select | Rename)]
     maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)

@@ -5,13 +5,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from streamload.concurrency.context import PassContext
-from streamload.data.block import ROW, SHARD, SOURCE
-from streamload.data.columns import Indices
+from streamload.data.block import ROW, SHARD, SOURCE, Block, Key
+from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
 from streamload.epoch.position import Position, StreamCursor
 from streamload.epoch.settings import read_settings, run_transforms
+from streamload.media.duration import Duration
 from streamload.sources.cursor import Cursor
 from streamload.sources.source import Effort, LoadedBlock, SourceReader, Term, Traits
 from streamload.transforms.chain import SourceRows, TransformChain
@@ -57,7 +60,7 @@ class RankStream:
         for index, branch in enumerate(config.data.branches):
             transforms = run_transforms(config, rules, index)
             readers.append(branch.source.reader(read_settings(config, rules, index, cast)))
-            self.chains.append(TransformChain(readers[-1], transforms, cast, describe))
+            self.chains.append(TransformChain(branch.source, readers[-1], transforms, cast, describe))
         put_off = len(self.chains[0].late_mappers) - sum(each.late for each in config.data.branches[0].transforms)
         self.put_off_maps = self.chains[0].late_mappers[:put_off]
         """They run late, once for each draw, but the sampler must see the rows as they are after them."""
@@ -65,9 +68,10 @@ class RankStream:
         """The rows are the sampler's draws already."""
         self.late_maps = [mapper.transform for chain in self.chains for mapper in chain.late_mappers]
         early = {type(transform) for chain in self.chains for transform in chain.transforms}
+        reads_headers = any(isinstance(each, Duration) for each in config.sampler.needs().measures or ())
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
-            effort=Effort.HIGH if Map in early else max(reader.traits.effort for reader in readers),
+            effort=Effort.HIGH if Map in early or reads_headers else max(reader.traits.effort for reader in readers),
             sharded=any(reader.traits.sharded for reader in readers),
             sliced=any(reader.traits.sliced for reader in readers),
             shuffles_rows=Windows not in early and all(reader.traits.shuffles_rows for reader in readers),
@@ -133,6 +137,15 @@ class RankStream:
             if not reader.traits.sharded and self.config.data.branches[index].weight
             for phrase, term in reader.terms(epoch).items()
         }
+
+    async def seconds(self, context: PassContext, block: Block, field: Key) -> Array:
+        """The duration of each row's recording, by the decoder that its source has for the field."""
+        seconds = np.zeros(len(block))
+        for source in np.unique(block.origin[:, SOURCE]).tolist():
+            rows = np.flatnonzero(block.origin[:, SOURCE] == source)
+            runner, decoder = self.chains[source].decoder_of(field)
+            seconds[rows] = await runner.seconds(context, block.take(rows), field, decoder)
+        return seconds
 
     def keeps_rows(self) -> bool:
         """Whether the sampler gets exactly the stored rows, so that counting those tells how many it gets."""

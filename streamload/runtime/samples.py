@@ -86,6 +86,8 @@ def _with_late_tail(data: Recipe) -> Recipe:
     for branch in data.branches:
         transforms = list(branch.transforms)
         for number, each in reversed(list(enumerate(transforms))):
+            if each.late:
+                continue
             if not (isinstance(each, Map) and not each.batched) and not (isinstance(each, Inline) and each.keeps_rows):
                 break
             transforms[number] = replace(each, late=True)

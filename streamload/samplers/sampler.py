@@ -14,6 +14,7 @@ from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
+from streamload.media.duration import Duration
 from streamload.samplers.plan import Plan
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class PoolFacts:
     """The sources whose rows are slices of a flat token file."""
     after_maps: Callable[[Block], Awaitable[Block]] | None
     """Runs the maps that were put off until after the draw. What is measured must be their result."""
+    seconds: Callable[[Block, Key], Awaitable[Array]]
+    """Reads the durations of the recordings in a field."""
     notes: dict[str, Any]
     """What a sampler keeps from pool to pool, for its warnings. Plans must not depend on it."""
     compare: Callable[[str, Any, Judge], None]
@@ -80,6 +83,8 @@ class Pool:
 
     async def lengths(self, by: measure.By, *aligned: str | int, axis: int = 0) -> Array:
         """Each row's length along an axis, by a field, a dotted path or a function. `aligned` fields must match."""
+        if isinstance(by, Duration):
+            return (await self.facts.seconds(self._block, by.field)).take(self._order)
         found = await self._measure(partial(measure.aligned_lengths, axis=axis), [by, *aligned])
         return (found[0] if len(found) == 1 else np.concatenate(found)).take(self._order)
 

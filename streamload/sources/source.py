@@ -15,6 +15,7 @@ from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import Cursor, Span
 from streamload.sources.dataset_thread import DatasetThread
+from streamload.storage.file import Entry
 
 _SAME_EPOCH = (
     "Every pass begins a new epoch, also one that only looks at a batch. Call loader.set_epoch(epoch) on all ranks "
@@ -277,6 +278,10 @@ class Source(ABC):
     def countable(self) -> bool:
         """Whether it is known to end, and can be read beside a pass without disturbing that."""
         return not self.is_read_once
+
+    def locate_media(self, value: Array) -> tuple[Entry, Array | None] | None:
+        """For numbers that stand for frames of a video: its file, and the frames' seconds in it."""
+        return None
 
     @contextmanager
     def looked_at(self, *, briefly: bool) -> Iterator["Source"]:

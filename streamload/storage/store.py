@@ -86,6 +86,21 @@ class Store:
                 raise NotFoundError(f"no file matches {name}")
         return listings
 
+    def entry(self, path: str) -> Entry:
+        """The object that a path or a URL names, taken literally. It may not exist. Reads nothing."""
+        if self._filesystem:
+            return self._filesystem.entry(path)
+        if path.startswith("file://"):
+            path = unquote(path.removeprefix("file://").removeprefix("localhost"))
+        return _named(Url.parse(path)) if is_url(path) else Entry(os.path.abspath(os.path.expanduser(path)), path)
+
+    def without_secrets(self) -> "Store":
+        """A store with the same cache and patience, for web servers that this one's token and headers are not for."""
+        other = Store(None, self.cache)
+        other.options = replace(self.options, token=None, headers={})
+        other._services = Services(other.options)
+        return other
+
     def sibling(self, entry: Entry, name: str) -> Entry:
         """The object of this name in the entry's folder, which may not exist. Reads nothing."""
         if not entry.remote:

@@ -12,16 +12,19 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
-from streamload.data.block import SHARD, Block, Describe, join
+from streamload.data.block import SHARD, Block, Describe, Key, join
 from streamload.data.columns import Indices, counting
+from streamload.errors import FieldError
+from streamload.media.decoder import Decoder
 from streamload.sources.cursor import Address, Cursor, rows_before
-from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, SourceReader
+from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, Source, SourceReader
+from streamload.transforms.decode import Decode, DecodeRunner
 from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import WindowCarry, Windows
 
-Transform: TypeAlias = Map | Windows | Weigh | Inline
+Transform: TypeAlias = Map | Windows | Weigh | Inline | Decode
 _Carries: TypeAlias = dict[int, asyncio.Future[WindowCarry]]
 """What windows over rows carry from one block into the next, by the transform's number."""
 _Found: TypeAlias = tuple[BlockTask, Cursor | None]
@@ -52,21 +55,26 @@ class SourceRows:
         return replace(self, block=self.block.take(rows).trimmed(), indices=self.indices[rows], mix_costs=costs)
 
 
+def is_random(transform: Transform) -> bool:
+    return isinstance(transform, Map | Decode) and transform.random
+
+
 class TransformChain:
     """One source with its transforms. `cast` is the last thing done to each block, unless it was done early."""
 
     def __init__(
         self,
+        source: Source,
         reader: SourceReader,
         transforms: Sequence[Transform],
         cast: Callable[[LoadedBlock], None],
         describe: Describe,
     ) -> None:
-        self.reader, self._cast, self._describe = reader, cast, describe
+        self._source, self.reader, self._cast, self._describe = source, reader, cast, describe
         self.transforms = [each for each in transforms if not each.late]
         settings, by_rank = reader.settings, reader.traits.local_row_numbers
         self._mappers: dict[int, Mapper] = {}
-        self.late_mappers: list[Mapper | LateInline] = []
+        self.late_mappers: list[Mapper | LateInline | DecodeRunner] = []
         """The chain does not run these. They wait until the sampler has made its plans."""
         for number, each in enumerate(sorted(transforms, key=lambda each: each.late)):
             if isinstance(each, Map):
@@ -78,6 +86,8 @@ class TransformChain:
                     self.late_mappers.append(mapper)
                 else:
                     self._mappers[number] = mapper
+            elif isinstance(each, Decode):
+                self.late_mappers.append(DecodeRunner(each, source, (settings.seed, number), describe, by_rank=by_rank))
             elif isinstance(each, Inline) and each.late:
                 self.late_mappers.append(LateInline(each, describe))
         self._is_one_job = all(isinstance(each, Inline) for each in self.transforms)
@@ -177,6 +187,7 @@ class TransformChain:
         load = await task.fetch() if task.fetch else task.load
         thread = task.thread
         for number, transform in enumerate(transforms):
+            assert not isinstance(transform, Decode)
             if isinstance(transform, Inline):
                 load = partial(self._load_and_apply, load, transform)
                 continue
@@ -268,6 +279,13 @@ class TransformChain:
             if all(carry.result().sure for carry in carries.values()):
                 break
         return carries
+
+    def decoder_of(self, field: Key) -> tuple[DecodeRunner, Decoder]:
+        """What decodes a field."""
+        for runner in self.late_mappers:
+            if isinstance(runner, DecodeRunner) and (decoder := dict(runner.transform.decoders).get(field)):
+                return runner, decoder
+        raise FieldError(f"duration({field!r}) needs that field in decode()")
 
     def close(self) -> None:
         """Ends the worker processes of the source and of its maps."""

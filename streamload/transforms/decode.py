@@ -1,0 +1,200 @@
+"""`Dataset.decode`: a late step that turns encoded media into arrays."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.cpu_slots import CpuSlots
+from streamload.data.block import Block, Describe, Key
+from streamload.data.columns import MISSING, Array, Objects
+from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
+from streamload.media.decoder import Decoder
+from streamload.sources.source import Source
+from streamload.transforms.media_files import Media, MediaFiles
+
+_FETCHED_AT_ONCE = 64
+_ROWS_IN_A_JOB = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode:
+    """`Dataset.decode` among a data set's transforms."""
+
+    decoders: tuple[tuple[Key, Decoder], ...]
+    skip: bool
+    late: ClassVar[bool] = True
+    processes: ClassVar[int] = 0
+
+    @property
+    def keeps_rows(self) -> bool:
+        return not self.skip
+
+    @property
+    def random(self) -> bool:
+        return any(decoder.random for _, decoder in self.decoders)
+
+    def identity(self) -> str:
+        """How a saved state and a data set's `repr` name it."""
+        fields = [f"{name}={type(decoder).__name__}" for name, decoder in self.decoders]
+        return f"decode({', '.join([*fields, *['skip'] * self.skip])})"
+
+
+class DecodeRunner:
+    """A `Decode` as one loader runs it on one source. `seed` and `by_rank` are as for a `Mapper`."""
+
+    def __init__(
+        self, transform: Decode, source: Source, seed: Sequence[int], describe: Describe, *, by_rank: bool
+    ) -> None:
+        self.transform, self._seed, self._describe, self._by_rank = transform, seed, describe, by_rank
+        self._files = MediaFiles(source, [decoder.root for _, decoder in transform.decoders if decoder.root])
+        self._running: PerPass[list[Callable[..., Array]]] = PerPass()
+        self._cpu_slots: PerPass[CpuSlots] = PerPass()
+
+    async def apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str], int]:
+        """The decoded rows, and a message for each row that was skipped."""
+        if not len(block):
+            return block, [], 0
+        block, decoders = block.by_field(self._describe), self.transform.decoders
+        running = self._running.get(
+            context, lambda: [context.cleanup.enter_context(each.running()) for _, each in decoders]
+        )
+        seed = [*self._seed, epoch, context.rank if self._by_rank else 0]
+
+        def decode_with(decode: Callable[..., Array], random: bool, media: Media, fields: Any, row: int) -> Array:
+            # Each field of a sample gets the same numbers, so that an image and its mask get the same crop.
+            rng = np.random.default_rng([*seed, *block.origin[row].tolist()]) if random else None
+            return decode(media.encoded(), fields, rng)
+
+        results = await context.tasks.gather(
+            self._each_row(
+                context,
+                block,
+                name,
+                decoder,
+                partial(decode_with, decode, decoder.random),
+                np.stack,
+                ranges=decoder.reads_ranges,
+            )
+            for (name, decoder), decode in zip(decoders, running, strict=True)
+        )
+        columns, failures = dict(block.columns or {}), dict[int, str]()
+        for (name, _), values in zip(decoders, results, strict=True):
+            columns[block.key(name)] = Objects(values, block.nested)
+            failures |= {row: str(value) for row, value in enumerate(values) if isinstance(value, ShardError)}
+        block = replace(block, columns=columns)
+        return (
+            block.take(np.delete(np.arange(len(block)), list(failures))) if failures else block,
+            [*failures.values()],
+            0,
+        )
+
+    async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
+        """Each row's duration in a field. It is 0 for a row that will be skipped."""
+
+        def measure(media: Media, fields: Any, _: int) -> float:
+            return decoder.seconds(media.encoded(), fields)
+
+        pieces = (
+            block.take(np.arange(at, min(at + _ROWS_IN_A_JOB, len(block))))
+            for at in range(0, len(block), _ROWS_IN_A_JOB)
+        )
+        jobs = (self._each_row(context, piece, name, decoder, measure, sum, ranges=True) for piece in pieces)
+        found = await context.tasks.gather(jobs, context.workers.count + 1)
+        return np.array([0.0 if isinstance(value, ShardError) else value for values in found for value in values])
+
+    async def _each_row(
+        self,
+        context: PassContext,
+        block: Block,
+        name: Key,
+        decoder: Decoder,
+        work: Callable[[Media, Any, int], Any],
+        combine: Callable[[list[Any]], Any],
+        *,
+        ranges: bool,
+    ) -> list[Any]:
+        """What `work` gives for each row's value, or the error of a row that is to be skipped.
+
+        A value that is a list, as windows give, has several encoded members, whose results `combine` joins.
+        """
+        values, fields = block.column(name, self._describe).tolist(), self._fields(block, decoder)
+        results: list[Any] = [None] * len(block)
+        found: dict[int, list[Media]] = {}
+
+        def fail(row: int, media: Media | None, error: Exception) -> None:
+            results[row] = self._failure(block, row, name, media, error)
+            found.pop(row, None)
+
+        async def open_remote(row: int, media: Media) -> None:
+            try:
+                await self._files.open(context, media, whole=not ranges)
+            except (StorageError, ValueError) as error:
+                fail(row, media, error)
+
+        def run(rows: list[int]) -> None:
+            with context.counters.timed(f"decode({name})"):
+                for row in rows:
+                    media, made = None, []
+                    try:
+                        for media in found[row] if not context.stopped.is_set() else ():
+                            made.append(work(media, fields[row], row))
+                        results[row] = combine(made) if isinstance(values[row], list) else made[0]
+                    except Exception as error:
+                        fail(row, media, error)
+
+        for row, value in enumerate(values):
+            try:
+                found[row] = [
+                    self._files.find(each, decoder) for each in (value if isinstance(value, list) else [value])
+                ]
+            except ValueError as error:
+                fail(row, None, error)
+        remote = [(row, media) for row, members in found.items() for media in members if media.is_remote]
+        await context.tasks.gather((open_remote(*each) for each in remote), _FETCHED_AT_ONCE)
+        if remote and ranges:  # These wait for the network between their calls, so each gets a thread.
+            slots = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
+            for job in [context.io.run(slots.taken()(run), [row]) for row in found]:
+                await job
+        else:
+            await context.workers.run(run, list(found), urgent=True)
+        return results
+
+    def _fields(self, block: Block, decoder: Decoder) -> list[dict[Key, Any]]:
+        """For each row, the other fields that a decoder looks at. Those that it lacks are None."""
+        columns = {}
+        for name in decoder.fields:
+            with suppress(FieldError):
+                columns[name] = block.column(name, self._describe).tolist()
+        return [
+            {
+                name: None if name not in columns or columns[name][row] is MISSING else columns[name][row]
+                for name in decoder.fields
+            }
+            for row in range(len(block))
+        ]
+
+    def _failure(self, block: Block, row: int, name: Key, media: Media | None, error: Exception) -> ShardError:
+        """Raises the error for a row, or returns it if the row is to be skipped."""
+        where = f"field {name!r} of {self._describe(block.origin[row])}"
+        # A store that fails now may answer later, so to skip its files would make the epoch depend on luck.
+        if isinstance(error, StorageError | MemoryError) and not (
+            self.transform.skip and isinstance(error, NotFoundError)
+        ):
+            error.add_note(
+                f"in {where}; relative paths lie below the decoder's root="
+                if isinstance(error, NotFoundError)
+                else f"in {where}"
+            )
+            raise error
+        failure = ShardError(f"cannot decode {f'{media.name}, in ' if media and media.name else ''}{where}: {error}")
+        if not self.transform.skip:
+            raise failure from error
+        return failure
+
+    def close(self) -> None:
+        """Its files belong to a pass, so it holds nothing."""

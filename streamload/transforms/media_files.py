@@ -1,0 +1,103 @@
+"""Finds and fetches the encoded media that a field's values hold or name."""
+
+import asyncio
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext, PerPass
+from streamload.data.columns import MISSING, Array
+from streamload.media.decoder import Decoder, Encoded
+from streamload.sources.source import Source
+from streamload.storage.file import Bytes, Entry, File
+from streamload.storage.local import LocalFile
+from streamload.storage.store import Session, Store
+from streamload.storage.urls import Url, is_url
+
+_MOST_KEPT_OPEN = 256
+
+
+@dataclass(slots=True)
+class Media:
+    """One value on its way to a decoder."""
+
+    content: Bytes | Entry | File
+    name: str | None = None
+    times: Array | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.content, Entry) and self.content.remote
+
+    def encoded(self) -> Encoded:
+        """It opens a local file, so call it in a worker thread."""
+        if isinstance(self.content, Entry):
+            return Encoded(LocalFile(self.content), self.content.url, self.times)
+        return Encoded(self.content, None, self.times)
+
+
+class MediaFiles:
+    """Reaches one source's media, through that source's own store and cache."""
+
+    def __init__(self, source: Source, roots: list[str]) -> None:
+        self._source, self._store = source, getattr(source, "store", None) or Store()
+        own = [*roots, *(shard.entry.url for shard in getattr(source, "shards", ()) if shard.entry.remote)]
+        self._hosts = {Url.parse(url)[:2] for url in own if is_url(url)}
+        self._for_strangers = self._store.without_secrets()
+        self._sessions: PerPass[dict[Store, asyncio.Task[Session]]] = PerPass()
+        self._kept_open: PerPass[dict[str, asyncio.Task[File]]] = PerPass()
+
+    def find(self, value: Any, decoder: Decoder) -> Media:
+        """What a value holds or names. It reads nothing."""
+        name = None
+        if isinstance(value, Mapping) and ("bytes" in value or "path" in value) and "array" not in value:
+            name, value = value.get("path"), value.get("path") if value.get("bytes") is None else value["bytes"]
+        if isinstance(value, np.ndarray) and (found := self._source.locate_media(value)):
+            return Media(found[0], found[0].name, found[1])
+        if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8:
+            value = value.tobytes()
+        if isinstance(value, bytes | bytearray | memoryview):
+            return Media(value if isinstance(value, bytes) else bytes(value), name)
+        if isinstance(value, str | os.PathLike):
+            entry = self._store.entry(_below(decoder.root, os.fspath(value)))
+            return Media(entry, entry.name)
+        what = "missing" if value is MISSING else f"{value!r:.60}"
+        raise ValueError(f"it is {what}, and not bytes, a path, a URL or a dict with bytes or a path")
+
+    async def open(self, context: PassContext, media: Media, *, whole: bool) -> None:
+        """Opens a remote file, and with `whole` downloads it. One that is read by ranges stays open for a while."""
+        entry = media.content
+        assert isinstance(entry, Entry)
+        if whole:
+            file = await self._open(context, entry)
+            media.content = await file.fetch([(0, file.size)])
+            return
+        kept = self._kept_open.get(context, dict)
+        kept[entry.url] = opening = kept.pop(entry.url, None) or context.tasks.start(self._open(context, entry))
+        if len(kept) > _MOST_KEPT_OPEN:
+            del kept[next(iter(kept))]
+        media.content = await asyncio.shield(opening)
+
+    async def _open(self, context: PassContext, entry: Entry) -> File:
+        # Data may name any web server, and the token for the data set's own must not go there.
+        url = Url.parse(entry.url)
+        store = self._for_strangers if url.is_web and self._hosts and url[:2] not in self._hosts else self._store
+        sessions = self._sessions.get(context, dict)
+        if store not in sessions:
+            sessions[store] = context.tasks.start(context.cleanup.enter_async_context(store.connect()))
+        return await (await asyncio.shield(sessions[store])).open(entry)
+
+
+def _below(root: str | None, path: str) -> str:
+    """A relative path below a folder or a URL."""
+    if root is None or is_url(path) or os.path.isabs(path):
+        return path
+    if not is_url(root):
+        return os.path.join(root, path)
+    url, path = Url.parse(root), posixpath.normpath(path)
+    return str(url.at(posixpath.join(url.path, quote(path) if url.is_web else path)))
