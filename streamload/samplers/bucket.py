@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from itertools import chain, pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def _by_length(rows: Indices, lengths: Array) -> Indices:
     return rows.take(np.argsort(keys, kind="stable"))
 
 
-def _fitting(sizes: Array, budget: int, guess: int) -> tuple[int, float]:
+def _fitting(sizes: Array, budget: float, guess: int) -> tuple[int, float]:
     """How many of the first rows fit the budget together, but at least one, and the longest of those."""
     while True:
         longest = np.maximum.accumulate(sizes[:guess])
@@ -38,13 +39,21 @@ def _fitting(sizes: Array, budget: int, guess: int) -> tuple[int, float]:
         guess *= 4
 
 
+def _check_budget(max_tokens: object) -> float | None:
+    """An integer stays one, since states record it."""
+    if max_tokens is None or isinstance(max_tokens, Integral):
+        return arguments.optional_integer("max_tokens", max_tokens)
+    return arguments.number("max_tokens", max_tokens)
+
+
 class BucketSampler(Sampler):
     """Puts rows of similar length together, so that little is padded.
 
     Args:
         by: A field, a dotted path or a function that gives a sequence, or a number that is its length.
         batch_size: The most rows in a batch.
-        max_tokens: The most that rows times the longest may be. A longer sample goes alone.
+        max_tokens: The most that rows times the longest may be, in the unit of `by`, such as seconds. A longer sample
+            goes alone.
         boundaries: Rising lengths that no batch straddles. A length equal to one lies in the bucket below it.
         last_batch: What becomes of a short last batch, of each bucket, when `batch_size` is the only limit.
         jitter: With `shuffle=True`, how many batches' worth of places a row may move in the sorted order, so that it
@@ -61,7 +70,7 @@ class BucketSampler(Sampler):
         by: By,
         *,
         batch_size: int | None = None,
-        max_tokens: int | None = None,
+        max_tokens: float | None = None,
         boundaries: Sequence[float] | None = None,
         last_batch: LastBatch = "normal",
         jitter: float | None = None,
@@ -69,7 +78,7 @@ class BucketSampler(Sampler):
     ) -> None:
         self.by = check_by(by)
         self.batch_size = arguments.optional_integer("batch_size", batch_size)
-        self.max_tokens = arguments.optional_integer("max_tokens", max_tokens)
+        self.max_tokens = _check_budget(max_tokens)
         self.boundaries = [
             arguments.number("a boundary", bound, allow_zero=True)
             for bound in (() if boundaries is None else boundaries)
