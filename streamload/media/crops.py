@@ -67,7 +67,8 @@ def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
     """Scales uint8 `[height, width, channels]` with an antialiased bilinear filter. It may return the array itself."""
     if size is None or pixels.shape[:2] == size:
         return pixels
-    # Torch's vectorised kernel wants dense pixels with the channels last.
-    dense = torch.from_numpy(np.require(pixels, requirements="CW")[None].transpose(0, 3, 1, 2))
+    # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first axis
+    # too, which numpy would leave at 0.
+    dense = torch.from_numpy(np.require(pixels, requirements="CW")).unsqueeze(0).permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(dense, size, mode="bilinear", antialias=True)
     return scaled.numpy()[0].transpose(1, 2, 0)
