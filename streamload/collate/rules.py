@@ -1,7 +1,7 @@
 """Rules that make one field of a batch, and the simple ones among them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -18,6 +18,7 @@ from streamload.kernels.spans import CastError, copy_spans
 from streamload.samplers.plan import Packing
 from streamload.stats import Counters
 from streamload.transfer.delivery import Delivery
+from streamload.transfer.normalize import Normalization
 from streamload.transforms.infer_dtypes import infer
 
 
@@ -97,17 +98,32 @@ def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
 
 
 class Stack(Rule):
-    """Stacks numbers, or arrays of one shape. `dtype` wins over the loader's."""
+    """Stacks numbers, or arrays of one shape.
 
-    def __init__(self, *, dtype: torch.dtype | None = None) -> None:
+    Args:
+        dtype: It wins over the loader's.
+        normalize: `(mean, std)`, each a number or one for each channel. uint8 images `[channels, height, width]`, or
+            clips of them, become `(x / 255 - mean) / std`, in float32 if no dtype is given. A GPU converts them itself.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: torch.dtype | None = None,
+        normalize: tuple[float | Sequence[float], float | Sequence[float]] | None = None,
+    ) -> None:
         self.dtype = check_dtype(dtype)
+        self._moments = None if normalize is None else _checked_moments(normalize)
+        if self._moments and dtype and not dtype.is_floating_point:
+            raise ValueError(f"normalize gives floats, so dtype cannot be {dtype}")
 
     def bind(self, name: Key, fields: Fields) -> Builder:
         column = infer(fields.column(name))
         if isinstance(column, Objects):
             fields.refuse(name, column, ragged_axes=())
         axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.element_shape)
-        dtype = fields.dtype(name, column.dtype, axes, self.dtype)
+        normalization = self._normalization(name, fields, column)
+        dtype = fields.dtype(name, column.dtype, axes, normalization.dtype if normalization else self.dtype)
         values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
         def build(job: Job) -> dict[Key, list[Any]]:
@@ -119,11 +135,50 @@ class Stack(Rule):
                 spans = column.take(job.rows)
                 shapes = _stacked_shapes(name, fields, spans, job)
             ends = np.cumsum(spans.lengths)
-            buffer = job.delivery.buffer((int(ends[-1]), *spans.element_shape), dtype)
+            buffer = job.delivery.buffer(
+                (int(ends[-1]), *spans.element_shape), column.dtype if normalization else dtype
+            )
             job.copy(name, fields, spans, ends - spans.lengths, buffer.array)
+            if normalization:
+                return {name: job.delivery.send_normalized(buffer, shapes, normalization)}
             return {name: job.delivery.send(buffer, shapes)}
 
         return build
+
+    def _normalization(self, name: Key, fields: Fields, column: Fixed | Ragged) -> Normalization | None:
+        """Checks that the values are images with the right channels, if they are to be normalized."""
+        if self._moments is None:
+            return None
+        mean, std = self._moments
+        if column.dtype != np.uint8:
+            raise fields.error(name, 0, f"it is {column.dtype}, but normalize takes uint8 values from 0 to 255")
+        row = 0
+        if isinstance(column, Fixed):
+            shape = column.values.shape[1:]
+        else:  # An image's channels are its length, which may differ from row to row.
+            row = int(np.argmax(column.lengths != mean.size)) if len(column.element_shape) == 2 else 0
+            shape = (int(column.lengths[row]), *column.element_shape)
+        if len(shape) < 3 or (mean.ndim and shape[-3] != mean.size):
+            wanted = f"{mean.size if mean.ndim else 'channels'}, height, width"
+            raise fields.error(name, row, f"its shape is {shape}, but normalize needs [{wanted}] or [time, {wanted}]")
+        return Normalization(mean, std, self.dtype or fields.floats or torch.float32)
+
+
+def _checked_moments(normalize: Any) -> tuple[Array, Array]:
+    """The mean and the standard deviation in one shape, which has no axis if they are for any number of channels."""
+    problem = f"normalize must be (mean, std), each a number or one for each channel, not {normalize!r}"
+    try:
+        mean, std = (np.array(each.tolist() if hasattr(each, "tolist") else each, np.float64) for each in normalize)
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+    if max(mean.ndim, std.ndim) > 1 or not mean.size * std.size or (mean.ndim and std.ndim and mean.size != std.size):
+        raise ValueError(problem)
+    mean, std = np.broadcast_arrays(mean, std)
+    if not (np.isfinite([mean, std]).all() and (std > 0).all()):
+        raise ValueError(f"normalize needs a finite mean and a std above zero, not {normalize!r}")
+    if (mean > 1).any():
+        raise ValueError(f"normalize's mean is for values from 0 to 1, so divide {normalize!r} by 255")
+    return mean, std
 
 
 def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[tuple[int, ...]]:

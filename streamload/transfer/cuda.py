@@ -1,6 +1,7 @@
 """Every call that the loader makes to CUDA."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +30,13 @@ class Cuda:
         with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
             return [host.to(self.device, non_blocking=True) for host in hosts]
 
+    def compute(self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+        """Starts a function's kernels on the side stream, after the copies that bring its tensors."""
+        with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
+            return function(*tensors)
+
     def record(self) -> Any:
-        """An event that fires when the copies started so far are done."""
+        """An event that fires when the copies and kernels started so far are done."""
         with self._gate:
             return self._side.record_event()
 

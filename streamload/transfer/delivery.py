@@ -15,6 +15,7 @@ from streamload.data.dtypes import as_array, as_tensor, numpy_dtype
 from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast_into
+from streamload.transfer.normalize import Normalization
 from streamload.transfer.routes import Route
 from streamload.transfer.structure import mapped, with_attributes_mapped
 
@@ -93,6 +94,32 @@ class Delivery:
     def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         """Cuts the buffer into consecutive tensors of these shapes, and starts them on their way."""
         return self._to_device(self._cut(buffer, shapes))
+
+    def send_normalized(
+        self, images: Buffer, shapes: Sequence[tuple[int, ...]], normalization: Normalization
+    ) -> list[torch.Tensor]:
+        """Like `send` for uint8 images, which a GPU converts itself, so that only their bytes cross the bus."""
+        cuda = self._route.cuda
+        if cuda is None or self._route.device is None:
+            out = self.buffer(images.array.shape, numpy_dtype(normalization.dtype))
+            start = 0
+            for shape in shapes:
+                part, images_shape = (
+                    slice(start, start := start + math.prod(shape)),
+                    (math.prod(shape[:-3]), *shape[-3:]),
+                )
+                normalization.on_host(*(each.array.reshape(-1)[part].reshape(images_shape) for each in (images, out)))
+            return self.send(out, shapes)
+        terms = normalization.terms()
+        pinned_terms = self.buffer(terms.shape, terms.dtype)
+        pinned_terms.array[:] = terms
+        # Only the side stream ever uses these copies, so the consumer's need not claim them.
+        device_terms, *copies = cuda.copy([*self._cut(pinned_terms, [terms.shape]), *self._cut(images, shapes)])
+        tensors = [cuda.compute(normalization.on_device, each, device_terms) for each in copies]
+        self._copies += tensors
+        # Batches that wait are counted by the memory that they hold, which is that of the floats.
+        self.sent_bytes += images.array.size * (normalization.dtype.itemsize - 1)
+        return tensors
 
     def _cut(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         self.sent_bytes += buffer.array.nbytes

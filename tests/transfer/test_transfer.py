@@ -39,6 +39,15 @@ class LateCuda:
                 self.copies.append((memory, host))
         return tensors
 
+    def compute(self, function, *tensors):
+        memory = torch.zeros_like(function(*tensors))
+        result = memory.view_as(memory)
+        result.memory = memory
+        weakref.finalize(result, self._free, memory)
+        with self.lock:
+            self.copies.append((memory, lambda: function(*tensors)))
+        return result
+
     def _free(self, memory):
         if memory.data_ptr() not in self.claimed:
             memory.zero_()  # The next copy takes it at once.
@@ -53,7 +62,7 @@ class LateCuda:
     def wait(self, stream, event):
         with self.lock:
             for memory, host in self.copies[self.done : event]:
-                memory.copy_(host)
+                memory.copy_(host() if callable(host) else host)
             self.done = max(self.done, event)
 
     def claim(self, stream, tensor):
