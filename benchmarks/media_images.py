@@ -1,0 +1,193 @@
+"""JPEG photos to shuffled batches of random 224 crops, flipped at random, against DataLoader with Pillow and SPDL.
+
+    apt-get install mate-backgrounds
+
+The photos are 500 by 375 views of the MATE desktop's nature pictures, by Charles Barbin, Lennart Poettering, Marco
+Cogoni and others; the package's copyright file names them all. Every contender gives uint8 tensors and labels, with
+boxes drawn alike and a bilinear filter that antialiases. They take turns, each in its own process. Linux only.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+SIDE, BATCH, CORES = 224, 32, len(os.sched_getaffinity(0))
+
+
+def build(folder, pictures, count):
+    if len(list(folder.glob("*/*.jpg"))) == count:
+        return
+    if not (paths := sorted(pictures.glob("*.jpg"))):
+        sys.exit(f"{pictures} has no photos: apt-get install mate-backgrounds")
+    rng = random.Random(0)
+    for first, path in enumerate(paths):
+        (folder / path.stem).mkdir(parents=True, exist_ok=True)
+        whole = PIL.Image.open(path).resize((800, 600))
+        for number in range(first, count, len(paths)):
+            left, top = rng.randrange(300), rng.randrange(225)
+            view = whole.crop((left, top, left + 500, top + 375))
+            view.save(folder / path.stem / f"{number}.jpg", quality=95)
+
+
+def labelled(folder):
+    classes = sorted(folder.iterdir())
+    return [(str(path), label) for label, each in enumerate(classes) for path in sorted(each.iterdir())]
+
+
+def streamload(folder, _, repeats=1):
+    import streamload as sl
+
+    data = sl.files([folder] * repeats, label="parent")
+    loader = sl.Loader(
+        data.decode({"path": sl.Image(size=SIDE, crop="random", flip=True)}), batch_size=BATCH, shuffle=True
+    )
+    return lambda: (batch["path"] for batch in loader)
+
+
+def dataloader(folder, workers):
+    """What torchvision's ImageFolder, RandomResizedCrop, RandomHorizontalFlip and PILToTensor do."""
+    import torch
+
+    from streamload.media.crops import Crop
+
+    items, crop = labelled(folder), Crop(SIDE, "random")
+
+    class Photos(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(items)
+
+        def __getitem__(self, index):
+            path, label = items[index]
+            image, rng = PIL.Image.open(path).convert("RGB"), np.random.default_rng(random.getrandbits(32))
+            top, left, height, width = crop.box(image.height, image.width, rng)
+            image = image.crop((left, top, left + width, top + height)).resize((SIDE, SIDE), PIL.Image.BILINEAR)
+            image = image.transpose(PIL.Image.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
+            return torch.from_numpy(np.array(image)).permute(2, 0, 1), label
+
+    torch.set_num_threads(1)
+    loader = torch.utils.data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=workers, persistent_workers=True)
+    return lambda: (images for images, _ in loader)
+
+
+def spdl(folder, workers):
+    """FFmpeg crops and scales before it converts the colours. It is told the size, and leaves channels last."""
+    import spdl.io
+    import torch
+    from spdl.pipeline import PipelineBuilder
+
+    from streamload.media.crops import Crop
+
+    items, crop = labelled(folder), Crop(SIDE, "random")
+
+    def load(group):
+        frames, rng = [], np.random.default_rng(random.getrandbits(32))
+        for path, _ in group:
+            top, left, height, width = crop.box(375, 500, rng)
+            flip = "hflip," if rng.random() < 0.5 else ""
+            steps = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
+            frames.append(spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=steps))
+        images = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
+        return images, torch.tensor([label for _, label in group])
+
+    def epoch():
+        builder = PipelineBuilder().add_source(random.sample(items, len(items))).aggregate(BATCH)
+        pipeline = builder.pipe(load, concurrency=workers).add_sink(4).build(num_threads=workers)
+        with pipeline.auto_stop():
+            yield from (images for images, _ in pipeline)
+
+    torch.set_num_threads(1)
+    return epoch
+
+
+def cpu_seconds():
+    """Of this process and its living children."""
+    children = [pid for task in Path("/proc/self/task").glob("*/children") for pid in read(task).split()]
+    ticks = sum(sum(map(int, read(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()[11:13])) for pid in children)
+    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def read(path):
+    try:
+        return path.read_text()
+    except (FileNotFoundError, ProcessLookupError):  # The thread has ended.
+        return ""
+
+
+def megabytes(name):
+    return int(re.search(rf"{name}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def serve(epoch):
+    """Runs an epoch for each line on the input, and answers in JSON."""
+    for _ in sys.stdin:
+        start, cpu, count = time.perf_counter(), cpu_seconds(), 0
+        for images in epoch():
+            assert images.shape[1:] == (3, SIDE, SIDE)
+            count += len(images)
+        speed, cpu = count / (time.perf_counter() - start), (cpu_seconds() - cpu) / count
+        print(json.dumps({"count": count, "speed": speed, "cpu": cpu, "peak": megabytes("VmHWM")}), flush=True)
+
+
+def start(folder, name, workers=0, repeats=1):
+    command = [sys.executable, __file__, "--serve", folder, name, str(workers), str(repeats)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def ask(process):
+    print(file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+def compare(folder, count, rounds):
+    peers = [(name, workers) for name in ("dataloader", "spdl") for workers in (CORES, CORES * 3 // 2, 2 * CORES)]
+    processes = {key: start(folder, *key) for key in dict.fromkeys([("streamload", 0), *peers])}
+    # The first round warms up.
+    _, *results = ({key: ask(process) for key, process in processes.items()} for _ in range(rounds + 1))
+    for process in processes.values():
+        process.communicate()
+    assert {each["count"] for result in results for each in result.values()} == {count}
+
+    def median(key, figure):
+        return statistics.median(result[key][figure] for result in results)
+
+    for name in ("streamload", "dataloader", "spdl"):
+        best = max((key for key in processes if key[0] == name), key=lambda key: median(key, "speed"))
+        ratio = statistics.median(result["streamload", 0]["speed"] / result[best]["speed"] for result in results)
+        line = f"{name}: {median(best, 'speed'):,.0f} images a second, {median(best, 'cpu') * 1e3:.2f} ms of CPU each"
+        print(line + (f", best with {best[1]} workers; streamload is {ratio:.2f} times as fast" if best[1] else ""))
+
+
+def memory(folder):
+    peaks = []
+    for repeats in (1, 10):
+        with start(folder, "streamload", repeats=repeats) as process:
+            peaks.append(ask(process)["peak"])
+    print(f"streamload's peak memory: {peaks[0]:.0f} MB, and {peaks[1]:.0f} MB with ten times the data")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
+    parser.add_argument("--pictures", type=Path, default=Path("/usr/share/backgrounds/mate/nature"))
+    parser.add_argument("--images", type=int, default=1152)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--serve", nargs=4, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.serve:
+        folder, name, workers, repeats = given.serve
+        serve(globals()[name](Path(folder), int(workers), *[int(repeats)] * (name == "streamload")))
+        sys.exit()
+    folder = given.data / f"photos-{given.images}"
+    build(folder, given.pictures, given.images)
+    compare(folder, given.images, given.rounds)
+    memory(folder)
