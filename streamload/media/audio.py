@@ -11,9 +11,6 @@ from streamload.data.columns import Array
 from streamload.media.decoder import Decoder, Encoded, require
 from streamload.media.recordings import Recording, open_recording
 
-_SLACK_SECONDS = 0.1
-"""How much longer than its samples a header may be, since some count the delay of a lossy encoder."""
-
 
 class Audio(Decoder):
     """Decodes wav, flac, mp3, ogg, opus or m4a, whatever the file's name, to float32 with a full scale of 1.
@@ -64,7 +61,7 @@ class Audio(Decoder):
                 if resampler is None and self.rate not in (None, rate):
                     resampler = soxr.ResampleStream(rate, self.rate, 1 if self.mono else block.shape[1])
                 parts.append(part if resampler is None else resampler.resample_chunk(part))
-        if recording.length is not None and stop is not None and start + count < stop - _SLACK_SECONDS * rate:
+        if recording.length is not None and stop is not None and start + count < stop - recording.slack:
             raise ValueError(f"it is truncated: its header has {recording.length / rate:g} seconds, but it ends sooner")
         if not count:
             raise ValueError(f"it has no samples from {start / rate:g} seconds on" if start else "it has no samples")

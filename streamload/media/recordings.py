@@ -23,6 +23,7 @@ _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MU
 _LARGEST_OGG_PAGE = 65307
 _LONGEST_VORBIS_PAGE = 255 * 2048
 """In samples. libsndfile's seek can miss inside the last page."""
+_LONGEST_ENCODER_DELAY = 8192
 _MP3_TAGS = 4096
 """The room for tags after the last frame of an mp3."""
 
@@ -33,6 +34,8 @@ class Recording(Protocol):
     rate: int
     length: int | None
     """What the header says, if it can be trusted."""
+    slack: int
+    """By how much `length` may be too long in a whole file, since some headers count a lossy encoder's delay."""
 
     def count(self) -> int:
         """Its length, without decoding. `blocks` cannot follow."""
@@ -118,7 +121,7 @@ class _Libsndfile:
     """A recording whose header has its exact length, and in which a seek finds the exact sample."""
 
     def __init__(self, sound: Any) -> None:
-        self._sound, self.rate = sound, int(sound.samplerate)
+        self._sound, self.rate, self.slack = sound, int(sound.samplerate), 0
         self.length: int | None = sound.frames
 
     def count(self) -> int:
@@ -153,7 +156,7 @@ class _FFmpeg:
         self._container, self._stream = container, container.streams.audio[0]
         stream = self._stream
         stream.codec_context.thread_count = 1
-        self.rate = int(stream.rate)
+        self.rate, self.slack = int(stream.rate), _LONGEST_ENCODER_DELAY
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
         # The durations of other containers may be guesses from the bit rate, as may that of an mp4 in fragments.
@@ -163,15 +166,22 @@ class _FFmpeg:
     def count(self) -> int:
         if self.length is not None:
             return self.length
-        ticks = sum(packet.duration or 0 for packet in self._container.demux(self._stream))
-        return int(round(ticks * self._stream.time_base * self.rate))
+        ticks = sum(packet.duration or 0 for packet in self._packets())
+        return round(float(ticks * self._stream.time_base * self.rate))
+
+    def _packets(self) -> Iterator[Any]:
+        packets: Iterator[Any] = self._container.demux(self._stream)
+        if self._container.format.name != "mp3":
+            return packets
+        # The tags of joined files come as packets, which the decoder would refuse.
+        return (packet for packet in packets if not bytes(packet).startswith((b"ID3", b"TAG", b"APETAGEX")))
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
         import av
 
         # This only changes the type of the samples, and joins frames so that few pass through Python.
         to_float, place = av.AudioResampler("fltp", frame_size=1 << 15), 0
-        for decoded in chain(self._container.decode(self._stream), [None]):
+        for decoded in chain(chain.from_iterable(packet.decode() for packet in self._packets()), [None]):
             if decoded is not None and decoded.sample_rate != self.rate:
                 raise ValueError(f"its sample rate changes from {self.rate} to {decoded.sample_rate}")
             for frame in to_float.resample(decoded):
