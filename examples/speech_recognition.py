@@ -1,4 +1,4 @@
-"""Speech recognition from a manifest of audio files, in batches of at most 40 seconds.
+"""Speech recognition from a manifest of audio files, in batches of at most 20 seconds.
 
 Give it a JSONL manifest with `audio_filepath` and `text`, and `offset` and `duration` for parts of long files. Without
 one it uses the telephone prompts of Debian's asterisk-core-sounds-en and asterisk-core-sounds-en-wav.
@@ -30,7 +30,7 @@ def batches(manifest):
     audio = sl.Audio(rate=16_000, offset="offset", duration="duration", root=manifest.parent)
     return sl.Loader(
         sl.read(manifest).map(spell).decode({"audio_filepath": audio}),
-        sampler=sl.BucketSampler(sl.duration("audio_filepath"), max_tokens=40.0),
+        sampler=sl.BucketSampler(sl.duration("audio_filepath"), max_tokens=20.0),
         collate={"audio_filepath": sl.Pad(lengths=True), "letters": sl.Pad(lengths=True)},
         shuffle=True,
     )
@@ -58,11 +58,11 @@ def train(loader):
 
 
 def list_prompts(manifest):
-    """Writes a manifest of the spoken prompts. The transcripts of tones are in brackets."""
+    """Writes a manifest of the short spoken prompts. The transcripts of tones are in brackets."""
     sounds = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
     transcripts = gzip.decompress(Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz").read_bytes())
     with manifest.open("w") as file:
-        for name, text in re.findall(r"^([\w/-]+): (\w.*)", transcripts.decode(), re.MULTILINE):
+        for name, text in re.findall(r"^([\w/-]+): (\w.{,40})$", transcripts.decode(), re.MULTILINE):
             if (path := sounds / f"{name}.wav").exists():
                 print(json.dumps({"audio_filepath": str(path), "text": text}), file=file)
     return manifest

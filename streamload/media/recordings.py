@@ -20,6 +20,7 @@ _UNKNOWN_LENGTH = 1 << 62
 _STREAMED_SIZE = 0x7F000000
 """Programs that write to a pipe cannot go back to the header, and leave a size near 2 GiB or 4 GiB in it."""
 _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_SHORT_RF64 = re.compile(r"frame count (\d+) does not match value from 'ds64' chunk of (\d+)")
 _LARGEST_OGG_PAGE = 65307
 _LONGEST_VORBIS_PAGE = 255 * 2048
 """In samples. libsndfile's seek can miss inside the last page."""
@@ -107,6 +108,8 @@ def _check_chunk(log: str) -> None:
     """libsndfile shortens a chunk of samples to what the file has, and says so only in its log."""
     if (found := _SHORT_CHUNK.search(log)) and int(found[2]) + 1 < int(found[1]) < _STREAMED_SIZE:
         raise ValueError(f"it is truncated: its header has {found[1]} bytes of samples, and the file has {found[2]}")
+    if (found := _SHORT_RF64.search(log)) and int(found[1]) < int(found[2]):
+        raise ValueError(f"it is truncated: its header has {found[2]} samples, and the file has {found[1]}")
 
 
 @cache

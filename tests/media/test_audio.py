@@ -17,6 +17,7 @@ SECONDS = 5
 LIBSNDFILE = {
     **{kind: ("WAV", kind, 8000, 1) for kind in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "ULAW")},
     "extensible": ("WAVEX", "PCM_24", 8000, 6),
+    "rf64": ("RF64", "PCM_16", 8000, 1),
     "flac": ("FLAC", "PCM_16", 22050, 2),
     "vorbis": ("OGG", "VORBIS", 16000, 2),
     "opus": ("OGG", "OPUS", 16000, 1),
