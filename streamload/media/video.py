@@ -120,6 +120,7 @@ class Video(Decoder):
         else:
             start = int(draw * max(1, count - (self.frames - 1) * self.stride))
             numbers = np.minimum(start + self.stride * np.arange(self.frames), count - 1)
+        self._check_bytes(len(numbers), self._crop.size or file.size)
         distinct, places = np.unique(numbers, return_inverse=True)
         return self._convert(file, file.numbered(distinct.tolist()), places, rng)
 
@@ -131,14 +132,19 @@ class Video(Decoder):
         self, file: VideoFile, frames: Iterator["VideoFrame"], places: Array, rng: np.random.Generator | None
     ) -> Array:
         """Converts each frame once. `places` says for each row of the result which of the frames it shows."""
+        rows: dict[int, list[int]] = {}
+        for row, number in enumerate(places.tolist()):
+            rows.setdefault(number, []).append(row)
         for number, frame in enumerate(frames):
             if number == 0:
                 # A stream may change its size midway. Later frames are scaled to that of the first.
                 height, width, turns = frame.height, frame.width, round(frame.rotation / 90) % 4
                 upright = (width, height) if turns % 2 else (height, width)
                 box = self._crop.box(*upright, rng)
-                clip = self._allocate(len(places), self._crop.size or upright)
-            row, *repeats = np.flatnonzero(places == number)
+                size = self._crop.size or upright
+                self._check_bytes(len(places), size)
+                clip = np.empty((len(places), 3, *size), np.uint8)
+            row, *repeats = rows[number]
             if self._crop.size is None and not turns and _is_plain(frame, height, width):
                 planes = file.reformatter.reformat(frame, format="gbrp", threads=1).planes
                 for channel, plane in zip((1, 2, 0), planes, strict=True):
@@ -150,13 +156,12 @@ class Video(Decoder):
                 clip[repeats] = clip[row]
         return clip
 
-    def _allocate(self, frames: int, size: tuple[int, int]) -> Array:
+    def _check_bytes(self, frames: int, size: tuple[int, int]) -> None:
         if (needed := frames * 3 * size[0] * size[1]) > self.max_bytes:
             raise ValueError(
                 f"its {frames} frames would take {needed} bytes, more than max_bytes={self.max_bytes}: "
                 "ask for fewer `frames` or a smaller `size`"
             )
-        return np.empty((frames, 3, *size), np.uint8)
 
 
 def _is_plain(frame: "VideoFrame", height: int, width: int) -> bool:

@@ -112,10 +112,15 @@ class VideoFile:
         return self._container.duration / 1e6 - (self._start * self._tick if self._format == "matroska" else 0)
 
     @property
+    def size(self) -> tuple[int, int]:
+        """The height and width in the header, before any rotation."""
+        return self._stream.codec_context.height, self._stream.codec_context.width
+
+    @property
     def held_bytes(self) -> int:
         """A guess at its memory: a few frames, the index, and the bytes last read."""
-        codec = self._stream.codec_context
-        return 8 * codec.width * codec.height + 40 * len(self._stream.index_entries) + min(self._encoded.size, 1 << 22)
+        height, width = self.size
+        return 8 * height * width + 40 * len(self._stream.index_entries) + min(self._encoded.size, 1 << 22)
 
     def count(self) -> int:
         """The number of frames, by the index or by the packets. The count in a header is often wrong."""
@@ -157,9 +162,9 @@ class VideoFile:
         else:
             self._rewind()
             wanted = set(numbers)
-            for number, frame in enumerate(self._container.decode(self._stream)):
+            for number, frame in enumerate(map(self._checked, self._container.decode(self._stream))):
                 if number in wanted:
-                    yield self._checked(frame)
+                    yield frame
                 if number == numbers[-1]:
                     return
             raise Miscounted("it has fewer frames than packets")
@@ -175,7 +180,7 @@ class VideoFile:
         runs: list[tuple[int, int, list[int]]] = []
         for number in numbers:
             first, last = shown[max(0, number - _REORDERED)], shown[min(number + _REORDERED, len(shown) - 1)]
-            while not index[first].is_keyframe:
+            while not (runs and first <= runs[-1][1]) and not index[first].is_keyframe:
                 first -= 1
             if runs and first <= runs[-1][1]:
                 runs[-1][2].append(number)
@@ -212,7 +217,7 @@ class VideoFile:
             near = [frame for frame in (before, after) if frame is not None and abs(_stamp(frame) - target) <= reach]
             if not near:
                 raise Miscounted(f"it has no frame at {(target - self._start) * self._tick:.4f} seconds")
-            yield self._checked(min(near, key=lambda frame: abs(_stamp(frame) - target)))
+            yield min(near, key=lambda frame: abs(_stamp(frame) - target))
 
     def _keyframe_before(self, tick: float) -> float:
         if self._keyframes:
@@ -255,7 +260,7 @@ class VideoFile:
             if can_skip and stamp is not None:
                 wanted = bisect_left(targets, stamp - reach) < bisect_right(targets, stamp + reach)
                 codec.skip_frame = "DEFAULT" if wanted else "NONREF"
-            yield from codec.decode(packet)
+            yield from map(self._checked, codec.decode(packet))
 
     def _seek(self, tick: int) -> None:
         import av
@@ -275,6 +280,7 @@ class VideoFile:
         self._at_start = False
 
     def _checked(self, frame: "VideoFrame") -> "VideoFrame":
+        """Frames that are not kept are checked too, because later ones are predicted from them."""
         self._check_pixels(frame.width, frame.height)
         if frame.is_corrupt:
             raise ValueError("it is damaged: a frame decodes only in part")

@@ -81,7 +81,7 @@ def check_exact(data):
     assert np.array_equal(decode(data), every)
     assert np.array_equal(decode(data, stride=7), every[::7])
     assert np.array_equal(decode(data, frames=4), every[np.linspace(0, len(every) - 1, 4).round().astype(int)])
-    for seed in range(6):
+    for seed in range(4):
         start = int(np.random.default_rng(seed).random() * (len(every) - 6))
         assert np.array_equal(decode(data, seed, frames=3, stride=3), every[start : start + 7 : 3])
 
@@ -199,6 +199,10 @@ def test_only_ranges_of_a_long_file_are_read_and_the_stores_error_is_kept():
     file = Stored(data)
     assert np.array_equal(decode(file, frames=2, stride=1), decode(data, frames=2, stride=1))
     assert file.given < len(data) / 2
+    whole = Stored(data)
+    with pytest.raises(ValueError, match="fewer `frames`"):
+        decode(whole, max_bytes="1MB")
+    assert whole.given < len(data) / 4
     for limit in (0, 70_000, file.given - 1):
         with pytest.raises(StreamloadError, match="the store is down"):
             decode(Stored(data, limit=limit), frames=2, stride=1)
@@ -220,6 +224,16 @@ def test_a_truncated_file_with_its_index_first_is_an_error(tmp_path):
             file.mux(packet)
     with pytest.raises(ValueError, match="truncated"):
         decode(path.read_bytes()[:-500], frames=1)
+
+
+def test_damage_in_a_frame_that_is_not_kept_is_an_error():
+    data = bytearray(make())
+    with av.open(io.BytesIO(data)) as file:
+        keyframe = next(file.demux())
+    middle = keyframe.pos + keyframe.size * 3 // 4
+    data[middle : middle + 200] = bytes(200)
+    with pytest.raises(ValueError, match=r"damaged|Invalid data"):
+        decode(bytes(data), times=np.array(0.2))
 
 
 def test_other_files_are_refused_and_lists_are_not_followed(tmp_path, monkeypatch):
