@@ -231,7 +231,7 @@ def test_damage_in_a_frame_that_is_not_kept_is_an_error():
     with av.open(io.BytesIO(data)) as file:
         keyframe = next(file.demux())
     middle = keyframe.pos + keyframe.size * 3 // 4
-    data[middle : middle + 200] = bytes(200)
+    data[middle : middle + 200] = b"\xff" * 200
     with pytest.raises(ValueError, match=r"damaged|Invalid data"):
         decode(bytes(data), times=np.array(0.2))
 
