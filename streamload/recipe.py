@@ -40,12 +40,16 @@ class Recipe:
         return replace(self, branches=tuple(branches))
 
     def without_last_maps(self) -> tuple[Self, tuple[Transform, ...]]:
-        """The data set before those last transforms of all its sources that keep each row, and those transforms."""
+        """The data set before those last transforms of all its sources that map single rows, and those transforms."""
         data, later = self, list[Transform]()
         while len(lasts := [branch.transforms[-1] for branch in data.branches if branch.transforms]) == len(
             data.branches
         ):
-            if not lasts[0].keeps_rows or isinstance(lasts[0], Weigh) or any(each != lasts[0] for each in lasts):
+            if (
+                not lasts[0].keeps_rows
+                or isinstance(lasts[0], Weigh | Windows)
+                or any(each != lasts[0] for each in lasts)
+            ):
                 break
             later.insert(0, lasts[0])
             data = replace(

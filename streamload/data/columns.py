@@ -105,6 +105,8 @@ class Ragged:
     plain: bool = False
     fixed: bool = False
     """Every row has the same length by construction."""
+    windows: bool = False
+    """The rows are whole windows, so they have one length too. Unless they are `fixed`, they are still padded."""
 
     @classmethod
     def from_offsets(cls, values: Array, offsets: Array, *, plain: bool = False) -> Self:
@@ -156,11 +158,23 @@ class Ragged:
 
     def take(self, rows: Indices) -> Self:
         spans = self.chunk[rows], self.starts[rows], self.lengths[rows]
-        return type(self)(self.chunks, *spans, self.stride, self.plain, self.fixed)
+        return type(self)(self.chunks, *spans, self.stride, self.plain, self.fixed, self.windows)
 
     def with_chunks(self, chunks: list[Array]) -> Self:
         """The same spans of other arrays."""
-        return type(self)(chunks, self.chunk, self.starts, self.lengths, self.stride, self.plain, self.fixed)
+        spans = self.chunk, self.starts, self.lengths
+        return type(self)(chunks, *spans, self.stride, self.plain, self.fixed, self.windows)
+
+    def stacked(self) -> Array:
+        """A new array of the rows. There must be some, and all of one length."""
+        if self.spanned_bytes >= LONG_ROW * len(self):
+            return np.stack(self.views())
+        steps = np.arange(self.lengths[0]) * self.stride
+        stack = np.empty((len(self), len(steps), *self.element_shape), self.dtype)
+        order = np.argsort(self.chunk, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(self.chunk[order])) + 1):
+            stack[rows] = self.chunks[self.chunk[rows[0]]][self.starts[rows, None] + steps]
+        return stack
 
     def views(self) -> list[Array]:
         """Each row as a view of the shared arrays."""
@@ -232,7 +246,8 @@ def compact(column: Column) -> Column:
     """The same rows, holding no memory but their own."""
     if not isinstance(column, Ragged) or not len(column):
         return column
-    return replace(Ragged.from_arrays([view.copy() for view in column.views()]), plain=column.plain, fixed=column.fixed)
+    own = Ragged.from_arrays([view.copy() for view in column.views()])
+    return replace(own, plain=column.plain, fixed=column.fixed, windows=column.windows)
 
 
 def concatenate(columns: Sequence[Column]) -> Column:
@@ -255,6 +270,8 @@ def concatenate(columns: Sequence[Column]) -> Column:
 
 
 def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
+    fixed, windows = all(column.fixed for column in columns), all(column.windows for column in columns)
+    plain = columns[0].plain
     if len({column.stride for column in columns}) > 1:
         columns = [column if column.stride == 1 else Ragged.from_arrays(column.views()) for column in columns]
     chunks = [chunk for column in columns for chunk in column.chunks]
@@ -267,5 +284,5 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
     if len(chunks) > _MANY_CHUNKS and sum(column.spanned_bytes for column in columns) < LONG_ROW * len(lengths):
         starts += np.cumsum([0, *map(len, chunks)])[chunk]
         chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
-    fixed = all(column.fixed for column in columns) and bool((lengths == lengths[:1]).all())
-    return Ragged(chunks, chunk, starts, lengths, columns[0].stride, columns[0].plain, fixed)
+    even = (fixed or windows) and bool((lengths == lengths[:1]).all())
+    return Ragged(chunks, chunk, starts, lengths, columns[0].stride, plain, fixed and even, windows and even)

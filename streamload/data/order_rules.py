@@ -94,6 +94,8 @@ class OrderRules:
     """Parquet's UUIDs and intervals are not bytes, and an index that pandas stored as a range is a field."""
     most_scanned_bytes: int
     """Up to this size, a source's CSV files are scanned for the starts of rows, to be shuffled in stretches."""
+    stacks_windows_for_maps: bool
+    """A batched map gets windows of one shape as an array, and not as a list."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
         """The decoded bytes that a block aims for."""
@@ -145,6 +147,7 @@ VERSIONS = {
         adds_partitions=False,
         follows_parquet_writers=False,
         most_scanned_bytes=0,
+        stacks_windows_for_maps=False,
     ),
 }
 VERSIONS[2] = replace(
@@ -165,6 +168,7 @@ VERSIONS[2] = replace(
     adds_partitions=True,
     follows_parquet_writers=True,
     most_scanned_bytes=1_000_000_000,
+    stacks_windows_for_maps=True,
 )
 
 

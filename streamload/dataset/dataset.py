@@ -1,7 +1,7 @@
 """`Dataset`, whose methods add transforms to a recipe."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -24,6 +24,7 @@ from streamload.storage.store import Store
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
+from streamload.transforms.offsets import OffsetWindows, checked_offsets
 from streamload.transforms.split import Split
 from streamload.transforms.windows import checked_windows
 from streamload.writing.folder import has_shards
@@ -202,23 +203,49 @@ class Dataset(Recipe):
 
     def windows(
         self,
-        size: int,
+        size: int | Mapping[Key, Iterable[int]],
         *,
         stride: int = 1,
         dilation: int = 1,
         along: Key | Sequence[Key] | None = None,
         by: By | None = None,
         partial: bool = False,
+        pad: Literal["edge"] = "edge",
     ) -> "Dataset":
         """Makes each window a sample: `size` steps, `dilation` apart, starting every `stride` steps.
 
         Args:
+            size: Or a dict from fields to offsets, as `{"state": [-1, 0], "action": range(16)}`, for one sample for
+                each row. Those fields gain a leading axis with the rows at their offsets, and others are the row's own.
             along: Cut inside these fields of each sample, and repeat the others. Without it, windows run over
                 consecutive stored rows, never across a shard, and every field gains a leading axis.
-            by: Without `along`: a sequence ends where this changes, and strides restart.
+            by: Without `along`: a sequence ends where this changes, and strides restart. With offsets on a
+                LeRobot folder, it is the episode by default.
             partial: Keep one shorter window for a sequence's uncovered end.
+            pad: With offsets: past a sequence's end its edge row repeats, and `<field>_is_pad` marks that.
         """
-        return self.then(checked_windows(size, stride, dilation, along, by, partial))
+        if not isinstance(size, Mapping):
+            arguments.choice("pad", pad, "edge")
+            return self.then(checked_windows(size, stride, dilation, along, by, partial))
+        if (stride, dilation, along, partial) != (1, 1, None, False):
+            raise ValueError("windows with offsets take only by= and pad=")
+        windows = checked_offsets(size, by, pad)
+        return replace(self, branches=tuple(_with_offsets(branch, windows) for branch in self.branches))
+
+
+def _with_offsets(branch: Branch, windows: OffsetWindows) -> Branch:
+    """A branch with these windows, which on a robot's steps stay inside episodes."""
+    source = branch.source
+    if isinstance(source, ShardSource) and source.robots:
+        if any(isinstance(each, Split) and each.by is None for each in branch.transforms):
+            raise ValueError(
+                "this split takes single steps out of the episodes, so windows would have holes; "
+                "give it by='episode_index', or split after windows"
+            )
+        if windows.by is None:
+            starts = tuple((shard.lerobot and shard.lerobot.starts_in(shard.entry)) or () for shard in source.shards)
+            windows = replace(windows, episode_starts=starts)
+    return replace(branch, transforms=appended(branch.transforms, windows))
 
 
 def _selected(branch: Branch, select: Select) -> Branch:

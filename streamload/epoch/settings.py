@@ -25,6 +25,7 @@ def _drawing_ahead(config: Config, rules: OrderRules) -> BalancedSampler | None:
     if not (rules.balances_whole and isinstance(sampler, BalancedSampler) and sampler.can_draw_ahead()):
         return None
     plain = isinstance(branch.source, SequenceSource) and branch.source.order is None and not branch.source.subsets
+    plain = plain and not any(isinstance(each, Windows) for each in branch.transforms)
     return sampler if plain and all(each.keeps_rows or each.late for each in branch.transforms) else None
 
 
@@ -54,6 +55,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
     )
     transforms = [each for each in early if not isinstance(each, Weigh | Select | Rename)]
     maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
+    keeps_rows = all(each.keeps_rows for each in transforms)
     slices, slices_as_rows = None, False
     if transforms and isinstance(first := transforms[0], Windows) and first.along:
         slices = first.stride, max(0, first.span - first.stride)
@@ -81,7 +83,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         parallel_items=config.workers_given and config.workers > 1,
         most_lanes=max(4, rules.strata // sources),
         transformed=bool(transforms),
-        keeps_rows=all(each.keeps_rows for each in transforms),
+        keeps_rows=keeps_rows,
+        lag=sum(each.lag for each in transforms if isinstance(each, Windows)) if keeps_rows else 0,
         with_replacement=needs.replacement,
         seeds_repeats=rules.seeds_repeats and random,
         needs_row_numbers=random or needs.measures is None,

@@ -1,4 +1,4 @@
-"""The fields that a shard's rows get: its stored columns, members of those, and its partition."""
+"""The fields that a shard's rows get: its stored columns, members of those, its partition, and a robot's cameras."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -22,6 +22,8 @@ _ROWS_LOOKED_AT, _DEEPEST_LISTED = 16, 3
 def open_reader(shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> FormatReader:
     """Opens a shard for the stored columns from which `selected` makes those that were asked for."""
     partition = dict(shard.partition)
+    if shard.lerobot and options.columns:
+        options = replace(options, columns=shard.lerobot.stored_for(options.columns))
     if not any("." in name or name in partition for name in options.columns or ()):
         return shard.reader(shard, file, sidecars, options)
     wanted = options.columns or ()
@@ -81,6 +83,8 @@ def _outer_names(name: str) -> list[str]:
 def selected(shard: Shard, rows: Rows, options: ReadOptions) -> dict[str, Column]:
     """The columns of decoded rows as they were asked for. One that none of the rows has is left out."""
     partition, count = dict(shard.partition), len(rows.numbers)
+    if shard.lerobot:
+        rows = replace(rows, columns={**rows.columns, **shard.lerobot.fields(rows.columns, shard.entry.name)})
     # An epoch that began before partitions were read ends without them. They would move the borders of its pools.
     added = partition if options.rules.adds_partitions else {}
     columns = {}

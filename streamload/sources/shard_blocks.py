@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -100,14 +101,15 @@ class ShardBlocks:
     def _decode(
         self, context: PassContext, loop: asyncio.AbstractEventLoop, lap: int, shard: int, read: Callable[[], Rows]
     ) -> LoadedBlock:
+        stored, options = self._catalog.shards[shard], self._catalog.options
         try:
             with context.counters.timed("decode"):
                 rows = read()
+            form = rows.form if isinstance(rows, FormedRows) else dict
+            found = selected(stored, rows, options) if form is dict else rows.columns
         except self._catalog.skippable as error:
             return _no_rows(str(error))
         count = len(rows.numbers)
-        options, form = self._catalog.options, rows.form if isinstance(rows, FormedRows) else dict
-        found = selected(self._catalog.shards[shard], rows, options) if form is dict else rows.columns
         if count:
             self._catalog.check_columns(context, loop, found)
         columns: dict[Key, Column] = {
@@ -115,7 +117,10 @@ class ShardBlocks:
         }
         origin = origins(self._settings.index, shard, rows.numbers, lap)
         block = Block(origin, columns, form=form, nested=form is not dict)
-        return LoadedBlock(block, rows.skipped, block_fingerprint(block))
+        # A camera's values depend on where its videos lie, and data may move between a save and its restore.
+        cameras = stored.lerobot.cameras if stored.lerobot else {}
+        lasting = replace(block, columns={k: v for k, v in columns.items() if k not in cameras}) if cameras else block
+        return LoadedBlock(block, rows.skipped, block_fingerprint(lasting))
 
 
 class _Cutter:

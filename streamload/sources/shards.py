@@ -11,6 +11,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array
+from streamload.formats.lerobot import Robot
 from streamload.formats.reader import ReadOptions, Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.catalog import Catalog, ShardIndex
@@ -20,6 +21,7 @@ from streamload.sources.order import PartOrder, stratified_order
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.sized import SizedReader
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
+from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
 _MOST_OPENED_FOR_LEN = 2048
@@ -44,6 +46,14 @@ class ShardSource(Source):
 
     def reader(self, settings: ReadSettings) -> "ShardReader":
         return ShardReader(self, settings)
+
+    @cached_property
+    def robots(self) -> list[Robot]:
+        """The LeRobot folders among its shards."""
+        return list(dict.fromkeys(shard.lerobot for shard in self.shards if shard.lerobot))
+
+    def locate_media(self, value: Array) -> tuple[Entry, Array | None] | None:
+        return next(filter(None, (robot.locate(value) for robot in self.robots)), None)
 
     def identity(self) -> dict[str, Any]:
         entries = [shard.entry for shard in self.shards]

@@ -96,6 +96,8 @@ class LoadedBlock:
     filtered: int = 0
     mix_costs: Indices | None = None
     """What each row counts for in the shares of a mix."""
+    stored_rows: int | None = None
+    """How many rows it had before windows over rows."""
     uncast_bytes: int | None = None
     """Set when it is typed and cast: its size before that, so that pools do not depend on the batches' dtype."""
 
@@ -156,6 +158,8 @@ class ReadSettings:
     """A map, a filter or windows come before the sampler."""
     keeps_rows: bool
     """Those give exactly one row for each stored one."""
+    lag: int
+    """If so, a row's sample comes this many rows after it, for windows that look ahead, or at the end of its shard."""
     row_windows: bool
     """Windows run over consecutive rows, so these must stay in their stored order."""
     with_replacement: bool

@@ -81,7 +81,8 @@ class TransformChain:
                 # Only values that were just decoded belong to one sample alone, and serve one call alone.
                 shared = bool(number) or each.late or not reader.traits.decodes
                 seed = settings.seed, number
-                mapper = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
+                rows, stacks = settings.block_rows, settings.rules.stacks_windows_for_maps
+                mapper = Mapper(each, seed, describe, rows, by_rank=by_rank, shared=shared, stacks_windows=stacks)
                 if each.late:
                     self.late_mappers.append(mapper)
                 else:
@@ -207,6 +208,7 @@ class TransformChain:
                     task.window_carries[number] = carry
                 consecutive = self.reader.traits.consecutive and all(each.keeps_rows for each in transforms[:number])
                 over_rows = partial(transform.over_rows, final=task.ends_shard, consecutive=consecutive)
+                loaded.stored_rows = len(block) if loaded.stored_rows is None else loaded.stored_rows
                 loaded.block, carry = await self._run_windows(context, over_rows, block, carry)
                 after[number].set_result(carry)
         return partial(_loaded, load)
@@ -237,13 +239,21 @@ class TransformChain:
         source = self.reader.settings.index
         rows = SourceRows(loaded.block, source, address, counting(0, count), row_bytes, costs, loaded.fingerprint)
         if task.own_span:
-            rows = rows.take(np.arange(*(rows_before(at, task.start, task.stop, count) for at in task.own_span)))
+            rows = rows.take(np.arange(*(self._rows_before(at, task, loaded) for at in task.own_span)))
         if counted:
             context.counters.add("bytes", round(row_bytes * len(rows)))
             if not task.own_span or task.own_span[0] == task.start:  # Of the ranks that share a block, one reports.
                 context.counters.skip(loaded.skipped)
                 context.counters.add("filtered", loaded.filtered)
         return rows
+
+    def _rows_before(self, at: int, task: BlockTask, loaded: LoadedBlock) -> int:
+        """How many of a transformed block's rows lie before a coordinate, as `remaining_rows` counts them."""
+        count, stored, lag = len(loaded.block), loaded.stored_rows, self.reader.settings.lag
+        if not lag or stored is None or at == task.stop:
+            return rows_before(at, task.start, task.stop, count)
+        later = stored - rows_before(at, task.start, task.stop, stored) + (lag if task.ends_shard else 0)
+        return max(0, count - later)
 
     def _link(self, context: PassContext, task: BlockTask) -> tuple[_Carries | None, _Carries]:
         """What windows carry into a block, or None if the one before it was not just read, and what they carry out."""

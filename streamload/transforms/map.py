@@ -13,7 +13,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import call_each
 from streamload.data.block import PART, Block, Describe, Key
-from streamload.data.columns import MISSING, Column, Fixed, Objects
+from streamload.data.columns import MISSING, Column, Fixed, Objects, Ragged
 from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
@@ -63,12 +63,21 @@ class Mapper:
 
     A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
     of each row's seed. With `shared`, others may hold the samples' lists and dicts, so the function gets copies.
+    `stacks_windows` is the order rule `stacks_windows_for_maps`.
     """
 
     def __init__(
-        self, transform: Map, seed: Sequence[int], describe: Describe, unsplit_rows: int, *, by_rank: bool, shared: bool
+        self,
+        transform: Map,
+        seed: Sequence[int],
+        describe: Describe,
+        unsplit_rows: int,
+        *,
+        by_rank: bool,
+        shared: bool,
+        stacks_windows: bool,
     ) -> None:
-        self._by_rank, self._shared = by_rank, shared
+        self._by_rank, self._shared, self._stacks_windows = by_rank, shared, stacks_windows
         self.transform, self._seed, self._describe, self._unsplit_rows = transform, seed, describe, unsplit_rows
         self._call_each = partial(call_each, transform.function, transform.skip)
         self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
@@ -113,7 +122,9 @@ class Mapper:
         block = block.with_own_values() if self._shared else block
         if self.transform.batched:
             columns = block.by_field(self._describe).columns or {}
-            inputs: list[Any] = [{key: _column_argument(column) for key, column in columns.items()}]
+            inputs: list[Any] = [
+                {key: _column_argument(column, self._stacks_windows) for key, column in columns.items()}
+            ]
         else:
             inputs = block.to_samples()
         if not self.transform.random:
@@ -181,6 +192,11 @@ class Mapper:
         if not isinstance(result, Mapping) or not result or not all(hasattr(v, "__len__") for v in result.values()):
             raise FieldError(f"{self._where(block, 0)} must return a dict of columns, not {result!r:.80}")
         columns: dict[Key, Column] = {key: _result_column(values, block.nested) for key, values in result.items()}
+        for key, old in (block.columns or {}).items():  # Windows that come back as an array are still windows.
+            new = columns.get(key)
+            stacked = self._stacks_windows and not isinstance(result.get(key), list | tuple)
+            if stacked and isinstance(new, Ragged) and isinstance(old, Ragged) and old.windows:
+                columns[key] = replace(new, fixed=old.fixed, windows=True)
         counts = {key: len(column) for key, column in columns.items()}
         if len(set(counts.values())) > 1:
             raise FieldError(f"{self._where(block, 0)} returned columns of different lengths: {counts}")
@@ -196,12 +212,14 @@ class Mapper:
             self._processes.close()
 
 
-def _column_argument(column: Column) -> Any:
+def _column_argument(column: Column, stacks_windows: bool) -> Any:
     """A column as a batched function gets it: an array where it has one shape, and else a list."""
     if isinstance(column, Objects) and column.values and np.isscalar(column.values[0]):
         column = infer(column)
     if isinstance(column, Fixed):
         return column.values.copy()
+    if stacks_windows and isinstance(column, Ragged) and column.windows:
+        return column.stacked()
     return [None if value is MISSING else value for value in column.tolist()]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data import measure
 from streamload.data.block import PART, ROW, Block, Describe, Key, join
-from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, compact, ranges
+from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
 
@@ -42,6 +42,11 @@ class Windows:
     def span(self) -> int:
         """How many elements lie between a window's first and last, both included."""
         return (self.size - 1) * self.dilation + 1
+
+    @property
+    def lag(self) -> int:
+        """Where each row gives one sample: by how many rows the samples come after their rows."""
+        return 0
 
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
@@ -82,7 +87,8 @@ class Windows:
     def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:
         if isinstance(column, Ragged):
             starts, stride = column.starts[rows] + starts * column.stride, column.stride * self.dilation
-            return replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, stride=stride, fixed=False)
+            cut = replace(column, chunk=column.chunk[rows], starts=starts, lengths=sizes, stride=stride)
+            return replace(cut, fixed=False, windows=not self.partial)
         spans = zip(rows.tolist(), starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
         values = column.tolist()
         return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
@@ -123,21 +129,27 @@ class Windows:
 
     def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
         """A column in which each row is a window of this column's rows."""
-        elements = infer(column)
-        if isinstance(elements, Ragged) and (elements.lengths == elements.lengths[0]).all():
-            dense = compact(elements)
-            assert isinstance(dense, Ragged)
-            values = np.concatenate(dense.chunks).reshape(len(elements), elements.lengths[0], *elements.element_shape)
-            elements = Fixed(values, elements.plain)
+        elements = as_elements(column)
         if isinstance(elements, Fixed):
-            chunks = [np.ascontiguousarray(elements.values)]
-            return Ragged(chunks, np.zeros_like(starts), starts, sizes, self.dilation, elements.plain)
+            chunks, chunk = [np.ascontiguousarray(elements.values)], np.zeros_like(starts)
+            return Ragged(chunks, chunk, starts, sizes, self.dilation, elements.plain, windows=not self.partial)
         items = [None if value is MISSING else value for value in elements.tolist()]
-        spans = zip(starts.tolist(), (sizes * self.dilation).tolist(), strict=True)
-        windows = [items[start : start + size : self.dilation] for start, size in spans]
-        if isinstance(elements, Objects) and elements.nested:
-            return Objects([_by_member(window) for window in windows], nested=True)
-        return Objects(windows)
+        return listed_windows(items, starts, sizes, self.dilation, isinstance(elements, Objects) and elements.nested)
+
+
+def as_elements(column: Column) -> Column:
+    """A column whose rows are to be the elements of windows. It is `Fixed` if they are numbers of one shape."""
+    elements = infer(column)
+    if isinstance(elements, Ragged) and (elements.lengths == elements.lengths[0]).all():
+        return Fixed(elements.stacked(), elements.plain)
+    return elements
+
+
+def listed_windows(items: list[Any], starts: Indices, sizes: Indices, step: int, nested: bool) -> Objects:
+    """Windows of values that no array can hold."""
+    spans = zip(starts.tolist(), (sizes * step).tolist(), strict=True)
+    windows = [items[start : start + size : step] for start, size in spans]
+    return Objects(list(map(_by_member, windows)) if nested else windows, nested)
 
 
 def _by_member(elements: list[Any]) -> Any:

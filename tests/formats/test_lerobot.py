@@ -1,0 +1,115 @@
+"""LeRobot v3 folders, in the layout that the `lerobot` package writes."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+
+import streamload as sl
+from tests.support import batches
+
+av = pytest.importorskip("av")
+CAMERA, FPS = "observation.images.top", 30
+# Each episode's length, file of steps and video file.
+EPISODES = [(9, 0, 0), (2, 0, 0), (7, 0, 1), (12, 1, 1)]
+STARTS = [0, 9, 11, 18]
+HISTORIES = [
+    [max(start, i - 1), i] for start, (n, *_) in zip(STARTS, EPISODES, strict=True) for i in range(start, start + n)
+]
+
+
+def place(root, path):
+    (root / path).parent.mkdir(parents=True, exist_ok=True)
+    return root / path
+
+
+def record(root, brighter=0):
+    """A frame's brightness is eight times its step's index."""
+    steps, frames, episodes = {}, {}, []
+    for episode, (length, data, video) in enumerate(EPISODES):
+        files = {"data/chunk_index": 0, "data/file_index": data}
+        own = {"chunk_index": 0, "file_index": video, "from_timestamp": len(frames.setdefault(video, [])) / FPS}
+        episodes.append({"episode_index": episode, "length": length, **files})
+        episodes[-1] |= {f"videos/{CAMERA}/{name}": value for name, value in own.items()}
+        for step, index in enumerate(range(STARTS[episode], STARTS[episode] + length)):
+            row = {"index": index + brighter, "episode_index": episode, "timestamp": np.float32(step / FPS)}
+            steps.setdefault(data, []).append({**row, "task_index": episode % 2})
+            frames[video].append(np.full((16, 16, 3), 8 * row["index"], np.uint8))
+    for number in (0, 1):
+        name = f"chunk-000/file-00{number}"
+        parquet.write_table(pa.Table.from_pylist(steps[number]), place(root, f"data/{name}.parquet"), row_group_size=5)
+        table = pa.Table.from_pylist(episodes[2 * number : 2 * number + 2])
+        parquet.write_table(table, place(root, f"meta/episodes/{name}.parquet"))
+        with av.open(place(root, f"videos/{CAMERA}/{name}.mp4"), "w") as file:
+            stream = file.add_stream("libx264", FPS, {"g": "2", "crf": "1"}, width=16, height=16)
+            for frame in [*map(av.VideoFrame.from_ndarray, frames[number]), None]:
+                file.mux(stream.encode(frame))
+    tasks = pa.table({"task_index": [0, 1], "__index_level_0__": ["push", "pull"]})
+    parquet.write_table(tasks, root / "meta/tasks.parquet")
+    file = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+    info = {"codebase_version": "v3.0", "fps": FPS, "total_episodes": 4, "chunks_size": 1000}
+    info |= {"data_path": f"data/{file}.parquet", "video_path": f"videos/{{video_key}}/{file}.mp4"}
+    info["features"] = {CAMERA: {"dtype": "video"}, "task_index": {"dtype": "int64"}}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return root
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("robot"))
+
+
+def shown(data, camera=CAMERA):
+    """The index of the step that each frame shows."""
+    loader = sl.Loader(data.decode({camera: sl.Video()}), batch_size=8, dtype=torch.float16)
+    return torch.cat([batch[camera].float().mean((-3, -2, -1)) for batch in loader]).div(8).round().tolist()
+
+
+def test_steps_have_their_tasks_and_frames(root):
+    assert [row["task"] for row in sl.read(root, columns=["task"])] == ["push"] * 9 + ["pull"] * 2 + ["push"] * 7 + [
+        "pull"
+    ] * 12
+    assert shown(sl.read(root)) == list(range(30))
+
+
+def test_windows_stay_in_their_episodes_whatever_becomes_of_the_fields(root):
+    data = sl.read(root)
+    for each in (data, data.select(CAMERA), data.map(lambda row: {CAMERA: row[CAMERA]})):
+        assert shown(each.windows({CAMERA: [-1, 0]})) == HISTORIES
+    renamed = data.rename({CAMERA: "top", "episode_index": "e"})
+    assert shown(renamed.take(20).windows({"top": [-1, 0]}), "top") == HISTORIES[:20]
+    sides = [shown(side.windows({CAMERA: [-1, 0]})) for side in data.split(0.5, by="episode_index", seed=1)]
+    assert sorted(sides[0] + sides[1]) == sorted(HISTORIES)
+    with pytest.raises(ValueError, match="holes"):
+        data.split(0.5)[0].windows({CAMERA: [-1, 0]})
+
+
+def test_each_folder_keeps_its_own_videos(root, tmp_path):
+    other = record(tmp_path, brighter=1)
+    for data in (sl.read([root, other]), sl.mix([sl.read(root), sl.read(other)], weights=[1, 1], stop="all")):
+        assert shown(data) == [row["index"] for row in data]
+
+
+def test_a_state_restores_after_the_folder_has_moved(root, tmp_path):
+    def loader(folder):
+        data = sl.read(folder).windows({CAMERA: [-1, 0], "index": range(4)}).decode({CAMERA: sl.Video()})
+        return sl.Loader(data, batch_size=4, shuffle=True)
+
+    first, second = loader(root), loader(shutil.copytree(root, tmp_path / "moved"))
+    begun = batches(first, 3)
+    second.load_state_dict(first.state_dict())
+    assert begun + batches(second) == batches(loader(root))
+
+
+def test_missing_metadata_is_named(root, tmp_path):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    (copy / "meta/episodes/chunk-000/file-001.parquet").unlink()
+    with pytest.raises(sl.StreamloadError, match="episode 2, which meta/episodes does not list"):
+        list(sl.read(copy))
+    (copy / "meta/episodes/chunk-000/file-000.parquet").write_bytes(b"PAR1")
+    with pytest.raises(sl.StreamloadError, match=r"file-000\.parquet is damaged"):
+        sl.read(copy)
