@@ -138,7 +138,7 @@ def build(folder):
         "stream windows": lambda: windows(stored("jsonl.zst"), stride=3, by="episode", partial=True),
         "dataset windows": lambda: windows(Items(), stride=2, by="episode"),
         "iterable windows": lambda: windows(Restarting(), stride=3, by="episode", partial=True),
-        "offset windows": of(lambda: stored().windows({"id": [-2, 0, 2], "group": range(20)}, by="episode")),
+        "offset windows": of(lambda: stored().windows({"id": [-2, 0, 2], "group": range(4)}, by="episode")),
         "split": by(bucket, lambda: stored("jsonl").split(0.2)[0].select("id", "tokens")),
         "split by": of(lambda: stored().split(0.4, by="id")[1].rename({"group": "kind"})),
         "split dataset": of(lambda: sl.wrap(Items()).split(0.2)[0].take(150)),
