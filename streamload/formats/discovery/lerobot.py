@@ -9,6 +9,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from streamload.data.columns import Indices
 from streamload.errors import DeniedError, NotFoundError, StreamloadError
 from streamload.formats.discovery.roots import Files, is_hidden
 from streamload.formats.lerobot import EPISODE, INFO, TASK, TASK_NUMBER, Robot, camera_starts
@@ -80,7 +81,8 @@ def _robot(info: dict[str, Any], files: Files, store: Store) -> Robot:
     if not tables:
         raise NotFoundError(f"{name} has no meta/episodes beside it. Was the data set finalized, and copied whole?")
     episodes = pa.concat_tables([_table(each, store) for each in tables], promote_options="permissive").sort_by(EPISODE)
-    cameras, videos = {}, {}
+    cameras: dict[str, Indices] = {}
+    videos: dict[int, Entry] = {}
     for camera in (key for key, feature in features.items() if feature["dtype"] == "video"):
         seconds = episodes[f"videos/{camera}/from_timestamp"].to_numpy()
         cameras[camera], own = camera_starts(_files(episodes, f"videos/{camera}"), seconds, partial(video, camera))
