@@ -69,6 +69,6 @@ def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
         return pixels
     # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first axis
     # too, which numpy would leave at 0.
-    dense = torch.from_numpy(np.require(pixels, requirements="CW")).unsqueeze(0).permute(0, 3, 1, 2)
+    dense = torch.from_numpy(np.require(pixels, requirements=("C", "W"))).unsqueeze(0).permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(dense, size, mode="bilinear", antialias=True)
-    return scaled.numpy()[0].transpose(1, 2, 0)
+    return np.transpose(scaled.numpy()[0], (1, 2, 0))

@@ -84,7 +84,7 @@ class Image(Decoder):
         pixels = (_nearest if self._mode == "P" else resize)(pixels, self._crop.size)
         if self._flip and rng is not None and rng.random() < 0.5:
             pixels = pixels[:, ::-1]
-        return np.require(pixels.transpose(2, 0, 1), requirements="CW")
+        return np.require(pixels.transpose(2, 0, 1), requirements=("C", "W"))
 
     def _check_pixels(self, height: int, width: int) -> None:
         if height * width > self._max_pixels:
