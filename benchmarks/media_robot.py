@@ -1,7 +1,7 @@
 """Shuffled robot steps with a history of 2 and an action chunk of 16, against LeRobotDataset in a DataLoader.
 
-LeRobot writes the corpora, which are simulated. Each contender runs in a process of its own, and is timed from the
-start of a pass, after one that warms it up. Ours gives frames as bytes, and LeRobot's as floats. Linux only.
+LeRobot writes the corpora, which are simulated. Each contender runs in a process of its own, and is timed over a
+whole pass, after a short one that warms it up. Ours gives frames as bytes, and LeRobot's as floats. Linux only.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,9 @@ import numpy as np
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", SVT_LOG="1")
 warnings.simplefilter("ignore")
 
-FPS, SIDE, JOINTS, BATCH, SECONDS = 30, 224, 14, 32, 3
+FPS, SIDE, JOINTS, BATCH = 30, 224, 14, 32
+# To keep the run short, LeRobot is timed on no more random steps than this, and memory with cameras on so many batches.
+MOST_PEER_STEPS, MOST_CAMERA_BATCHES = 1600, 25
 CAMERAS = ["observation.images.top", "observation.images.wrist"]
 # The cameras, the episodes, the steps of each, and the target.
 CORPORA = {"robot_cameras": (CAMERAS, 8, 100, 1.5), "robot_states": ([], 100, 200, 10)}
@@ -61,9 +64,10 @@ def ours(root, repeats=1):
 
 
 def theirs(root):
-    """A loader for each count of workers, with LeRobot's default decoder if that can be imported."""
+    """The steps a second for each count of workers, with LeRobot's default decoder if that can be imported."""
     import torch
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from torch.utils.data import DataLoader
 
     try:
         import torchcodec.decoders  # noqa: F401
@@ -76,8 +80,11 @@ def theirs(root):
     data, cores = LeRobotDataset("local/robot", root, delta_timestamps=deltas, video_backend=backend), cpus()
     # No workers comes last, since a decoder that this process has opened does not survive a fork.
     for workers in (cores, 2 * cores, 0):
-        loader = torch.utils.data.DataLoader(data, BATCH, True, num_workers=workers, persistent_workers=workers > 0)
-        yield f"{workers} workers, {backend}", loader
+        batches = [[index] for index in range(workers or 1)]
+        loader = DataLoader(data, batch_sampler=batches, num_workers=workers, persistent_workers=workers > 0)
+        list(loader)
+        batches[:] = torch.randperm(len(data))[:MOST_PEER_STEPS].view(-1, BATCH).tolist()
+        yield f"{workers} workers, {backend}", steps_per_second(loader)
 
 
 def cpus():
@@ -85,29 +92,31 @@ def cpus():
 
 
 def steps_per_second(loader):
-    next(iter(loader))
-    time.sleep(1)  # What the workers have begun for that pass must not count against the next.
     start, steps = time.perf_counter(), 0
-    while True:
-        for batch in loader:
-            assert batch["action"].shape[1:] == (16, JOINTS)
-            steps += len(batch["action"])
-            if (seconds := time.perf_counter() - start) > SECONDS:
-                return steps / seconds
+    for batch in loader:
+        assert batch["action"].shape[1:] == (16, JOINTS)
+        steps += len(batch["action"])
+    return steps / (time.perf_counter() - start)
 
 
-def peak_megabytes(loader):
-    for _ in loader:
+def our_rate(root):
+    loader = ours(root)
+    next(iter(loader))
+    return steps_per_second(loader)
+
+
+def peak_megabytes(root, repeats):
+    for _ in islice(ours(root, repeats), MOST_CAMERA_BATCHES if CORPORA[root.name][0] else None):
         pass
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 TASKS = {
     "write": write,
-    "ours": lambda root: steps_per_second(ours(root)),
-    "theirs": lambda root: {name: steps_per_second(loader) for name, loader in theirs(root)},
-    "once": lambda root: peak_megabytes(ours(root)),
-    "tenfold": lambda root: peak_megabytes(ours(root, 10)),
+    "ours": our_rate,
+    "theirs": lambda root: dict(theirs(root)),
+    "once": lambda root: peak_megabytes(root, 1),
+    "tenfold": lambda root: peak_megabytes(root, 10),
 }
 
 
