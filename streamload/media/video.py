@@ -148,7 +148,7 @@ class Video(Decoder):
             if self._crop.size is None and not turns and _is_plain(frame, height, width):
                 planes = file.reformatter.reformat(frame, format="gbrp", threads=1).planes
                 for channel, plane in zip((1, 2, 0), planes, strict=True):
-                    clip[row, channel] = np.ndarray((height, width), np.uint8, plane, 0, (plane.line_size, 1))
+                    clip[row, channel] = np.asarray(plane).reshape(height, -1)[:, :width]
             else:
                 pixels = file.reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
                 clip[row] = resize(box.cut(np.rot90(pixels, turns)), self._crop.size).transpose(2, 0, 1)
