@@ -31,6 +31,8 @@ class Checkpoint:
     """Pairs of an epoch of the data and the version of the order rules that holds from that epoch on."""
     carried: tuple[str | None, ...] = ()
     """Each source's `SourceReader.carried`, when the pass began."""
+    late_layout: tuple[tuple[str, str], ...] = ()
+    """The types that the fields of late steps have had in the batches so far."""
     restored: bool = False
     """It comes from a saved state. This is not stored."""
 

@@ -37,6 +37,7 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
         "resharded": checkpoint.resharded,
         "taken": checkpoint.taken,
         "carried": checkpoint.carried,
+        "late_layout": checkpoint.late_layout,
         "rules": [{"from_epoch": epoch, "version": version} for epoch, version in checkpoint.rules],
         "ranks": [
             {"rank": rank, "step": step, "position": position and dump_position(position)}
@@ -55,6 +56,7 @@ def load_checkpoint(record: Record) -> Checkpoint:
         resharded=record["resharded"],
         taken=record["taken"],
         carried=tuple(record.get("carried", ())),
+        late_layout=_tuples(record.get("late_layout", ())),
         rules=tuple((each["from_epoch"], each["version"]) for each in record["rules"]),
         ranks={
             each["rank"]: (each["step"], each["position"] and load_position(each["position"]))

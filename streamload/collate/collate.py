@@ -8,7 +8,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload import arguments
-from streamload.collate.fields import LIST, NESTED, PLAIN_LIST, Fields, has_inner_null, is_list, is_structure, plain
+from streamload.collate.fields import (
+    LIST,
+    NAME,
+    NESTED,
+    PLAIN_LIST,
+    Fields,
+    has_inner_null,
+    is_list,
+    is_structure,
+    plain,
+)
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
 from streamload.data import measure
@@ -145,7 +155,7 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
 
 def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]:
     """The fields of the epoch's first pool, so that a batch's keys never change."""
-    marker = f"{fields.prefix}?"
+    marker = fields.prefix + NAME
     earlier = {path[len(marker) :]: kind for path, kind in fields.layout.items() if path.startswith(marker)}
     if not earlier:
         fields.layout.update({f"{marker}{name}": type(name).__name__ for name in present})
@@ -161,7 +171,7 @@ def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]
 
 def _bind_default(name: Key, fields: Fields) -> Builder:
     """Binds a field that has no rule: as a list, a nested structure, a stack or a padded tensor."""
-    column, earlier = fields.column(name), fields.layout.get(fields.path(name))
+    column, earlier = fields.typed(name), fields.layout.get(fields.path(name))
     if earlier == LIST:
         return List().bind(name, fields)
     if earlier == PLAIN_LIST:

@@ -115,9 +115,19 @@ class Collator:
         self._check_packing(packings[0].fields)
         return packings[0].fields
 
-    def bind(self, block: Block, describe: Describe, layout: Layout, packed: Sequence[Key] | None) -> Assembler:
-        """Checks a pool's fields, notes their types in `layout`, and gives the function that makes its batches."""
-        fields = Fields(block, describe, layout, self._floats, self._warned)
+    def bind(
+        self,
+        block: Block,
+        describe: Describe,
+        layout: Layout,
+        packed: Sequence[Key] | None,
+        empty: set[str] | None = None,
+    ) -> Assembler:
+        """Checks a pool's fields, notes their types in `layout`, and gives the function that makes its batches.
+
+        For `empty`, see `Fields`.
+        """
+        fields = Fields(block, describe, layout, self._floats, self._warned, set() if empty is None else empty)
         if self._batched_items:
             return lambda job: [self._item(job, fields, index) for index in range(len(job.counts))]
         if packed:

@@ -7,14 +7,29 @@ import numpy as np
 import torch
 
 from streamload.data.block import Block, Describe, Key
-from streamload.data.columns import BFLOAT16, MISSING, Column, Objects, is_floating
+from streamload.data.columns import BFLOAT16, MISSING, Column, Objects, Ragged, is_floating
 from streamload.data.dtypes import as_array, numpy_dtype
 from streamload.errors import FieldError
-from streamload.transforms.infer_dtypes import is_untyped
+from streamload.transforms.infer_dtypes import is_shapeless, is_untyped
 
 Layout: TypeAlias = dict[str, str]
 """What each field became in the epoch's earlier pools: a dtype and number of axes, `NESTED`, or a kind of list."""
 LIST, PLAIN_LIST, NESTED = "list", "plain list", "nested"
+
+
+NAME = "?"
+"""In a layout's keys, this comes before the name of a field that the batches have."""
+_SHAPE = "[]"
+
+
+def is_name(key: str) -> bool:
+    """Whether a key of a layout only says that the batches have a field."""
+    return key.startswith(NAME) or f".{NAME}" in key
+
+
+def is_about(key: str, path: str) -> bool:
+    """Whether a key of a layout gives the type or the shape of this field."""
+    return key.removesuffix(_SHAPE) == path
 
 
 def widened(stored: np.dtype[Any], floats: torch.dtype | None) -> np.dtype[Any]:
@@ -34,6 +49,8 @@ class Fields:
     floats: torch.dtype | None
     warned: set[str]
     """The fields about which the loader has warned."""
+    empty: set[str]
+    """It gets the fields that have only empty values, and no type from earlier batches."""
     prefix: str = ""
 
     def column(self, name: Key) -> Column:
@@ -41,6 +58,25 @@ class Fields:
 
     def path(self, name: Key) -> str:
         return f"{self.prefix}{name}"
+
+    def typed(self, name: Key) -> Column:
+        """A field's column. If all its values are empty, they get the dtype and the axes that it had before."""
+        column, path = self.column(name), self.path(name)
+        if not isinstance(column, Objects) or not column.values or not all(map(is_shapeless, column.values)):
+            return column
+        if path not in self.layout:
+            self.empty.add(path)
+        kind, _, axes = self.layout.get(path, "").partition("/")
+        shape = [int(size) for size in self.layout.get(path + _SHAPE, "").split()]
+        if axes != str(1 + len(shape)):
+            return column
+        nothing = np.empty((0, *shape), BFLOAT16 if kind == BFLOAT16.name else np.dtype(kind))
+        return Ragged.from_lengths(nothing, np.zeros(len(column), np.int64))
+
+    def note_shape(self, name: Key, element_shape: tuple[int, ...]) -> None:
+        """Keeps the shape of a padded field's elements, for batches in which it has none."""
+        if element_shape:
+            self.layout.setdefault(self.path(name) + _SHAPE, " ".join(map(str, element_shape)))
 
     def error(self, name: Key, row: int, problem: str) -> FieldError:
         return FieldError(f"field {self.path(name)!r} of {self.describe(self.block.origin[row])}: {problem}")

@@ -35,7 +35,7 @@ _UNSET = _Unset(0)
 
 def as_ragged(name: Key, fields: Fields, *, numbers: bool = False) -> Ragged:
     """A field's arrays. With `numbers`, a single number counts as one element."""
-    column = infer(fields.column(name))
+    column = infer(fields.typed(name))
     if isinstance(column, Objects):
         values = [np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value for value in column.values]
         arrays = as_arrays(values)
@@ -126,7 +126,7 @@ class Pad(Rule):
 
     def bind(self, name: Key, fields: Fields) -> Builder:
         if self.axes != (0,):
-            column = fields.column(name)
+            column = fields.typed(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
         spans = as_ragged(name, fields)
         if name == "labels" and not (self.has_value or self.added(name) or fields.path(name) in fields.warned):
@@ -148,6 +148,7 @@ class Pad(Rule):
     ) -> Builder:
         """The builder for rows that are ragged in their first axis alone. It pads a whole job in one copy."""
         dtype = self.padded_dtype(name, fields, stored, 1 + len(element_shape))
+        fields.note_shape(name, element_shape)
 
         def build(job: Job) -> dict[Key, list[Any]]:
             spans = select(job)
@@ -180,6 +181,7 @@ class Pad(Rule):
         if (np.delete(sizes != sizes[0], axes, axis=1)).any():
             fields.refuse(name, Objects(arrays), tuple(axes))
         dtype = self.padded_dtype(name, fields, arrays[0].dtype, ndim)
+        fields.note_shape(name, tuple(0 if axis in axes else size for axis, size in enumerate(arrays[0].shape))[1:])
 
         def build(job: Job) -> dict[Key, list[Any]]:
             lengths, widths = self._measure(sizes[job.rows][:, axes], job)

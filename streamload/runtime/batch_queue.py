@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from streamload.collate.fields import Layout
 from streamload.epoch.position import Position
 from streamload.transfer.delivery import Arrival
 
@@ -29,6 +30,8 @@ class ReadyBatches:
     step: int
     """The step of the first batch."""
     arrival: Arrival | None
+    late_layout: Layout | None = None
+    """The types that the fields of late steps have had, up to these batches."""
     next_index: int = 0
 
 
@@ -43,6 +46,7 @@ class BatchQueue:
         """A position, and the step after the last batch that the caller took."""
         self.delivered_before: tuple[Position, int] | None = None
         """The same, one batch earlier."""
+        self.late_layout: Layout | None = None
         self.waiting_since: float | None = None
         """When the caller began to wait, by `time.perf_counter`, if it is waiting."""
         self.ended = False
@@ -104,7 +108,7 @@ class BatchQueue:
         index = ready.next_index
         batch, ready.batches[index], ready.next_index = ready.batches[index], None, index + 1
         if ready.next_index == len(ready.batches):
-            self.ready.popleft()
+            self.late_layout = self.ready.popleft().late_layout
         self.delivered_before, self.delivered = self.delivered, (ready.position, ready.step + ready.next_index)
         self.waiting_since = None
         self.taken += 1

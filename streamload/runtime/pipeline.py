@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from streamload.checkpoint.checkpoint import Checkpoint
+from streamload.collate.collate import Assembler
 from streamload.collate.rules import Job
 from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
@@ -15,6 +16,7 @@ from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
 from streamload.runtime.endless import EndlessSchedule
+from streamload.runtime.late_layout import LateLayout
 from streamload.runtime.late_maps import map_late
 from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch
@@ -47,7 +49,7 @@ class Pipeline:
         self._route, self._queue = route, queue
         self._stream = streams(checkpoint.first_epoch)
         """Any of the streams will do for what does not depend on the order rules."""
-        self._prefetch = Prefetch(self._stream)
+        self._prefetch, self._late = Prefetch(self._stream), LateLayout(checkpoint.late_layout)
         self._starvation = Starvation("a late map or filter has left out every row")
 
     async def run(self, context: PassContext) -> None:
@@ -89,21 +91,30 @@ class Pipeline:
 
     async def _make(self, context: PassContext, schedule: Schedule, due: Scheduled) -> ReadyBatches | None:
         """The batches for some plans, or None if late maps have left no row of them."""
+        assemble = due.pool.assemble
         if due.pool.stream.late_maps:
-            block, plans = await map_late(context, due.pool.stream, schedule, due)
+            with self._late.turn() as turn_before:
+                block, plans = await map_late(context, due.pool.stream, schedule, due)
+                if turn_before:
+                    await turn_before.wait()
+                assemble = await self._late.bind(context, due, block) if len(plans) else None
         else:
             block, plans = due.pool.rows.block, due.pool.plans.select(due.plans)
-        if not len(plans):
+        if assemble is None:
             self._starvation.lost(len(due.pool.plans.rows_of(due.plans[0])), due.position.cursor)
             self._queue.refund()
             return None
         self._starvation.fed()
-        return await context.workers.run(self._collate, context, due, block, plans, urgent=True)
+        layout = self._late.layout
+        ready = await context.workers.run(self._collate, context, due, block, plans, assemble, urgent=True)
+        ready.late_layout = layout
+        return ready
 
-    def _collate(self, context: PassContext, due: Scheduled, block: Block, plans: PlanTable) -> ReadyBatches:
+    def _collate(
+        self, context: PassContext, due: Scheduled, block: Block, plans: PlanTable, assemble: Assembler
+    ) -> ReadyBatches:
         """Makes the batches for some plans, and starts them on their way to the device."""
-        start, stream, delivery = time.perf_counter(), self._stream, Delivery(self._route)
-        assemble = due.pool.assemble or stream.config.collator.bind(block, stream.describe, {}, None)
+        start, delivery = time.perf_counter(), Delivery(self._route)
         packings = [packing for packing in plans.packings if packing]
         batches = assemble(Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters))
         samples = plans.samples()

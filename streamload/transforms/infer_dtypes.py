@@ -20,11 +20,18 @@ def is_untyped(value: Any) -> bool:
     return isinstance(value, list | tuple) and not value
 
 
+def is_shapeless(value: Any) -> bool:
+    """An empty list, or the array that one gives, as `np.array(boxes)` does for an image without any."""
+    return is_untyped(value) or getattr(value, "shape", None) == (0,)
+
+
 def as_arrays(values: Sequence[Any]) -> list[Array] | None:
     """The values as arrays of one dtype, or None if one of them is no array."""
-    alike = set(map(type, values)) == {np.ndarray} and len(set(map(attrgetter("dtype"), values))) == 1
+    alike = set(map(type, values)) == {np.ndarray} and len(set(map(attrgetter("dtype", "ndim"), values))) == 1
     if alike and as_array(values[0]) is values[0]:  # Nothing to convert in one, so nothing in any.
         return list(values)
+    if any(map(is_shapeless, values)) and any(np.ndim(value) > 1 for value in values if hasattr(value, "ndim")):
+        values = [[] if is_shapeless(value) else value for value in values]
     arrays = []
     for value in values:
         if (array := as_array(value)) is None:

@@ -1,0 +1,80 @@
+"""Keeps the types of the fields that late steps make the same from batch to batch."""
+
+import asyncio
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from streamload.collate.collate import Assembler
+from streamload.collate.fields import Layout, is_about, is_name
+from streamload.concurrency.context import PassContext
+from streamload.data.block import Block
+from streamload.errors import FieldError
+from streamload.runtime.late_maps import map_rows
+from streamload.runtime.schedule import Scheduled
+
+_MOST_ROWS_AHEAD = 512
+
+
+class LateLayout:
+    """The layout of one pass's batches. Each batch is bound in its turn, so that it does not depend on timing."""
+
+    def __init__(self, saved: tuple[tuple[str, str], ...]) -> None:
+        self.layout: Layout = dict(saved)
+        self._latest: asyncio.Event | None = None
+        self._always_empty: set[str] = set()
+        self._warned = False
+
+    @contextmanager
+    def turn(self) -> Iterator[asyncio.Event | None]:
+        """Takes the next turn. It gives the event that is set when the one before has ended."""
+        before, own = self._latest, asyncio.Event()
+        self._latest = own
+        try:
+            yield before
+        finally:
+            own.set()
+
+    async def bind(self, context: PassContext, due: Scheduled, block: Block) -> Assembler:
+        """The function that makes the batch of these mapped rows. Call it in the batch's turn."""
+        empty: set[str] = set()
+        with suppress(FieldError):
+            assemble = await self._bind(context, due, block, empty)
+            if empty <= self._always_empty:
+                return assemble
+        if wanted := empty - self._always_empty:
+            await self._look_ahead(context, due, wanted)
+            self._always_empty |= wanted - self.layout.keys()
+        try:
+            return await self._bind(context, due, block, set())
+        except FieldError as error:
+            # A pool's rows are typed together, but a late step's cannot be. A batch that differs gets its own types.
+            earlier, self.layout = self.layout, {}
+            assemble = await self._bind(context, due, block, set())
+            self.layout = earlier | self.layout
+            if not self._warned:
+                self._warned = True
+                warnings.warn(f"a field of a late map changes its type from batch to batch: {error}", stacklevel=1)
+            return assemble
+
+    async def _bind(self, context: PassContext, due: Scheduled, block: Block, empty: set[str]) -> Assembler:
+        """Binds the rules and adds to the layout. `empty` gets the fields that are empty and have no type yet."""
+        stream, layout = due.pool.stream, dict(self.layout)
+        bind = stream.config.collator.bind
+        assemble = await context.workers.run(bind, block, stream.describe, layout, None, empty, urgent=True)
+        # The names are not kept, since a field that only some samples have must not be lost to the first few.
+        self.layout = {
+            key: kind for key, kind in layout.items() if not is_name(key) and not any(is_about(key, each) for each in empty)
+        }
+        return assemble
+
+    async def _look_ahead(self, context: PassContext, due: Scheduled, wanted: set[str]) -> None:
+        """Maps other batches of the pool, until the wanted fields have shown their types."""
+        pool, rows = due.pool, 0
+        for ahead in range(1, len(pool.plans)):
+            block = pool.rows_for_late_maps((due.plans[0] + ahead) % len(pool.plans))
+            with suppress(Exception):  # An error comes in its own batch's turn.
+                if len(mapped := await map_rows(context, pool.stream, due.position.epoch, block, counted=False)):
+                    await self._bind(context, due, mapped, set())
+            if wanted <= self.layout.keys() or (rows := rows + len(block)) >= _MOST_ROWS_AHEAD:
+                return
