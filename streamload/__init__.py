@@ -4,6 +4,7 @@ from streamload.collate.collate import Collate
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import List, Stack
 from streamload.dataset.dataset import Dataset
+from streamload.dataset.files import files
 from streamload.dataset.mix import mix
 from streamload.dataset.read import read
 from streamload.dataset.wrap import wrap
@@ -22,6 +23,10 @@ from streamload.errors import (
 )
 from streamload.formats.reader import Limits
 from streamload.loader import Loader
+from streamload.media.audio import Audio
+from streamload.media.duration import duration
+from streamload.media.image import Image
+from streamload.media.video import Video
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler
 from streamload.samplers.bucket import BucketSampler
@@ -37,6 +42,7 @@ from streamload.writing.writer import Writer
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "Audio",
     "BalancedSampler",
     "BatchSampler",
     "BucketSampler",
@@ -47,6 +53,7 @@ __all__ = [
     "Dataset",
     "FieldError",
     "GroupSampler",
+    "Image",
     "Limits",
     "List",
     "Loader",
@@ -68,8 +75,11 @@ __all__ = [
     "Stats",
     "StorageError",
     "StreamloadError",
+    "Video",
     "WorkerError",
     "Writer",
+    "duration",
+    "files",
     "mix",
     "read",
     "wrap",

@@ -64,7 +64,9 @@ class LateLayout:
         assemble = await context.workers.run(bind, block, stream.describe, layout, None, empty, urgent=True)
         # The names are not kept, since a field that only some samples have must not be lost to the first few.
         self.layout = {
-            key: kind for key, kind in layout.items() if not is_name(key) and not any(is_about(key, each) for each in empty)
+            key: kind
+            for key, kind in layout.items()
+            if not is_name(key) and not any(is_about(key, each) for each in empty)
         }
         return assemble
 
