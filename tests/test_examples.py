@@ -15,9 +15,13 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 ENDINGS = {
     "aspect_ratio_groups": r"mixed.* (\d+)% padding\ngrouped.* (\d+)% padding",
     "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
+    "image_classification": r"fell from (\S+) to (\S+),",
+    "speech_recognition": r"fell from (\S+) to (\S+),",
+    "video_clips": r"fell from (\S+) to (\S+),",
     "packed_finetuning": r"fell from (\S+) to (\S+),",
     "quickstart": r"fell from (\S+) to (\S+)",
     "remote": r"epoch 1: .* rows",
+    "robot_policy": r"fell from (\S+) to (\S+),",
     "speech_ctc": r"fell from (\S+) to (\S+),",
     "train_accelerate": "trained on 64 batches",
     "train_huggingface": "trained on 10 more batches",

@@ -9,15 +9,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamload.data.columns import Indices
+from streamload.data.columns import Array, Indices
 from streamload.formats.reader import Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.recipe import Branch, Recipe
 from streamload.runtime.samples import rows_by_metadata, samples, stops_after
+from streamload.sources.files import FileSource
 from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
+from streamload.storage.file import Entry
+from streamload.storage.store import Store
 from streamload.transforms.chain import is_random
 from streamload.transforms.decode import Decode
 from streamload.transforms.map import Map
@@ -44,7 +47,8 @@ def split_branch(branch: Branch, split: Split) -> Branch:
     if any(isinstance(each, Map) and each.batched and not each.filters for each in transforms[:place]):
         raise ValueError("after a batched map and windows, a sample has no stored row to go by; give split a by=")
     if isinstance(source, SequenceSource) and source.order is None and not place:
-        subset = split.identity(), partial(_on_one_side, split)
+        keys = source.items.keys if isinstance(source, FileSource) else None
+        subset = split.identity(), partial(_on_one_side, split, keys)
         return replace(branch, source=replace(source, subsets=(*source.subsets, subset)))
     if isinstance(source, IterableSource) and source.dataset is None and _may_reorder(source.items):
         message = f"split goes by the place of {source!r}, which has set_epoch; if that changes their order, give by="
@@ -61,8 +65,9 @@ def _hashed_name(shard: Shard) -> str:
     return _DATA_FOLDER.sub("", shard.name)
 
 
-def _on_one_side(split: Split, indices: Indices) -> Indices:
-    return indices[split.places(indices)]
+def _on_one_side(split: Split, keys: Array | None, indices: Indices) -> Indices:
+    """Files go by their names' `keys`, so that each keeps its side when others are added."""
+    return indices[split.places(indices if keys is None else keys[indices])]
 
 
 def _may_reorder(items: Any) -> bool:
@@ -151,6 +156,27 @@ class FirstSamplesSource(IterableSource):
     @property
     def countable(self) -> bool:
         return isinstance(self.items, FirstSamples) and all(each.source.countable for each in self.items.data.branches)
+
+    @property
+    def _stored(self) -> list[ShardSource]:
+        """The sources of shards from which the samples come."""
+        branches = self.items.data.branches if isinstance(self.items, FirstSamples) else ()
+        sources = [branch.source for branch in branches]
+        nested = [each for source in sources if isinstance(source, FirstSamplesSource) for each in source._stored]
+        return [*(source for source in sources if isinstance(source, ShardSource)), *nested]
+
+    @property
+    def store(self) -> Store | None:
+        """Media is read through the first source's store."""
+        return self._stored[0].store if self._stored else None
+
+    @property
+    def shards(self) -> tuple[Shard, ...]:
+        """Those of the first source, which tell the hosts that its store's secrets are for."""
+        return self._stored[0].shards if self._stored else ()
+
+    def locate_media(self, value: Array) -> tuple[Entry, Array | None] | None:
+        return next(filter(None, (source.locate_media(value) for source in self._stored)), None)
 
     def __repr__(self) -> str:
         return f"the first {self.items.count} samples" if isinstance(self.items, FirstSamples) else "the first samples"

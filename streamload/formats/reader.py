@@ -9,6 +9,7 @@ from streamload.arguments import byte_size, integer
 from streamload.data import order_rules
 from streamload.data.columns import Column, Indices
 from streamload.data.order_rules import OrderRules
+from streamload.formats.lerobot import Robot
 from streamload.storage.file import Entry, File, Range
 
 
@@ -123,8 +124,8 @@ class Shard:
     """Its path below the folder that was read, with forward slashes. It stays the same when that folder moves."""
     partition: tuple[tuple[str, Any], ...] = ()
     """The fields that its folders' names give to all its rows, as `label=0/` does, with their typed values."""
-    lerobot: Entry | None = None
-    """The `meta/info.json` of the LeRobot folder whose steps it holds. Discovery admits only version 3."""
+    lerobot: Robot | None = None
+    """The metadata of the LeRobot folder whose steps it holds. Discovery admits only version 3."""
 
 
 class FormatReader(ABC):

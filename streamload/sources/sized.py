@@ -111,8 +111,12 @@ class SizedReader(SourceReader):
         for (start, stop), _ in _parts(orders, tuple(cursor.unread_spans())):
             lap, part, low = locate(start)
             rows = counts[orders[lap].shards.item(part)]
-            total += rows_before(low + stop - start, 0, WHOLE, rows) - rows_before(low, 0, WHOLE, rows)
+            total += self._samples_before(low + stop - start, rows) - self._samples_before(low, rows)
         return total
+
+    def _samples_before(self, fraction: int, rows: int) -> int:
+        """How many samples a shard of so many rows gives before a fraction of it."""
+        return rows if fraction == WHOLE else max(0, rows_before(fraction, 0, WHOLE, rows) - self.settings.lag)
 
     async def blocks(
         self, context: PassContext, epoch: int, cursor: Cursor

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import SHARD, Block, Describe, Key, join
 from streamload.data.columns import Indices, counting
-from streamload.errors import FieldError
+from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
 from streamload.sources.cursor import Address, Cursor, rows_before
 from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, Source, SourceReader
@@ -291,11 +291,16 @@ class TransformChain:
         return carries
 
     def decoder_of(self, field: Key) -> tuple[DecodeRunner, Decoder]:
-        """What decodes a field."""
+        """What decodes a field. Where the data set does not, it is taken for audio."""
         for runner in self.late_mappers:
             if isinstance(runner, DecodeRunner) and (decoder := dict(runner.transform.decoders).get(field)):
                 return runner, decoder
-        raise FieldError(f"duration({field!r}) needs that field in decode()")
+        return self._header_reader, self._header_reader.transform.decoders[0][1]
+
+    @cached_property
+    def _header_reader(self) -> DecodeRunner:
+        transform = Decode(decoders=((0, Audio()),), skip=False)
+        return DecodeRunner(transform, self._source, (), self._describe, by_rank=False)
 
     def close(self) -> None:
         """Ends the worker processes of the source and of its maps."""

@@ -29,6 +29,8 @@ class OffsetWindows(Windows):
     episode_starts: tuple[tuple[int, ...], ...] = ()
     """For a robot's steps without a `by`: the rows at which episodes begin, in each shard."""
 
+    keeps_rows = True
+
     @property
     def lag(self) -> int:
         return max(0, *(max(offsets) for _, offsets in self.offsets))

@@ -10,6 +10,7 @@ import torch
 from pyarrow import parquet
 
 import streamload as sl
+from tests.storage.server import Server
 from tests.support import batches
 
 av = pytest.importorskip("av")
@@ -113,3 +114,10 @@ def test_missing_metadata_is_named(root, tmp_path):
     (copy / "meta/episodes/chunk-000/file-000.parquet").write_bytes(b"PAR1")
     with pytest.raises(sl.StreamloadError, match=r"file-000\.parquet is damaged"):
         sl.read(copy)
+
+
+def test_a_web_server_need_not_list_the_folder(root):
+    with Server(root.parent) as server:
+        data = sl.read(f"{server.url}/{root.name}/").select(CAMERA).windows({CAMERA: [-1, 0]})
+        assert shown(data) == HISTORIES
+        assert shown(data.take(10)) == HISTORIES[:10]

@@ -110,3 +110,11 @@ def test_a_remote_folder_is_listed_like_a_local_one_and_read_through_its_filesys
     (batch,) = sl.Loader(remote.decode({"path": Image(size=8)}), batch_size=5)
     assert batch["path"].shape == (5, 3, 8, 8) and batch["label"].tolist() == [0, 0, 0, 2, 1]
     filesystem.rm(root, recursive=True)
+
+
+def test_a_file_keeps_its_side_of_a_split_when_others_are_added_and_the_folder_moves(tmp_path):
+    old, new = made(tmp_path / "old", numbered(100)), made(tmp_path / "new", numbered(150))
+    (rest, part), (_, later) = files(old, label="parent").split(0.3), files(new).split(0.3)
+    assert sorted(names(rest, old) + names(part, old)) == sorted(numbered(100)) and part.classes == ("a", "b", "c")
+    assert 15 < len(sl.Loader(part, batch_size=1)) == len(names(part, old)) < 45
+    assert [name for name in names(later, new) if name in numbered(100)] == names(part, old)

@@ -53,7 +53,12 @@ def test_ranks_together_get_each_row_with_its_offsets(tmp_path_factory, lengths,
         data = sl.read(stored) if stored else sl.wrap(rows if kind == "list" else iter(rows))
         share = sl.Ranks(rank, ranks, uneven="exact")
         loader = sl.Loader(data.windows(fields, by="episode"), batch_size=4, shuffle=shuffle, ranks=share, pool=2000)
-        found += rows_of(loader)
+        found += (own := list(rows_of(loader)))
+        if kind in ("parquet", "list"):
+            single = sl.Loader(
+                data.windows(fields, by="episode"), batch_size=1, shuffle=shuffle, ranks=share, pool=2000
+            )
+            assert (len(loader), len(single)) == (-(-len(own) // 4), len(list(single)))
     assert sorted(found, key=lambda row: row["id"]) == list(reference(rows, fields))
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import compress
 
 from streamload.arguments import choice
-from streamload.errors import NotFoundError
-from streamload.formats.discovery import partitions, splits, tables
+from streamload.errors import NotFoundError, StorageError
+from streamload.formats.discovery import lerobot, partitions, splits, tables
 from streamload.formats.discovery.folders import FolderSearch, Found
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import READERS, Format, kind_of
@@ -53,8 +53,10 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
 def _listings(path: str, store: Store, format: Format) -> list[Listing]:
     try:
         return store.list(path)
-    except NotFoundError:
-        if format != "megatron" or kind_of(path):
+    except (NotFoundError, StorageError) as error:
+        if listing := lerobot.unlisted(path, store):
+            return [listing]
+        if not isinstance(error, NotFoundError) or format != "megatron" or kind_of(path):
             raise
         return store.list(path + ".bin")  # Megatron names a data set by its prefix
 
