@@ -16,13 +16,16 @@ from streamload import arguments
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collator import Collator
 from streamload.collate.rules import check_floating
+from streamload.dataset.late_checks import check_measured, check_not_renamed_late
 from streamload.dataset.wrap import as_dataset
 from streamload.distributed.ranks import Ranks
 from streamload.epoch.config import DEFAULT_POOL, Config, default_workers
 from streamload.kernels import extension
 from streamload.runtime.engine import Engine
 from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
+from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler, Items
+from streamload.samplers.group import GroupSampler
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.routes import check_device
@@ -96,6 +99,11 @@ class Loader:
         dataset = sampler.prepare(as_dataset(data))
         if not batched_items and any(getattr(branch.source, "grouped", False) for branch in dataset.branches):
             raise ValueError("wrap(batches=) makes the batches, so give the loader neither batch_size nor a sampler")
+        for by in sampler.needs().measures or ():
+            check_not_renamed_late(dataset, by, type(sampler).__name__)
+            # A path is a sound key for a group, and packing refuses all late steps in its own words.
+            if not isinstance(sampler, GroupSampler | BalancedSampler) and not sampler.needs().packs:
+                check_measured(dataset, by, type(sampler).__name__)
         transforms = [each for branch in dataset.branches for each in branch.transforms]
         random = any(map(is_random, transforms))
         late = any(each.late for each in transforms) or (random and sampler.needs().replacement)

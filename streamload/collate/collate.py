@@ -133,12 +133,8 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
     fields = replace(fields, block=replace(block, columns=columns))
     builders: dict[Key, Builder] = {}
     for name in dict.fromkeys([*names, *rules]):
-        if name not in rules:
-            builders[name] = _bind_default(name, fields)
-        elif isinstance(rule := rules[name], dict):
-            builders[name] = _bind_nested(name, rule, fields)
-        elif rule is not None:
-            builders[name] = rule.bind(name, fields)
+        if builder := bind_field(name, rules, fields):
+            builders[name] = builder
     for name, rule in rules.items():
         for added in rule.added(name) if isinstance(rule, Pad) else ():
             if added in builders:
@@ -151,6 +147,15 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
         return outputs
 
     return build, block.form
+
+
+def bind_field(name: Key, rules: Rules, fields: Fields) -> Builder | None:
+    """Binds one field by its rule, or by default. It is None for a field that is left out."""
+    if name not in rules:
+        return _bind_default(name, fields)
+    if isinstance(rule := rules[name], dict):
+        return _bind_nested(name, rule, fields)
+    return None if rule is None else rule.bind(name, fields)
 
 
 def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]:
@@ -199,5 +204,8 @@ def _bind_plain_list(name: Key, fields: Fields) -> Builder:
 def _bind_nested(name: Key, rules: Rules, fields: Fields) -> Builder:
     fields.layout[fields.path(name)] = NESTED
     block = Block(fields.block.origin, samples=fields.column(name).tolist(), nested=True)
-    build, form = _bind_level(rules, replace(fields, block=block, prefix=f"{fields.path(name)}."))
+    # A field such as "a.p" beside "a", as decode makes, must not share its type with the member of that path.
+    shadowed = any(str(other).startswith(f"{name}.") for other in fields.block.columns or ())
+    prefix = f"{fields.path(name)}.*." if shadowed else f"{fields.path(name)}."
+    build, form = _bind_level(rules, replace(fields, block=block, prefix=prefix))
     return lambda job: {name: _shape(build(replace(job, block=block)), form, len(job.counts))}

@@ -1,13 +1,14 @@
 """A loader's `collate=`, made ready for its sampler."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from streamload.collate.collate import Assembler, Collate, Rules
+from streamload.collate.collate import Assembler, Collate, Rules, bind_field
 from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
@@ -15,6 +16,7 @@ from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
 from streamload.data.dtypes import numpy_dtype
+from streamload.errors import FieldError
 from streamload.kernels.spans import CastError, cast
 from streamload.samplers.plan import Packing
 from streamload.samplers.sampler import Sampler
@@ -138,6 +140,19 @@ class Collator:
                 {name: values for name, values in build(job).items() if rules.get(name, True)}, dict, len(job.counts)
             )
         return self._bind_samples(fields)
+
+    def settle(self, block: Block, names: list[Key], describe: Describe, layout: Layout, empty: set[str]) -> list[Key]:
+        """Notes in `layout` the types of these fields, if they have none yet. Returns the fields that it covers."""
+        if self._function or self._batched_items or not names:
+            return []
+        fields = Fields(block, describe, layout, self._floats, self._warned, empty)
+        rules = {block.key(name): rule for name, rule in self._collate.rules.items()}
+        for name in names:
+            # A rule for a member is only resolved with the whole batch.
+            if fields.path(name) not in layout and not any(str(each).startswith(f"{name}.") for each in rules):
+                with suppress(FieldError):  # The faulty row may never reach a batch.
+                    bind_field(name, rules, fields)
+        return names
 
     def _bind_samples(self, fields: Fields) -> Assembler:
         if function := self._function:

@@ -107,7 +107,9 @@ class Fields:
             )
         return earlier
 
-    def refuse(self, name: Key, column: Column, ragged_axes: tuple[int, ...] = (0,)) -> NoReturn:
+    def refuse(
+        self, name: Key, column: Column, ragged_axes: tuple[int, ...] = (0,), remedy: str | None = None
+    ) -> NoReturn:
         """Raises the error that says which row keeps these values from being one tensor."""
         values = column.tolist()
         first = next((row for row, value in enumerate(values) if not is_untyped(value)), 0)
@@ -125,7 +127,7 @@ class Fields:
                         name,
                         row,
                         f"its shape is {array.shape}, but that of {other} is {model.shape}; "
-                        "Pad(axes=...) pads the axes that differ, and List() takes any values",
+                        + (remedy or "Pad(axes=...) pads the axes that differ, and List() takes any values"),
                     )
         raise self.error(name, first, "it is a single number, which cannot be padded; use Stack()")
 

@@ -21,6 +21,11 @@ from streamload.transfer.delivery import Delivery
 from streamload.transfer.normalize import Normalization
 from streamload.transforms.infer_dtypes import infer
 
+_TO_NORMALIZE = (
+    "normalize needs equal shapes, so give the decoder size= and for a video frames=, "
+    "or use Pad() and normalize the batch yourself"
+)
+
 
 @dataclass
 class Job:
@@ -119,8 +124,9 @@ class Stack(Rule):
 
     def bind(self, name: Key, fields: Fields) -> Builder:
         column = infer(fields.column(name))
+        remedy = _TO_NORMALIZE if self._moments else "Stack() needs equal shapes, and Pad() does not"
         if isinstance(column, Objects):
-            fields.refuse(name, column, ragged_axes=())
+            fields.refuse(name, column, ragged_axes=(), remedy=_TO_NORMALIZE if self._moments else None)
         axes = column.values.ndim - 1 if isinstance(column, Fixed) else 1 + len(column.element_shape)
         normalization = self._normalization(name, fields, column)
         dtype = fields.dtype(name, column.dtype, axes, normalization.dtype if normalization else self.dtype)
@@ -133,7 +139,7 @@ class Stack(Rule):
             else:
                 assert isinstance(column, Ragged)
                 spans = column.take(job.rows)
-                shapes = _stacked_shapes(name, fields, spans, job)
+                shapes = _stacked_shapes(name, fields, spans, job, remedy)
             ends = np.cumsum(spans.lengths)
             buffer = job.delivery.buffer(
                 (int(ends[-1]), *spans.element_shape), column.dtype if normalization else dtype
@@ -181,7 +187,7 @@ def _checked_moments(normalize: Any) -> tuple[Array, Array]:
     return mean, std
 
 
-def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[tuple[int, ...]]:
+def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job, remedy: str) -> list[tuple[int, ...]]:
     """The shape of each batch. It is an error if the rows of one differ in length."""
     firsts, element_shape = np.repeat(job.bounds[:-1], job.counts), spans.element_shape
     if (differs := spans.lengths != spans.lengths[firsts]).any():
@@ -191,7 +197,7 @@ def _stacked_shapes(name: Key, fields: Fields, spans: Ragged, job: Job) -> list[
             job.rows[row],
             f"its shape is {(int(spans.lengths[row]), *element_shape)}, but that of "
             f"{fields.describe(fields.block.origin[job.rows[firsts[row]]])} is "
-            f"{(int(spans.lengths[firsts[row]]), *element_shape)}; Stack() needs equal shapes, and Pad() does not",
+            f"{(int(spans.lengths[firsts[row]]), *element_shape)}; {remedy}",
         )
     return [(*shape, *element_shape) for shape in zip(job.counts, spans.lengths[job.bounds[:-1]].tolist(), strict=True)]
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
+from streamload.dataset.late_checks import check_decoders_fields
 from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError
@@ -187,8 +188,9 @@ class Dataset(Recipe):
         """Decodes audio, images or video after the sampler, so that pools hold the encoded form. Later maps are late.
 
         Args:
-            decoders: From each field to an `Audio`, an `Image` or a `Video`. A value may be bytes, a path, a URL, or
-                Hugging Face's dict of `bytes` and `path`. Files come through the data set's own store and cache.
+            decoders: From each field or dotted path to an `Audio`, an `Image` or a `Video`. A value may be bytes, a
+                path, a URL, or Hugging Face's dict of `bytes` and `path`. Files come through the data set's own store
+                and cache.
             on_error: `"skip"` logs and counts a sample whose file is bad or missing, and goes on.
         """
         if not isinstance(decoders, Mapping):
@@ -199,6 +201,7 @@ class Dataset(Recipe):
             if not isinstance(decoders[name], Decoder):
                 raise TypeError(f"the decoder for {name!r} must be Audio(), Image() or Video(), not {decoders[name]!r}")
         skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
+        check_decoders_fields(self, decoders.values())
         return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))
 
     def windows(

@@ -16,6 +16,7 @@ import xxhash
 from streamload import arguments
 from streamload.dataset.dataset import Dataset, Path
 from streamload.errors import NotFoundError, StorageError
+from streamload.formats.discovery.names import IMAGES, MEDIA, SOUNDS
 from streamload.formats.discovery.roots import Root, parts, shown, some
 from streamload.recipe import Branch
 from streamload.sources.files import FileList, FileSource
@@ -26,12 +27,8 @@ from streamload.storage.store import Store
 _Found: TypeAlias = tuple[str, str, str]
 """A file's path or URL, its name below the folder that was given, and the name of its own folder."""
 
-_IMAGES = "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|p[bgpn]m"
-_SOUNDS = "wave?|flac|mp3|og[ga]|opus|m4[ab]|aac|aif[fc]?|au|caf|wma|sph|amr|w64|mka"
-_VIDEOS = "mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|wmv|flv|ogv|3gp"
-_MEDIA = re.compile(rf"\.({_IMAGES}|{_SOUNDS}|{_VIDEOS})$", re.IGNORECASE)
-_SOUND = re.compile(rf"\.({_SOUNDS})$", re.IGNORECASE)
-_COVER = re.compile(rf"(cover|folder|albumart.*)\.({_IMAGES})", re.IGNORECASE)
+_SOUND = re.compile(rf"\.({SOUNDS})$", re.IGNORECASE)
+_COVER = re.compile(rf"(cover|folder|albumart.*)\.({IMAGES})", re.IGNORECASE)
 _NOTES = re.compile(r"(readme|licen[cs]e|metadata)(\..*)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found)(/|$))")
 
@@ -47,7 +44,7 @@ class Files(Dataset):
 def files(
     paths: Path | Iterable[Path],
     *,
-    label: Literal["parent"] | None = None,
+    label: Literal["parent", "top"] | None = None,
     cache: Cache | Path | None = None,
     storage: Mapping[str, Any] | None = None,
     filesystem: Any = None,
@@ -58,7 +55,8 @@ def files(
         paths: A file, folder, glob, brace pattern or URL, or a list of them. A folder gives the images, recordings and
             videos at any depth below it, or if it has none, its other files. Hidden files and READMEs are left out.
         label: `"parent"` adds `label`, the index of the file's folder among the sorted names of the files' folders.
-            The result's `classes` has those names.
+            `"top"` goes by the first folder below the one given, as torchvision's `ImageFolder` does. The result's
+            `classes` has those names.
         cache: A `Cache`, or a folder, that keeps remote files on disk.
         storage: The endpoint, credentials, headers and retries of a remote store.
         filesystem: An fsspec filesystem that holds the paths, for a store that is not built in.
@@ -70,26 +68,36 @@ def files(
             raise TypeError(f"paths must be a path, a URL or a list of them, not {path!r:.80}")
     if not listed:
         raise ValueError("paths is empty")
-    labelled = label is not None and bool(arguments.choice("label", label, "parent"))
+    labelled = label is not None and bool(arguments.choice("label", label, "parent", "top"))
     store = Store(storage, cache, filesystem)
-    items, classes = _sorted(_find(map(os.fspath, listed), store, labelled, filesystem is None), labelled)
+    items, classes = _sorted(_find(map(os.fspath, listed), store, labelled, filesystem is None), label)
     digest = xxhash.xxh3_64_hexdigest(items.keys.tobytes() + (b"" if items.labels is None else items.labels.tobytes()))
     return Files((Branch(FileSource(items, None, False, 0, store=store, digest=digest)),), classes=classes)
 
 
-def _sorted(found: Iterable[_Found], labelled: bool) -> tuple[FileList, tuple[str, ...]]:
+def _sorted(found: Iterable[_Found], label: str | None) -> tuple[FileList, tuple[str, ...]]:
     """The files in order, and their classes."""
     text, ends, keys, folders = bytearray(), array("q", [0]), array("Q"), array("i")
     numbers: dict[str, int] = {}
+    nested = None
     for path, name, folder in found:
         text += os.fsencode(path)
         ends.append(len(text))
         keys.append(xxhash.xxh3_64_intdigest(os.fsencode(name)))
-        if labelled:
+        if label:
+            if name.count("/") > 1:
+                nested, folder = min(nested or name, name), name.partition("/")[0] if label == "top" else folder
             folders.append(numbers.setdefault(folder, len(numbers)))
+    if nested and label == "parent":
+        top, *_, own = nested.split("/")[:-1]
+        warnings.warn(
+            f"label='parent' puts {nested} into the class {own!r}. For {top!r}, as ImageFolder has it, give "
+            "label='top'; to keep this, list the folders that hold the classes' folders",
+            stacklevel=3,
+        )
     paths = pa.Array.from_buffers(pa.large_binary(), len(keys), [None, pa.py_buffer(ends), pa.py_buffer(text)])
     order, classes = pc.sort_indices(paths).to_numpy(), tuple(sorted(numbers))
-    labels = np.argsort([numbers[name] for name in classes])[np.asarray(folders)[order]] if labelled else None
+    labels = np.argsort([numbers[name] for name in classes])[np.asarray(folders)[order]] if label else None
     return FileList(paths.take(order), labels, np.asarray(keys)[order]), classes
 
 
@@ -144,7 +152,7 @@ def _samples(found: Iterable[_Found], path: str, labelled: bool) -> Iterator[_Fo
         nonlocal has_media, has_sounds
         for each in found:
             name = each[1].rpartition("/")[2]
-            if _MEDIA.search(name):
+            if MEDIA.search(name):
                 has_media, has_sounds = True, has_sounds or bool(_SOUND.search(name))
                 if _COVER.fullmatch(name):
                     covers.append(each)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from streamload import arguments
 from streamload.data.measure import By, check_by
 from streamload.dataset.dataset import Dataset
+from streamload.dataset.late_checks import check_measured
 from streamload.dataset.wrap import as_dataset
 from streamload.recipe import Branch
 from streamload.transforms.weigh import Weigh
@@ -36,6 +37,7 @@ def mix(
     weigh = Weigh(None if by is None else check_by(by))
     branches, members = [], list(map(as_dataset, datasets))
     for dataset, share in zip(members, shares, strict=True):
+        check_measured(dataset, by, "mix")
         if dataset.stop not in (None, stop) or (dataset.stop and weigh not in dataset.branches[0].transforms):
             raise ValueError("a mix inside a mix must have the same by= and stop=")
         for branch in dataset.branches:

@@ -1,14 +1,16 @@
 """Encoded recordings to float32 samples."""
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
-from streamload.media.decoder import Decoder, Encoded, require
+from streamload.media.decoder import Decode, Decoder, Encoded, require
 from streamload.media.recordings import Recording, open_recording
 
 
@@ -16,7 +18,7 @@ class Audio(Decoder):
     """Decodes wav, flac, mp3, ogg, opus or m4a, whatever the file's name, to float32 with a full scale of 1.
 
     Args:
-        rate: The sample rate to resample to. By default each recording keeps its own.
+        rate: The sample rate to resample to. By default each recording keeps its own, with a warning if they differ.
         mono: Gives `[time]`, the mean of the channels. False gives `[time, channels]`.
         offset: The seconds to skip, or the field that has them. A missing or null field skips nothing.
         duration: The most seconds to take, or the field that has them. A missing or null field takes the rest.
@@ -47,6 +49,29 @@ class Audio(Decoder):
         return tuple(option for option in (self.offset, self.duration) if isinstance(option, str))
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+        return self._decode(encoded, fields)[0]
+
+    @contextmanager
+    def running(self) -> Iterator[Decode]:
+        rates: dict[int, None] = {}
+
+        def decode(encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+            samples, rate = self._decode(encoded, fields)
+            if self.rate is None and len(rates) < 2 and rate not in rates:
+                rates[rate] = None
+                if len(rates) > 1:
+                    low, *_, high = sorted(rates)
+                    warnings.warn(
+                        f"the recordings differ in sample rate, as {low} and {high} Hz, which a batch does not show; "
+                        "Audio(rate=) resamples them to one",
+                        stacklevel=1,
+                    )
+            return samples
+
+        yield decode
+
+    def _decode(self, encoded: Encoded, fields: Mapping[Any, Any]) -> tuple[Array, int]:
+        """The samples, and the recording's own rate."""
         import soxr
 
         with open_recording(encoded) as recording:
@@ -68,7 +93,7 @@ class Audio(Decoder):
         if resampler is not None:
             parts.append(resampler.resample_chunk(parts[0][:0], last=True))
         # A view would keep alive what was decoded before the offset.
-        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
+        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts), rate
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:

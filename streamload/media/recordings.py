@@ -1,7 +1,7 @@
 """An open recording of any format. libsndfile reads what it can count exactly, and FFmpeg reads the rest."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import chain
@@ -189,7 +189,8 @@ class _FFmpeg:
                 raise ValueError(f"its sample rate changes from {self.rate} to {decoded.sample_rate}")
             for frame in to_float.resample(decoded):
                 if place + frame.samples > start:
-                    planes = np.stack([np.frombuffer(plane, np.float32, frame.samples) for plane in frame.planes])
+                    buffers: Sequence[Any] = frame.planes  # PyAV's types do not say that they are buffers.
+                    planes = np.stack([np.frombuffer(plane, np.float32, frame.samples) for plane in buffers])
                     yield planes.T[max(0, start - place) : None if stop is None else stop - place]
                 place += frame.samples
                 if stop is not None and place >= stop:

@@ -2,16 +2,21 @@
 
 import asyncio
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from streamload.collate.collate import Assembler
 from streamload.collate.fields import Layout, is_about, is_name
 from streamload.concurrency.context import PassContext
-from streamload.data.block import Block
+from streamload.data.block import Block, Key
+from streamload.data.columns import MISSING, Objects
+from streamload.epoch.planning import PlannedPool
 from streamload.errors import FieldError
 from streamload.runtime.late_maps import map_rows
 from streamload.runtime.schedule import Scheduled
+from streamload.runtime.untouched import untouched
 
 _MOST_ROWS_AHEAD = 512
 
@@ -24,6 +29,7 @@ class LateLayout:
         self._latest: asyncio.Event | None = None
         self._always_empty: set[str] = set()
         self._warned = False
+        self._untouched: weakref.WeakKeyDictionary[PlannedPool, list[Key]] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def turn(self) -> Iterator[asyncio.Event | None]:
@@ -37,6 +43,11 @@ class LateLayout:
 
     async def bind(self, context: PassContext, due: Scheduled, block: Block) -> Assembler:
         """The function that makes the batch of these mapped rows. Call it in the batch's turn."""
+        if due.pool not in self._untouched:
+            await self._settle(context, due.pool)
+        if (names := self._untouched[due.pool]) and (block := block.by_field(due.pool.stream.describe)).form is dict:
+            absent = {name: Objects([MISSING] * len(block)) for name in names if name not in (block.columns or {})}
+            block = replace(block, columns={**(block.columns or {}), **absent})
         empty: set[str] = set()
         with suppress(FieldError):
             assemble = await self._bind(context, due, block, empty)
@@ -54,21 +65,39 @@ class LateLayout:
             self.layout = earlier | self.layout
             if not self._warned:
                 self._warned = True
-                warnings.warn(f"a field of a late map changes its type from batch to batch: {error}", stacklevel=1)
+                warnings.warn(
+                    f"after decode or a late map, a field changes its type from batch to batch: {error}", stacklevel=1
+                )
             return assemble
+
+    async def _settle(self, context: PassContext, pool: PlannedPool) -> None:
+        """Types the fields that the late steps leave alone by the whole pool, as they would be without those steps."""
+        stream, layout, empty = pool.stream, dict(self.layout), set[str]()
+
+        def settle() -> list[Key]:
+            with suppress(FieldError):  # An error comes in its own batch's turn.
+                block, names = untouched(stream, pool.rows.block)
+                return stream.config.collator.settle(block, names, stream.describe, layout, empty)
+            return []
+
+        self._untouched[pool] = await context.workers.run(settle, urgent=True)
+        self._keep(layout, empty)
 
     async def _bind(self, context: PassContext, due: Scheduled, block: Block, empty: set[str]) -> Assembler:
         """Binds the rules and adds to the layout. `empty` gets the fields that are empty and have no type yet."""
         stream, layout = due.pool.stream, dict(self.layout)
         bind = stream.config.collator.bind
         assemble = await context.workers.run(bind, block, stream.describe, layout, None, empty, urgent=True)
+        self._keep(layout, empty)
+        return assemble
+
+    def _keep(self, layout: Layout, empty: set[str]) -> None:
         # The names are not kept, since a field that only some samples have must not be lost to the first few.
         self.layout = {
             key: kind
             for key, kind in layout.items()
             if not is_name(key) and not any(is_about(key, each) for each in empty)
         }
-        return assemble
 
     async def _look_ahead(self, context: PassContext, due: Scheduled, wanted: set[str]) -> None:
         """Maps other batches of the pool, until the wanted fields have shown their types."""

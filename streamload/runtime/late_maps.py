@@ -8,9 +8,10 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block, join
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
-from streamload.errors import StreamloadError
+from streamload.errors import ShardError, StreamloadError
 from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
+from streamload.transforms.decode import DecodeRunner
 
 
 async def map_late(
@@ -42,7 +43,16 @@ async def map_late(
         async for _, pool in pools:
             if found := await stand_in(pool, list(range(len(pool.plans)))):
                 return found
+    refuse_if_all_was_skipped(context, stream)
     raise StreamloadError("a late map or filter leaves no sample of all that can be read, so this step has no batch")
+
+
+def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
+    """For a pass that has no batch to give: raises if that is because no file could be decoded."""
+    for chain in stream.chains:
+        for mapper in chain.late_mappers:
+            if isinstance(mapper, DecodeRunner) and (message := mapper.watch(context).all_skipped()):
+                raise ShardError(message)
 
 
 async def _map_plan(

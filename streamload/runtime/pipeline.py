@@ -17,7 +17,7 @@ from streamload.epoch.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
 from streamload.runtime.endless import EndlessSchedule
 from streamload.runtime.late_layout import LateLayout
-from streamload.runtime.late_maps import map_late
+from streamload.runtime.late_maps import map_late, refuse_if_all_was_skipped
 from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch
 from streamload.runtime.schedule import Schedule, Scheduled
@@ -61,12 +61,16 @@ class Pipeline:
 
         kind = Schedule if self._stream.config.steps is None else EndlessSchedule
         schedule = kind(epochs, context, self._ranks, self._sync, self._queue)
+        has_batches = self._checkpoint.step > 0
         # The batch queue's credits bound the jobs, so nothing else has to.
         with context.tasks.prefetch(self._jobs(context, schedule), _UNBOUNDED) as jobs:
             async for job in jobs:
                 if ready := await job:
                     self._queue.put(ready)
+                    has_batches = True
                 del job, ready
+        if not has_batches and self._ranks.world_size == 1:  # One rank's share of many may be a single bad file.
+            refuse_if_all_was_skipped(context, self._stream)
 
     async def _jobs(
         self, context: PassContext, schedule: Schedule

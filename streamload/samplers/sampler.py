@@ -2,7 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +15,7 @@ from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
+from streamload.errors import FieldError
 from streamload.media.duration import Duration
 from streamload.samplers.plan import Plan
 
@@ -42,6 +44,15 @@ class PoolFacts:
     """What a sampler keeps from pool to pool, for its warnings. Plans must not depend on it."""
     compare: Callable[[str, Any, Judge], None]
     """See `PassContext.compare`."""
+
+
+@contextmanager
+def _before_late_steps() -> Iterator[None]:
+    try:
+        yield
+    except FieldError as error:
+        error.add_note("a sampler runs before any decode or late map, so it sees no field made or renamed after those")
+        raise
 
 
 class Pool:
@@ -84,7 +95,8 @@ class Pool:
     async def lengths(self, by: measure.By, *aligned: str | int, axis: int = 0) -> Array:
         """Each row's length along an axis, by a field, a dotted path or a function. `aligned` fields must match."""
         if isinstance(by, Duration):
-            return (await self.facts.seconds(self._block, by.field)).take(self._order)
+            with _before_late_steps():
+                return (await self.facts.seconds(self._block, by.field)).take(self._order)
         found = await self._measure(partial(measure.aligned_lengths, axis=axis), [by, *aligned])
         return (found[0] if len(found) == 1 else np.concatenate(found)).take(self._order)
 
@@ -99,7 +111,8 @@ class Pool:
     async def _measure(self, function: Callable[[Block, Any, Describe], T], by: Any) -> list[T]:
         """The function's result for all rows, or for one piece after another where maps must run on them first."""
         if (after_maps := self.facts.after_maps) is None:
-            return [await self.run(function, self._block, by, self._describe)]
+            with _before_late_steps():
+                return [await self.run(function, self._block, by, self._describe)]
 
         async def of_piece(start: int) -> T:
             piece = self._block.take(np.arange(start, min(start + _ROWS_MAPPED_AT_ONCE, len(self._block))))

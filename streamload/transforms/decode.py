@@ -15,6 +15,7 @@ from streamload.data.columns import MISSING, Array, Objects
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
 from streamload.media.decoder import Decoder
 from streamload.sources.source import Source
+from streamload.transforms.decode_watch import DecodeWatch
 from streamload.transforms.media_files import Media, MediaFiles
 
 _FETCHED_AT_ONCE = 64
@@ -54,6 +55,17 @@ class DecodeRunner:
         self._files = MediaFiles(source, [decoder.root for _, decoder in transform.decoders if decoder.root])
         self._running: PerPass[list[Callable[..., Array]]] = PerPass()
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
+        self._watches: PerPass[DecodeWatch] = PerPass()
+        self._unseen = {name for _, decoder in transform.decoders for name in decoder.fields}
+
+    def watch(self, context: PassContext) -> DecodeWatch:
+        """What this pass has seen of the rows."""
+
+        def start() -> DecodeWatch:
+            context.cleanup.callback((watch := DecodeWatch(self._unseen)).warn)
+            return watch
+
+        return self._watches.get(context, start)
 
     async def apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str], int]:
         """The decoded rows, and a message for each row that was skipped."""
@@ -86,6 +98,8 @@ class DecodeRunner:
         for (name, _), values in zip(decoders, results, strict=True):
             columns[block.key(name)] = Objects(values, block.nested)
             failures |= {row: str(value) for row, value in enumerate(values) if isinstance(value, ShardError)}
+        self.watch(context).saw_fields(block.columns or ())
+        self.watch(context).decoded(len(block), [*failures.values()])
         block = replace(block, columns=columns)
         return (
             block.take(np.delete(np.arange(len(block)), list(failures))) if failures else block,
@@ -149,6 +163,8 @@ class DecodeRunner:
 
         for row, value in enumerate(values):
             try:
+                if value is MISSING:
+                    raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
                 found[row] = [
                     self._files.find(each, decoder) for each in (value if isinstance(value, list) else [value])
                 ]
@@ -170,6 +186,7 @@ class DecodeRunner:
         for name in decoder.fields:
             with suppress(FieldError):
                 columns[name] = block.column(name, self._describe).tolist()
+                self._unseen.discard(name)
         return [
             {
                 name: None if name not in columns or columns[name][row] is MISSING else columns[name][row]
@@ -178,20 +195,22 @@ class DecodeRunner:
             for row in range(len(block))
         ]
 
+    def _fields_of(self, block: Block, row: int) -> str:
+        columns = block.take(np.array([row])).by_field(self._describe).columns or {}
+        return ", ".join(repr(key) for key, column in columns.items() if column.tolist()[0] is not MISSING) or "none"
+
     def _failure(self, block: Block, row: int, name: Key, media: Media | None, error: Exception) -> ShardError:
         """Raises the error for a row, or returns it if the row is to be skipped."""
         where = f"field {name!r} of {self._describe(block.origin[row])}"
+        hint = "; relative paths lie below the decoder's root=" if isinstance(error, NotFoundError) else ""
         # A store that fails now may answer later, so to skip its files would make the epoch depend on luck.
         if isinstance(error, StorageError | MemoryError) and not (
             self.transform.skip and isinstance(error, NotFoundError)
         ):
-            error.add_note(
-                f"in {where}; relative paths lie below the decoder's root="
-                if isinstance(error, NotFoundError)
-                else f"in {where}"
-            )
+            error.add_note(f"in {where}{hint}")
             raise error
-        failure = ShardError(f"cannot decode {f'{media.name}, in ' if media and media.name else ''}{where}: {error}")
+        file = f"{media.name}, in " if media and media.name else ""
+        failure = ShardError(f"cannot decode {file}{where}: {error}{hint}")
         if not self.transform.skip:
             raise failure from error
         return failure

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.data.columns import MISSING, Array
+from streamload.data.columns import Array
 from streamload.media.decoder import Decoder, Encoded
 from streamload.sources.source import Source
 from streamload.storage.file import Bytes, Entry, File
@@ -66,8 +66,13 @@ class MediaFiles:
         if isinstance(value, str | os.PathLike):
             entry = self._store.entry(_below(decoder.root, os.fspath(value)))
             return Media(entry, entry.name)
-        what = "missing" if value is MISSING else f"{value!r:.60}"
-        raise ValueError(f"it is {what}, and not bytes, a path, a URL or a dict with bytes or a path")
+        problem = "not bytes, a path, a URL or a dict with bytes or a path"
+        if value is None or isinstance(value, int | float):
+            raise ValueError(f"it is {value!r}, and {problem}")
+        raise ValueError(
+            f"it is of the type {type(value).__name__}, and {problem}. If Hugging Face's datasets has decoded it "
+            "already, turn that off, as with cast_column(name, datasets.Image(decode=False))"
+        )
 
     async def open(self, context: PassContext, media: Media, *, whole: bool) -> None:
         """Opens a remote file, and with `whole` downloads it. One that is read by ranges stays open for a while."""

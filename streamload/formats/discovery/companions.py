@@ -89,5 +89,5 @@ def _refuse_captions(chosen: _Chosen, files: Files, where: str) -> None:
         if suffix.lower() in _MEDIA and f"{stem}.txt" in chosen:
             raise ValueError(
                 f"{where} has {stem}.txt beside {name}, and no shards. Pack such pairs into a tar, "
-                'or give format="text" for the lines alone'
+                'use sl.files for the media alone, or give format="text" for the lines alone'
             )

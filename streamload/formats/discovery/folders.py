@@ -8,7 +8,7 @@ from streamload.errors import NotFoundError
 from streamload.formats.discovery import hub, lerobot, splits, tables
 from streamload.formats.discovery.indexes import refuse_unfinished, split_off_indexed
 from streamload.formats.discovery.maker import ShardMaker
-from streamload.formats.discovery.names import Format, kind_of
+from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, Format, kind_of
 from streamload.formats.discovery.roots import Files, Root, is_hidden, shown, some
 from streamload.formats.discovery.selection import PLAIN, choose
 from streamload.formats.discovery.splits import Membership
@@ -49,7 +49,9 @@ class FolderSearch:
             found = [Found(shard) for shard in self.maker.chosen(list(chosen.values()), whole_folder=False)]
         if not found:
             names = some(sorted((root.name(entry) for entry in listing.entries), key=is_hidden)) or "nothing"
-            raise NotFoundError(f"no shard in {where}, which has {names}. If these are shards, give their format=")
+            has_media = any(MEDIA.search(root.name(entry)) for entry in listing.entries)
+            advice = FOR_MEDIA if has_media else "If these are shards, give their format="
+            raise NotFoundError(f"no shard in {where}, which has {names}. {advice}")
         for each in found:
             each.name = root.name(each.shard.entry)
             if each.partitioned and "=" in each.name:

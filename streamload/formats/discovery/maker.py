@@ -6,7 +6,7 @@ from os.path import basename
 
 from streamload.errors import DeniedError, NotFoundError
 from streamload.formats.discovery.indexes import checked, mds_shard, named_index, refuse_unfinished
-from streamload.formats.discovery.names import READERS, TOKEN_DTYPES, Format, kind_of
+from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, READERS, TOKEN_DTYPES, Format, kind_of
 from streamload.formats.function import FunctionReader
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
@@ -72,6 +72,8 @@ class ShardMaker:
         if format is None:
             if not self._exists(entry):
                 raise NotFoundError(f"no file matches {entry.name}")
+            if MEDIA.search(entry.name):
+                raise ValueError(f"{entry.name} is no shard. {FOR_MEDIA}")
             raise ValueError(
                 f"the name {entry.name} does not tell its format; give format= as a function, or one of {list(READERS)}"
             )

@@ -1,5 +1,6 @@
 """The formats by name, and which one a file's name stands for."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -43,6 +44,11 @@ _SUFFIXES = {
     **dict.fromkeys(["txt", "text"], "text"),
     **{each: each for each in ("csv", "tsv", "mds", "npy", "bin", "idx", "json")},
 }
+IMAGES = "jpe?g|jpe|jfif|a?png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|p[bgpn]m"
+SOUNDS = "wave?|flac|mp3|og[ga]|opus|m4[ab]|aac|aif[fc]?|au|caf|wma|sph|amr|w64|mka"
+_VIDEOS = "mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|wmv|flv|ogv|3gp"
+MEDIA = re.compile(rf"\.({IMAGES}|{SOUNDS}|{_VIDEOS})$", re.IGNORECASE)
+FOR_MEDIA = "For images, recordings or videos, use sl.files in place of sl.read"
 
 
 def kind_of(name: str) -> str | None:

@@ -1,0 +1,35 @@
+"""Finds the fields of a pool that its late steps pass on as they are."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from streamload.data.block import SOURCE, Block, Key, join
+from streamload.data.columns import MISSING, Objects
+from streamload.epoch.stream import RankStream
+from streamload.transforms.decode import Decode
+from streamload.transforms.inline import Inline
+from streamload.transforms.map import Map
+
+
+def untouched(stream: RankStream, rows: Block) -> tuple[Block, list[Key]]:
+    """The rows with the fields that they will have after the late steps, and which of those have their final values.
+
+    There are none with a late map, which may change any field, or a late filter, which may be there to drop nulls.
+    """
+    if any(isinstance(each, Map) for each in stream.late_maps):
+        return rows, []
+    sources, blocks, decoded = rows.origin[:, SOURCE], [], set[Key]()
+    for source in np.unique(sources).tolist():
+        block = rows.take(np.flatnonzero(sources == source)) if len(stream.chains) > 1 else rows
+        block, unknown = block.by_field(stream.describe), Objects([MISSING] * len(block))
+        for step in (mapper.transform for mapper in stream.chains[source].late_mappers):
+            if isinstance(step, Decode):
+                made = {block.key(name): unknown for name, _ in step.decoders}
+                block = replace(block, columns={**(block.columns or {}), **made})
+            elif isinstance(step, Inline):
+                block = step.apply(block, stream.describe)
+        decoded |= {name for name, column in (block.columns or {}).items() if column is unknown}
+        blocks.append(block)
+    joined = join(blocks).by_field(stream.describe)
+    return joined, [name for name in joined.columns or () if name not in decoded]
