@@ -60,7 +60,7 @@ WRONG_VALUES = [
         lambda: sl.wrap(iter(ROWS), order=[0]),
         "order= and processes= need a source that can be indexed, not a list_iterator",
     ),
-    (lambda: sl.wrap(ROWS).map(dict, late=True).windows(2), "windows must come before a late map"),
+    (lambda: sl.wrap(ROWS).map(dict, late=True).windows(2), "windows must come before decode or a late map"),
 ]
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import psutil
 import pytest
@@ -43,4 +44,6 @@ def test_a_hugging_face_trainer_scores_each_row_once_and_acts_at_each_epochs_end
         assert rank["one rank"] == {"scored": list(range(26, 37)), "loss": pytest.approx(31), "rows": 11}
         assert rank["predicted"] == rank["trained in parallel"] == list(range(37))
         assert rank["epochs"] == [[5, 1], [10, 2], [15, 3]]
-        assert rank["uncounted epochs"] == [[3, 1], [5, 2], [7, 2]]
+        # An epoch has five batches and a step takes two, so the third step has the second epoch's first batch too.
+        near = partial(pytest.approx, abs=0.1)
+        assert rank["uncounted epochs"] == [[3, near(1.2)], [5, 2], [7, near(2.8)]]
