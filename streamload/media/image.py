@@ -74,7 +74,7 @@ class Image(Decoder):
         box = None
         if shape := self._common_jpeg_shape(data):
             # Parsing all the metadata costs a tenth of the decoding, so it is done only where it can matter.
-            turn = _turn(_open(data)) if b"Exif\0\0" in data or b"tiff:Orientation" in data else _UPRIGHT
+            turn = _turn(_open(data)) if _may_be_turned(data) else _UPRIGHT
             height, width = shape[::-1] if turn[0] else shape
             box = self._crop.box(height, width, rng)
             pixels = self._decode_jpeg(data, shape, turn, box)
@@ -148,6 +148,15 @@ def _open(data: bytes) -> Any:
             except (SyntaxError, OSError) as error:
                 raise ValueError(f"the {name} is truncated or damaged: {error}") from None
     raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}; it begins with {data[:16]!r}")
+
+
+def _may_be_turned(jpeg: bytes) -> bool:
+    """Whether the segments before the pixels mention an orientation."""
+    end = 2
+    while jpeg[end : end + 1] == b"\xff" and jpeg[end + 1 : end + 2] not in (b"\xda", b"\xff"):
+        end += 2 + int.from_bytes(jpeg[end + 2 : end + 4], "big")
+    head = jpeg[:end] if jpeg.startswith(b"\xff\xda", end) else jpeg
+    return b"Exif\0\0" in head or b"tiff:Orientation" in head
 
 
 def _turn(image: Any) -> tuple[bool, int, int]:

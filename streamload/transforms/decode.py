@@ -1,5 +1,6 @@
 """`Dataset.decode`: a late step that turns encoded media into arrays."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from streamload.transforms.decode_watch import DecodeWatch
 from streamload.transforms.media_files import Media, MediaFiles
 
 _FETCHED_AT_ONCE = 64
-_ROWS_IN_A_JOB = 256
+_ROWS_IN_A_JOB, _FEWEST_ROWS_IN_A_JOB = 256, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,10 +175,14 @@ class DecodeRunner:
         await context.tasks.gather((open_remote(*each) for each in remote), _FETCHED_AT_ONCE)
         if remote and ranges:  # These wait for the network between their calls, so each gets a thread.
             slots = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
-            for job in [context.io.run(slots.taken()(run), [row]) for row in found]:
-                await job
-        else:
-            await context.workers.run(run, list(found), urgent=True)
+            jobs = [context.io.run(slots.taken()(run), [row]) for row in found]
+        else:  # All workers share a batch, so that none idles while a pass's first and last are decoded.
+            pieces = np.array_split(
+                list(found), max(1, min(context.workers.count, len(found) // _FEWEST_ROWS_IN_A_JOB))
+            )
+            jobs = [context.workers.run(run, rows.tolist(), urgent=True) for rows in pieces]
+        if errors := list(filter(None, await asyncio.gather(*jobs, return_exceptions=True))):
+            raise errors[0]
         return results
 
     def _fields(self, block: Block, decoder: Decoder) -> list[dict[Key, Any]]:
