@@ -36,7 +36,8 @@ class ReplayError(StateError):
         return (
             "the state's pool cannot be made again: the data has changed, or a function, an order= or a sampler is "
             "not repeatable, so going on would lose or repeat samples. Draw random numbers in map(random=True). If you "
-            "set a sampler's epoch, set the same again. Or give up the rest of this epoch with "
+            "set a sampler's epoch, set the same again. If the change is meant, load the state with strict=False. Or "
+            "give up the rest of this epoch with "
             "loader.set_epoch(loader.epoch + 1)"
         )
 

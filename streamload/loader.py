@@ -205,9 +205,18 @@ class Loader:
         """
         return self._engine.state_dict(before_last)
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Makes the next pass go on from one rank's state, or from a list of every rank's, on any world size."""
-        self._engine.load_state_dict(state)
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
+    ) -> list[str]:
+        """Makes the next pass go on from one rank's state, or from a list of every rank's, on any world size.
+
+        It returns sentences that say what differed and what that cost, which are none if nothing did.
+
+        Args:
+            strict: If false, the shards, sources, transforms, sampler and sizes may differ from the state's. What is
+                left of the epoch is then planned anew, and new data joins it.
+        """
+        return self._engine.load_state_dict(state, strict=arguments.flag("strict", strict))
 
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck, and where."""

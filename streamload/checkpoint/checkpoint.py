@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from streamload.data import order_rules
 from streamload.epoch.position import Position
 from streamload.errors import StateError
+from streamload.sources.cut import Cut
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,12 @@ class Checkpoint:
     """Each source's `SourceReader.carried`, when the pass began."""
     late_layout: tuple[tuple[str, str], ...] = ()
     """The types that the fields of late steps have had in the batches so far."""
+    cuts: Mapping[int, tuple[Cut, ...]] = field(default_factory=dict)
+    """For epochs of the data that were begun before it was saved: how each source is cut."""
     restored: bool = False
     """It comes from a saved state. This is not stored."""
+    lenient: bool = False
+    """It was loaded with `strict=False`. This is not stored."""
 
     @classmethod
     def start_of(cls, epoch: int) -> "Checkpoint":
@@ -44,6 +49,19 @@ class Checkpoint:
     def rules_of(self, epoch: int) -> int:
         """The version of the order rules for an epoch of the data."""
         return next(version for first, version in reversed(self.rules) if first <= epoch)
+
+    def begun_epochs(self) -> range:
+        """The epochs of the data from the earliest that a known rank is in to the latest."""
+        positions = [position for _, position in self.ranks.values() if position]
+        numbers = [each.epoch for position in positions for each in (position, *position.later_epochs)]
+        return range(min(numbers), max(numbers) + 1) if numbers else range(0)
+
+    def require_all_ranks(self) -> None:
+        if missing := sorted(set(range(self.world_size)) - self.ranks.keys()):
+            raise StateError(
+                f"the state lacks the place of rank {', '.join(map(str, missing[:8]))} of {self.world_size}, as it "
+                "was taken with uneven='exact' or without a process group; pass a list of every rank's state"
+            )
 
     def with_newest_rules(self, *, endless: bool) -> "Checkpoint":
         """The same checkpoint, with the newest order rules for every epoch that no rank has begun."""
@@ -56,7 +74,7 @@ class Checkpoint:
         known = [position for _, position in self.ranks.values() if position]
         if not endless or self.taken or len(known) < self.world_size or self.rules[-1][1] == newest:
             return self
-        last_begun = max(each.epoch for position in known for each in (position, *position.later_epochs))
+        last_begun = self.begun_epochs()[-1]
         return replace(self, rules=(*self.rules, (max(last_begun, self.rules[-1][0]) + 1, newest)))
 
 
@@ -75,4 +93,5 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
                 raise StateError("the ranks' states are inside different epochs")
             if not each.world_size:
                 ranks[rank] = int(each.epoch > first.epoch), None
-    return replace(first, ranks=ranks, step=max(each.step for each in checkpoints))
+    cuts = {epoch: cut for each in begun for epoch, cut in each.cuts.items()}
+    return replace(first, ranks=ranks, cuts=cuts, step=max(each.step for each in checkpoints))

@@ -6,17 +6,26 @@ may be added without a new version if states that lack it keep their meaning: re
 
 import json
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from streamload.checkpoint.checkpoint import Checkpoint
-from streamload.epoch.position import MixProgress, OpenPool, Position, StreamCursor, WaitingRows
+from streamload.data.columns import Indices
+from streamload.epoch.ledger import Entries, Ledger
+from streamload.epoch.position import AGE, BlockRows, MixProgress, OpenPool, Position, StreamCursor, WaitingRows
 from streamload.sources.cursor import Address, Cursor, Lane, Stripe, coordinate, locate
+from streamload.sources.cut import Cut, Intake
 
 Record: TypeAlias = dict[str, Any]
 _WAITING_COLUMNS = ("block", "index", "packed", "age")
+_MOST_SAVED_ENTRIES = 8192
+"""A larger ledger is saved as a summary, with a bit for each entry in place of about ten."""
+_MOST_POSTED_ENTRIES = 1 << 18
+"""With more entries than this on all ranks together, ledgers stay out of the store, which keeps many pools' records."""
 
 
 def pack(record: Record) -> bytes:
@@ -39,8 +48,9 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
         "carried": checkpoint.carried,
         "late_layout": checkpoint.late_layout,
         "rules": [{"from_epoch": epoch, "version": version} for epoch, version in checkpoint.rules],
+        "cuts": [{"epoch": epoch, "sources": list(map(_dump_cut, cuts))} for epoch, cuts in checkpoint.cuts.items()],
         "ranks": [
-            {"rank": rank, "step": step, "position": position and dump_position(position)}
+            {"rank": rank, "step": step, "position": position and _dump_position(position, step)}
             for rank, (step, position) in sorted(checkpoint.ranks.items())
         ],
     }
@@ -58,6 +68,7 @@ def load_checkpoint(record: Record) -> Checkpoint:
         carried=tuple(record.get("carried", ())),
         late_layout=_tuples(record.get("late_layout", ())),
         rules=tuple((each["from_epoch"], each["version"]) for each in record["rules"]),
+        cuts={each["epoch"]: tuple(map(_load_cut, each["sources"])) for each in record.get("cuts", ())},
         ranks={
             each["rank"]: (each["step"], each["position"] and load_position(each["position"]))
             for each in record["ranks"]
@@ -65,12 +76,22 @@ def load_checkpoint(record: Record) -> Checkpoint:
     )
 
 
-def dump_position(position: Position) -> Record:
+def dump_posted_position(position: Position, world_size: int) -> Record:
+    """A position for other ranks, which may save it at any step of its first pool."""
+    rows = sum(pool.ledger.size for pool in position.open_pools if pool.ledger)
+    if rows * world_size > _MOST_POSTED_ENTRIES:
+        position = position._replace(open_pools=tuple(pool._replace(ledger=None) for pool in position.open_pools))
+    return _dump_position(position, None)
+
+
+def _dump_position(position: Position, step: int | None) -> Record:
+    """With the rank's step, large ledgers are summed up for that step."""
+    at_step = [None] * len(position.open_pools) if step is None else position.at(step).open_pools
     return {
         "epoch": position.epoch,
         "step": position.step,
         "unread": _dump_stream_cursor(position.cursor),
-        "open_pools": list(map(_dump_pool, position.open_pools)),
+        "open_pools": list(map(_dump_pool, position.open_pools, at_step)),
         "waiting": _dump_waiting(position.waiting),
         "pools_made": position.pools_made,
         "reads_made": position.reads_made,
@@ -78,7 +99,7 @@ def dump_position(position: Position) -> Record:
         "layout": position.layout,
         "draws": position.draws,
         "end_step": position.end_step,
-        "later_epochs": list(map(dump_position, position.later_epochs)),
+        "later_epochs": [_dump_position(each, each.step) for each in position.later_epochs],
     }
 
 
@@ -99,7 +120,7 @@ def load_position(record: Record) -> Position:
     )
 
 
-def _dump_pool(pool: OpenPool) -> Record:
+def _dump_pool(pool: OpenPool, at_step: OpenPool | None) -> Record:
     return {
         "waiting": _dump_waiting(pool.waiting),
         "from": _dump_stream_cursor(pool.cursor),
@@ -115,6 +136,7 @@ def _dump_pool(pool: OpenPool) -> Record:
         "leftover": pool.leftover,
         "borrowed": pool.borrowed,
         "digest": pool.digest,
+        "ledger": pool.ledger and _dump_ledger(pool.ledger, at_step),
     }
 
 
@@ -134,33 +156,96 @@ def _load_pool(record: Record) -> OpenPool:
         leftover=record["leftover"],
         borrowed=record["borrowed"],
         digest=record["digest"],
+        ledger=_load_ledger(record["ledger"]) if record.get("ledger") else None,
     )
 
 
+def _dump_ledger(ledger: Ledger, pool: OpenPool | None) -> Record | None:
+    rows, plans = ledger.entries
+    if any(address.snapshot for _, address in rows.blocks):  # There would be one for each block.
+        return None
+    if ledger.stored_rows is None:
+        columns = zip(_WAITING_COLUMNS[:AGE], np.diff(rows.table, axis=0, prepend=0).T, strict=False)
+        ledger.stored_rows = {"blocks": _dump_blocks(rows), **{name: _dump_numbers(each) for name, each in columns}}
+    record = {"entries": len(plans), **ledger.stored_rows}
+    if ledger.summary_of is not None:
+        undelivered, summary_of = plans.astype(bool), ledger.summary_of
+    elif pool and len(plans) > _MOST_SAVED_ENTRIES:
+        undelivered, summary_of = ledger.undelivered(pool), pool.undelivered
+    else:
+        return {**record, "plans": _dump_numbers(plans)}
+    return {**record, "summary_of": f"{summary_of:x}", "undelivered": b64encode(np.packbits(undelivered).data).decode()}
+
+
+def _load_ledger(record: Record) -> Ledger:
+    summary_of = int(record["summary_of"], 16) if "summary_of" in record else None
+    return Ledger(record["entries"], partial(_load_entries, record), summary_of)
+
+
+def _load_entries(record: Record) -> Entries:
+    table = np.zeros((record["entries"], len(_WAITING_COLUMNS)), np.int64)
+    table[:, :AGE] = np.transpose([_load_numbers(record[name]).cumsum() for name in _WAITING_COLUMNS[:AGE]])
+    if "plans" in record:
+        plans = _load_numbers(record["plans"])
+    else:
+        plans = np.unpackbits(np.frombuffer(b64decode(record["undelivered"]), np.uint8), count=len(table)).astype(
+            np.int64
+        )
+    return Entries(WaitingRows(_load_blocks(record), table), plans)
+
+
+def _dump_numbers(numbers: Indices) -> str:
+    # With each byte of a number beside the same byte of the others, small numbers compress to little.
+    return b64encode(zlib.compress(numbers.astype("<i4").view(np.uint8).reshape(-1, 4).T.tobytes())).decode()
+
+
+def _load_numbers(text: str) -> Indices:
+    planes = np.frombuffer(zlib.decompress(b64decode(text)), np.uint8).reshape(4, -1)
+    return planes.T.copy().view("<i4")[:, 0].astype(np.int64)
+
+
 def _dump_waiting(waiting: WaitingRows) -> Record:
-    blocks = [{"source": source, **_dump_address(address)} for source, address in waiting.blocks]
-    return {"blocks": blocks, **dict(zip(_WAITING_COLUMNS, waiting.table.T.tolist(), strict=True))}
+    return {"blocks": _dump_blocks(waiting), **dict(zip(_WAITING_COLUMNS, waiting.table.T.tolist(), strict=True))}
 
 
 def _load_waiting(record: Record) -> WaitingRows:
-    blocks = tuple((each["source"], _load_address(each)) for each in record["blocks"])
-    return WaitingRows(blocks, np.array([record[column] for column in _WAITING_COLUMNS], np.int64).T)
+    return WaitingRows(_load_blocks(record), np.array([record[column] for column in _WAITING_COLUMNS], np.int64).T)
+
+
+def _dump_blocks(waiting: WaitingRows) -> list[Record]:
+    return [{"source": source, **_dump_address(address)} for source, address in waiting.blocks]
+
+
+def _load_blocks(record: Record) -> tuple[tuple[int, Address], ...]:
+    return tuple((each["source"], _load_address(each)) for each in record["blocks"])
 
 
 def _dump_stream_cursor(cursor: StreamCursor) -> Record:
     sources = list(map(_dump_cursor, cursor.sources))
     for source, share in zip(sources, cursor.shares, strict=False):
-        pending = [{**_dump_address(address), "rows": f"{rows:x}"} for address, rows in share.pending]
-        source["mix"] = {"weight": share.weight, "served": share.served, "pending": pending}
-    return {"sources": sources, "exhausted": cursor.exhausted}
+        source["mix"] = {"weight": share.weight, "served": share.served, "pending": _dump_block_rows(share.pending)}
+    for source, blocks in zip(sources, cursor.returned, strict=False):
+        source["returned"] = _dump_block_rows(blocks)
+    return {"sources": sources, "exhausted": cursor.ended}
 
 
 def _load_stream_cursor(record: Record) -> StreamCursor:
-    shares = []
-    for share in (source["mix"] for source in record["sources"] if "mix" in source):
-        pending = tuple((_load_address(each), int(each["rows"], 16)) for each in share["pending"])
-        shares.append(MixProgress(share["weight"], share["served"], pending))
-    return StreamCursor(tuple(map(_load_cursor, record["sources"])), record["exhausted"], tuple(shares))
+    sources = record["sources"]
+    mixes = (source["mix"] for source in sources if "mix" in source)
+    return StreamCursor(
+        tuple(map(_load_cursor, sources)),
+        record["exhausted"],
+        tuple(MixProgress(each["weight"], each["served"], _load_block_rows(each["pending"])) for each in mixes),
+        tuple(_load_block_rows(source["returned"]) for source in sources if "returned" in source),
+    )
+
+
+def _dump_block_rows(blocks: BlockRows) -> list[Record]:
+    return [{**_dump_address(address), "rows": f"{rows:x}"} for address, rows in blocks]
+
+
+def _load_block_rows(records: list[Record]) -> BlockRows:
+    return tuple((_load_address(each), int(each["rows"], 16)) for each in records)
 
 
 def _dump_cursor(cursor: Cursor) -> Record:
@@ -192,11 +277,47 @@ def _load_cursor(record: Record) -> Cursor:
 
 
 def _dump_address(address: Address) -> Record:
-    return {"start": locate(address.start), "snapshot": address.snapshot}
+    regrouped = {"regrouped": address.regrouped} if address.regrouped else {}
+    return {"start": locate(address.start), "snapshot": address.snapshot, **regrouped}
 
 
 def _load_address(record: Record) -> Address:
-    return Address(coordinate(*record["start"]), record["snapshot"])
+    return Address(coordinate(*record["start"]), record["snapshot"], record.get("regrouped"))
+
+
+def _dump_cut(cut: Cut) -> Record:
+    return {
+        "seed": cut.order_seed,
+        "shuffle": cut.shuffle,
+        "block_bytes": cut.block_bytes,
+        "block_rows": cut.block_rows,
+        "transformed": cut.transformed,
+        "slices": cut.slices,
+        "slices_as_rows": cut.slices_as_rows,
+        "row_windows": cut.row_windows,
+        "draws": cut.draws,
+        "split_lines": cut.split_lines,
+        "scan_lines": cut.scan_lines,
+        "intakes": [{"shards": each.runs, "units": each.units} for each in cut.intakes],
+    }
+
+
+def _load_cut(record: Record) -> Cut:
+    intakes = (Intake(_tuples(each["shards"]), each["units"] and tuple(each["units"])) for each in record["intakes"])
+    return Cut(
+        order_seed=tuple(record["seed"]),
+        shuffle=record["shuffle"],
+        block_bytes=record["block_bytes"],
+        block_rows=record["block_rows"],
+        transformed=record["transformed"],
+        slices=record["slices"] and tuple(record["slices"]),
+        slices_as_rows=record["slices_as_rows"],
+        row_windows=record["row_windows"],
+        draws=record["draws"],
+        split_lines=record["split_lines"],
+        scan_lines=record["scan_lines"],
+        intakes=tuple(intakes),
+    )
 
 
 def _tuples(lists: Iterable[list[Any]]) -> Any:

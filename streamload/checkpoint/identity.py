@@ -59,27 +59,44 @@ def identify_arguments(config: Config) -> Identity:
 
 def differences(saved: Identity, current: Identity) -> list[str]:
     """A phrase for each difference. What either side lacks or has as None is unknown, and agrees with anything."""
-    theirs, ours = _by_phrase(saved), _by_phrase(json.loads(json.dumps(current)))
+    return _differing(*({**_arguments_by_phrase(each), **_sources_by_phrase(each)} for each in (saved, current)))
+
+
+def argument_differences(saved: Identity, current: Identity) -> list[str]:
+    """Those differences that are not about the data."""
+    return _differing(_arguments_by_phrase(saved), _arguments_by_phrase(current))
+
+
+def _differing(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     return [
         f"{phrase} was {theirs[phrase]} and is {value}".replace("NoneType", "not set")
-        for phrase, value in ours.items()
+        for phrase, value in json.loads(json.dumps(ours)).items()
         if value is not None and theirs.get(phrase) not in (None, value)
     ]
 
 
-def _by_phrase(identity: Identity) -> dict[str, Any]:
+def _arguments_by_phrase(identity: Identity) -> dict[str, Any]:
     """An identity's values under the words by which an error names them."""
-    sampler, sources = identity["sampler"], identity["sources"]
-    names = {tag: kind.__name__ for kind, tag in _SAMPLER_TAGS.items()}
-    phrases = {
+    sampler, kind = identity["sampler"], sampler_class(identity["sampler"])
+    return {
         **{key: identity[key] for key in ("seed", "shuffle", "pool", "uneven")},
         "steps": "set" if identity["steps"] else "not set",
-        "sampler": names.get(sampler) or f"your {sampler.removeprefix(CUSTOM)}",
+        "sampler": kind.__name__ if kind else f"your {sampler.removeprefix(CUSTOM)}",
         **{f"the sampler's {name}": value for name, value in identity["sampler_options"].items()},
         "the mix's stop": identity["stop"] or "not set",
-        "the data": [source["kind"] for source in sources],
     }
+
+
+def _sources_by_phrase(identity: Identity) -> dict[str, Any]:
+    sources = identity["sources"]
+    phrases = {"the data": [source["kind"] for source in sources]}
     for index, source in enumerate(sources):
         suffix = f" of source {index}" if len(sources) > 1 else ""
-        phrases |= {f"the data's {key.replace('_', ' ')}{suffix}": source[key] for key in source if key != "kind"}
+        compared = [key for key in source if key not in ("kind", "shard_list")]  # The list changes if the data moves.
+        phrases |= {f"the data's {key.replace('_', ' ')}{suffix}": source[key] for key in compared}
     return phrases
+
+
+def sampler_class(tag: str) -> type | None:
+    """The built-in sampler that a tag stands for."""
+    return next((kind for kind, own in _SAMPLER_TAGS.items() if own == tag), None)

@@ -14,29 +14,41 @@ async def saved_position(checkpoint: Checkpoint, epochs: Callable[[int], Epoch],
     step, position = checkpoint.ranks[rank]
     if position:
         return position, step
-    position, finished = await epochs(checkpoint.epoch).start(rank, checkpoint.world_size), step > 0
-    if finished:
-        sources = tuple(cursor._replace(spans=(), stripes=()) for cursor in position.cursor.sources)
-        cursor = position.cursor._replace(sources=sources, exhausted=True)
-        position = position._replace(cursor=cursor, draws=position.draws and 0)
-    return position, 0
+    position = await epochs(checkpoint.epoch).start(rank, checkpoint.world_size)
+    return finished(position) if step else position, 0
+
+
+def finished(start: Position) -> Position:
+    """The position of a rank that has had all of its share, from the one at its start."""
+    sources = tuple(cursor._replace(spans=(), stripes=()) for cursor in start.cursor.sources)
+    return start._replace(cursor=start.cursor._replace(sources=sources, ended=True), draws=start.draws and 0)
+
+
+async def positions_by_epoch(checkpoint: Checkpoint, epochs: Callable[[int], Epoch]) -> dict[int, dict[int, Position]]:
+    """Each known rank's position, at its step, in each epoch that some rank has begun and not all have finished.
+
+    There are several such epochs only with `steps=`. A rank is left out of those that it has finished.
+    """
+    begun: dict[int, dict[int, Position]] = {}
+    for rank in sorted(checkpoint.ranks):
+        position, step = await saved_position(checkpoint, epochs, rank)
+        begun[rank] = {each.epoch: each for each in (position.at(step), *position.later_epochs)}
+    return {
+        number: {
+            rank: own.get(number) or await epochs(number).start(rank, checkpoint.world_size)
+            for rank, own in begun.items()
+            if number >= min(own)
+        }
+        for number in range(min(map(min, begun.values())), max(map(max, begun.values())) + 1)
+    }
 
 
 async def reshard(checkpoint: Checkpoint, epochs: Callable[[int], Epoch], world_size: int) -> list[list[Position]]:
-    """Every new rank's position in each epoch that an old rank had begun. With `steps=` there may be several."""
-    begun: list[dict[int, Position]] = []
-    for rank in range(checkpoint.world_size):
-        position, step = await saved_position(checkpoint, epochs, rank)
-        begun.append({each.epoch: each for each in (position.at(step), *position.later_epochs)})
-    new = []
-    for epoch in map(epochs, range(min(map(min, begun)), max(map(max, begun)) + 1)):
-        old = [
-            own.get(epoch.number) or await epoch.start(rank, checkpoint.world_size)
-            for rank, own in enumerate(begun)
-            if epoch.number >= min(own)  # Otherwise that rank has finished this epoch.
-        ]
-        new.append(await _reshard_epoch(epoch, old, checkpoint.step, world_size))
-    return new
+    """Every new rank's position in each epoch that an old rank had begun."""
+    return [
+        await _reshard_epoch(epochs(number), list(old.values()), checkpoint.step, world_size)
+        for number, old in (await positions_by_epoch(checkpoint, epochs)).items()
+    ]
 
 
 async def _reshard_epoch(epoch: Epoch, old: list[Position], step: int, world_size: int) -> list[Position]:

@@ -17,21 +17,16 @@ def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, stream: RankStream
     """Raises unless the checkpoint holds all that this rank needs in order to go on."""
     if not checkpoint.world_size:
         return
-    missing = sorted(set(range(checkpoint.world_size)) - checkpoint.ranks.keys())
     if checkpoint.world_size == ranks.world_size:
-        reweighted = any(each and has_other_weights(each, stream) for _, each in checkpoint.ranks.values())
+        reweighted = any(each and has_other_weights(each, stream.config) for _, each in checkpoint.ranks.values())
         can_count_from_start = checkpoint.in_step and not checkpoint.resharded and not reweighted
-        if ranks.rank not in missing or can_count_from_start:
+        if ranks.rank in checkpoint.ranks or can_count_from_start:
             return
     elif stream.traits.sharded:
         raise StateError(
             f"each rank has its own source, so a state of {checkpoint.world_size} ranks cannot serve {ranks.world_size}"
         )
-    if missing:
-        raise StateError(
-            f"the state lacks the place of rank {', '.join(map(str, missing[:8]))} of {checkpoint.world_size}, as it "
-            "was taken with uneven='exact' or without a process group; pass a list of every rank's state"
-        )
+    checkpoint.require_all_ranks()
 
 
 async def restore(
@@ -58,6 +53,7 @@ async def restore(
     else:  # It begins the epoch, and passes over the steps that the other ranks have taken.
         own = await epochs(checkpoint.first_epoch).start(ranks.rank, ranks.world_size)
         position, step = await with_end(own, None), checkpoint.step
-    if has_other_weights(position, epochs(position.epoch).stream):
+    if has_other_weights(position, epochs(position.epoch).stream.config):
         position = await reweight(position.at(step), epochs)
-    return position, step
+    # A pool that comes out differently is closed, so it must have lost its delivered batches by then.
+    return position.at(step) if checkpoint.lenient and position.planned_step >= step else position, step

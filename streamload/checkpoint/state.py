@@ -32,16 +32,23 @@ def dump(checkpoint: Checkpoint, identity: Identity) -> dict[str, Any]:
     }
 
 
-def load(state: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity) -> Checkpoint:
-    """The checkpoint in a state of any version, or in a list of every rank's. It must be for this identity."""
+def load(
+    state: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity, *, strict: bool
+) -> tuple[Checkpoint, Identity]:
+    """The checkpoint in a state of any version, or in a list of every rank's, and the identity that it was saved with.
+
+    With `strict`, that must agree with the one that is given.
+    """
     states = state if isinstance(state, list | tuple) else [state]
     if not states:
         raise StateError("the list of states is empty")
-    merged = merge([_load_one(each, identity) for each in states])
-    return replace(merged.with_newest_rules(endless=identity["steps"]), restored=True)
+    checkpoints, identities = zip(*(_load_one(each, identity, strict) for each in states), strict=True)
+    if different := next(filter(None, (differences(identities[0], each) for each in identities[1:])), None):
+        raise StateError(f"the states are of different runs: {'; '.join(different)}")
+    return replace(merge(checkpoints), restored=True, lenient=not strict), identities[0]
 
 
-def _load_one(state: Any, identity: Identity) -> Checkpoint:
+def _load_one(state: Any, identity: Identity, strict: bool) -> tuple[Checkpoint, Identity]:
     if not isinstance(state, Mapping) or not {"version", "loader", "positions"} <= state.keys():
         raise StateError(f"this is not a state from Loader.state_dict(): {state!r:.80}")
     if state["version"] not in (1, VERSION):
@@ -57,8 +64,11 @@ def _load_one(state: Any, identity: Identity) -> Checkpoint:
         different = differences(theirs, identity)
     except _DAMAGE as error:
         raise StateError("the state is damaged") from error
-    if different:
-        raise StateError(f"the state is from other data or arguments: {'; '.join(different)}")
+    if different and strict:
+        raise StateError(
+            f"the state is from other data or arguments: {'; '.join(different)}. If that is meant, load it with "
+            "strict=False, which keeps the place as far as it can"
+        )
     if checkpoint.world_size and not {version for _, version in checkpoint.rules} <= order_rules.VERSIONS.keys():
         raise StateError("the state's epoch was begun by a later release of streamload, whose order this one lacks")
-    return checkpoint
+    return checkpoint, theirs

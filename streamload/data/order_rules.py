@@ -96,6 +96,8 @@ class OrderRules:
     """Up to this size, a source's CSV files are scanned for the starts of rows, to be shuffled in stretches."""
     stacks_windows_for_maps: bool
     """A batched map gets windows of one shape as an array, and not as a list."""
+    indexes_stored_rows: bool
+    """A row's index in its block, and the rank that it goes to, do not depend on which others a filter keeps."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
         """The decoded bytes that a block aims for."""
@@ -148,6 +150,7 @@ VERSIONS = {
         follows_parquet_writers=False,
         most_scanned_bytes=0,
         stacks_windows_for_maps=False,
+        indexes_stored_rows=False,
     ),
 }
 VERSIONS[2] = replace(
@@ -169,6 +172,7 @@ VERSIONS[2] = replace(
     follows_parquet_writers=True,
     most_scanned_bytes=1_000_000_000,
     stacks_windows_for_maps=True,
+    indexes_stored_rows=True,
 )
 
 

@@ -29,7 +29,7 @@ async def count_batches(epoch: Epoch, position: Position, *, cheaply: bool) -> i
     elif stored is None:
         return None
     else:
-        rows = stored + len(position.waiting.table) + sum(pool.leftover for pool in position.open_pools)
+        rows = stored + position.rows_before_cursor
     return (sampler.count(rows) or 0) + sum(pool.undelivered.bit_count() for pool in position.open_pools)
 
 

@@ -5,9 +5,8 @@ weight. Rows leave in the order of those times.
 """
 
 import warnings
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,13 +14,13 @@ from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array
 from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
-from streamload.epoch.position import Bits, MixProgress, StreamCursor, from_bits, to_bits
+from streamload.epoch.position import Bits, BlockRows, MixProgress, StreamCursor, from_bits, shared_out, to_bits
 from streamload.epoch.stream import RankStream, Read
-from streamload.errors import ReplayError, StreamloadError
+from streamload.errors import StreamloadError
 from streamload.sources.cursor import Address, Cursor, lap_of
-from streamload.transforms.chain import SourceRows
+from streamload.sources.cut import Cut
+from streamload.transforms.source_rows import SourceRows
 
-_Pending: TypeAlias = tuple[tuple[Address, Bits], ...]
 _OWN_LAPS, _RANK_BITS = 1 << 56, 20
 """Laps from the first number on are each read by a single rank, whose number is in their lowest bits."""
 
@@ -29,8 +28,8 @@ _OWN_LAPS, _RANK_BITS = 1 << 56, 20
 class MixStream(RankStream):
     """Reads a mix. It holds one block of each source at hand, and gives those of their rows that are due."""
 
-    def __init__(self, config: Config, rules: OrderRules) -> None:
-        super().__init__(config, rules)
+    def __init__(self, config: Config, rules: OrderRules, cuts: Sequence[Cut | None] = ()) -> None:
+        super().__init__(config, rules, cuts)
         self._empty: set[int] = set()
         """The sources that were found to have no row for any rank."""
 
@@ -40,19 +39,17 @@ class MixStream(RankStream):
             tuple(cursors), False, tuple(MixProgress(each.weight) for each in self.config.data.branches)
         )
 
-    async def reshard(
+    async def _reshard_sources(
         self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
     ) -> list[StreamCursor]:
         cursors, shares = [], []
         for source, reader in enumerate(self.readers):
             cursors.append(await reader.reshard(context, epoch, [each.sources[source] for each in old], world_size))
-            pending = merge_pending(block for each in old for block in each.shares[source].pending)
-            shares.append(
-                [MixProgress(old[0].shares[source].weight, 0, own) for own in _share_out(pending, world_size)]
-            )
-        exhausted = all(each.exhausted for each in old)
+            pending = shared_out((block for each in old for block in each.shares[source].pending), world_size)
+            shares.append([MixProgress(old[0].shares[source].weight, 0, own) for own in pending])
+        ended = all(each.ended for each in old)
         return [
-            StreamCursor(tuple(each[rank] for each in cursors), exhausted, tuple(each[rank] for each in shares))
+            StreamCursor(tuple(each[rank] for each in cursors), ended, tuple(each[rank] for each in shares))
             for rank in range(world_size)
         ]
 
@@ -66,11 +63,9 @@ class MixStream(RankStream):
             return None
         return max(known) if self.config.data.stop == "first" else min(known)
 
-    async def reads(
+    async def _read_sources(
         self, context: PassContext, epoch: int, cursor: StreamCursor, *, counted: bool
     ) -> AsyncGenerator[Read, None]:
-        if cursor.exhausted:
-            return
         stop, few = self.config.data.stop, self.rules.few_sources
         mixer, self._empty = _Mixer(cursor), set()
         async with AsyncExitStack() as stack:
@@ -113,14 +108,12 @@ class MixStream(RankStream):
 
     async def _blocks(
         self, context: PassContext, epoch: int, source: int, start: StreamCursor, counted: bool
-    ) -> AsyncGenerator[tuple[SourceRows, _Pending, Cursor], None]:
+    ) -> AsyncGenerator[tuple[SourceRows, BlockRows, Cursor], None]:
         """One source's blocks that have rows, lap after lap, each with what is pending and the cursor after it."""
         chain, cursor, pending = self.chains[source], start.sources[source], start.shares[source].pending
         for number, (address, rows) in enumerate(pending):
-            whole = await chain.block_at(context, epoch, address)
-            if rows.bit_length() > len(whole):
-                raise ReplayError
-            yield whole.take(from_bits(rows)), pending[number + 1 :], cursor
+            if len(block := await chain.rows_at(context, epoch, address, from_bits(rows))):
+                yield block, pending[number + 1 :], cursor
         had_rows, empty_laps = bool(pending or start.shares[source].served), 0
         ever_had_rows, was_whole = had_rows, False
         while empty_laps < self.rules.most_empty_laps:
@@ -164,9 +157,9 @@ class MixStream(RankStream):
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
 
 
-def new_stream(config: Config, rules: OrderRules) -> RankStream:
+def new_stream(config: Config, rules: OrderRules, cuts: Sequence[Cut | None] = ()) -> RankStream:
     """A stream of the kind that the data set needs."""
-    return (MixStream if config.data.is_mix else RankStream)(config, rules)
+    return (MixStream if config.data.is_mix else RankStream)(config, rules, cuts)
 
 
 class _Mixer:
@@ -183,7 +176,7 @@ class _Mixer:
         """The rows of the coming read, with the times at which they are due."""
         self._time = 0.0
 
-    def hold(self, source: int, rows: SourceRows, pending: _Pending, cursor: Cursor) -> None:
+    def hold(self, source: int, rows: SourceRows, pending: BlockRows, cursor: Cursor) -> None:
         """Makes these a source's rows at hand. `pending` and `cursor` are what it has after them."""
         share = self._shares[source] = self._shares[source]._replace(pending=(_as_pending(rows), *pending))
         self.at_hand[source], self._cursors[source] = rows, cursor
@@ -238,24 +231,3 @@ def _as_pending(rows: SourceRows) -> tuple[Address, Bits]:
 def _seen_whole(cursor: Cursor, share: MixProgress) -> bool:
     """Whether nothing is left of a source's first lap."""
     return all(map(lap_of, [*(address.start for address, _ in share.pending), *cursor.next_coordinates()]))
-
-
-def merge_pending(blocks: Iterable[tuple[Address, Bits]]) -> _Pending:
-    """The same rows with each block named once, in the order of reading."""
-    rows: dict[Address, Bits] = {}
-    for address, bits in blocks:
-        rows[address] = rows.get(address, 0) | bits
-    return tuple(sorted(rows.items(), key=lambda block: block[0].start))
-
-
-def _share_out(pending: _Pending, world_size: int) -> list[_Pending]:
-    """Gives each rank an equal number of the rows, in as few blocks as can be."""
-    total, before = sum(bits.bit_count() for _, bits in pending), 0
-    shares: list[list[tuple[Address, Bits]]] = [[] for _ in range(world_size)]
-    for address, bits in pending:
-        rows = from_bits(bits)
-        owners = (before + np.arange(len(rows))) * world_size // total
-        for rank in np.unique(owners).tolist():
-            shares[rank].append((address, to_bits(rows[owners == rank])))
-        before += len(rows)
-    return [tuple(share) for share in shares]

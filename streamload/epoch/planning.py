@@ -13,6 +13,7 @@ from streamload.collate.collate import Assembler
 from streamload.concurrency.context import Judge, PassContext
 from streamload.data.block import LAP, REPEAT, Block, times_before
 from streamload.data.columns import Indices
+from streamload.epoch.ledger import Ledger
 from streamload.epoch.pool_size import overdue
 from streamload.epoch.position import OpenPool
 from streamload.epoch.rows import PoolRows
@@ -38,6 +39,7 @@ class PlannedPool:
         """Their rows are indices into `rows.block`. If all have a size, they are sorted by it."""
         self.leftover = PoolRows.empty()
         """The rows that wait for the next pool."""
+        self.ledger: Ledger | None = None
         self.dropped = 0
         self.layout = dict(open_pool.layout)
         self.assemble: Assembler | None = None
@@ -202,6 +204,8 @@ class PlannedPool:
                 self.plans = self.plans.select(np.argsort(np.array(self.plans.sizes), kind="stable").tolist())
             for numbers in (self.plans.counts, self.plans.all_rows()):
                 self._hash.update(_as_bytes(numbers))
+            fills = self.stream.config.sampler.fills()
+            self.ledger = Ledger.of_plans(self.rows, self.plans, left, self._packed[left], fills=fills)
             collator = self.stream.config.collator
             packed = collator.packed_fields(self.plans.packings)
             if len(self.rows) and not self.stream.late_maps:

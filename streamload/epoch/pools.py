@@ -1,11 +1,13 @@
 """Cuts a rank's stream into pools, and makes the pools of a saved position again."""
 
+import warnings
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.epoch.closing import closed, returned
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.pool_size import PoolBudget
 from streamload.epoch.position import BLOCK, INDEX, OpenPool, Position, StreamCursor, WaitingRows
@@ -13,7 +15,7 @@ from streamload.epoch.rows import PoolRows
 from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream, Read
 from streamload.errors import ReplayError
-from streamload.transforms.chain import SourceRows
+from streamload.transforms.source_rows import SourceRows
 
 _RELOADED_AT_ONCE = 8
 _POOL_SEED, _PHASE_SEED = 2, 3
@@ -29,6 +31,8 @@ class Epoch:
     context: PassContext
     counted: bool = True
     """Whether its rows enter the stats. Those that are only read to be repeated do not."""
+    lenient: bool = False
+    """Whether an open pool that comes out differently is planned anew. Otherwise that is an error."""
 
     def __post_init__(self) -> None:
         self.reached: Position | None = None
@@ -60,18 +64,29 @@ class Epoch:
         self, position: Position, rank: int, world_size: int
     ) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
         """Each pool that has batches to deliver, with the position in which it is the first open one."""
-        waiting = await self._reload(position.waiting)
-        while position.open_pools:
-            first, *others = position.open_pools
-            pool = await self.replay(first)
-            if first.undelivered:
-                yield position._replace(open_pools=(first._replace(digest=pool.digest), *others)), pool
-            if first.leftover:
-                waiting = waiting.with_waiting(pool.leftover)
-            position = position._replace(
-                step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting_addresses
+        try:
+            waiting = await self._reload(position.waiting)
+            while position.open_pools:
+                first, *others = position.open_pools
+                pool = await self.replay(first)
+                if first.undelivered:
+                    first = first._replace(digest=pool.digest, ledger=pool.ledger)
+                    yield position._replace(open_pools=(first, *others)), pool
+                if first.leftover:
+                    waiting = waiting.with_waiting(pool.leftover)
+                position = position._replace(
+                    step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting_addresses
+                )
+                del pool
+        except ReplayError:
+            if not self.lenient:
+                raise
+            position, waiting = returned(closed(position), keeps_pieces=False), PoolRows.empty()
+            warnings.warn(
+                "a pool of the restored state came out differently, so it is planned anew, and its samples may come "
+                "again",
+                stacklevel=1,
             )
-            del pool
         starvation = Starvation("a filter has left out, or the sampler has dropped, every row")
         while (len(waiting) or not position.cursor.exhausted) and position.draws != 0:
             position, pool = await self._next_pool(position, waiting, rank, world_size, starvation)
@@ -118,6 +133,7 @@ class Epoch:
             phase=phase if pool.sorted_by_size else None,
             leftover=len(pool.leftover),
             digest=pool.digest,
+            ledger=pool.ledger,
         )
         drawn = (open_pool.draws or 0) if len(pool.rows) else 0
         position = position._replace(
@@ -138,7 +154,8 @@ class Epoch:
             reads.append(await self._read(cursor))
             cursor = reads[-1].cursor
         pool = await PlannedPool.plan(self.stream, self.context, saved, waiting, reads)
-        if len(pool.plans) != saved.batches or saved.digest not in (None, pool.digest):
+        same_counts = len(pool.plans) == saved.batches and saved.leftover in (0, len(pool.leftover))
+        if not same_counts or saved.digest not in (None, pool.digest):
             raise ReplayError
         return pool
 
@@ -163,9 +180,9 @@ class Epoch:
             source, address = waiting.blocks[number]
             whole = await self.stream.chains[source].block_at(self.context, self.number, address)
             indices = waiting.table[waiting.table[:, BLOCK] == number, INDEX]
-            if indices.max() >= len(whole):
+            rows = whole.with_indices(indices)
+            if len(rows) < len(indices) or whole.address.regrouped != address.regrouped:
                 raise ReplayError
-            rows = whole.take(indices)
             rows.block = rows.block.compacted()
             return rows
 

@@ -5,12 +5,15 @@ delivered whole. None of them holds rows. `checkpoint/encoding.py` says how they
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from streamload.data.columns import Array, Indices
 from streamload.sources.cursor import Address, Cursor
+
+if TYPE_CHECKING:
+    from streamload.epoch.ledger import Ledger
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 # These are the columns of `WaitingRows.table`.
@@ -18,6 +21,8 @@ BLOCK, INDEX, PACKED, AGE = range(4)
 
 Bits: TypeAlias = int
 """A set of small numbers, with one bit for each."""
+BlockRows: TypeAlias = tuple[tuple[Address, Bits], ...]
+"""Blocks of one source, each with the indices of some of its rows."""
 
 
 def to_bits(numbers: Iterable[int] | Indices) -> Bits:
@@ -32,6 +37,28 @@ def from_bits(bits: Bits) -> Indices:
     return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
 
+def merged(blocks: Iterable[tuple[Address, Bits]]) -> BlockRows:
+    """The same rows with each block named once, in the order of reading."""
+    rows: dict[Address, Bits] = {}
+    for address, bits in blocks:
+        rows[address] = rows.get(address, 0) | bits
+    return tuple(sorted(rows.items(), key=lambda block: block[0].start))
+
+
+def shared_out(blocks: Iterable[tuple[Address, Bits]], world_size: int) -> list[BlockRows]:
+    """Gives each rank an equal number of the rows, in as few blocks as can be."""
+    blocks = merged(blocks)
+    total, before = sum(bits.bit_count() for _, bits in blocks), 0
+    shares: list[list[tuple[Address, Bits]]] = [[] for _ in range(world_size)]
+    for address, bits in blocks:
+        rows = from_bits(bits)
+        owners = (before + np.arange(len(rows))) * world_size // total
+        for rank in np.unique(owners).tolist():
+            shares[rank].append((address, to_bits(rows[owners == rank])))
+        before += len(rows)
+    return [tuple(share) for share in shares]
+
+
 def quantiles(phase: float, start: int, stop: int) -> Array:
     """A number from 0 to 1 for each of these steps. It is the same on all ranks, and spread evenly over any stretch."""
     return (phase + np.arange(start, stop) * _GOLDEN_RATIO) % 1
@@ -43,7 +70,7 @@ class MixProgress(NamedTuple):
     weight: float
     served: int = 0
     """The cost of all the rows that the source has given, in 1,024ths of a sample or token."""
-    pending: tuple[tuple[Address, Bits], ...] = ()
+    pending: BlockRows = ()
     """Blocks that lie before the cursor, with those of their rows that are still to come."""
 
 
@@ -51,8 +78,15 @@ class StreamCursor(NamedTuple):
     """What a rank has yet to read of a data set: a cursor for each source, and in a mix a share for each."""
 
     sources: tuple[Cursor, ...]
-    exhausted: bool
+    ended: bool
+    """Nothing more comes from the sources' cursors."""
     shares: tuple[MixProgress, ...] = ()
+    returned: tuple[BlockRows, ...] = ()
+    """If there are any, for each source: the undelivered rows of pools that a restore has closed. They come first."""
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and not any(self.returned)
 
 
 class WaitingRows(NamedTuple):
@@ -67,6 +101,16 @@ class WaitingRows(NamedTuple):
         shifted = other.table.copy()
         shifted[:, BLOCK] += len(self.blocks)
         return WaitingRows(self.blocks + other.blocks, np.concatenate([self.table, shifted]))
+
+    def take(self, rows: Array) -> "WaitingRows":
+        """Some of the rows, with no more blocks than those need."""
+        table = self.table[rows]
+        used, table[:, BLOCK] = np.unique(table[:, BLOCK], return_inverse=True)
+        return WaitingRows(tuple(self.blocks[number] for number in used), table)
+
+    def names(self) -> list[tuple[int, Address, int]]:
+        """Each row's source, address and index. It makes Python objects, so it is for few rows."""
+        return [(*self.blocks[block], index) for block, index in self.table[:, [BLOCK, INDEX]].tolist()]
 
 
 class OpenPool(NamedTuple):
@@ -96,6 +140,13 @@ class OpenPool(NamedTuple):
     """It is another rank's pool, which this one repeats for lack of data."""
     digest: str | None = None
     """A hash of its rows and plans, which a replay must match. States of version 1 have none."""
+    ledger: "Ledger | None" = None
+    """Which rows are in which plan, for a restore that cannot make the pool again. A state may lack it."""
+
+    @property
+    def reshards(self) -> int:
+        """`Position.reshards`, when the pool was read."""
+        return self.seed[3]
 
     def delivery_order(self, step: int) -> list[int]:
         """The undelivered plans in the order that they come from this step on. A later step gives the same tail."""
@@ -121,7 +172,7 @@ class Position(NamedTuple):
     pools_made: int = 0
     reads_made: int = 0
     reshards: int = 0
-    """How often the epoch was shared out anew, by a restore on other ranks or with other weights."""
+    """How often the epoch was shared out anew, by a restore on other ranks, or with other weights or arguments."""
     layout: tuple[tuple[str, str], ...] = ()
     """The types that the fields have had so far."""
     draws: int | None = None
@@ -135,6 +186,12 @@ class Position(NamedTuple):
     def planned_step(self) -> int:
         """The step at which the first open pool is used up."""
         return self.step + (self.open_pools[0].undelivered.bit_count() if self.open_pools else 0)
+
+    @property
+    def rows_before_cursor(self) -> int:
+        """How many rows were read from the sources, and are yet to be planned."""
+        returned = sum(rows.bit_count() for blocks in self.cursor.returned for _, rows in blocks)
+        return returned + len(self.waiting.table) + sum(pool.leftover for pool in self.open_pools)
 
     def at(self, step: int) -> "Position":
         """This position once the batches before a step are delivered."""

@@ -1,5 +1,6 @@
 """The rows of a pool as one block, each with the address that a saved position needs."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from streamload.data.block import Block, join
 from streamload.data.columns import Array, Indices
 from streamload.epoch.position import AGE, BLOCK, INDEX, PACKED, WaitingRows
 from streamload.sources.cursor import Address
-from streamload.transforms.chain import SourceRows
+from streamload.transforms.source_rows import SourceRows
 
 
 class PoolRows:
@@ -87,6 +88,12 @@ class PoolRows:
         numbers = np.array([blocks.setdefault(self._blocks[number], len(blocks)) for number in used], np.int64)
         table = np.stack([numbers[inverse], self._indices[rows], packed, self.ages(rows) + 1], 1)
         return WaitingRows(tuple(blocks), table)
+
+    def without_values(self) -> "PoolRows":
+        """A copy that can only tell addresses, and so keeps no block in memory."""
+        bare = copy.copy(self)
+        bare.block = join([])
+        return bare
 
     def left_to_wait(self, rows: Indices, packed: Indices) -> "PoolRows":
         """A copy of these rows for the next pool, which lets this pool's memory go."""

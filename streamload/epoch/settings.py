@@ -75,6 +75,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
     return ReadSettings(
         index=index,
         seed=config.seed,
+        order_seed=(config.seed, index),
         shuffle=config.shuffle,
         rules=rules,
         pool_bytes=config.pool_bytes,

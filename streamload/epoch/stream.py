@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,21 @@ from streamload.data.block import ROW, SHARD, SOURCE, Block, Key
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
-from streamload.epoch.position import Position, StreamCursor
+from streamload.epoch.position import Position, StreamCursor, from_bits, shared_out
 from streamload.epoch.settings import read_settings, run_transforms
 from streamload.media.duration import Duration
 from streamload.sources.cursor import Cursor
+from streamload.sources.cut import Cut
 from streamload.sources.source import Effort, LoadedBlock, SourceReader, Term, Traits
-from streamload.transforms.chain import SourceRows, TransformChain
+from streamload.transforms.chain import TransformChain
 from streamload.transforms.map import Map
+from streamload.transforms.source_rows import SourceRows
 from streamload.transforms.windows import Windows
 
 _SURELY_TOO_LARGE = 4
 """Data that would fill so many pools, by what was read of it, is not read on to be sure."""
+_RETURNED_AT_ONCE = 2
+"""The most returned blocks that one read takes of a source. Saved states depend on it."""
 
 
 @dataclass(slots=True)
@@ -41,10 +46,13 @@ class Read:
 
 
 class RankStream:
-    """Reads a data set with a single source, under one version of the order rules. `MixStream` extends it to mixes."""
+    """Reads a data set with a single source, under one version of the order rules. `MixStream` extends it to mixes.
 
-    def __init__(self, config: Config, rules: OrderRules) -> None:
-        self.config, self.rules = config, rules
+    `cuts` has the cut of each source whose epoch was begun with other arguments or shards, and None for the others.
+    """
+
+    def __init__(self, config: Config, rules: OrderRules, cuts: Sequence[Cut | None] = ()) -> None:
+        self.config, self.rules, self.kept_cuts = config, rules, tuple(cuts)
         readers: list[SourceReader] = []
 
         # These two must not refer to the stream, or a cycle would keep a dropped loader's processes alive.
@@ -57,9 +65,9 @@ class RankStream:
 
         self.readers, self.describe = readers, describe
         self.chains: list[TransformChain] = []
-        for index, branch in enumerate(config.data.branches):
-            transforms = run_transforms(config, rules, index)
-            readers.append(branch.source.reader(read_settings(config, rules, index, cast)))
+        for index, (branch, cut) in enumerate(zip_longest(config.data.branches, cuts)):
+            transforms, settings = run_transforms(config, rules, index), read_settings(config, rules, index, cast)
+            readers.append(branch.source.reader(settings.under(cut) if cut else settings))
             self.chains.append(TransformChain(branch.source, readers[-1], transforms, cast, describe))
         put_off = len(self.chains[0].late_mappers) - sum(each.late for each in config.data.branches[0].transforms)
         self.put_off_maps = self.chains[0].late_mappers[:put_off]
@@ -93,6 +101,14 @@ class RankStream:
         self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
     ) -> list[StreamCursor]:
         """Shares out all that the old cursors have left among another number of ranks."""
+        cursors = await self._reshard_sources(context, epoch, old, world_size)
+        by_source = zip(*(each.returned for each in old if each.returned), strict=True)
+        returned = [shared_out((block for own in blocks for block in own), world_size) for blocks in by_source]
+        return [each._replace(returned=tuple(own[rank] for own in returned)) for rank, each in enumerate(cursors)]
+
+    async def _reshard_sources(
+        self, context: PassContext, epoch: int, old: Sequence[StreamCursor], world_size: int
+    ) -> list[StreamCursor]:
         cursors = await self.readers[0].reshard(context, epoch, [each.sources[0] for each in old], world_size)
         return list(map(_single_source, cursors))
 
@@ -100,9 +116,38 @@ class RankStream:
         self, context: PassContext, epoch: int, cursor: StreamCursor, *, counted: bool
     ) -> AsyncGenerator[Read, None]:
         """The reads from a cursor on. The last one's cursor is exhausted. `counted` enters them in the stats."""
+        while any(cursor.returned):
+            yield (read := await self._read_returned(context, epoch, cursor))
+            cursor = read.cursor
+        if not cursor.ended:
+            async with aclosing(self._read_sources(context, epoch, cursor, counted=counted)) as reads:
+                async for read in reads:
+                    yield read
+
+    async def _read_returned(self, context: PassContext, epoch: int, cursor: StreamCursor) -> Read:
+        """So many of each source's returned blocks that all sources run out together, with their rows interleaved."""
+        reads = -(-max(map(len, cursor.returned)) // _RETURNED_AT_ONCE)
+        counts = [round(len(blocks) / reads) for blocks in cursor.returned]
+        jobs = (
+            chain.rows_at(context, epoch, address, from_bits(rows))
+            for chain, blocks, count in zip(self.chains, cursor.returned, counts, strict=True)
+            for address, rows in blocks[:count]
+        )
+        found = await context.tasks.gather(jobs, context.workers.count if self.traits.seekable else 1)
+        sizes = np.bincount([rows.source for rows in found], list(map(len, found))).astype(np.int64)
+        due = np.concatenate([(np.arange(size) + 0.5) / max(1, size) for size in sizes])
+        rest = tuple(blocks[count:] for blocks, count in zip(cursor.returned, counts, strict=True))
+        return Read(found, cursor._replace(returned=rest if any(rest) else ()), order=np.argsort(due, kind="stable"))
+
+    async def _read_sources(
+        self, context: PassContext, epoch: int, cursor: StreamCursor, *, counted: bool
+    ) -> AsyncGenerator[Read, None]:
         async with aclosing(self.chains[0].blocks(context, epoch, cursor.sources[0], counted=counted)) as blocks:
             async for rows, after, extent in blocks:
                 yield Read([rows], _single_source(after), extent)
+
+    def cuts(self) -> tuple[Cut, ...]:
+        return tuple(reader.cut() for reader in self.readers)
 
     async def rows_if_small(self, context: PassContext) -> int | None:
         """The rows of all ranks together, if they fit one pool. It reads up to a pool to find out, once."""
@@ -157,6 +202,7 @@ class RankStream:
         waiting = [block for pool in delivered.open_pools for block in pool.waiting.blocks]
         waiting += delivered.waiting.blocks
         waiting += [(source, address) for source, share in enumerate(cursor.shares) for address, _ in share.pending]
+        waiting += [(source, address) for source, blocks in enumerate(cursor.returned) for address, _ in blocks]
         for source, reader in enumerate(self.readers):
             needed = [address.start for each, address in waiting if each == source]
             if needed := [*needed, *cursor.sources[source].next_coordinates()]:

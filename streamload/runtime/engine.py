@@ -5,9 +5,11 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from streamload.checkpoint import encoding, state
+from streamload.checkpoint.adapt import adapt
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
 from streamload.checkpoint.restore import check_restorable
@@ -15,15 +17,16 @@ from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data import order_rules
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.epoch.config import Config
-from streamload.epoch.mixing import new_stream
 from streamload.epoch.stream import RankStream
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
+from streamload.runtime.blocking import result_of
 from streamload.runtime.lengths import Lengths
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.runtime.progress import Progress
+from streamload.runtime.streams import Streams
 from streamload.stats import Counters
 from streamload.transfer.routes import Router
 
@@ -45,9 +48,8 @@ class Engine:
     def __init__(self, config: Config, start: Checkpoint) -> None:
         self.config, self.pid, self.counters = config, os.getpid(), Counters()
         self.router = Router(config.device, config.dtype, config.pin_memory)
-        self._streams: dict[int, RankStream] = {}
-        """By the version of their order rules. There is more than one only after a restore from an older release."""
-        self._stream = self._stream_under(order_rules.newest_version())
+        self._streams = Streams(config)
+        self._stream = self._streams.newest
 
         self.pass_number, self.steps_in_pass = start.epoch, start.taken
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
@@ -91,11 +93,6 @@ class Engine:
             object.__setattr__(self.config, "ranks", ranks)
             self._known_identity, self._lengths = None, Lengths()
 
-    def _stream_under(self, version: int) -> RankStream:
-        if version not in self._streams:
-            self._streams[version] = new_stream(self.config, order_rules.VERSIONS[version])
-        return self._streams[version]
-
     @property
     def _identity(self) -> Identity:
         """It is found anew for each checkpoint from which a pass begins, since a list may have grown."""
@@ -123,12 +120,12 @@ class Engine:
         start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
         self._stop()
         check_restorable(start, ranks, self._stream)
-        streams = {version: self._stream_under(version) for _, version in start.rules}
-        for reader, carried in zip(self._stream.readers, start.carried if start.restored else (), strict=False):
-            reader.carry(carried)
-        self.peers.join(streams[start.rules_of(start.first_epoch)], start, ranks, in_step=self._in_step)
+        streams = self._streams.by_epoch(start)
+        if start.restored:
+            self._streams.carry(start.carried)
+        self.peers.join(streams(start.first_epoch), start, ranks, in_step=self._in_step)
         route = self.router.route()
-        pipeline = Pipeline(lambda epoch: streams[start.rules_of(epoch)], start, ranks, self.peers, route, queue)
+        pipeline = Pipeline(streams, start, ranks, self.peers, route, queue)
         self.thread = LoopThread(
             pipeline.run,
             queue.end,
@@ -182,11 +179,14 @@ class Engine:
         if goes_on:
             self.pass_number, self.steps_in_pass, self.pass_has_batches = epoch, 0, False
         elif self._stream.traits.once:  # Only the stream that has read it knows how far it is used up.
-            self._go_to(replace(Checkpoint.start_of(epoch), rules=self._start.rules))
+            cuts = {epoch: kept} if (kept := self._start.cuts.get(self._start.first_epoch)) else {}
+            self._go_to(replace(Checkpoint.start_of(epoch), rules=self._start.rules, cuts=cuts))
         else:
             # One rank's state serves all, so it cannot hold what a source of each rank's own carries.
             shared = self._ranks is None or self._ranks.world_size == 1 or not self._stream.traits.sharded
-            carried = tuple(reader.carried for reader in self._stream.readers) if shared else ()
+            stream = self._streams.of(self._start, self._start.first_epoch)
+            carried = tuple(reader.carried for reader in stream.readers) if shared else ()
+            self._streams.carry(carried, besides=stream)
             self._go_to(replace(Checkpoint.start_of(epoch), carried=carried if any(carried) else ()))
 
     def _go_to(self, start: Checkpoint) -> None:
@@ -225,7 +225,7 @@ class Engine:
         """The place of all ranks, as far as it is known here, as a state."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        return state.dump(self._joint_checkpoint(before_last), self._identity)
+        return state.dump(self._streams.with_cuts(self._joint_checkpoint(before_last)), self._identity)
 
     def _joint_checkpoint(self, before_last: bool) -> Checkpoint:
         """This rank's checkpoint with the other ranks' positions, if they post them. It may wait for those."""
@@ -236,15 +236,21 @@ class Engine:
             own = replace(own, ranks={**others, **own.ranks})
         return own
 
-    def load_state_dict(self, given: Any) -> None:
-        """Makes a state's checkpoint the start of the next pass."""
+    def load_state_dict(self, given: Any, *, strict: bool) -> list[str]:
+        """Makes a state's checkpoint the start of the next pass. Returns what differed, and what that cost."""
         if self._stream.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        start, ranks = state.load(given, identify(self.config)), self.config.ranks.team()
-        if ranks.world_size > 1 or self.config.ranks.rank is not None:  # Else the process group may be yet to come.
+        config, identity, ranks = self.config, identify(self.config), self.config.ranks.team()
+        start, saved = state.load(given, identity, strict=strict)
+        report: list[str] = []
+        if not strict:
+            start, report = result_of(partial(adapt, start, saved, identity, config), config.workers, config.timeout)
+        start = start.with_newest_rules(endless=config.steps is not None)
+        if ranks.world_size > 1 or config.ranks.rank is not None:  # Else the process group may be yet to come.
             check_restorable(start, ranks, self._stream)
         self._go_to(start)
         self._has_ended = False
+        return report
 
     def length(self) -> int | None:
         """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
@@ -261,7 +267,7 @@ class Engine:
         """The stream and the start of the running pass, or else of the next."""
         if self.pass_has_batches and not self._is_running and not self._begins_again:
             return self._stream, Checkpoint.start_of(self.pass_number + 1)
-        return self._stream_under(self._start.rules_of(self.pass_number)), replace(self._start, epoch=self.pass_number)
+        return self._streams.of(self._start, self._start.first_epoch), replace(self._start, epoch=self.pass_number)
 
     def count_batches(self, *, exact: bool) -> int:
         """See `Loader.count_batches`."""
@@ -277,7 +283,7 @@ class Engine:
         start, delivered = self._start, self.queue.delivered if self.queue.taken else None
         if not (step := delivered[1] if delivered else start.step):
             return 0.0
-        stream, ranks = self._stream_under(start.rules_of(self.pass_number)), self.config.ranks.team()
+        stream, ranks = self._streams.of(start, start.first_epoch), self.config.ranks.team()
         if length := self._lengths.known(stream, start, ranks, running=self._is_running):
             return min(1.0, step / length)
         self._progress = self._progress or Progress(stream, start, ranks)
@@ -296,8 +302,7 @@ class Engine:
         """Tells everything to end, and never waits for a thread of the loader. A finalizer may call it."""
         if self.pid == os.getpid():
             self._stop()
-            for stream in self._streams.values():
-                stream.close()
+            self._streams.close()
 
     def close(self) -> None:
         """Ends everything, and waits for the threads."""

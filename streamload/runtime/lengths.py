@@ -32,7 +32,7 @@ class Lengths:
         if not may_be_counted(stream) or not all(each.keeps_rows for each in stream.late_maps):
             return None
         # A single rank has all the rows in every epoch. A list may have grown, but not for the pass that is running.
-        key = stream.rules, number if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size
+        key = stream.rules, stream.kept_cuts, number if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size
         sizes = _sizes(stream)
         if self._key != key or (self._sizes != sizes and self._counted_for != (number if running else None)):
             self._length = self._count(stream, number, ranks)
@@ -73,7 +73,7 @@ class Lengths:
         if not exact and (count := self._estimate(stream, ranks)) is not None:
             return count
         # A stream of its own leaves the pass's processes and iterators alone.
-        with closing(new_stream(config, stream.rules)) as own:
+        with closing(new_stream(config, stream.rules, stream.kept_cuts)) as own:
             count = result_of(partial(planned_batches, stream=own, start=start, ranks=ranks), config.workers)
         self._planned = _key_of_pass(stream, start, ranks), count
         return count
@@ -106,4 +106,4 @@ def _is_resharded(start: Checkpoint, ranks: RankInfo) -> bool:
 def _key_of_pass(stream: RankStream, start: Checkpoint, ranks: RankInfo) -> Hashable:
     """All that a pass's plans depend on, beside the loader's arguments."""
     restored = (start.step, start.world_size) if start.restored else None
-    return stream.rules, start.epoch, restored, ranks.rank, ranks.world_size, _sizes(stream)
+    return stream.rules, stream.kept_cuts, start.epoch, restored, ranks.rank, ranks.world_size, _sizes(stream)

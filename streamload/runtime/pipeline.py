@@ -57,7 +57,7 @@ class Pipeline:
         context.rank, context.world_size, context.compare = self._ranks.rank, self._ranks.world_size, self._compare
 
         def epochs(number: int) -> Epoch:
-            return Epoch(number, self._streams(number), context)
+            return Epoch(number, self._streams(number), context, lenient=self._checkpoint.lenient)
 
         kind = Schedule if self._stream.config.steps is None else EndlessSchedule
         schedule = kind(epochs, context, self._ranks, self._sync, self._queue)

@@ -21,7 +21,7 @@ async def planned_batches(context: PassContext, stream: RankStream, start: Check
         context.rank, context.world_size = rank, ranks.world_size
 
         def epochs(number: int) -> Epoch:
-            return Epoch(number, stream, context, counted=False)
+            return Epoch(number, stream, context, counted=False, lenient=start.lenient)
 
         position, _ = await restore(start, epochs, replace(ranks, rank=rank), equal_steps=False)
         counts.append(position.step)

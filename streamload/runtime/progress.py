@@ -40,7 +40,7 @@ class Progress:
     def _restore(self) -> tuple[Position, int]:
         async def find(context: PassContext) -> tuple[Position, int]:
             def epochs(number: int) -> Epoch:
-                return Epoch(number, self._stream, context, counted=False)
+                return Epoch(number, self._stream, context, counted=False, lenient=self._start.lenient)
 
             return await restore(self._start, epochs, self._ranks, equal_steps=False)
 

@@ -130,7 +130,7 @@ class Schedule:
         """At least so many rows are in no plan yet. They are not read for this, so only metadata can tell more."""
         epoch, reached = self._epoch or self._epochs(start.epoch), self._epoch and self._epoch.reached
         position = reached or start
-        waiting = sum(pool.leftover for pool in position.open_pools) + len(position.waiting.table)
+        waiting = position.rows_before_cursor
         if position.draws is not None or not epoch.stream.keeps_rows():
             return waiting + (position.draws or 0)
         reader, cursor = epoch.stream.readers[0], position.cursor.sources[0]
@@ -216,7 +216,8 @@ class Schedule:
         """Tells the other ranks a position, for their steps and for their saved states."""
         if sync := self._sync:
             steps = position.step, position.planned_step
-            await self._call_store(lambda: sync.post(encoding.pack(encoding.dump_position(position)), *steps))
+            dump = partial(encoding.dump_posted_position, position, self._ranks.world_size)
+            await self._call_store(lambda: sync.post(encoding.pack(dump()), *steps))
 
     @cached_property
     def _sync_thread(self) -> Workers:

@@ -7,7 +7,7 @@ Every row of an epoch has a coordinate, which is one integer made of three:
   length, each block is a part.
 - The fraction runs from 0 to `WHOLE` across the part's shard.
 
-A block covers a range of coordinates, and the rows that it has after its transforms are spread evenly over that range.
+A block covers a range of coordinates, and its rows are spread evenly over that range.
 So ranks can share out ranges of coordinates without knowing how many rows a shard has, or how many a filter keeps.
 """
 
@@ -47,6 +47,13 @@ class Address(NamedTuple):
     """The block's first coordinate."""
     snapshot: str | None = None
     """What a wrapped iterable's own `state_dict` gave just before the block, if it has one."""
+    regrouped: str | None = None
+    """Where windows or a batched map have made new rows of the stored ones: a hash of the new rows' origins."""
+
+    @property
+    def as_snapshot(self) -> "Address | None":
+        """The address as a place at which a wrapped iterable can go on, if it is one."""
+        return Address(self.start, self.snapshot) if self.snapshot else None
 
 
 class Lane(NamedTuple):
@@ -90,7 +97,7 @@ class Cursor(NamedTuple):
     @classmethod
     def of_block(cls, address: Address) -> "Cursor":
         """A cursor that has nothing to read but the block at an address."""
-        return cls(0, 1, ((address.start, address.start + 1),), resume_at=address if address.snapshot else None)
+        return cls(0, 1, ((address.start, address.start + 1),), resume_at=address.as_snapshot)
 
     @property
     def exhausted(self) -> bool:

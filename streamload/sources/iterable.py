@@ -219,7 +219,7 @@ class IterableReader(UnsizedReader):
         elif self._initial_state is not None and not snapshot and not self._ended:
             self._items.load_state_dict(copy.deepcopy(self._initial_state))
         self._iteration, self._ended, self._ever_begun = (context.stopped, epoch, lap), False, True
-        self._next, self._snapshot = snapshot or Address(coordinate(lap, 0))
+        self._next, self._snapshot, _ = snapshot or Address(coordinate(lap, 0))
         self._held.clear()
         self._first_items = None
         tell_epoch(self._items, epoch, lap)

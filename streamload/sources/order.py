@@ -1,8 +1,9 @@
 """The order of a source's parts in one lap, and how it is cut into the ranks' shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from streamload.data.order_rules import OrderRules
 from streamload.sources.cursor import WHOLE, Span, coordinate, lap_of, locate
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_TURNS = 32
+"""A shuffled share changes between its intakes up to so many times. Each change adds a span to its cursor."""
 
 
 def stratified_order(count: int, rules: OrderRules, rng: np.random.Generator) -> Indices:
@@ -38,6 +41,15 @@ class PartOrder:
     highs: Indices
     extents: Array
     """Each part's rows, or its bytes where the rows are not counted, or 1 where neither is known. None is 0."""
+    intakes: tuple[int, ...] = (0,)
+    """The first part of each `Intake`."""
+
+    @classmethod
+    def joined(cls, orders: Sequence["PartOrder"]) -> "PartOrder":
+        """The orders of a source's intakes, one after another."""
+        columns = zip(*((each.shards, each.lows, each.highs, each.extents) for each in orders), strict=True)
+        shards, lows, highs, extents = map(np.concatenate, columns)
+        return cls(shards, lows, highs, extents, tuple(accumulate(map(len, orders[:-1]), initial=0)))
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -86,10 +98,54 @@ def count_parts(spans: Sequence[Span]) -> int:
     return sum(locate(stop - 1)[1] - locate(start)[1] + 1 for start, stop in spans)
 
 
+def each_part(orders: Mapping[int, PartOrder], spans: tuple[Span, ...]) -> Iterator[tuple[Span, tuple[Span, ...]]]:
+    """Each part of the spans, with the spans that are left after it."""
+    while spans:
+        part, rest = orders[lap_of(spans[0][0])].split(spans[0])
+        spans = (rest, *spans[1:]) if rest[0] < rest[1] else spans[1:]
+        if part[0] < part[1]:
+            yield part, spans
+
+
 def equal_shares(
+    orders: Mapping[int, PartOrder], spans: Sequence[Span], world_size: int, ranks: Sequence[int], *, shuffle: bool
+) -> list[tuple[Span, ...]]:
+    """Cuts the spans into shares of equal extent, and gives those of `ranks`. `orders` is by lap.
+
+    Each share has some of each intake. With `shuffle` they take turns, so that added shards do not all come last.
+    """
+    if all(len(order.intakes) == 1 for order in orders.values()):
+        return _consecutive_shares(orders, spans, world_size, ranks)
+    shares: list[list[tuple[int, float, Span]]] = [[] for _ in ranks]
+    for lap, order in orders.items():
+        for intake, (first, last) in enumerate(pairwise([*order.intakes, len(order)])):
+            clipped = _clipped(spans, coordinate(lap, first), coordinate(lap, last))
+            for share, own in zip(shares, _consecutive_shares(orders, clipped, world_size, ranks), strict=True):
+                parts = [part for part, _ in each_part(orders, own)]
+                for number, part in enumerate(parts):
+                    share.append((lap, (number + 0.5) * _TURNS // len(parts) if shuffle else intake, part))
+    return [_coalesced(orders, [part for _, _, part in sorted(share)]) for share in shares]
+
+
+def _clipped(spans: Sequence[Span], low: int, high: int) -> tuple[Span, ...]:
+    clipped = ((max(start, low), min(stop, high)) for start, stop in spans)
+    return tuple(span for span in clipped if span[0] < span[1])
+
+
+def _coalesced(orders: Mapping[int, PartOrder], parts: Sequence[Span]) -> tuple[Span, ...]:
+    """Joins each part to the span before it, where no row lies between them."""
+    spans: list[Span] = []
+    for start, stop in parts:
+        follows = spans and spans[-1][1] <= start and lap_of(spans[-1][0]) == lap_of(start)
+        if follows and next(each_part(orders, ((spans[-1][1], stop),)))[0][0] == start:
+            start = spans.pop()[0]
+        spans.append((start, stop))
+    return tuple(spans)
+
+
+def _consecutive_shares(
     orders: Mapping[int, PartOrder], spans: Sequence[Span], world_size: int, ranks: Sequence[int]
 ) -> list[tuple[Span, ...]]:
-    """Cuts the spans into consecutive shares of equal extent, and gives those of `ranks`. `orders` is by lap."""
     spans = sorted(set(spans))  # Ranks that each draw from all the data have the same.
     if world_size == 1 or not spans:
         return [tuple(spans) for _ in ranks]
@@ -109,6 +165,5 @@ def equal_shares(
     shares = []
     for rank in ranks:
         (first, low), (last, high) = border(rank), border(rank + 1)
-        clipped = ((max(start, low), min(stop, high)) for start, stop in spans[first : last + 1])
-        shares.append(tuple(span for span in clipped if span[0] < span[1]))
+        shares.append(_clipped(spans[first : last + 1], low, high))
     return shares

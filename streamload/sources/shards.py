@@ -1,7 +1,7 @@
 """Stored shards as a source: the order of their parts, and how many rows they have."""
 
 import posixpath
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,13 +12,16 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array
 from streamload.formats.lerobot import Robot
-from streamload.formats.reader import ReadOptions, Shard
+from streamload.formats.reader import ReadOptions, Shard, Unit
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE, Cursor
+from streamload.sources.cut import REMOVED, Cut, Intake
 from streamload.sources.fingerprints import files_digest, sample_files, short_hash
 from streamload.sources.order import PartOrder, stratified_order
 from streamload.sources.shard_blocks import ShardBlocks
+from streamload.sources.shard_list import pack_list
+from streamload.sources.shard_parts import NEARLY_NOTHING, order_of_shards, order_of_units, units_in_a_part, with_units
 from streamload.sources.sized import SizedReader
 from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
 from streamload.storage.file import Entry
@@ -28,8 +31,6 @@ _MOST_OPENED_FOR_LEN = 2048
 _STORES_THAT_HASH = ("s3://", "hf://")
 """Their version of an object follows from its content. Elsewhere it may change when the same bytes are stored again."""
 _REMOTE_PARTS_AT_ONCE = 16
-_NEARLY_NOTHING = 1e-3
-"""The extent of an empty or damaged shard, which one rank still has to open."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,7 @@ class ShardSource(Source):
         entries = [shard.entry for shard in self.shards]
         checksums = [shard.checksums for shard in self.shards]
         identity = {**self.outline, "shard_checksums": short_hash(checksums) if all(checksums) else None}
+        identity["shard_list"] = self._packed_list
         if not any(entry.remote for entry in entries):
             identity |= {
                 "shard_contents": files_digest([entries[0], entries[-1]]),
@@ -69,6 +71,10 @@ class ShardSource(Source):
             place = short_hash([entry.name for entry in entries])
             identity[f"shard_versions_at_{place}"] = short_hash([entry.version for entry in entries])
         return identity
+
+    @cached_property
+    def _packed_list(self) -> str:
+        return pack_list([(shard.entry.name, shard.entry.size) for shard in self.shards])
 
     @cached_property
     def outline(self) -> dict[str, Any]:
@@ -92,13 +98,24 @@ class ShardReader(SizedReader):
 
     def __init__(self, source: ShardSource, settings: ReadSettings) -> None:
         self._source, self._shards = source, source.shards
-        self._few = len(source.shards) <= settings.rules.few_shards
+        whole, kept = Intake(((0, len(source.shards)),)), settings.kept_cut
+        self._intakes = list(kept.intakes if kept else [whole])
+        members = np.concatenate([each.shards for each in self._intakes])
+        self._few = len(self._intakes) == 1 and len(members) <= settings.rules.few_shards and REMOVED not in members
+        """All its parts are units, whose extents are known."""
+        self._places = np.zeros(len(source.shards) + 1, np.int64)
+        """Each shard's place among all that the epoch has had, which seeds the order of its units."""
+        self._places[members] = np.arange(len(members))
+        sizes = np.array([len(each.shards) for each in self._intakes])
+        self._of_few = np.repeat(sizes <= settings.rules.few_shards, sizes)
+        """For each of those places, whether the shard's units are parts."""
         self._remote = any(shard.entry.remote for shard in source.shards)
         traits = Traits(
             access=Access.RANDOM,
             effort=Effort.LOW if self._few and source.shards[0].reader.indexed else Effort.MEDIUM,
             consecutive=not source.options.skip,
             decodes=True,
+            flat=source.shards[0].reader is FlatArrayReader,
             sliced=settings.slices_as_rows and source.shards[0].reader is FlatArrayReader,
             blocks_at_once=settings.most_lanes * 3 // 2 if self._remote else 0,
         )
@@ -117,6 +134,8 @@ class ShardReader(SizedReader):
             or (settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes),
             scan_lines=stored_bytes <= settings.rules.most_scanned_bytes,
         )
+        if kept:
+            options = replace(options, split_lines=kept.split_lines, scan_lines=kept.scan_lines)
         self._catalog = Catalog(source.shards, source.store, options)
         self._blocks = ShardBlocks(self._catalog, settings, self._remote)
         self._row_counts: dict[int, list[Any] | None] = {}
@@ -130,6 +149,10 @@ class ShardReader(SizedReader):
     def describe(self, shard: int, row: int) -> str:
         number, name = row if row >= 0 else self._catalog.row_at(shard, ~row), self._shards[shard].entry.name
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
+
+    def cut(self) -> Cut:
+        options, intakes = self._catalog.options, tuple(self._intakes)
+        return replace(super().cut(), split_lines=options.split_lines, scan_lines=options.scan_lines, intakes=intakes)
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = (
@@ -155,45 +178,35 @@ class ShardReader(SizedReader):
         return _REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
 
     async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
-        settings, count = self.settings, len(self._shards)
-        if self._few:
-            order = self._order_of_units(await self._catalog.open_all(context))
-        else:
-            order = PartOrder(np.arange(count), np.zeros(count, np.int64), np.full(count, WHOLE), np.ones(count))
-            if settings.shuffle and self._shards[0].reader.indexed:
-                self._limit_lanes([await self._catalog.open(context, 0)])
-        return order.shuffled(settings.rules, settings.rng(epoch, lap)) if settings.shuffle else order
+        settings, orders, opened = self.settings, [], []
+        for number, intake in enumerate(self._intakes):
+            shards = intake.shards[intake.shards != REMOVED].tolist()
+            if len(intake.shards) <= settings.rules.few_shards:
+                indexes = await context.tasks.gather(self._catalog.open(context, shard) for shard in shards)
+                self._intakes[number] = with_units(intake, indexes)
+                order = order_of_units(self._intakes[number], indexes, settings)
+                if not self._few:  # Its extents must fit those of other intakes, in which a shard counts as 1.
+                    order.extents = np.where(
+                        order.shards == REMOVED, NEARLY_NOTHING, (order.highs - order.lows) / WHOLE
+                    )
+            else:
+                order = order_of_shards(intake)
+                looks = settings.shuffle and self._shards[0].reader.indexed and shards
+                indexes = [await self._catalog.open(context, shards[0])] if looks else []
+            rng = settings.rng(epoch, lap, number, 2) if number else settings.rng(epoch, lap)
+            orders.append(order.shuffled(settings.rules, rng) if settings.shuffle else order)
+            opened += indexes
+        self._limit_lanes([unit for index in opened for unit in index.units.values()])
+        return PartOrder.joined(orders)
 
-    def _limit_lanes(self, indexes: list[ShardIndex]) -> None:
+    def _limit_lanes(self, units: list[Unit]) -> None:
         """Allows no more lanes than fit in memory, given what the largest unit holds while it is read."""
-        held = max((unit.held for index in indexes for unit in index.units.values() if not unit.single), default=0)
+        held = max((unit.held for unit in units if not unit.single), default=0)
         room = max(self.settings.pool_bytes, self.settings.rules.least_bytes_for_lanes)
         self._lanes = max(1, min(self.settings.most_lanes, room // max(1, held)))
-
-    def _order_of_units(self, indexes: list[ShardIndex]) -> PartOrder:
-        self._limit_lanes(indexes)
-        all_units = [unit for index in indexes for unit in index.units.values()]
-        self._units_are_blocks = all(unit.single for unit in all_units)
-        per_part = 1
-        if self.settings.row_windows:
-            # Windows read a little before each part, so parts are longer than one unit where there are enough.
-            per_part = min(8, max(1, len(all_units) // 32)) if self.settings.shuffle else max(1, len(all_units))
-        if self._units_are_blocks and per_part == 1:
+        self._units_are_blocks = bool(self._of_few.all()) and all(unit.single for unit in units)
+        if self._units_are_blocks and units_in_a_part(len(units), self.settings) == 1:
             self._lanes = 1
-        counted = all(unit.rows is not None for unit in all_units)
-        parts: list[tuple[int, int, int]] = []
-        extents: list[float] = []
-        for shard, index in enumerate(indexes):
-            units, bounds = list(index.units.values()), index.bounds
-            for first in range(0, len(units), per_part):
-                own = units[first : first + per_part]
-                parts.append((shard, bounds[first], bounds[first + len(own)]))
-                extents.append(sum(unit.extent(counted) for unit in own))
-            if index.damage:
-                parts.append((shard, 0, WHOLE))
-                extents.append(_NEARLY_NOTHING)
-        shards, lows, highs = np.array(parts, np.int64).reshape(-1, 3).T
-        return PartOrder(shards, lows, highs, np.array(extents, np.float64))
 
     async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
         order = await self._order(context, epoch, lap)
@@ -201,7 +214,7 @@ class ShardReader(SizedReader):
             return order
         if self._measured is None or self._measured[0] is not order:
             extents = await self._shard_extents(context)
-            by_part = np.maximum(np.array(extents, np.float64), _NEARLY_NOTHING)[order.shards] if extents else None
+            by_part = np.maximum(_by_part(extents, order), NEARLY_NOTHING) if extents else None
             self._measured = order, order if by_part is None else replace(order, extents=by_part)
         return self._measured[1]
 
@@ -209,7 +222,7 @@ class ShardReader(SizedReader):
         order = await self._order(context, epoch, 0)
         if not self._few:
             sizes = [shard.entry.size for shard in self._shards]
-            return None if None in sizes else np.array(sizes, np.float64)[order.shards]
+            return None if None in sizes else _by_part(sizes, order)
         indexes = await self._catalog.open_all(context)
         totals = [np.cumsum([0, *(unit.size for unit in index.units.values())]) for index in indexes]
         parts = zip(order.shards.tolist(), order.lows.tolist(), order.highs.tolist(), strict=True)
@@ -249,10 +262,17 @@ class ShardReader(SizedReader):
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
     ) -> AsyncGenerator[BlockTask, None]:
-        index, settings = await self._catalog.open(context, shard), self.settings
-        if settings.shuffle and not self._few and not settings.row_windows:
-            rng = settings.rng(epoch, lap, shard, 1)
+        index = ShardIndex(None, {}) if shard == REMOVED else await self._catalog.open(context, shard)
+        settings, place = self.settings, int(self._places[shard])
+        if settings.shuffle and not self._of_few[place] and not settings.row_windows:
+            rng = settings.rng(epoch, lap, place, 1)
             index = index.reordered(stratified_order(len(index.units), settings.rules, rng).tolist())
         async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes)) as tasks:
             async for task in tasks:
                 yield task
+
+
+def _by_part(by_shard: Sequence[Any], order: PartOrder) -> Array:
+    """Each part's share of a measure of its shard, in an order whose extents count shards."""
+    shares: Array = np.array([*by_shard, 0], np.float64)[order.shards] * order.extents  # The last is for REMOVED.
+    return shares

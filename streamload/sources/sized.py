@@ -1,7 +1,7 @@
 """Reads a source of known size: each rank gets a range of the parts, and reads several of them in turn."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,9 @@ from itertools import islice
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Array
-from streamload.sources.cursor import WHOLE, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
-from streamload.sources.order import PartOrder, count_parts, equal_shares
+from streamload.sources.cursor import WHOLE, Address, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
+from streamload.sources.cut import REMOVED
+from streamload.sources.order import PartOrder, count_parts, each_part, equal_shares
 from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
 
 _REMEMBERED_ORDERS = 5
@@ -71,7 +72,7 @@ class SizedReader(SourceReader):
         order = await (self._order_for_shares if world_size > 1 else self._order)(context, epoch, lap)
         whole = [(coordinate(lap, 0), coordinate(lap, len(order)))] if len(order) else []
         turn = (rank + lap) % world_size if self.settings.rules.shares_laps_around else rank
-        (share,) = equal_shares({lap: order}, whole, world_size, [turn])
+        (share,) = equal_shares({lap: order}, whole, world_size, [turn], shuffle=self.settings.shuffle)
         return self._cursor(rank, world_size, share, lap + 1)
 
     async def reshard(self, context: PassContext, epoch: int, old: Sequence[Cursor], world_size: int) -> list[Cursor]:
@@ -82,7 +83,7 @@ class SizedReader(SourceReader):
                 spans += (await self.start(context, epoch, cursor.rank, cursor.world_size, lap)).spans
         laps = {lap_of(start) for start, _ in spans}
         orders = {lap: await self._order_for_shares(context, epoch, lap) for lap in laps}
-        shares = equal_shares(orders, spans, world_size, range(world_size))
+        shares = equal_shares(orders, spans, world_size, range(world_size), shuffle=self.settings.shuffle)
         return [self._cursor(rank, world_size, share, next_lap) for rank, share in enumerate(shares)]
 
     def _cursor(self, rank: int, world_size: int, spans: tuple[Span, ...], next_lap: int) -> Cursor:
@@ -91,6 +92,21 @@ class SizedReader(SourceReader):
             waves = max(1, round(parts / lanes))
             lanes = max(1, -(-parts // waves))
         return Cursor(rank, world_size, spans, next_lap, most_lanes=lanes, end_together=lanes >= parts)
+
+    async def latest_intake(self, context: PassContext, epoch: int) -> Span:
+        """The coordinates, in the first lap, of the parts that have joined the epoch last."""
+        order = await self._order(context, epoch, 0)
+        return coordinate(0, order.intakes[-1]), coordinate(0, len(order))
+
+    async def holds(self, context: PassContext, epoch: int, at: int) -> bool:
+        lap, part, _ = locate(at)
+        return bool((await self._order(context, epoch, lap)).shards[part] != REMOVED)
+
+    async def block_span(self, context: PassContext, epoch: int, at: int) -> Span:
+        async with aclosing(self.blocks(context, epoch, Cursor.of_block(Address(at)))) as found:
+            async for task, _ in found:
+                return task.start, task.stop
+        return at, at  # It lies between two parts.
 
     async def remaining_extent(self, context: PassContext, epoch: int, cursor: Cursor) -> float:
         orders = await self._orders_by_lap(context, epoch, cursor)
@@ -108,9 +124,9 @@ class SizedReader(SourceReader):
     async def _count_remaining(self, context: PassContext, epoch: int, cursor: Cursor, counts: Sequence[int]) -> int:
         """The stored rows that a cursor has left, given those of each shard."""
         orders, total = await self._orders_by_lap(context, epoch, cursor), 0
-        for (start, stop), _ in _parts(orders, tuple(cursor.unread_spans())):
+        for (start, stop), _ in each_part(orders, tuple(cursor.unread_spans())):
             lap, part, low = locate(start)
-            rows = counts[orders[lap].shards.item(part)]
+            rows = 0 if (shard := orders[lap].shards.item(part)) == REMOVED else counts[shard]
             total += self._samples_before(low + stop - start, rows) - self._samples_before(low, rows)
         return total
 
@@ -137,7 +153,7 @@ class SizedReader(SourceReader):
         try:
             while True:
                 if not opened or (spans and len(lanes) < most):
-                    coming = _parts(orders, spans)
+                    coming = each_part(orders, spans)
                     for (start, stop), later_spans in islice(coming, most - len(lanes)):
                         lanes.append(Lane(start, stop, start))
                         spans = later_spans
@@ -169,6 +185,7 @@ class SizedReader(SourceReader):
         async with aclosing(tasks):
             async for task in tasks:
                 task.run, task.begins_shard, task.ends_shard = (epoch, base), task.start == 0, task.stop == WHOLE
+                task.is_all = len(order) == 1 and task.begins_shard and task.ends_shard
                 task.start += base
                 task.stop += base
                 if self.settings.row_windows:
@@ -185,15 +202,6 @@ class SizedReader(SourceReader):
             lows.append(max(0, fraction - back))
             back *= 4
         return [self._part_blocks(context, epoch, order, start, low, 1) for low in lows]
-
-
-def _parts(orders: dict[int, PartOrder], spans: tuple[Span, ...]) -> Iterator[tuple[Span, tuple[Span, ...]]]:
-    """Each part of the spans, with the spans that are left after it."""
-    while spans:
-        part, rest = orders[lap_of(spans[0][0])].split(spans[0])
-        spans = (rest, *spans[1:]) if rest[0] < rest[1] else spans[1:]
-        if part[0] < part[1]:
-            yield part, spans
 
 
 def _furthest_behind(lanes: list[Lane]) -> int:

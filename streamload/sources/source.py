@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,8 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
-from streamload.sources.cursor import Cursor, Span
+from streamload.sources.cursor import WHOLE, Cursor, Span
+from streamload.sources.cut import Cut
 from streamload.sources.dataset_thread import DatasetThread
 from streamload.storage.file import Entry
 
@@ -63,6 +64,8 @@ class Traits:
     """With `shuffle=True` it gives single rows in a random order, so its pools need no shuffle."""
     decodes: bool = False
     """It makes its values anew each time that they are read, so nobody else holds them."""
+    flat: bool = False
+    """Its shards are flat arrays, which `ReadSettings.slices` cuts into rows."""
     sliced: bool = False
     """Its rows are slices of one long sequence, which the sampler must not cut again."""
     blocks_at_once: int = 0
@@ -98,6 +101,10 @@ class LoadedBlock:
     """What each row counts for in the shares of a mix."""
     stored_rows: int | None = None
     """How many rows it had before windows over rows."""
+    stored_numbers: Indices | None = None
+    """The ROW of each row that it had before its first transform."""
+    regrouped: bool = False
+    """Windows or a batched map have made new rows of the stored ones."""
     uncast_bytes: int | None = None
     """Set when it is typed and cast: its size before that, so that pools do not depend on the batches' dtype."""
 
@@ -120,6 +127,8 @@ class BlockTask:
     """If set, `load` must run on it."""
     own_span: Span | None = None
     """The coordinates whose rows are this rank's, where it shares the block with another."""
+    is_all: bool = False
+    """The source has no other block."""
     extent: float = 0.0
     """This rank's share of the block, in the unit of `SourceReader.remaining_extent`."""
     snapshot: str | None = None
@@ -144,6 +153,9 @@ class ReadSettings:
     index: int
     """The source's number in its mix."""
     seed: int
+    """It seeds random maps."""
+    order_seed: tuple[int, int]
+    """It seeds the order. It is `seed` and `index`, as they were when the epoch began."""
     shuffle: bool
     rules: OrderRules
     pool_bytes: int
@@ -180,10 +192,17 @@ class ReadSettings:
     """See `ReadOptions.slices`."""
     cast_at_once: Callable[[LoadedBlock], None] | None
     """Set where the cast is all that follows decoding. A source that decodes ahead calls it while the block is hot."""
+    kept_cut: Cut | None = None
+    """The cut of an epoch that was begun with other arguments or shards."""
+
+    def under(self, cut: Cut) -> "ReadSettings":
+        """These settings for an epoch that was begun under a cut."""
+        kept = "order_seed", "shuffle", "block_bytes", "block_rows", "transformed", "slices", "slices_as_rows"
+        return replace(self, kept_cut=cut, **{name: getattr(cut, name) for name in kept})
 
     def rng(self, *key: int) -> np.random.Generator:
         """A generator that depends on the loader's seed, the source and the key alone."""
-        return np.random.default_rng([self.seed, self.index, *key])
+        return np.random.default_rng([*self.order_seed, *key])
 
 
 class Term(NamedTuple):
@@ -219,6 +238,29 @@ class SourceReader(ABC):
         self, context: PassContext, epoch: int, cursor: Cursor
     ) -> AsyncGenerator[tuple[BlockTask, Cursor | None], None]:
         """The cursor's blocks, each with the cursor after it. A block without one is only there for windows to see."""
+
+    def cut(self) -> Cut:
+        """All that its coordinates depend on, beside the data and the order rules."""
+        settings = self.settings
+        return Cut(
+            order_seed=settings.order_seed,
+            shuffle=settings.shuffle,
+            block_bytes=settings.block_bytes,
+            block_rows=settings.block_rows,
+            transformed=settings.transformed,
+            slices=settings.slices,
+            slices_as_rows=settings.slices_as_rows,
+            row_windows=settings.row_windows,
+            draws=settings.draws() if settings.draws else None,
+        )
+
+    async def holds(self, context: PassContext, epoch: int, at: int) -> bool:
+        """False if the coordinate lies in a shard that was removed during the epoch."""
+        return True
+
+    async def block_span(self, context: PassContext, epoch: int, at: int) -> Span:
+        """The coordinates of the block that a coordinate lies in."""
+        return at - at % WHOLE, at - at % WHOLE + WHOLE
 
     async def remaining_extent(self, context: PassContext, epoch: int, cursor: Cursor) -> float | None:
         """How much a cursor has left, in rows, bytes or shards, whichever is known. None if none is."""

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -12,8 +11,9 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
-from streamload.data.block import SHARD, Block, Describe, Key, join
+from streamload.data.block import ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Indices, counting
+from streamload.errors import ReplayError
 from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
 from streamload.sources.cursor import Address, Cursor, rows_before
@@ -21,6 +21,7 @@ from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, Sour
 from streamload.transforms.decode import Decode, DecodeRunner
 from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.map import Map, Mapper
+from streamload.transforms.source_rows import SourceRows, hash_of_origins, stored_places
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import WindowCarry, Windows
 
@@ -31,28 +32,6 @@ _Found: TypeAlias = tuple[BlockTask, Cursor | None]
 
 _MOST_BLOCKS_IN_A_JOB = 64
 _MOST_OPEN_SEQUENCES = 64
-
-
-@dataclass(slots=True)
-class SourceRows:
-    """Rows of one transformed block, and how to find them again."""
-
-    block: Block
-    source: int
-    address: Address
-    indices: Indices
-    """Their indices in the whole block."""
-    row_bytes: float
-    """The size of an average row, before it was cast."""
-    mix_costs: Indices | None
-    fingerprint: str
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def take(self, rows: Indices) -> "SourceRows":
-        costs = None if self.mix_costs is None else self.mix_costs[rows]
-        return replace(self, block=self.block.take(rows).trimmed(), indices=self.indices[rows], mix_costs=costs)
 
 
 def is_random(transform: Transform) -> bool:
@@ -117,6 +96,18 @@ class TransformChain:
                 if after is not None:
                     break
         return rows
+
+    async def rows_at(self, context: PassContext, epoch: int, address: Address, indices: Indices) -> SourceRows:
+        """Reads those rows of a block again that the transforms still give.
+
+        If they regroup the block differently now, the indices have lost their meaning, and all of it comes.
+        """
+        whole = await self.block_at(context, epoch, address)
+        if not self.reader.settings.rules.indexes_stored_rows and indices.max(initial=-1) >= len(whole):
+            raise ReplayError
+        if whole.address.regrouped != address.regrouped:
+            return whole
+        return whole.take(np.flatnonzero(np.isin(whole.indices, indices)))
 
     def _jobs_ahead(self, context: PassContext) -> int:
         """How many jobs must be under way to keep the threads, processes and async calls busy."""
@@ -194,10 +185,12 @@ class TransformChain:
                 continue
             if not isinstance(load, LoadedBlock):
                 load = await (thread.run(context, load) if thread else context.workers.run(load))
-            loaded, block, thread = load, load.block, None
+            loaded, block, thread = _noted(load), load.block, None
+            loaded.regrouped |= isinstance(transform, Windows)
             if isinstance(transform, Map):
                 loaded.block, skipped, filtered = await self._mappers[number].apply(context, epoch, block)
                 loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
+                loaded.regrouped |= len(loaded.block) + len(skipped) + filtered != len(block)
             elif isinstance(transform, Weigh):
                 loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
             elif transform.along:
@@ -214,7 +207,7 @@ class TransformChain:
         return partial(_loaded, load)
 
     def _load_and_apply(self, load: Load | LoadedBlock, transform: Inline) -> LoadedBlock:
-        loaded = _loaded(load)
+        loaded = _noted(_loaded(load))
         if len(loaded.block):
             loaded.block = transform.apply(loaded.block, self._describe)
         return loaded
@@ -229,17 +222,25 @@ class TransformChain:
     def _finish(self, context: PassContext, task: BlockTask, loaded: LoadedBlock, *, counted: bool) -> SourceRows:
         """Casts a transformed block, and keeps this rank's rows of it."""
         if loaded.grouped:
-            loaded.block = _one_item_for_each_group(loaded.block)
+            loaded.block, loaded.regrouped = _one_item_for_each_group(loaded.block), True
         if loaded.uncast_bytes is None:
             self._cast(loaded)
         count, costs = len(loaded.block), loaded.mix_costs
         if costs is not None and len(costs) != count:  # After a filter behind the mix, the rows left bear all the cost.
             costs = np.full(count, max(1, int(costs.sum()) // max(1, count)))
-        address, row_bytes = Address(task.start, task.snapshot), (loaded.uncast_bytes or 0) / max(1, count)
-        source = self.reader.settings.index
-        rows = SourceRows(loaded.block, source, address, counting(0, count), row_bytes, costs, loaded.fingerprint)
-        if task.own_span:
+        settings, row_bytes = self.reader.settings, (loaded.uncast_bytes or 0) / max(1, count)
+        address, indices, stored = Address(task.start, task.snapshot), counting(0, count), None
+        if settings.rules.indexes_stored_rows and loaded.regrouped:
+            address = address._replace(regrouped=hash_of_origins(loaded.block))
+        elif settings.rules.indexes_stored_rows and (stored := loaded.stored_numbers) is not None:
+            indices = stored_places(loaded.block, stored)
+        rows = SourceRows(loaded.block, settings.index, address, indices, row_bytes, costs, loaded.fingerprint)
+        # Ranks share out a source's only block after its filters, or one of them might get nothing.
+        if task.own_span and (stored is None or task.is_all):
             rows = rows.take(np.arange(*(self._rows_before(at, task, loaded) for at in task.own_span)))
+        elif task.own_span and stored is not None:
+            low, high = (rows_before(at, task.start, task.stop, len(stored)) for at in task.own_span)
+            rows = rows.take(np.flatnonzero((low <= indices) & (indices < high)))
         if counted:
             context.counters.add("bytes", round(row_bytes * len(rows)))
             if not task.own_span or task.own_span[0] == task.start:  # Of the ranks that share a block, one reports.
@@ -311,6 +312,13 @@ class TransformChain:
 
 def _loaded(load: Load | LoadedBlock) -> LoadedBlock:
     return load if isinstance(load, LoadedBlock) else load()
+
+
+def _noted(loaded: LoadedBlock) -> LoadedBlock:
+    """Notes a block's stored rows, unless a transform has run on it already."""
+    if loaded.stored_numbers is None:
+        loaded.stored_numbers = loaded.block.origin[:, ROW]
+    return loaded
 
 
 def _one_item_for_each_group(block: Block) -> Block:

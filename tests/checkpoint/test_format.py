@@ -67,14 +67,14 @@ def test_keys_that_a_later_release_adds_are_passed_over(make, state):
     assert ids(second) == ids(first) != []
 
 
-def test_its_size_does_not_grow_with_the_shards(tmp_path):
-    (shard,) = write(tmp_path, samples(20), "jsonl", shards=1).iterdir()
-
-    def size(shards):
-        ids(loader := sl.Loader(sl.read([shard] * shards), batch_size=4, shuffle=True, pool=20_000), 10)
+def test_its_size_grows_by_a_few_bytes_for_each_shard_and_a_bit_for_each_row_of_the_pool(tmp_path):
+    def size(data, **options):
+        ids(loader := sl.Loader(data, batch_size=4, shuffle=True, **options), 10)
         return len(json.dumps(loader.state_dict()))
 
-    assert size(20_000) < size(100) + 200 < 3000
+    few, many = (write(tmp_path / str(count), samples(3 * count), "jsonl", shards=count) for count in (40, 1040))
+    assert size(many, pool=5000) < size(few, pool=5000) + 1000 * 8 < 12_000
+    assert size([{"id": i} for i in range(100_000)]) < 3000 + 100_000 // 8
 
 
 def test_a_users_sampler_with_the_name_of_a_built_in_one_takes_its_state_of_version_1():
