@@ -18,6 +18,8 @@ class Branch:
     source: Source
     transforms: tuple[Transform, ...] = ()
     weight: float = 1.0
+    name: str | None = None
+    """Its key in a mix. The sources of a mix inside a mix share the name that the outer one gives."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,6 +35,11 @@ class Recipe:
     @property
     def is_mix(self) -> bool:
         return self.stop is not None
+
+    @property
+    def labels(self) -> list[str | int]:
+        """What each source goes by: its name, or else its index."""
+        return [index if branch.name is None else branch.name for index, branch in enumerate(self.branches)]
 
     def then(self, transform: Transform) -> Self:
         """This data set with one more transform on each of its sources."""

@@ -32,7 +32,7 @@ CUSTOM = "custom:"
 def identify(config: Config) -> Identity:
     """A loader's identity. It may read some MB of local shards."""
     sources = [
-        {**branch.source.identity(), "transforms": [each.identity() for each in branch.transforms]}
+        {**branch.source.identity(), "name": branch.name, "transforms": [each.identity() for each in branch.transforms]}
         for branch in config.data.branches
     ]
     return {**identify_arguments(config), "sources": sources}

@@ -148,7 +148,8 @@ class MixStream(RankStream):
                 async for block, _, _ in blocks:
                     if len(block):
                         return
-        message = f"source {source} of the mix, {self.config.data.branches[source].source!r}, gives no sample"
+        data = self.config.data
+        message = f"source {data.labels[source]!r} of the mix, {data.branches[source].source!r}, gives no sample"
         if self.config.data.stop == "first":
             raise StreamloadError(f"{message}, so the mix ends at once; give it the weight 0 to leave it out")
         self._empty.add(source)
