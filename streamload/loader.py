@@ -23,6 +23,7 @@ from streamload.epoch.config import DEFAULT_POOL, Config, default_workers
 from streamload.kernels import extension
 from streamload.runtime.engine import Engine
 from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator
+from streamload.runtime.origins import Origin
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.group import GroupSampler
@@ -217,6 +218,26 @@ class Loader:
                 left of the epoch is then planned anew, and new data joins it.
         """
         return self._engine.load_state_dict(state, strict=arguments.flag("strict", strict))
+
+    def skip(self, n: int) -> None:
+        """Passes over the next `n` batches, in this pass and if need be in later ones. Call it alike on all ranks.
+
+        It returns at once, and a state taken afterwards holds the skip. Batches that are not made yet are not
+        collated, and late steps run on them only where they could drop a whole batch.
+        """
+        self._engine.skip(arguments.integer("n", n, 0))
+
+    def origins(self) -> list[Origin]:
+        """`(source, shard, row)` for each sample of the last batch that the caller received, in the batch's order.
+
+        They are the source's name or index, the shard's path or URL, and the stored row, from 0 within the shard and
+        before any filter. Wrapped data has the shard None, and the item's index as its row. A packed batch has an
+        entry for each segment. For shuffled files of lines, it reads each file up to the row, once.
+        """
+        if not (last := self._engine.last_batch):
+            raise RuntimeError("origins() describes the last batch, and this loader has not given one yet")
+        job, index = last
+        return job.of_batch(index)
 
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck, and where."""

@@ -41,6 +41,12 @@ class Recipe:
         """What each source goes by: its name, or else its index."""
         return [index if branch.name is None else branch.name for index, branch in enumerate(self.branches)]
 
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether it is a mix with `by`."""
+        weighs = [each for each in self.branches[0].transforms if isinstance(each, Weigh)]
+        return self.is_mix and any(each.by is not None for each in weighs)
+
     def then(self, transform: Transform) -> Self:
         """This data set with one more transform on each of its sources."""
         branches = (replace(each, transforms=appended(each.transforms, transform)) for each in self.branches)

@@ -4,9 +4,21 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 log = logging.getLogger("streamload")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceStats:
+    """What the caller has received from one source of a mix. See `Stats.sources`."""
+
+    samples: int
+    repeated: int
+    tokens: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,8 @@ class Stats:
         filtered: Samples that a filter left out.
         dropped: Samples that `"drop"` or a sampler left out.
         repeated: Samples given again by `"fill"`, a mix or a balanced draw.
+        sources: For each source of a mix, by its name or else its index, what the caller received of it: `samples`,
+            how many of those were `repeated`, and `tokens`, which is None unless the mix has `by`.
     """
 
     batches: int
@@ -38,6 +52,7 @@ class Stats:
     filtered: int
     dropped: int
     repeated: int
+    sources: dict[str | int, SourceStats] = field(default_factory=dict)
 
     @property
     def waiting(self) -> float:
@@ -59,11 +74,22 @@ class Stats:
                 f"waiting {self.waiting:.1%} of {self.seconds:.2f} s, padding {self.padding:.1%}",
                 f"skipped {self.skipped:,}, filtered {self.filtered:,}, "
                 f"dropped {self.dropped:,}, repeated {self.repeated:,}",
+                *self._source_lines(),
                 f"{'stage':<{width}}  busy (s)",
                 *(f"{name:<{width}}  {seconds:8.3f}" for name, seconds in stages),
                 f"slowest stage: {self.slowest or 'none yet'}",
             ]
         )
+
+    def _source_lines(self) -> list[str]:
+        if not self.sources:
+            return []
+        has_tokens = any(each.tokens is not None for each in self.sources.values())
+        columns = ["samples", "repeated", *["tokens"] * has_tokens]
+        table = [["source", *columns]]
+        table += [[str(name), *(f"{getattr(each, key):,}" for key in columns)] for name, each in self.sources.items()]
+        first, *widths = (max(map(len, cells)) for cells in zip(*table, strict=True))
+        return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
 
 
 class _Stopwatch:
@@ -81,9 +107,17 @@ class _Stopwatch:
 
 
 class Counters:
-    """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's."""
+    """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's.
 
-    def __init__(self) -> None:
+    Args:
+        sources: What each source of a mix goes by. Those that share a name are counted together.
+        tokens: The mix measures tokens.
+    """
+
+    def __init__(self, sources: Sequence[str | int] = (), *, tokens: bool = False) -> None:
+        self._sources, self._has_tokens = sources, tokens
+        self.by_source = np.zeros((len(sources), 3))
+        """Each source's samples, repeats and tokens."""
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._busy: defaultdict[str, float] = defaultdict(float)
@@ -143,4 +177,16 @@ class Counters:
             filtered=counts["filtered"],
             dropped=counts["dropped"],
             repeated=self.repeated + counts["repeated"],
+            sources=self._source_stats(),
         )
+
+    def _source_stats(self) -> dict[str | int, SourceStats]:
+        totals = dict.fromkeys(self._sources, np.zeros(3))
+        for name, counts in zip(self._sources, self.by_source, strict=True):
+            totals[name] = totals[name] + counts
+        return {
+            name: SourceStats(
+                samples=int(samples), repeated=int(repeated), tokens=round(tokens) if self._has_tokens else None
+            )
+            for name, (samples, repeated, tokens) in totals.items()
+        }

@@ -26,6 +26,8 @@ class Checkpoint:
     """The data was shared out anew since step 0, so a rank's position cannot be found by counting from there."""
     taken: int = 0
     """With `steps=`: how many of this pass's batches were delivered."""
+    skip: int = 0
+    """How many batches from here on are passed over, because of `Loader.skip`."""
     ranks: Mapping[int, tuple[int, Position | None]] = field(default_factory=dict)
     """Each known rank's step and position. For a rank without a position, the number is 1 if it has finished."""
     rules: tuple[tuple[int, int], ...] = field(default_factory=lambda: ((0, order_rules.newest_version()),))

@@ -16,6 +16,7 @@ from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
 from streamload.data.dtypes import numpy_dtype
+from streamload.data.groups import Group
 from streamload.errors import FieldError
 from streamload.kernels.spans import CastError, cast
 from streamload.samplers.plan import Packing
@@ -164,9 +165,14 @@ class Collator:
         (item,) = job.samples[index]
         if not isinstance(item, list) or not item:
             return job.delivery.send_any(item)
-        block = Block(job.block.origin[np.full(len(item), job.rows[index])], samples=item, nested=True)
-        assemble = self._bind_samples(replace(fields, block=block, layout={}))
-        return assemble(Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.counters))[0]
+        row = job.rows[index]
+        stored = job.block.samples and job.block.samples[row]
+        origin = stored.origin if isinstance(stored, Group) else job.block.origin[np.full(len(item), row)]
+        block = Block(origin, samples=item, nested=True)
+        inner = Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.counters)
+        (batch,) = self._bind_samples(replace(fields, block=block, layout={}))(inner)
+        job.members[index] = origin[inner.rows]
+        return batch
 
 
 def _has(rules: Rules, kind: type) -> bool:

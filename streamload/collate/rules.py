@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -38,6 +38,8 @@ class Job:
     delivery: Delivery
     counters: Counters
     batch_first: bool = True
+    members: dict[int, Indices] = field(default_factory=dict)
+    """For each batch that was made from a row that is a list of samples: their origins, in the batch's order."""
 
     def split(self, values: list[Any]) -> list[list[Any]]:
         """Cuts a list with a value for each row into a list for each batch."""

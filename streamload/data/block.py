@@ -29,6 +29,14 @@ def times_before(rows: Indices) -> Indices:
     return counts
 
 
+def places_among(before: Indices, after: Indices) -> Indices | None:
+    """For each of the origins `after`, its place among those `before`. None if one of them is not there."""
+    whole_lines = np.concatenate([before, after]).view(f"V{before.itemsize * before.shape[1]}").ravel()
+    _, firsts, numbers = np.unique(whole_lines, return_index=True, return_inverse=True)
+    places: Indices = firsts[numbers[len(before) :]]
+    return places if (places < len(before)).all() else None
+
+
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
     """The `Block.origin` of these rows of one shard."""
     origin = np.array([[source, shard, 0, 0, lap]], np.int64).repeat(len(rows), axis=0)

@@ -4,6 +4,8 @@ import copy
 from collections import UserDict
 from typing import Any
 
+from streamload.data.groups import Group
+
 _CONTAINERS = (list, dict, tuple, set, UserDict)
 _NO_CONTAINERS = {int, float, str, bytes, bool, type(None)}
 
@@ -22,9 +24,9 @@ def _copied(value: Any, seen: dict[int, Any]) -> Any:
     if isinstance(value, tuple):
         members = [_copied(each, seen) if isinstance(each, _CONTAINERS) else each for each in value]
         return tuple(members) if type(value) is tuple else value._make(members) if hasattr(value, "_make") else value
-    if type(value) not in (list, dict, set) and not _is_plain_subclass(value):
+    if type(value) not in (list, dict, set, Group) and not _is_plain_subclass(value):
         return value
-    new = seen[id(value)] = copy.copy(value)
+    new = seen[id(value)] = list(value) if type(value) is Group else copy.copy(value)
     if isinstance(value, set) or (isinstance(value, list) and set(map(type, value)) <= _NO_CONTAINERS):
         return new
     for key, member in enumerate(value) if isinstance(value, list) else value.items():

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import xxhash
 from streamload.collate.collate import Assembler
 from streamload.concurrency.context import Judge, PassContext
 from streamload.data.block import LAP, REPEAT, Block, times_before
-from streamload.data.columns import Indices
+from streamload.data.columns import Array, Indices, ranges
 from streamload.epoch.ledger import Ledger
 from streamload.epoch.pool_size import overdue
 from streamload.epoch.position import OpenPool
@@ -158,13 +159,24 @@ class PlannedPool:
 
     def rows_for_late_maps(self, number: int) -> Block:
         """A plan's rows, with origins that tell each from the times that the pool's plans have had it before."""
-        block = self.rows.block.take(self.plans.rows_of(number))
+        return replace(self.rows.block.take(self.plans.rows_of(number)), origin=self.late_origin(number))
+
+    def late_origin(self, number: int) -> Indices:
+        """The origins of `rows_for_late_maps`."""
+        origin = self.rows.block.origin.take(self.plans.rows_of(number), axis=0)
         if self.stream.rules.seeds_repeats:
             # Ranks that draw from the same rows must differ too.
             rank = self._open_pool.seed[2] if self.stream.balances else 0
-            repeats = self._times_before[self.plans.starts[number] :][: len(block)]
-            block.origin[:, LAP] += REPEAT * (repeats * self._open_pool.world_size + rank)
-        return block
+            repeats = self._times_before[self.plans.starts[number] :][: len(origin)]
+            origin[:, LAP] += REPEAT * (repeats * self._open_pool.world_size + rank)
+        return origin
+
+    def planned_again(self, numbers: list[int]) -> Array:
+        """For each row of these plans, whether the sampler has planned it before, to fill a batch or as a draw."""
+        plans = self.plans.select(numbers)
+        if not any(plans.repeated):
+            return np.zeros(plans.counts.sum(), bool)
+        return self._times_before[ranges(plans.starts, plans.counts)] > 0
 
     @cached_property
     def _times_before(self) -> Indices:

@@ -20,10 +20,11 @@ class PoolRows:
         waiting: Their addresses.
         waited_bytes: The size of each of them.
         new: The newly read rows. Only their addresses are kept beside the joined block.
+        waited_tokens: In a mix by tokens, those of each row that has waited.
     """
 
     def __init__(
-        self, waited: Block, waiting: WaitingRows, waited_bytes: Array, new: Sequence[SourceRows] = ()
+        self, waited: Block, waiting: WaitingRows, waited_bytes: Array, new: Sequence[SourceRows] = (), waited_tokens: Array | None = None
     ) -> None:
         self.block = join([waited, *(rows.block for rows in new)])
         self.waiting_addresses, self.first_new, self._waited_bytes = waiting, len(waited), waited_bytes
@@ -31,6 +32,8 @@ class PoolRows:
         self._stops = np.cumsum([len(waited), *map(len, new)])
         self._indices = np.concatenate([waiting.table[:, INDEX], *(rows.indices for rows in new)])
         self._new_bytes = np.array([0.0, *(rows.row_bytes for rows in new)])
+        self.tokens = _joined([waited_tokens, *(rows.tokens for rows in new)])
+        """In a mix by tokens, those of each row."""
 
     @classmethod
     def empty(cls) -> "PoolRows":
@@ -41,7 +44,9 @@ class PoolRows:
         """Waiting rows that were read again. `blocks` has those of each of `waiting.blocks`."""
         order = np.argsort(np.argsort(waiting.table[:, BLOCK], kind="stable"))
         row_bytes = np.array([rows.row_bytes for rows in blocks])[waiting.table[:, BLOCK]]
-        return cls(join([rows.block for rows in blocks]).take(order), waiting, row_bytes)
+        tokens = _joined([rows.tokens for rows in blocks])
+        tokens = None if tokens is None else tokens[order]
+        return cls(join([rows.block for rows in blocks]).take(order), waiting, row_bytes, (), tokens)
 
     def __len__(self) -> int:
         return len(self.block)
@@ -51,13 +56,12 @@ class PoolRows:
         if not len(self) or not len(other):
             return self if len(self) else other
         row_bytes = np.concatenate([self._waited_bytes, other._waited_bytes])
-        return PoolRows(
-            join([self.block, other.block]), self.waiting_addresses.followed_by(other.waiting_addresses), row_bytes
-        )
+        addresses = self.waiting_addresses.followed_by(other.waiting_addresses)
+        return PoolRows(join([self.block, other.block]), addresses, row_bytes, (), _joined([self.tokens, other.tokens]))
 
     def with_new(self, new: Sequence[SourceRows]) -> "PoolRows":
         """A pool of these waiting rows and newly read ones."""
-        return PoolRows(self.block, self.waiting_addresses, self._waited_bytes, new)
+        return PoolRows(self.block, self.waiting_addresses, self._waited_bytes, new, self.tokens)
 
     def packed(self) -> Indices:
         """For each row, how many of its elements earlier pools have packed."""
@@ -97,4 +101,10 @@ class PoolRows:
 
     def left_to_wait(self, rows: Indices, packed: Indices) -> "PoolRows":
         """A copy of these rows for the next pool, which lets this pool's memory go."""
-        return PoolRows(self.block.take(rows).compacted(), self.addresses(rows, packed), self.row_bytes(rows))
+        block, tokens = self.block.take(rows).compacted(), None if self.tokens is None else self.tokens[rows]
+        return PoolRows(block, self.addresses(rows, packed), self.row_bytes(rows), (), tokens)
+
+
+def _joined(tokens: list[Array | None]) -> Array | None:
+    known = [each for each in tokens if each is not None]
+    return np.concatenate(known) if known else None

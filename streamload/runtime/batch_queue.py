@@ -14,8 +14,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamload.collate.fields import Layout
+from streamload.data.columns import Array
 from streamload.epoch.position import Position
+from streamload.runtime.origins import JobOrigins
 from streamload.transfer.delivery import Arrival
+
+
+@dataclass(slots=True, kw_only=True)
+class Contents:
+    """What is in each of a job's batches."""
+
+    samples: list[int]
+    repeated: list[int]
+    """How many of each batch's samples are repeats."""
+    by_source: Array | None
+    """In a mix, what each batch adds to `Counters.by_source`."""
+    origins: JobOrigins
 
 
 @dataclass(slots=True)
@@ -23,13 +37,12 @@ class ReadyBatches:
     """The batches of one job, which are for consecutive steps."""
 
     batches: list[Any]
-    samples: list[int]
-    repeated: list[int]
-    """How many of each batch's samples are repeats."""
     position: Position
     step: int
     """The step of the first batch."""
-    arrival: Arrival | None
+    contents: Contents | None = None
+    """None if the batches are blanks, which stand for those that the caller skips."""
+    arrival: Arrival | None = None
     late_layout: Layout | None = None
     """The types that the fields of late steps have had, up to these batches."""
     next_index: int = 0
@@ -41,7 +54,9 @@ class BatchQueue:
     def __init__(self) -> None:
         self.ready: deque[ReadyBatches] = deque()
         self.taken = 0
-        """How many batches the caller has taken."""
+        """How many batches the caller has taken or skipped."""
+        self.skip_until = 0
+        """The caller skips batches until `taken` has reached this."""
         self.delivered: tuple[Position, int] | None = None
         """A position, and the step after the last batch that the caller took."""
         self.delivered_before: tuple[Position, int] | None = None
@@ -76,6 +91,11 @@ class BatchQueue:
                 return
             await freed.wait()
 
+    @property
+    def skips_ahead(self) -> int:
+        """How many of the batches that are not begun the caller is sure to skip."""
+        return max(0, self.skip_until - self._spent)
+
     def spend(self, count: int) -> None:
         """Spends the credits for so many batches."""
         self._spent += count
@@ -102,8 +122,15 @@ class BatchQueue:
 
     # These are for the caller.
 
-    def take(self) -> tuple[Any, int, int]:
-        """The next ready batch, its number of samples, and how many of those are repeats."""
+    def take(self) -> tuple[Any, Contents, int]:
+        """The next ready batch, the contents of its job, and its index there."""
+        ready, index = self.ready[0], self.ready[0].next_index
+        batch = self.drop()
+        assert ready.contents
+        return ready.arrival.hand_over(batch) if ready.arrival else batch, ready.contents, index
+
+    def drop(self) -> Any:
+        """Moves past the next ready batch or blank, and returns it as it is."""
         ready = self.ready[0]
         index = ready.next_index
         batch, ready.batches[index], ready.next_index = ready.batches[index], None, index + 1
@@ -115,9 +142,7 @@ class BatchQueue:
         if self.taken >= self._wake_at:
             self._wake_at = math.inf
             self._wake_pipeline()
-        if ready.arrival:
-            batch = ready.arrival.hand_over(batch)
-        return batch, ready.samples[index], ready.repeated[index]
+        return batch
 
     def must_wait(self, wake: Callable[[], None], since: float) -> bool:
         """Whether the caller must wait. If so, `wake` is called, on another thread, when there is news."""

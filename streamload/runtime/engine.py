@@ -23,6 +23,7 @@ from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.blocking import result_of
 from streamload.runtime.lengths import Lengths
 from streamload.runtime.loop_thread import LoopThread
+from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.runtime.progress import Progress
@@ -46,7 +47,8 @@ class Engine:
     """Starts and stops a loader's pipelines, and knows where the caller stands. Only the caller's thread uses it."""
 
     def __init__(self, config: Config, start: Checkpoint) -> None:
-        self.config, self.pid, self.counters = config, os.getpid(), Counters()
+        self.config, self.pid, data = config, os.getpid(), config.data
+        self.counters = Counters(data.labels if data.is_mix else (), tokens=data.counts_tokens)
         self.router = Router(config.device, config.dtype, config.pin_memory)
         self._streams = Streams(config)
         self._stream = self._streams.newest
@@ -55,6 +57,10 @@ class Engine:
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
         self.pass_has_batches = False
         """The caller has had a batch of this pass, so the next `for` begins a new one."""
+        self.to_skip = start.skip
+        """How many of the next batches are to be passed over, in this pass or later ones."""
+        self.last_batch: tuple[JobOrigins, int] | None = None
+        """The origins of the job whose batch the caller received last, and that batch's index in it."""
         self.ticket = 0
         """It changes with each pass and checkpoint. An iterator that holds an older one is no longer valid."""
 
@@ -124,7 +130,7 @@ class Engine:
         if start.restored:
             self._streams.carry(start.carried)
         self.peers.join(streams(start.first_epoch), start, ranks, in_step=self._in_step)
-        route = self.router.route()
+        route, queue.skip_until = self.router.route(), self.to_skip
         pipeline = Pipeline(streams, start, ranks, self.peers, route, queue)
         self.thread = LoopThread(
             pipeline.run,
@@ -139,6 +145,16 @@ class Engine:
         self._stop_when_collected = weakref.finalize(self, self.thread.stop)
         self._start, self.queue, self._ranks, self._caller = start, queue, ranks, caller and caller.token
         self.status = PipelineStatus.RUNNING
+
+    def count_step(self) -> None:
+        """Notes that the caller has received or skipped a batch."""
+        self.pass_has_batches = True
+        self.steps_in_pass += self.config.steps is not None
+
+    def skip(self, count: int) -> None:
+        """See `Loader.skip`."""
+        self.to_skip += count
+        self.queue.skip_until = self.queue.taken + self.to_skip
 
     def end_pass(self) -> None:
         """Notes that the caller has had every batch of the pass."""
@@ -201,7 +217,7 @@ class Engine:
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
         queue, ranks = self.queue, self._ranks
-        start = replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass)
+        start = replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass, skip=self.to_skip)
         # A source that is read once has moved even if no batch came, so there the pipeline's position counts at once.
         if not ranks or not queue.delivered or not (queue.taken or self._stream.traits.once):
             return start
@@ -249,7 +265,7 @@ class Engine:
         if ranks.world_size > 1 or config.ranks.rank is not None:  # Else the process group may be yet to come.
             check_restorable(start, ranks, self._stream)
         self._go_to(start)
-        self._has_ended = False
+        self._has_ended, self.to_skip = False, start.skip
         return report
 
     def length(self) -> int | None:

@@ -29,6 +29,8 @@ class _Pass:
         self._most_batches = engine.config.steps or math.inf
         self._outcome: BaseException | object | None = None
         """Once the pass is over: `_END`, or the error that is raised again for whoever asks again."""
+        self._skipped_at = 0.0
+        """When a batch was last skipped. Timeouts count from then, as they are for one batch."""
         self._leave: Any = lambda: None
 
     def _poll(self, *, is_async: bool, take: bool = True) -> Any:
@@ -47,20 +49,29 @@ class _Pass:
         if self._ticket != engine.ticket or engine.status is not PipelineStatus.RUNNING:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
         self._look_for_verdicts(now=False)
-        if engine.steps_in_pass >= self._most_batches:
-            return self._end()
         queue = self._queue
-        ended = queue.ended  # It is read first, so that batches put just before the end are seen.
-        if not take and (queue.ready or (ended and queue.error is not None)):
+        while True:
+            if engine.steps_in_pass >= self._most_batches:
+                return self._end()
+            ended = queue.ended  # It is read first, so that batches put just before the end are seen.
+            if not (is_ready := bool(queue.ready)) or not engine.to_skip:
+                break
+            queue.drop()
+            engine.to_skip -= 1
+            engine.count_step()
+            self._skipped_at = time.perf_counter()
+        if not take and (is_ready or (ended and queue.error is not None)):
             return None
-        if queue.ready:
-            batch, samples, repeated = queue.take()
+        if is_ready:
+            batch, contents, index = queue.take()
             counters = engine.counters
             counters.batches += 1
-            counters.rows += samples
-            counters.repeated += repeated
-            engine.pass_has_batches = True
-            engine.steps_in_pass += engine.config.steps is not None
+            counters.rows += contents.samples[index]
+            counters.repeated += contents.repeated[index]
+            if contents.by_source is not None:
+                counters.by_source += contents.by_source[index]
+            engine.last_batch = contents.origins, index
+            engine.count_step()
             return batch
         if not ended:
             return _NOT_YET
@@ -96,7 +107,7 @@ class _Pass:
         timeout = self._engine.config.timeout
         if timeout is None:
             return None
-        if (left := since + timeout - time.perf_counter()) <= 0:
+        if (left := max(since, self._skipped_at) + timeout - time.perf_counter()) <= 0:
             self._fail(error := LoaderTimeoutError(f"no batch came within timeout={timeout:g} s"))
             raise error
         return left
@@ -129,7 +140,7 @@ class BatchIterator(_Pass):
         try:
             while (batch := self._poll(is_async=False, take=take)) is _NOT_YET:
                 left, news = self._time_left(since), threading.Event()
-                if self._queue.must_wait(news.set, since):
+                if self._queue.must_wait(news.set, max(since, self._skipped_at)):
                     # Ctrl-C may land on another thread, and is then noticed only when this one wakes.
                     news.wait(min(left or 0.2, 0.2))
         except KeyboardInterrupt:
@@ -165,7 +176,7 @@ class AsyncBatchIterator(_Pass):
         try:
             while (batch := self._poll(is_async=True)) is _NOT_YET:
                 left, news = self._time_left(since), anyio.Event()
-                if self._queue.must_wait(partial(loop.soon, news.set), since):
+                if self._queue.must_wait(partial(loop.soon, news.set), max(since, self._skipped_at)):
                     with anyio.move_on_after(min(left or 0.2, 0.2)):  # Another rank may have left a verdict.
                         await news.wait()
         finally:

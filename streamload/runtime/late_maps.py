@@ -1,11 +1,13 @@
 """Runs the maps and filters with `late=True` on the rows of one planned batch."""
 
 from contextlib import aclosing
+from typing import NamedTuple
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block, join
+from streamload.data.groups import Group
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
 from streamload.errors import ShardError, StreamloadError
@@ -14,27 +16,36 @@ from streamload.samplers.plan import PlanTable
 from streamload.transforms.decode import DecodeRunner
 
 
-async def map_late(
-    context: PassContext, stream: RankStream, schedule: Schedule, due: Scheduled
-) -> tuple[Block, PlanTable]:
-    """The mapped rows of a single scheduled plan, with a plan for them. There is none if no row is left.
+class Mapped(NamedTuple):
+    """What the late maps have made of one plan of a pool."""
+
+    block: Block
+    pool: PlannedPool
+    number: int
+    stands_in: bool
+
+    def plans(self) -> PlanTable:
+        """A plan for all the rows."""
+        count = len(self.block)
+        return PlanTable.one_batch(count, count if self.stands_in else min(count, self.pool.plans.repeated[self.number]))
+
+
+async def map_late(context: PassContext, stream: RankStream, schedule: Schedule, due: Scheduled) -> Mapped | None:
+    """The mapped rows of a single scheduled plan, or None if no row is left.
 
     Where the step is counted on, another plan stands in for one that lost all its rows: the pool's next that keeps a
     row, or else the epoch's first.
     """
     (number,), epoch = due.plans, due.position.epoch
     if len(block := await _map_plan(context, stream, epoch, due.pool, number, counted=not due.repeats)):
-        return block, PlanTable.one_batch(len(block), min(len(block), due.pool.plans.repeated[number]))
-    # A source that is read once may have no other batch to give, and a single rank can do without the step.
-    if not schedule.needs_every_step or (
-        stream.traits.once and context.world_size == 1 and stream.rules.repeats_widely
-    ):
-        return block, PlanTable.empty()
+        return Mapped(block, due.pool, number, stands_in=False)
+    if not _needs_stand_ins(context, stream, schedule):
+        return None
 
-    async def stand_in(pool: PlannedPool, numbers: list[int]) -> tuple[Block, PlanTable] | None:
+    async def stand_in(pool: PlannedPool, numbers: list[int]) -> Mapped | None:
         for other in numbers:
             if len(block := await _map_plan(context, stream, epoch, pool, other, counted=False)):
-                return block, PlanTable.one_batch(len(block), repeated=len(block))
+                return Mapped(block, pool, other, stands_in=True)
         return None
 
     if found := await stand_in(due.pool, [*range(number + 1, len(due.pool.plans)), *range(number)]):
@@ -45,6 +56,19 @@ async def map_late(
                 return found
     refuse_if_all_was_skipped(context, stream)
     raise StreamloadError("a late map or filter leaves no sample of all that can be read, so this step has no batch")
+
+
+def _needs_stand_ins(context: PassContext, stream: RankStream, schedule: Schedule) -> bool:
+    # A source that is read once may have no other batch to give, and a single rank can do without the step.
+    return schedule.needs_every_step and not (
+        stream.traits.once and context.world_size == 1 and stream.rules.repeats_widely
+    )
+
+
+async def gives_a_batch(context: PassContext, schedule: Schedule, due: Scheduled) -> bool:
+    """Whether `map_late` would give rows. It runs only those late maps that could decide otherwise."""
+    (number,), stream = due.plans, due.pool.stream
+    return _needs_stand_ins(context, stream, schedule) or await keeps_a_row(context, due.position.epoch, due.pool, number)
 
 
 def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
@@ -58,7 +82,13 @@ def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
 async def _map_plan(
     context: PassContext, stream: RankStream, epoch: int, pool: PlannedPool, number: int, *, counted: bool
 ) -> Block:
-    return await map_rows(context, stream, epoch, pool.rows_for_late_maps(number), counted=counted)
+    rows = pool.rows_for_late_maps(number)
+    mapped = await map_rows(context, stream, epoch, rows, counted=counted)
+    if len(rows) == len(mapped) == 1 and rows.samples and mapped.samples:  # It may be a batch sampler's batch.
+        (before,), (after,) = rows.samples, mapped.samples
+        if isinstance(before, Group) and isinstance(after, list) and len(before) == len(after):
+            mapped.samples = [Group(after, before.origin)]
+    return mapped
 
 
 async def keeps_a_row(context: PassContext, epoch: int, pool: PlannedPool, number: int) -> bool:

@@ -9,19 +9,20 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collate import Assembler
 from streamload.collate.rules import Job
 from streamload.concurrency.context import PassContext
-from streamload.data.block import Block
+from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo
 from streamload.epoch.pools import Epoch
 from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream
-from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
+from streamload.runtime.batch_queue import BatchQueue, Contents, ReadyBatches
 from streamload.runtime.endless import EndlessSchedule
 from streamload.runtime.late_layout import LateLayout
-from streamload.runtime.late_maps import map_late, refuse_if_all_was_skipped
+from streamload.runtime.late_maps import Mapped, gives_a_batch, map_late, refuse_if_all_was_skipped
+from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch
 from streamload.runtime.schedule import Schedule, Scheduled
-from streamload.samplers.plan import PlanTable
+from streamload.runtime.source_counts import count_mapped, count_planned
 from streamload.transfer.delivery import Delivery
 from streamload.transfer.routes import Route
 
@@ -88,43 +89,72 @@ class Pipeline:
                     size = prefetch.job_size(scheduled.pool, first=not queue.taken)
                     due = replace(scheduled, plans=scheduled.plans[done : done + size], step=scheduled.step + done)
                     await queue.room(len(due.plans), prefetch.capacity(due.pool, size))
+                    if skipped := queue.skips_ahead:
+                        due = replace(due, plans=due.plans[:skipped])
                     queue.spend(len(due.plans))
-                    yield context.tasks.start(self._make(context, schedule, due))
+                    yield context.tasks.start((self._pass_over if skipped else self._make)(context, schedule, due))
                     done += len(due.plans)
                 del scheduled, due  # They hold the pool.
 
     async def _make(self, context: PassContext, schedule: Schedule, due: Scheduled) -> ReadyBatches | None:
         """The batches for some plans, or None if late maps have left no row of them."""
-        assemble = due.pool.assemble
+        assemble, mapped = due.pool.assemble, None
         if due.pool.stream.late_maps:
             with self._late.turn() as turn_before:
-                block, plans = await map_late(context, due.pool.stream, schedule, due)
+                mapped = await map_late(context, due.pool.stream, schedule, due)
                 if turn_before:
                     await turn_before.wait()
-                assemble = await self._late.bind(context, due, block) if len(plans) else None
-        else:
-            block, plans = due.pool.rows.block, due.pool.plans.select(due.plans)
+                assemble = await self._late.bind(context, due, mapped.block) if mapped else None
         if assemble is None:
-            self._starvation.lost(len(due.pool.plans.rows_of(due.plans[0])), due.position.cursor)
-            self._queue.refund()
+            self._lose(due)
             return None
         self._starvation.fed()
         layout = self._late.layout
-        ready = await context.workers.run(self._collate, context, due, block, plans, assemble, urgent=True)
+        ready = await context.workers.run(self._collate, context, due, mapped, assemble, urgent=True)
         ready.late_layout = layout
         return ready
 
-    def _collate(
-        self, context: PassContext, due: Scheduled, block: Block, plans: PlanTable, assemble: Assembler
-    ) -> ReadyBatches:
+    async def _pass_over(self, context: PassContext, schedule: Schedule, due: Scheduled) -> ReadyBatches | None:
+        """Like `_make`, but with blanks for batches, since the caller skips them."""
+        if due.pool.stream.late_maps:
+            with self._late.turn() as turn_before:
+                gives_one = await gives_a_batch(context, schedule, due)
+                if turn_before:
+                    await turn_before.wait()
+            if not gives_one:
+                self._lose(due)
+                return None
+        self._starvation.fed()
+        return ReadyBatches([None] * len(due.plans), due.position, due.step, late_layout=self._late.layout)
+
+    def _lose(self, due: Scheduled) -> None:
+        """Notes that late maps have left no row of a plan."""
+        self._starvation.lost(len(due.pool.plans.rows_of(due.plans[0])), due.position.cursor)
+        self._queue.refund()
+
+    def _collate(self, context: PassContext, due: Scheduled, mapped: Mapped | None, assemble: Assembler) -> ReadyBatches:
         """Makes the batches for some plans, and starts them on their way to the device."""
-        start, delivery = time.perf_counter(), Delivery(self._route)
+        start, delivery, stream = time.perf_counter(), Delivery(self._route), due.pool.stream
+        block = mapped.block if mapped else due.pool.rows.block
+        plans = mapped.plans() if mapped else due.pool.plans.select(due.plans)
         packings = [packing for packing in plans.packings if packing]
-        batches = assemble(Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters))
-        samples = plans.samples()
-        repeated = samples if due.repeats else plans.repeated
-        ready = ReadyBatches(batches, samples, repeated, due.position, due.step, delivery.finish())
+        job = Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters)
+        batches, samples = assemble(job), plans.samples()
+        contents = Contents(
+            samples=samples,
+            repeated=samples if due.repeats else plans.repeated,
+            by_source=_count_sources(due, mapped) if stream.config.data.is_mix else None,
+            # Collation has put the job's rows in the order that they have in the batches.
+            origins=JobOrigins(stream, block.origin, job.rows, job.counts, job.members),
+        )
+        ready = ReadyBatches(batches, due.position, due.step, contents, delivery.finish())
         seconds = time.perf_counter() - start
         self._prefetch.record(len(plans), delivery.sent_bytes, seconds)
         context.counters.spend("collate", seconds)
         return ready
+
+
+def _count_sources(due: Scheduled, mapped: Mapped | None) -> Array:
+    if mapped:
+        return count_mapped(mapped.pool, mapped.number, mapped.block.origin, repeats=due.repeats or mapped.stands_in)
+    return count_planned(due.pool, due.plans, repeats=due.repeats)

@@ -8,12 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 
+import numpy as np
+
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
+from streamload.data.columns import Indices
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError, StreamloadError
 from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.formats.selection import member_paths, open_reader, selected
+from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
@@ -67,6 +71,8 @@ class Catalog:
         self._indexes: dict[int, ShardIndex] = {}
         self._versions: dict[int, tuple[int, str | None]] = {}
         self._rows: dict[int, int | None] = {}
+        self.single_sequences: set[int] = set()
+        """The opened shards that are flat token files. Each is one stored row, whatever slices it is read in."""
         self._seen_columns: set[str] = set()
         self._searching = threading.Lock()
 
@@ -113,6 +119,8 @@ class Catalog:
         except self.skippable as error:
             index = ShardIndex(None, {}, str(error))
         self._rows[shard] = index.rows
+        if isinstance(index.reader, FlatArrayReader) and index.reader.sequence_length:
+            self.single_sequences.add(shard)
         # A function's reader is small, and may hold a count that took a whole reading.
         if len(self.shards) <= _REMEMBERED_SHARDS or stored.reader is FunctionReader:
             self._indexes[shard] = index
@@ -133,6 +141,17 @@ class Catalog:
         with suppress(StreamloadError):
             return index.reader.row_at(offset, LocalFile(entry))
         return None
+
+    async def row_numbers(self, context: PassContext, shard: int, rows: Indices) -> Indices:
+        """The numbers of rows of which some are known as `~offset`. It reads all of the shard before those, once."""
+        index, file = await self.open(context, shard), await self.file(context, shard)
+
+        def count() -> Indices:
+            if not (reader := index.reader):
+                raise ShardError(index.damage)
+            return np.array([row if row >= 0 else reader.row_at(~row, file) for row in rows.tolist()], np.int64)
+
+        return await self.threads(context, shard).run(count)
 
     async def size(self, context: PassContext, shard: int) -> int:
         """A shard's bytes, from the listing or else from the store."""

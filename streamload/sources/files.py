@@ -61,10 +61,13 @@ class FileReader(SequenceReader):
 
     def __init__(self, source: FileSource, settings: ReadSettings) -> None:
         super().__init__(source, settings)
-        self._digest = source.digest
+        self._digest, self._files = source.digest, source.items
 
     def describe(self, shard: int, row: int) -> str:
         return f"file {row} of the list"
+
+    def stored_at(self, shard: int, row: int) -> tuple[str, int]:
+        return self._files[row]["path"], 0
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = "Give all ranks the same files, and finish copying them before any rank calls files()"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.columns import Array
+from streamload.data.columns import Array, Indices
 from streamload.formats.lerobot import Robot
 from streamload.formats.reader import ReadOptions, Shard, Unit
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
@@ -149,6 +149,15 @@ class ShardReader(SizedReader):
     def describe(self, shard: int, row: int) -> str:
         number, name = row if row >= 0 else self._catalog.row_at(shard, ~row), self._shards[shard].entry.name
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
+
+    def is_numbered(self, rows: Indices) -> bool:
+        return bool((rows >= 0).all())
+
+    async def count_up_to(self, context: PassContext, shard: int, rows: Indices) -> Indices:
+        return await self._catalog.row_numbers(context, shard, rows)
+
+    def stored_at(self, shard: int, row: int) -> tuple[str, int]:
+        return self._shards[shard].entry.name, 0 if shard in self._catalog.single_sequences else row
 
     def cut(self) -> Cut:
         options, intakes = self._catalog.options, tuple(self._intakes)

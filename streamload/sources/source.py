@@ -225,6 +225,18 @@ class SourceReader(ABC):
     def describe(self, shard: int, row: int) -> str:
         """Names a row in an error message."""
 
+    def is_numbered(self, rows: Indices) -> bool:
+        """Whether `stored_at` can take these numbers as they are. If not, `count_up_to` gives those that it can."""
+        return True
+
+    async def count_up_to(self, context: PassContext, shard: int, rows: Indices) -> Indices:
+        """The true numbers of rows that are known by something else. It may read the shard up to them."""
+        return rows
+
+    def stored_at(self, shard: int, row: int) -> tuple[str | None, int]:
+        """The path or URL of a row's shard, if it has one, and the row's number there."""
+        return None, row
+
     @abstractmethod
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
         """A rank's share of a whole lap."""

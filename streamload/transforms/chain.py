@@ -14,6 +14,7 @@ from streamload.concurrency.workers import JobSize
 from streamload.data.block import ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Indices, counting
 from streamload.errors import ReplayError
+from streamload.data.groups import Group
 from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
 from streamload.sources.cursor import Address, Cursor, rows_before
@@ -327,5 +328,6 @@ def _one_item_for_each_group(block: Block) -> Block:
         return join([])
     firsts = np.flatnonzero(np.diff(block.origin[:, SHARD], prepend=-1))
     samples = block.to_samples()
-    groups = [samples[start:stop] for start, stop in zip(firsts, [*firsts[1:], len(block)], strict=True)]
+    spans = map(slice, firsts, [*firsts[1:], len(block)])
+    groups = [Group(samples[span], block.origin[span]) for span in spans]
     return Block(block.origin[firsts], samples=groups, nested=True)

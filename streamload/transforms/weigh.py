@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamload.data import measure
-from streamload.data.block import Block, Describe
-from streamload.data.columns import Indices
+from streamload.data.block import Block, Describe, places_among
+from streamload.data.columns import Array, Indices
 
 _COST_UNIT = 1024
 """The cost of one sample or token. Costs are integers, so that a restored mix makes the same choices."""
@@ -28,3 +28,16 @@ class Weigh:
         """Each row's cost, which is never 0."""
         amounts = np.ones(len(block)) if self.by is None else measure.lengths(block, self.by, describe)
         return np.maximum(1, amounts * _COST_UNIT).astype(np.int64)
+
+
+def tokens_of(costs: Indices) -> Array:
+    """What rows with these costs measure in the mix's `by`."""
+    return np.where(costs > 1, costs / _COST_UNIT, 0.0)
+
+
+def carried_over(amounts: Array, before: Indices, after: Indices) -> Array:
+    """Each row's amount after some transforms, given the origins before and after. Regrouped rows share the sum."""
+    if len(before) == len(after) and (before == after).all():
+        return amounts
+    places = places_among(before, after)
+    return np.full(len(after), amounts.sum() / len(after)) if places is None else amounts[places]

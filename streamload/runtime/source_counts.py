@@ -1,0 +1,46 @@
+"""Counts what each batch holds of each source of a mix."""
+
+import numpy as np
+
+from streamload.data.block import LAP, SOURCE, places_among
+from streamload.data.columns import Array, Indices
+from streamload.epoch.planning import PlannedPool
+
+
+def count_planned(pool: PlannedPool, numbers: list[int], *, repeats: bool) -> Array:
+    """Each source's samples, repeats and tokens in each of these plans. With `repeats`, every sample is one."""
+    plans = pool.plans.select(numbers)
+    sources, counts = _count_rows(pool, numbers, repeats)
+    if packings := [each for each in plans.packings if each]:
+        # A sample that is split counts where it begins, and its tokens where they lie.
+        counts[:2] *= np.concatenate([each.starts for each in packings]) == 0
+        counts[2] = np.concatenate([each.lengths for each in packings])
+    return _summed(pool, np.repeat(np.arange(len(plans)), plans.counts), sources, counts, len(plans))
+
+
+def count_mapped(pool: PlannedPool, number: int, origin: Indices, *, repeats: bool) -> Array:
+    """The same for a single plan, of which late maps have made rows with this origin."""
+    sources, counts = _count_rows(pool, [number], repeats)
+    if (kept := places_among(pool.late_origin(number), origin)) is not None:
+        return _summed(pool, 0, sources[kept], counts[:, kept], 1)
+    # A batched map has regrouped the rows, so only their number is known.
+    table = _summed(pool, 0, sources, counts, 1)
+    table[0, :, 0] = np.bincount(origin[:, SOURCE], minlength=table.shape[1])
+    table[0, :, 1] = table[0, :, :2].min(axis=1)
+    return table
+
+
+def _count_rows(pool: PlannedPool, numbers: list[int], repeats: bool) -> tuple[Indices, Array]:
+    """The source of each row of some plans, and what the row adds to its samples, repeats and tokens."""
+    rows, origin = pool.plans.select(numbers).all_rows(), pool.rows.block.origin
+    counts = np.ones((3, len(rows)))
+    if not repeats:
+        counts[1] = (origin[rows, LAP] > 0) | pool.planned_again(numbers)
+    counts[2] = 0 if pool.rows.tokens is None else pool.rows.tokens[rows]
+    return origin[rows, SOURCE], counts
+
+
+def _summed(pool: PlannedPool, batch: Indices | int, sources: Indices, counts: Array, batches: int) -> Array:
+    width = len(pool.stream.readers)
+    sums = [np.bincount(batch * width + sources, each, batches * width) for each in counts]
+    return np.stack(sums, axis=1).reshape(batches, width, 3)
