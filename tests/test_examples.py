@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import streamload as sl
+from tests.distributed.launch import ENVIRONMENT
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -16,6 +17,7 @@ ENDINGS = {
     "aspect_ratio_groups": r"mixed.* (\d+)% padding\ngrouped.* (\d+)% padding",
     "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
     "image_classification": r"fell from (\S+) to (\S+),",
+    "long_run": r"killed(?s:.*)Source 'typing' is new(?s:.*)kept exactly.\nstep 33 .*\n  \w+, row \d+: ",
     "speech_recognition": r"fell from (\S+) to (\S+),",
     "video_clips": r"fell from (\S+) to (\S+),",
     "packed_finetuning": r"fell from (\S+) to (\S+),",
@@ -31,7 +33,7 @@ ENDINGS = {
 
 
 def run(script, folder):
-    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

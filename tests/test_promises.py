@@ -1,5 +1,6 @@
 """Every promise, on every case."""
 
+import copy
 import tempfile
 from collections import Counter
 from functools import cache
@@ -129,6 +130,20 @@ def test_any_chain_of_resizes_gives_each_sample_once(name, pool, stages, last):
         got += [b for r, own in enumerate(given_batches) for b in own if not (same_world and states[r]["epoch"])]
         states = [states[r] if same_world and states[r]["epoch"] else each for r, each in enumerate(new_states)]
     assert contents(got) == whole(name, pool)
+
+
+@pytest.mark.parametrize("name", [name for name in EXACT if f"light {name}" not in LIGHT] + list(LIGHT))
+def test_another_batch_size_pool_and_world_size_give_each_sample_once(name):
+    before, states = run_ranks(name, POOL, 2, None, [2, 3])
+    data, options = (LIGHT.get(name) or CASES[name])()
+    if "batch_size" in options:
+        options["batch_size"] += 3
+    elif getattr(options.get("sampler"), "batch_size", None):
+        options["sampler"] = copy.copy(options["sampler"])
+        options["sampler"].batch_size += 3
+    loader = sl.Loader(data, shuffle=True, pool=SMALL_POOL, ranks=sl.Ranks(0, 1), **options)
+    assert loader.load_state_dict(through_json(states), strict=False)[-1].endswith("kept exactly.")
+    assert contents([*before[0], *before[1], *batches(loader)]) == whole(name, POOL)
 
 
 @pytest.mark.parametrize("name", COUNTED)

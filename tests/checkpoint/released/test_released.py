@@ -1,5 +1,6 @@
 """States and folders that a release saved still mean what they meant. `save.py` tells how they were made."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -70,6 +71,19 @@ def test_a_released_state_gives_the_same_batches_in_the_same_order(unpacked, rel
     got, expected = restored(unpacked, release, name), RELEASES[release][name]
     assert got["order"] == expected["order"]
     assert got["values"] == expected["values"]
+
+
+@pytest.mark.parametrize(("release", "name"), [each for each in SAVED if CASES[each[1]].once])
+def test_a_released_state_gives_the_samples_that_were_left_under_other_sizes_too(unpacked, release, name):
+    case, reference = CASES[name], RELEASES[release][name]
+    sampler = copy.copy(case.options["sampler"])
+    if getattr(sampler, "batch_size", None):
+        sampler.batch_size += 2
+    options = {"shuffle": True, "seed": 7, **case.options, "sampler": sampler, "pool": 1_000_000}
+    with sl.Loader(case.data(unpacked / release), ranks=sl.Ranks(0, 1), **options) as loader:
+        report = loader.load_state_dict(reference["states"], strict=False)
+        assert summary([case.take(loader)])["samples"] == reference["samples"]
+    assert report[-1] == "The place in this epoch is kept exactly."
 
 
 def test_a_state_of_version_1_resumes_as_it_did_when_it_was_saved():
