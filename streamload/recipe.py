@@ -5,6 +5,7 @@ from typing import Self
 
 from streamload.sources.source import Source
 from streamload.transforms.chain import Transform
+from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline
 from streamload.transforms.map import Map
 from streamload.transforms.weigh import Weigh
@@ -80,4 +81,7 @@ def appended(transforms: tuple[Transform, ...], transform: Transform) -> tuple[T
         isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
     ):  # Windows are formed before mixing.
         return *transforms[:-1], transform, transforms[-1]
+    last = transforms[-1] if transforms else None
+    if isinstance(transform, Documents) and isinstance(last, Weigh) and last.by in (None, *transform.fields):
+        return *transforms[:-1], transform, last  # A mix then weighs each document, and not each stretch of a file.
     return *transforms, transform

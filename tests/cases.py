@@ -9,6 +9,7 @@ import streamload as sl
 from tests.support import FORMATS, samples, write
 
 ROWS = samples(230)
+EOS = 9999
 
 
 class Items(torch.utils.data.Dataset):
@@ -86,6 +87,9 @@ def build(folder):
     (damaged / "part-001.jsonl").write_text("{oops\n" + (damaged / "part-001.jsonl").read_text())
     (damaged / "part-009.parquet").write_bytes(next(paths["parquet"].iterdir()).read_bytes()[:-20])
 
+    flat = folder / "flat.npy"
+    np.save(flat, np.concatenate([[*row["tokens"], EOS] for row in ROWS]).astype(np.uint16))
+
     def stored(format="parquet"):
         data = sl.read(paths[format])
         if format.startswith("tar"):
@@ -119,6 +123,10 @@ def build(folder):
         "own sampler": by(Pairs()),
         "pack": by(sl.PackSampler("tokens", **pack)),
         "pack split": by(sl.PackSampler("tokens", length=8, batch_size=9, split=True)),
+        "pack documents": by(sl.PackSampler("tokens", eos=EOS, align=4, max_segments=8, **pack), lambda: sl.read(flat)),
+        "pack split documents": by(
+            sl.PackSampler("tokens", length=8, batch_size=9, split=True, eos=8, align=2, max_segments=14, keep="id")
+        ),
         "list": of(lambda: ROWS),
         "dataset": of(Items),
         "order": of(lambda: sl.wrap(Items(), order=range(len(ROWS) - 1, -1, -1))),

@@ -55,6 +55,8 @@ def load_identity(old: dict[str, Any], current: Identity) -> Identity:
         for key, value in old.items()
         if key.startswith(prefix) and not _NUMPY_TYPE.search(repr(value))
     }
+    if "too_long" in options:  # A PackSampler, or a subclass of it, had none of these options yet.
+        options = {"eos": "None", "align": 1, "max_segments": "None", "keep": [], **options}
     return {
         **{key: old[key] for key in ("seed", "shuffle", "pool", "uneven")},
         "steps": old["steps"] == "set",

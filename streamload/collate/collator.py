@@ -88,7 +88,7 @@ class Collator:
     def _cast_column(self, key: Key, column: Column) -> Column:
         rules = self._collate.rules
         rule = rules.get(key)
-        if isinstance(rule, dict) or (key in rules and rule is None):
+        if isinstance(rule, dict) or (key in rules and rule is None) or key in self._needs.keeps:
             return column
         column = infer(column)
         dtype = rule.dtype if rule and rule.dtype else self._floats
@@ -111,7 +111,7 @@ class Collator:
         """The fields that a pool's plans pack, if any. It is an error if they differ, or `collate=` does not fit."""
         if not packings:
             return self._needs.packs
-        if len({each and (*each.fields, *each.shape) for each in packings}) > 1:
+        if len({each and (*each.fields, *each.shape, each.align, each.max_segments) for each in packings}) > 1:
             raise ValueError(f"{self._sampler_name} must give all its plans a Packing of the same fields and shape")
         if packings[0] is None:
             return None
@@ -136,7 +136,7 @@ class Collator:
         if packed:
             rules = self._collate.rules
             pads = {name: rule for name, rule in rules.items() if isinstance(rule, Pad)}
-            build = bind_packed(packed, pads, replace(fields, block=block.by_field(describe)))
+            build = bind_packed(packed, self._needs.keeps, pads, replace(fields, block=block.by_field(describe)))
             return lambda job: self._collate.shape(
                 {name: values for name, values in build(job).items() if rules.get(name, True)}, dict, len(job.counts)
             )

@@ -8,10 +8,12 @@ import numpy as np
 from streamload.data.columns import Indices
 from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
+from streamload.formats.reader import DocumentEnds
 from streamload.samplers.balanced import BalancedSampler
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import LoadedBlock, ReadSettings
 from streamload.transforms.chain import Transform, is_random
+from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
@@ -56,9 +58,11 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
     transforms = [each for each in early if not isinstance(each, Weigh | Select | Rename)]
     maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
     keeps_rows = all(each.keeps_rows for each in transforms)
-    slices, slices_as_rows = None, False
+    slices, slices_as_rows, document_ends = None, False, None
     if transforms and isinstance(first := transforms[0], Windows) and first.along:
         slices = first.stride, max(0, first.span - first.stride)
+    elif transforms and isinstance(first, Documents):
+        slices, document_ends = (1, 0), DocumentEnds(first.eos, whole=not needs.splits_at)
     elif not transforms and needs.splits_at:
         slices = needs.splits_at, 0
         slices_as_rows = rules.packs_slices_whole and (config.shuffle or config.data.is_mix)
@@ -95,5 +99,6 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         slices_as_rows=slices_as_rows,
         row_windows=any(isinstance(each, Windows) and not each.along for each in transforms),
         slices=slices,
+        document_ends=document_ends,
         cast_at_once=None if early else cast,
     )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from streamload.arguments import byte_size, integer
 from streamload.data import order_rules
@@ -33,6 +33,15 @@ class Limits:
         integer("nesting", self.nesting)
 
 
+class DocumentEnds(NamedTuple):
+    """Where the slices of a flat token file may end."""
+
+    eos: int
+    """The token after which they end."""
+    whole: bool
+    """Not even a very long document may be cut."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """Which columns a format reads, how it cuts them into chunks, and what it allows."""
@@ -54,6 +63,8 @@ class ReadOptions:
     """
     slices_as_rows: bool = False
     """Each unit of such a shard comes as many rows of `multiple` elements, and the last row has the rest."""
+    document_ends: DocumentEnds | None = None
+    """Each border between two slices moves on to where a document begins. A slice in which none begins gives no row."""
     split_lines: bool = False
     """A file of lines may come as many units, so that they can be shuffled."""
     number_lines: bool = True

@@ -1,20 +1,25 @@
 """Rows of a fixed length, each filled with several samples."""
 
-from bisect import bisect_right
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.block import SOURCE, Key
-from streamload.data.columns import Array, Indices, ranges
+from streamload.data.columns import Indices, ranges
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, check_last_batch
-from streamload.samplers.group import members
-from streamload.samplers.plan import Packing, Plan
+from streamload.samplers.placing import Grid
+from streamload.samplers.plan import Packing, Plan, aligned
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
+from streamload.transforms.documents import Documents
+
+if TYPE_CHECKING:
+    from streamload.dataset.dataset import Dataset
+
+_ADDED_FIELDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class PackSampler(Sampler):
@@ -22,13 +27,18 @@ class PackSampler(Sampler):
 
     A batch has the fields `by` and `position_ids`, each `[batch_size, length]`, and for attention kernels
     `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k` over the flattened batch. A row's padding is a
-    segment of its own. A field named `labels` gets -100 on padding and at each segment's first token.
+    segment of its own. A field named `labels` is int64, with -100 on padding and at each segment's first token.
 
     Args:
         by: One field, or several that are equally long in each sample.
         split: Concatenate the samples and cut the stream, so that only the last batch has padding.
         too_long: Without `split`, what becomes of a sample longer than `length`: `"raise"`, `"cut"` or `"drop"`.
         last_batch: A last batch with too few rows gets rows of padding, is dropped, or repeats earlier rows.
+        eos: A document ends after this token in the first field of `by`, and each document is then a sample.
+        align: Pad each segment to a multiple of this, which must divide `length`.
+        max_segments: Close a batch before it has more segments than this, counting those of padding. `cu_seq_lens_*`
+            then always have `max_segments + 1` entries, and `max_length_*` are always `length`.
+        keep: Other fields to carry, each as one flat list with a value for each segment that is not padding.
     """
 
     def __init__(
@@ -40,6 +50,10 @@ class PackSampler(Sampler):
         split: bool = False,
         too_long: Literal["raise", "cut", "drop"] = "raise",
         last_batch: LastBatch = "normal",
+        eos: int | None = None,
+        align: int = 1,
+        max_segments: int | None = None,
+        keep: Key | Sequence[Key] = (),
     ) -> None:
         self.by = arguments.fields("by", by)
         self.length = arguments.integer("length", length)
@@ -47,94 +61,71 @@ class PackSampler(Sampler):
         self.split = arguments.flag("split", split)
         self.too_long = arguments.choice("too_long", too_long, "raise", "cut", "drop")
         self.last_batch = check_last_batch(last_batch)
+        self.eos = arguments.optional_integer("eos", eos, 0)
+        self.align = arguments.integer("align", align)
+        self.max_segments = arguments.optional_integer("max_segments", max_segments)
+        self.keep = () if isinstance(keep, list | tuple) and not keep else arguments.fields("keep", keep)
+        if self.length % self.align:
+            raise ValueError(f"length must be a multiple of align, but {length} is no multiple of {align}")
+        if self.max_segments is not None and self.max_segments <= self.batch_size:
+            raise ValueError(
+                f"max_segments counts the segments of a whole batch, padding too, so it must be above batch_size="
+                f"{batch_size}, not {max_segments}"
+            )
+        if taken := [name for name in self.keep if name in (*self.by, *_ADDED_FIELDS)]:
+            raise ValueError(f"keep names {taken[0]!r}, which a packed batch has already")
+
+    def prepare(self, data: "Dataset") -> "Dataset":
+        return data if self.eos is None else data.then(Documents(fields=self.by, eos=self.eos))
 
     def least_rows(self) -> int:
         return 1 if self.split else self.batch_size
 
     def needs(self) -> Needs:
         measures = self.by if plans_like(self, PackSampler) else None
-        return Needs(measures=measures, packs=self.by, splits_at=self.length if self.split else None)
+        return Needs(measures=measures, packs=self.by, keeps=self.keep, splits_at=self.length if self.split else None)
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         for plan in await pool.run(self._plan, pool, await pool.lengths(*self.by)):
             yield plan
 
     def _plan(self, pool: Pool, lengths: Indices) -> list[Plan]:
-        usable = lengths > pool.offsets
-        if not self.split and (too_long := lengths > self.length).any():
+        sizes = lengths - pool.offsets
+        usable = sizes > 0
+        if not self.split and (too_long := sizes > self.length).any():
             if self.too_long == "raise":
                 row = int(np.argmax(too_long))
+                document = "" if self.eos is None else "a document of "
                 raise FieldError(
-                    f"field {self.by[0]!r} of {pool.describe(row)} has {lengths[row]} steps, more than length="
-                    f"{self.length}; give too_long='cut' or 'drop', or split=True"
+                    f"field {self.by[0]!r} of {pool.describe(row)} has {document}{lengths[row]} steps, more than "
+                    f"length={self.length}; give too_long='cut' or 'drop', or split=True"
                 )
             usable &= ~too_long | (self.too_long == "cut")
-            lengths = np.minimum(lengths, self.length)
-        rows = np.flatnonzero(usable)
-        cut: Any = self._cut_stream if self.split else self._fit_whole
-        if self.split and pool.facts.sliced_sources:
-            slices = np.isin(pool.origins(SOURCE), pool.facts.sliced_sources) & (lengths == self.length)
-            cut = partial(self._cut_around, (slices & (pool.offsets == 0))[rows])
-        plans = self._batches(pool, lengths, *cut(rows, pool.offsets[rows], lengths[rows])) if len(rows) else []
-        return [*plans, Plan(np.flatnonzero(~usable), drop=True)]
-
-    def _cut_stream(self, rows: Indices, offsets: Indices, lengths: Indices) -> tuple[Indices, ...]:
-        """Each segment's row, start in that row, length, and slot in the packed rows laid end to end."""
-        stops = np.cumsum(lengths - offsets)
-        starts = stops - (lengths - offsets)
-        pieces = (stops - 1) // self.length - starts // self.length + 1
-        owner, line = np.repeat(np.arange(len(rows)), pieces), ranges(starts // self.length, pieces)
-        slots = np.maximum(starts[owner], line * self.length)
-        sizes = np.minimum(stops[owner], (line + 1) * self.length) - slots
-        return rows[owner], offsets[owner] + slots - starts[owner], sizes, slots
-
-    def _cut_around(self, whole: Array, rows: Indices, offsets: Indices, lengths: Indices) -> tuple[Indices, ...]:
-        """Like `_cut_stream`, but each row that is marked `whole` gets a packed row to itself, where it is due."""
-        others = ~whole
-        cut_rows, starts, sizes, slots = self._cut_stream(rows[others], offsets[others], lengths[others])
-        cut_lines, columns = np.divmod(slots, self.length)
-        # A whole row goes before the packed row that is being filled when it comes.
-        due = np.cumsum(np.where(whole, 0, lengths - offsets))[whole] // self.length
-        lines = np.append(due + np.arange(len(due)), cut_lines + np.searchsorted(due, cut_lines, "right"))
-        # In each batch the whole rows come first, since a sample that goes on in the next batch must come last.
-        is_cut = np.ones(lines.max() + 1, bool)
-        is_cut[lines[: len(due)]] = False
-        moved = np.argsort(np.lexsort((is_cut, np.arange(len(is_cut)) // self.batch_size)))
-        slots = moved[lines] * self.length + np.append(offsets[whole], columns)
-        order = np.argsort(slots)
-        both = (rows[whole], cut_rows), (offsets[whole], starts), (lengths[whole], sizes)
-        return *(np.append(*each)[order] for each in both), slots[order]
-
-    def _fit_whole(self, rows: Indices, offsets: Indices, lengths: Indices) -> tuple[Indices, ...]:
-        """Takes samples in order while they fit, then closes each gap with the longest later samples that do."""
-        sizes: list[int] = lengths.tolist()
-        queues = {sizes[group[0]]: group[::-1].tolist() for group in members(lengths)}
-        available = sorted(queues)
-        placed = bytearray(len(sizes))
-        order, slots = [], []
-        front = end = 0
-        while available:
-            end += self.length
-            room = self.length
-            while available and room >= available[0]:
-                while placed[front]:
-                    front += 1
-                size = sizes[front] if sizes[front] <= room else available[bisect_right(available, room) - 1]
-                sample = queues[size].pop()
-                if not queues[size]:
-                    del available[bisect_right(available, size) - 1]
-                placed[sample] = 1
-                order.append(sample)
-                slots.append(end - room)
-                room -= size
-        return rows[order], offsets[order], lengths[order], np.array(slots)
+            sizes = np.minimum(sizes, self.length)
+        rows, dropped = np.flatnonzero(usable), Plan(np.flatnonzero(~usable), drop=True)
+        if not len(rows):
+            return [dropped]
+        spare = None if self.max_segments is None else self.max_segments - self.batch_size
+        grid, padded = Grid(self.length, self.batch_size, spare), aligned(sizes[rows], self.align)
+        if self.split:
+            slices = np.zeros(len(pool), bool)
+            if sliced := pool.facts.sliced_sources:
+                slices = np.isin(pool.origins(SOURCE), sliced) & (lengths == self.length) & (pool.offsets == 0)
+            segments = grid.cut_stream(padded, slices[rows])
+        else:
+            segments = grid.fit_whole(padded)
+        rows = rows[segments.samples]
+        starts, filled = pool.offsets[rows] + segments.starts, np.minimum(segments.sizes, sizes[rows] - segments.starts)
+        return [*self._batches(pool, grid, pool.offsets + sizes, rows, starts, filled, segments.slots), dropped]
 
     def _batches(
-        self, pool: Pool, whole: Indices, rows: Indices, starts: Indices, lengths: Indices, slots: Indices
+        self, pool: Pool, grid: Grid, whole: Indices, rows: Indices, starts: Indices, lengths: Indices, slots: Indices
     ) -> list[Plan]:
-        """Cuts the segments into plans. `whole` has the full length of each row of the pool."""
-        packing = partial(Packing, self.by, (self.batch_size, self.length))
-        area, end = self.length * self.batch_size, int(slots[-1] + lengths[-1])
+        """Cuts the segments into plans. `whole` has the element at which each row of the pool is finished."""
+        shape = self.batch_size, self.length
+        packing = partial(Packing, self.by, shape, align=self.align, max_segments=self.max_segments)
+        stops = slots + aligned(lengths, self.align)
+        area, end = self.length * self.batch_size, int(stops[-1])
         # The last packed row may have room for later samples, so its batch waits unless it is exactly full.
         count = -(-end // area) if pool.last else end // area
         bounds = np.searchsorted(slots, np.arange(count + 1) * area).tolist()
@@ -144,17 +135,27 @@ class PackSampler(Sampler):
             reached = int(starts[last] + lengths[last])
             unfinished = reached if reached < whole[rows[last]] else 0
             plans.append(Plan(rows[part], packing=packing(starts[part], lengths[part], slots[part] % area, unfinished)))
-        lines = -(-end // self.length)
-        missing = -lines % self.batch_size
+        missing = -end % area // self.length
         if pool.last and self.last_batch == "drop" and (missing or (self.split and end % area)):
             plans[-1].drop = True
         elif pool.last and self.last_batch == "fill" and missing:
-            line_bounds = np.searchsorted(slots, np.arange(lines + 1) * self.length)
-            again = np.arange(missing) % lines
-            counts = np.diff(line_bounds)[again]
-            extra, own = ranges(line_bounds[again], counts), np.arange(bounds[-2], bounds[-1])
-            extra_slots = slots[extra] % self.length + np.repeat(lines + np.arange(missing), counts) * self.length
+            own = np.arange(bounds[-2], bounds[-1])
+            extra, extra_slots = _repeated_lines(grid, slots, stops, own, missing)
             both = np.concatenate([own, extra])
-            filled = packing(starts[both], lengths[both], np.concatenate([slots[own], extra_slots]) % area)
+            filled = packing(starts[both], lengths[both], np.concatenate([slots[own] % area, extra_slots]))
             plans[-1] = Plan(rows[both], repeated=int((starts[extra] == 0).sum()), packing=filled)
         return plans
+
+
+def _repeated_lines(grid: Grid, slots: Indices, stops: Indices, own: Indices, missing: int) -> tuple[Indices, Indices]:
+    """The segments of the first packed rows, with their slots in the last rows of the batch that has those of `own`."""
+    firsts = np.flatnonzero(slots % grid.length == 0)
+    again = np.arange(missing) % len(firsts)
+    counts = np.diff(firsts, append=len(slots))[again]
+    extra = ranges(firsts[again], counts)
+    lines = np.repeat(np.arange(grid.batch_size - missing, grid.batch_size), counts)
+    if grid.spare is not None:
+        short = stops % grid.length != 0
+        fits = np.cumsum(short[extra]) <= grid.spare - short[own].sum()
+        extra, lines = extra[fits], lines[fits]
+    return extra, lines * grid.length + slots[extra] % grid.length

@@ -11,6 +11,11 @@ from streamload.data.columns import Indices, Ragged
 from streamload.kernels.spans import concatenated
 
 
+def aligned(lengths: Indices, align: int) -> Indices:
+    """The lengths, rounded up to a multiple of `align`."""
+    return lengths if align == 1 else -(-lengths // align) * align
+
+
 @dataclass(slots=True)
 class Packing:
     """Makes a plan's batch a packed one, like those of `PackSampler`. Each row of the plan gives one segment.
@@ -23,6 +28,8 @@ class Packing:
         slots: For each segment, where it begins in the batch's rows laid end to end. They must rise.
         unfinished: If not 0, the last segment's sample goes on from this element. Unless a later plan has that
             sample, it waits for the next pool.
+        align: Each segment is followed by padding up to a multiple of this, which counts as part of it.
+        max_segments: If set, `cu_seq_lens_q` and `cu_seq_lens_k` are filled up to so many segments with empty ones.
     """
 
     fields: Sequence[Key]
@@ -31,6 +38,9 @@ class Packing:
     lengths: Indices
     slots: Indices
     unfinished: int = 0
+    _: KW_ONLY
+    align: int = 1
+    max_segments: int | None = None
 
     def __post_init__(self) -> None:
         self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields

@@ -154,6 +154,7 @@ class Needs:
         measures: All that `plans` gives to `Pool.lengths` and `Pool.keys`. If that is fields alone, rows are typed and
             cast as they are read, and a pool of float16 takes half the memory. With None, they stay as they are.
         packs: The fields of its plans' `Packing`, so that `collate=` is checked when the loader is made.
+        keeps: Other fields that its packed batches have, each as a list with a value for each segment.
         splits_at: It packs one stream of elements and cuts it after every so many. A flat token file is then read in
             stretches, and not as one sample.
         replacement: It draws rows with replacement. Data that fits one pool is then shown to it whole, on every rank
@@ -162,6 +163,7 @@ class Needs:
 
     measures: Sequence[measure.By] | None = None
     packs: Sequence[Key] | None = None
+    keeps: Sequence[Key] = ()
     splits_at: int | None = None
     replacement: bool = False
 

@@ -125,6 +125,7 @@ class ShardReader(SizedReader):
             source.options,
             block_bytes=settings.block_bytes,
             slices=settings.slices,
+            document_ends=settings.document_ends,
             rules=settings.rules,
             slices_as_rows=settings.slices_as_rows,
             split_lines=settings.shuffle

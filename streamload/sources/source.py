@@ -13,6 +13,7 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import Block
 from streamload.data.columns import Array, Indices
 from streamload.data.order_rules import OrderRules
+from streamload.formats.reader import DocumentEnds
 from streamload.sources.cursor import WHOLE, Cursor, Span
 from streamload.sources.cut import Cut
 from streamload.sources.dataset_thread import DatasetThread
@@ -190,6 +191,8 @@ class ReadSettings:
     """See `ReadOptions.slices_as_rows`."""
     slices: tuple[int, int] | None
     """See `ReadOptions.slices`."""
+    document_ends: DocumentEnds | None
+    """See `ReadOptions.document_ends`."""
     cast_at_once: Callable[[LoadedBlock], None] | None
     """Set where the cast is all that follows decoding. A source that decodes ahead calls it while the block is hot."""
     kept_cut: Cut | None = None

@@ -8,17 +8,22 @@ from functools import partial
 import numpy as np
 
 from streamload.data.columns import Array, Column, Fixed, Objects, Ragged, is_numeric
-from streamload.errors import ShardError
+from streamload.errors import FieldError, ShardError
 from streamload.formats import npy_arrays
 from streamload.formats.compression import named_codec
-from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
+from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select, too_large
 from streamload.formats.npy_arrays import Header, native
-from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, DocumentEnds, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.storage.file import File, Range
 
 TOKENS = "tokens"
 _LLMC_HEADER = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_FIRST_LOOK = 1 << 12
+"""The tokens that are read at first to find the end of a document. Each further look takes twice as many."""
+_LONGEST_LOOK = 1 << 20
+_FARTHEST_MOVE = 1 << 16
+"""Where documents may be cut, a border moves by no more tokens than this. Saved states depend on it."""
 
 
 def _header(file: File, dtype: str | None) -> Header:
@@ -67,11 +72,18 @@ class FlatArrayReader(FormatReader):
         length = header.shape[0]
         self._row_length = options.slices[0] if options.slices and options.slices_as_rows else None
         self.sequence_length = length if self._sequence else None
+        self._ends = options.document_ends if self._sequence and options.slices else None
+        self._limits = options.limits
+        if self._ends and header.dtype.kind in "iu" and self._ends.eos > np.iinfo(header.dtype).max:
+            raise FieldError(f"eos is {self._ends.eos}, but the tokens of {file.name} are {header.dtype.name}")
         if self._sequence:
             self._spans = _slices(length, self._entry_bytes, options)
             largest = max((stop - start for start, stop in self._spans), default=0) * self._entry_bytes
             check_size(
-                file.name, "its one sequence (windows and split packing read it in parts)", largest, options.limits
+                file.name,
+                "its one sequence (windows, and packing with split or eos, read it in parts)",
+                largest,
+                options.limits,
             )
         else:
             check_size(file.name, "a row", self._entry_bytes, options.limits)
@@ -82,7 +94,8 @@ class FlatArrayReader(FormatReader):
         self.units = [self._unit(start, stop) for start, stop in self._spans]
 
     def _unit(self, start: int, stop: int) -> Unit:
-        ranges = () if self._header.fortran else self._ranges(start, stop)
+        fetched = (max(0, start - 1), min(stop + _FIRST_LOOK, self._header.shape[0])) if self._ends else (start, stop)
+        ranges = () if self._header.fortran else self._ranges(*fetched)
         rows = len(self._row_starts(start, stop)) if self._sequence else stop - start
         return Unit(rows, (stop - start) * self._entry_bytes, ranges, single=True)
 
@@ -102,9 +115,11 @@ class FlatArrayReader(FormatReader):
 
     def _decode(self, unit: int, file: File) -> Rows:
         (start, stop), header = self._spans[unit], self._header
-        pieces = file.read_many(self._ranges(start, stop))
-        values = np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), header.dtype)
-        values = values.reshape((stop - start, *header.shape[1:]), order="F" if header.fortran else "C")
+        if self._ends:
+            start, stop = self._whole_documents(file, self._ends, start, stop)
+            if start == stop:
+                return Rows({}, np.zeros(0, np.int64))
+        values = self._read(file, start, stop)
         if self._sequence:
             starts = np.array(self._row_starts(start, stop))
             tokens = Ragged.from_offsets(native(values), np.append(starts, stop) - start)
@@ -113,6 +128,38 @@ class FlatArrayReader(FormatReader):
         with as_damage(file.name):
             columns = {name: _column(values[name] if header.dtype.names else values) for name in self._names}
         return Rows(columns, np.arange(start, stop))
+
+    def _read(self, file: File, start: int, stop: int) -> Array:
+        header, pieces = self._header, file.read_many(self._ranges(start, stop))
+        values = np.frombuffer(pieces[0] if len(pieces) == 1 else b"".join(pieces), header.dtype)
+        return values.reshape((stop - start, *header.shape[1:]), order="F" if header.fortran else "C")
+
+    def _whole_documents(self, file: File, ends: DocumentEnds, start: int, stop: int) -> Range:
+        """The stretch of the documents that begin in a slice. Neighbours find the same border, each by itself."""
+        find = partial(self._next_document, file, ends.eos)
+        if not ends.whole:
+            first, last = (find(border, border + _FARTHEST_MOVE) for border in (start, stop))
+            return start if first is None else first, stop if last is None else last
+        if (first := find(start, stop)) is None:
+            return start, start
+        if (last := find(stop, stop + int(self._limits.sample) // self._entry_bytes)) is None:
+            raise ShardError(
+                f"{file.name}, the document at token {stop:,}: {too_large(self._limits)}. "
+                f"Is eos={ends.eos} the token that ends its documents?"
+            )
+        return first, last
+
+    def _next_document(self, file: File, eos: int, start: int, stop: int) -> int | None:
+        """The first place from `start` on, and before `stop`, where a document begins or the file ends."""
+        if not start:
+            return 0
+        length, look = self._header.shape[0], _FIRST_LOOK
+        while start < min(stop, length):
+            until = min(start + look, stop, length)
+            if (found := self._read(file, start - 1, until - 1) == eos).any():
+                return start + int(found.argmax())
+            start, look = until, min(2 * look, _LONGEST_LOOK)
+        return length if length < stop else None
 
 
 def _column(values: Array) -> Column:

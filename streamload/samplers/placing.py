@@ -1,0 +1,127 @@
+"""Where samples go in packed batches. It works on their sizes alone.
+
+A line is one row of a packed batch, and lines are numbered through all the batches of a pool.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.data.columns import Array, Indices, ranges
+from streamload.samplers.group import members
+
+
+class Segments(NamedTuple):
+    """Pieces of samples, in the order of their slots."""
+
+    samples: Indices
+    starts: Indices
+    """Where each begins in its sample."""
+    sizes: Indices
+    slots: Indices
+    """Where each begins in the lines laid end to end."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Batches of `batch_size` lines of `length`."""
+
+    length: int
+    batch_size: int
+    spare: int | None
+    """How many segments of a batch may stop short of their line's end, if that is limited.
+
+    Every line ends with one segment, of a sample or of padding, so a batch has `batch_size` segments and these.
+    """
+
+    def fit_whole(self, lengths: Indices) -> Segments:
+        """Takes samples in order while they fit, then closes each gap with the longest later samples that do."""
+        sizes: list[int] = lengths.tolist()
+        queues = {sizes[group[0]]: group[::-1].tolist() for group in members(lengths)}
+        available = sorted(queues)
+        placed = bytearray(len(sizes))
+        order, slots = [], []
+        area, front, end, spare = self.length * self.batch_size, 0, 0, 0
+        while available:
+            if not end % area:
+                spare = len(sizes) if self.spare is None else self.spare
+            end += self.length
+            room = self.length
+            while available and room >= available[0]:
+                while placed[front]:
+                    front += 1
+                size = sizes[front] if sizes[front] <= room else available[bisect_right(available, room) - 1]
+                if size < room:
+                    if not spare:
+                        end += -end % area
+                        break
+                    spare -= 1
+                sample = queues[size].pop()
+                if not queues[size]:
+                    del available[bisect_right(available, size) - 1]
+                placed[sample] = 1
+                order.append(sample)
+                slots.append(end - room)
+                room -= size
+        return Segments(np.array(order), np.zeros(len(order), np.int64), lengths[order], np.array(slots))
+
+    def cut_stream(self, lengths: Indices, whole: Array) -> Segments:
+        """Lays the samples end to end and cuts them into lines. One that is marked `whole` is a line by itself.
+
+        A whole sample goes before the line that is being filled when it comes. In each batch the whole ones then come
+        first, since a sample that goes on in the next batch must come last.
+        """
+        cut, uncut = np.flatnonzero(~whole), np.flatnonzero(whole)
+        reached = np.cumsum(np.where(whole, 0, lengths))
+        stops, total = reached[cut], int(reached[-1])
+        starts = stops - lengths[cut]
+        if self.spare is None:
+            borders, lines, whole_lines = self._full_lines(total, reached[uncut])
+        else:
+            borders, lines, whole_lines = self._limited_lines(starts, stops, total, reached[uncut], self.spare)
+        firsts = np.searchsorted(borders, starts, "right") - 1
+        pieces = np.searchsorted(borders, stops) - firsts
+        owner, line = np.repeat(np.arange(len(cut)), pieces), ranges(firsts, pieces)
+        begins = np.maximum(starts[owner], borders[line])
+        slots = lines[line] * self.length + begins - borders[line]
+        segments = Segments(cut[owner], begins - starts[owner], np.diff(begins, append=total), slots)
+        if not len(uncut):
+            return segments
+        others = Segments(uncut, np.zeros_like(uncut), lengths[uncut], whole_lines * self.length)
+        order = np.argsort(np.append(others.slots, slots))
+        return Segments(*(np.append(*each)[order] for each in zip(others, segments, strict=True)))
+
+    def _full_lines(self, total: int, due: Indices) -> tuple[Indices, Indices, Indices]:
+        """Where the stream's lines begin in it, their numbers, and those of the whole samples that come at `due`."""
+        borders, due = np.arange(0, total, self.length), due // self.length
+        is_cut = np.ones(len(borders) + len(due), bool)
+        is_cut[due + np.arange(len(due))] = False
+        moved = np.argsort(np.lexsort((is_cut, np.arange(len(is_cut)) // self.batch_size)))
+        return borders, moved[is_cut], moved[~is_cut]
+
+    def _limited_lines(
+        self, starts: Indices, stops: Indices, total: int, due: Indices, spare: int
+    ) -> tuple[Indices, Indices, Indices]:
+        """Like `_full_lines`, but a batch ends before the segment that would be one too many."""
+        length, batch_size = self.length, self.batch_size
+        borders: list[int] = []
+        lines: list[int] = []
+        whole_lines: list[int] = []
+        start = first_line = 0
+        while start < total or len(whole_lines) < len(due):
+            coming = due[len(whole_lines) :][:batch_size]
+            wholes = int((np.maximum(0, coming - start) // length + np.arange(len(coming)) < batch_size).sum())
+            stop = min(total, start + (batch_size - wholes) * length)
+            low, high = stops.searchsorted((start, stop), "right")
+            short = low + np.flatnonzero((stops[low:high] - start) % length)
+            if len(short) > spare:
+                sample = short[spare]
+                stop = int(max(starts[sample], stops[sample] - (stops[sample] - start) % length))
+            own = range(start, stop, length)
+            borders += own
+            whole_lines += range(first_line, first_line + wholes)
+            lines += range(first_line + wholes, first_line + wholes + len(own))
+            start, first_line = stop, first_line + batch_size
+        return np.array(borders, np.int64), np.array(lines, np.int64), np.array(whole_lines, np.int64)
