@@ -48,7 +48,8 @@ class Loader:
         collate: A dict of output field to rule, a `Collate`, or a function of a list of samples.
         shuffle: Shuffle across shards and within pools, anew in each epoch.
         seed: Seeds shuffling, samplers and random maps. All ranks must have the same.
-        pool: The decoded bytes of the rows that are shuffled and bucketed together.
+        pool: The decoded bytes of the rows that are shuffled and bucketed together. By default it is 64 MB, but a pool
+            ends once maps have taken about 4 MB of text for it, since a restore must tokenise that again.
         device: Where tensors go: a torch device, or `"auto"`.
         dtype: The dtype of floating fields. A finite value that would become infinite is an error.
         pin_memory: Give pinned host tensors, where there is a GPU. A CUDA `device` pins anyway.
@@ -69,7 +70,7 @@ class Loader:
         collate: Any = None,
         shuffle: bool = False,
         seed: int = 0,
-        pool: int | str = DEFAULT_POOL,
+        pool: int | str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         pin_memory: bool = False,
@@ -114,7 +115,8 @@ class Loader:
             collator=Collator(collate, sampler, dtype, late_maps=late, batched_items=batched_items),
             shuffle=arguments.flag("shuffle", shuffle),
             seed=arguments.integer("seed", seed, 0),
-            pool_bytes=arguments.byte_size("pool", pool),
+            pool_bytes=arguments.byte_size("pool", DEFAULT_POOL if pool is None else pool),
+            pool_given=pool is not None,
             device=check_device(device),
             dtype=dtype,
             pin_memory=arguments.flag("pin_memory", pin_memory),

@@ -12,6 +12,7 @@ from streamload.samplers.bucket import BucketSampler
 from streamload.samplers.group import GroupSampler
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sequence import SequenceSampler
+from streamload.transforms.chain import is_early_map
 
 Identity: TypeAlias = dict[str, Any]
 """JSON whose keys and tags are part of the state's format."""
@@ -45,10 +46,12 @@ def identify_arguments(config: Config) -> Identity:
         # Ids or lengths that are given by index belong to this rank's items, and one rank's state serves all.
         by_index = {name for name, value in vars(config.sampler).items() if isinstance(value, np.ndarray | list)}
         options = {name: None if name in by_index else value for name, value in options.items()}
+    transforms = [each for branch in config.data.branches for each in branch.transforms]
     return {
         "seed": config.seed,
         "shuffle": config.shuffle,
         "pool": config.pool_bytes,
+        "pool_given": config.pool_given if any(map(is_early_map, transforms)) else None,
         "steps": config.steps is not None,
         "uneven": config.ranks.uneven,
         "sampler": _SAMPLER_TAGS.get(kind, CUSTOM + kind.__name__),
@@ -80,6 +83,7 @@ def _arguments_by_phrase(identity: Identity) -> dict[str, Any]:
     sampler, kind = identity["sampler"], sampler_class(identity["sampler"])
     return {
         **{key: identity[key] for key in ("seed", "shuffle", "pool", "uneven")},
+        "the pool's size": {True: "given", False: "the default", None: None}[identity.get("pool_given")],
         "steps": "set" if identity["steps"] else "not set",
         "sampler": kind.__name__ if kind else f"your {sampler.removeprefix(CUSTOM)}",
         **{f"the sampler's {name}": value for name, value in identity["sampler_options"].items()},

@@ -29,7 +29,10 @@ class OrderRules:
     largest_block: int
     """The decoded bytes that a block aims for, where the pool is large enough."""
     largest_mapped_block: int
-    """The same before a map of single samples, which often decodes them into something many times larger."""
+    """The same before a map of single samples, which often decodes them into something many times larger.
+
+    Under `most_mapped_text` it holds for batched maps too, so that a small pool still has blocks from all over.
+    """
     largest_json_block: int
     """The same for JSON, CSV and plain text, in bytes of text."""
     most_opened_for_shares: int
@@ -60,6 +63,8 @@ class OrderRules:
     """Costly rows that need no shuffle get pools of one in so many of the usual bytes, and of the reads so far."""
     most_reads_in_order: int
     """The reads in such a small pool."""
+    most_mapped_text: int | None
+    """Without `pool=`, the bytes of text that maps may take for one pool, since a restore tokenises that again."""
     most_pools_waited: int
     """For how many pools a row may wait for a full batch."""
     spreads_parts: bool
@@ -99,13 +104,13 @@ class OrderRules:
     indexes_stored_rows: bool
     """A row's index in its block, and the rank that it goes to, do not depend on which others a filter keeps."""
 
-    def block_bytes(self, pool_bytes: int, sources: int, *, maps_samples: bool) -> int:
+    def block_bytes(self, pool_bytes: int, sources: int, *, mapped: bool) -> int:
         """The decoded bytes that a block aims for."""
         share = pool_bytes // self.blocks_in_a_pool // min(sources, _MOST_SOURCES_COUNTED)
         if self.few_sources:  # A block of each source is in memory at any time.
             share = min(share, pool_bytes // 4 // sources)
         size = max(share, min(pool_bytes // self.fewest_blocks, self.small_block))
-        return max(_SMALLEST_BLOCK, min(size, self.largest_mapped_block if maps_samples else self.largest_block))
+        return max(_SMALLEST_BLOCK, min(size, self.largest_mapped_block if mapped else self.largest_block))
 
 
 VERSIONS = {
@@ -132,6 +137,7 @@ VERSIONS = {
         most_reads_of_repeats=32,
         small_pool_divisor=8,
         most_reads_in_order=64,
+        most_mapped_text=None,
         most_pools_waited=8,
         spreads_parts=False,
         keeps_small_data_whole=False,
@@ -155,6 +161,7 @@ VERSIONS = {
 }
 VERSIONS[2] = replace(
     VERSIONS[1],
+    most_mapped_text=4_000_000,
     spreads_parts=True,
     keeps_small_data_whole=True,
     most_split_shards=32,

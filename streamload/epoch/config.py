@@ -26,6 +26,7 @@ class Config:
     shuffle: bool
     seed: int
     pool_bytes: int
+    pool_given: bool = False
     device: Device
     dtype: torch.dtype | None
     pin_memory: bool
@@ -53,6 +54,7 @@ def plain_config(data: Recipe, block_rows: int) -> Config:
         shuffle=False,
         seed=0,
         pool_bytes=byte_size("pool", DEFAULT_POOL),
+        pool_given=True,
         device=None,
         dtype=None,
         pin_memory=False,

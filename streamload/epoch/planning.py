@@ -42,6 +42,8 @@ class PlannedPool:
         """The rows that wait for the next pool."""
         self.ledger: Ledger | None = None
         self.dropped = 0
+        self.has_mapped_text = False
+        """Text was counted for its new rows, so they are costly to make again."""
         self.layout = dict(open_pool.layout)
         self.assemble: Assembler | None = None
         """Makes its batches. It is None where late maps must run first."""
@@ -61,6 +63,7 @@ class PlannedPool:
                 new = [rows for read in reads for rows in read.rows]
                 pool = cls(stream, open_pool, waiting.with_new(new))
                 pool._hash.update("".join([rows.fingerprint for rows in new]).encode())
+                pool.has_mapped_text = any(rows.row_text for rows in new)
                 order = pool._order(reads)
                 reads.clear()
                 return pool, order
@@ -149,6 +152,7 @@ class PlannedPool:
         return PoolFacts(
             describe=stream.describe,
             rules=stream.rules,
+            costly_to_reload=self.has_mapped_text and stream.shuffles_pools,
             drawn_ahead=stream.drawn_ahead,
             sliced_sources=[index for index, reader in enumerate(stream.readers) if reader.traits.sliced],
             after_maps=after_maps if stream.put_off_maps else None,

@@ -28,6 +28,7 @@ class PoolBudget:
         self._least_rows = self._sampler.least_rows()
         self._reads, self._new_rows, self._bytes, self._extent = 0, 0, 0.0, 0.0
         self._most_bytes: float = stream.config.pool_bytes
+        self._text, self._most_text = 0.0, self._rules.most_mapped_text or math.inf
         self._most_reads = math.inf
         traits = stream.traits
         if traits.live:
@@ -54,10 +55,11 @@ class PoolBudget:
         self._extent += read.extent
         self._new_rows += sum(map(len, read.rows))
         self._bytes += sum([rows.row_bytes * len(rows) for rows in read.rows])
+        self._text += sum([rows.row_text * len(rows) for rows in read.rows])
         if self._remaining is None and (read.repeats or not self._stream.balances):
             most = self._rules.most_reads_of_repeats if read.repeats else self._rules.most_reads
             self._most_reads = min(self._most_reads, most)
-        full = self._bytes >= self._most_bytes or self._reads >= self._most_reads
+        full = self._bytes >= self._most_bytes or self._text >= self._most_text or self._reads >= self._most_reads
         if not full and self._remaining and self._extent:
             share = self._extent / self._remaining
             full = self._is_enough_to_begin(share) or self._is_an_equal_share(share)
@@ -81,8 +83,8 @@ class PoolBudget:
 
     def _is_an_equal_share(self, share: float) -> bool:
         """A small last pool would be badly shuffled and bucketed, so what is left is cut into pools of equal size."""
-        bytes_left = self._bytes / share
-        return bytes_left > self._most_bytes and share * math.ceil(bytes_left / self._most_bytes) >= 1
+        pools_left = max(self._bytes / share / self._most_bytes, self._text / share / self._most_text)
+        return pools_left > 1 and share * math.ceil(pools_left) >= 1
 
     def draws(self, *, last: bool) -> int | None:
         """The full pool's part of `Sampler.samples`, in whole batches unless it is the last."""

@@ -61,23 +61,33 @@ class Epoch:
         return high - low
 
     async def pools(
-        self, position: Position, rank: int, world_size: int
+        self, position: Position, rank: int, world_size: int, step: int = 0, *, repeats_last: bool = False
     ) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
-        """Each pool that has batches to deliver, with the position in which it is the first open one."""
+        """Each pool that has batches to deliver, with the position in which it is the first open one.
+
+        A costly pool whose batches all lie before `step` is passed over. With `repeats_last`, it is made after all if
+        no other follows it.
+        """
+        passed: Position | None = None
         try:
             waiting = await self._reload(position.waiting)
             while position.open_pools:
                 first, *others = position.open_pools
-                pool = await self.replay(first)
-                if first.undelivered:
-                    first = first._replace(digest=pool.digest, ledger=pool.ledger)
-                    yield position._replace(open_pools=(first, *others)), pool
+                if first.leftover_rows is not None and position.planned_step <= step:
+                    passed = position if first.undelivered else passed
+                    leftover = await self._reload(first.leftover_rows if first.leftover else WaitingRows())
+                else:
+                    pool = await self.replay(first)
+                    if first.undelivered:
+                        passed, first = None, first._replace(digest=pool.digest, ledger=pool.ledger)
+                        yield position._replace(open_pools=(first, *others)), pool
+                    leftover = pool.leftover
+                    del pool
                 if first.leftover:
-                    waiting = waiting.with_waiting(pool.leftover)
+                    waiting = waiting.with_waiting(leftover)
                 position = position._replace(
                     step=position.planned_step, open_pools=tuple(others), waiting=waiting.waiting_addresses
                 )
-                del pool
         except ReplayError:
             if not self.lenient:
                 raise
@@ -93,11 +103,14 @@ class Epoch:
             self.reached = position
             if len(pool.plans):
                 starvation.fed()
+                passed = None
                 yield position, pool
             else:
                 starvation.lost(pool.dropped, position.cursor)
             position, waiting = position._replace(step=position.planned_step, open_pools=()), pool.leftover
             del pool
+        if passed and repeats_last:
+            yield passed, await self.replay(passed.open_pools[0])
 
     async def _next_pool(
         self, position: Position, waiting: PoolRows, rank: int, world_size: int, starvation: Starvation
@@ -132,6 +145,7 @@ class Epoch:
             undelivered=(1 << len(pool.plans)) - 1,
             phase=phase if pool.sorted_by_size else None,
             leftover=len(pool.leftover),
+            leftover_rows=pool.leftover.waiting_addresses if pool.has_mapped_text and stream.traits.seekable else None,
             digest=pool.digest,
             ledger=pool.ledger,
         )

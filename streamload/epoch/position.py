@@ -136,6 +136,8 @@ class OpenPool(NamedTuple):
     """If set, the plans are sorted by size, and are delivered by the `quantiles` of this phase."""
     leftover: int = 0
     """How many rows it leaves to this rank's next pool."""
+    leftover_rows: WaitingRows | None = None
+    """Their addresses, if the pool is costly to make again. It then need not be, once its batches are delivered."""
     borrowed: bool = False
     """It is another rank's pool, which this one repeats for lack of data."""
     digest: str | None = None

@@ -12,7 +12,7 @@ from streamload.formats.reader import DocumentEnds
 from streamload.samplers.balanced import BalancedSampler
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import LoadedBlock, ReadSettings
-from streamload.transforms.chain import Transform, is_random
+from streamload.transforms.chain import Transform, is_early_map, is_random
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.map import Map
@@ -47,6 +47,12 @@ def run_transforms(config: Config, rules: OrderRules, index: int) -> list[Transf
     return [*transforms[:first], *put_off]
 
 
+def limits_text(config: Config, rules: OrderRules) -> bool:
+    """Whether pools also end by the text that maps take for them. A pool to draw from should hold all that it can."""
+    draws_from_pools = config.sampler.needs().replacement and not _drawing_ahead(config, rules)
+    return bool(rules.most_mapped_text) and not config.pool_given and not draws_from_pools
+
+
 def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
     """How the source with this number is to be cut into blocks."""
     sources = len(config.data.branches)
@@ -56,7 +62,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         any(map(is_random, every)),
     )
     transforms = [each for each in early if not isinstance(each, Weigh | Select | Rename)]
-    maps_samples = any(isinstance(each, Map) and not each.filters and not each.batched for each in transforms)
+    maps = list(filter(is_early_map, transforms))
+    counts_text = bool(maps) and limits_text(config, rules)
     keeps_rows = all(each.keeps_rows for each in transforms)
     slices, slices_as_rows, document_ends = None, False, None
     if transforms and isinstance(first := transforms[0], Windows) and first.along:
@@ -66,6 +73,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
     elif not transforms and needs.splits_at:
         slices = needs.splits_at, 0
         slices_as_rows = rules.packs_slices_whole and (config.shuffle or config.data.is_mix)
+    # What is cut into slices is an array of numbers, and never text.
+    mapped = (counts_text and not slices) or not all(each.batched for each in maps)
     drawing, sharded = _drawing_ahead(config, rules), config.data.branches[index].source.sharded
 
     def draws() -> int:
@@ -83,7 +92,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         shuffle=config.shuffle,
         rules=rules,
         pool_bytes=config.pool_bytes,
-        block_bytes=rules.block_bytes(config.pool_bytes, sources, maps_samples=maps_samples),
+        block_bytes=rules.block_bytes(config.pool_bytes, sources, mapped=mapped),
+        counts_text=counts_text,
         block_rows=config.sampler.usual_rows() or rules.usual_block_rows,
         parallel_items=config.workers_given and config.workers > 1,
         most_lanes=max(4, rules.strata // sources),

@@ -21,7 +21,7 @@ class EndlessSchedule(Schedule):
 
     async def _pools(self, start: Position) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
         while True:
-            step = start.step
+            step = start.planned_step
             async with aclosing(super()._pools(start)) as pools:
                 async for position, pool in pools:
                     step = position.planned_step

@@ -58,6 +58,7 @@ class Schedule:
         """The one whose pools are being read."""
         self._last: Opened | None = None
         """Under "fill", the latest pool that was scheduled."""
+        self._first_step = 0
         self._planned_rows = 0
         """The rows of the plans that were made, and not yet scheduled."""
 
@@ -74,7 +75,7 @@ class Schedule:
     async def steps(self, checkpoint: Checkpoint, pools_ahead: int) -> AsyncGenerator[Scheduled, None]:
         """This rank's plans from the checkpoint on, in their order."""
         start, step = await restore(checkpoint, self._epochs, self._ranks, equal_steps=self._uneven != "exact")
-        self._queue.delivered = start, step
+        self._queue.delivered, self._first_step = (start, step), step
         ends_by_sync = self._uneven != "exact" and start.end_step is None
         if ends_by_sync and self._sync is None:
             raise RankError(
@@ -138,14 +139,15 @@ class Schedule:
 
     async def _pools(self, start: Position) -> AsyncGenerator[tuple[Position, PlannedPool], None]:
         """This rank's own pools, each with the position in which it is the first open one."""
+        ranks, fills = self._ranks, self._uneven == "fill"
         async with (
             aclosing(self._epochs(start.epoch)) as epoch,
-            aclosing(epoch.pools(start, self._ranks.rank, self._ranks.world_size)) as pools,
+            aclosing(epoch.pools(start, ranks.rank, ranks.world_size, self._first_step, repeats_last=fills)) as pools,
         ):
             self._epoch = epoch
             async for position, pool in pools:
                 self._planned_rows += int(pool.plans.counts[from_bits(position.open_pools[0].undelivered)].sum())
-                if self._uneven == "fill" or (self.needs_every_step and epoch.stream.late_maps):
+                if fills or (self.needs_every_step and epoch.stream.late_maps):
                     self.repeats.note(position, pool)
                 if epoch.stream.traits.once and self._queue.delivered:
                     epoch.stream.forget_before(self._queue.delivered[0])

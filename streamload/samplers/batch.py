@@ -47,7 +47,7 @@ class BatchSampler(Sampler):
         self.last_batch = check_last_batch(last_batch)
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
-        rows = np.arange(len(pool))
+        rows = pool.latest_last(np.arange(len(pool)), 1, len(pool) % self.batch_size)
         for batch in full_batches(rows, self.batch_size):
             yield Plan(batch)
         if pool.last and (rest := len(rows) % self.batch_size):

@@ -102,7 +102,8 @@ class PackSampler(Sampler):
                 )
             usable &= ~too_long | (self.too_long == "cut")
             sizes = np.minimum(sizes, self.length)
-        rows, dropped = np.flatnonzero(usable), Plan(np.flatnonzero(~usable), drop=True)
+        rows = pool.latest_last(np.flatnonzero(usable), sizes[usable], self.length * self.batch_size)
+        dropped = Plan(np.flatnonzero(~usable), drop=True)
         if not len(rows):
             return [dropped]
         spare = None if self.max_segments is None else self.max_segments - self.batch_size

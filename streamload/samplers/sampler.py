@@ -32,6 +32,8 @@ class PoolFacts:
 
     describe: Describe
     rules: OrderRules
+    costly_to_reload: bool
+    """The rows are shuffled, and a restore must tokenise the whole block of each that is left to wait."""
     drawn_ahead: bool
     """The rows are the sampler's draws already."""
     sliced_sources: list[int]
@@ -127,6 +129,22 @@ class Pool:
     def latest(self, rows: Indices, count: int) -> Indices:
         """The places, among `rows`, of those read last. If these are left to wait, a restore reads the least again."""
         return np.argpartition(self._order[rows], len(rows) - count)[len(rows) - count :] if count else rows[:0]
+
+    def latest_last(self, rows: Indices, sizes: Indices | int, left: int) -> Indices:
+        """These rows in the order to use them up, for a sampler that leaves up to `left` of their `sizes` at the end.
+
+        Where waiting rows are costly to reload, those read last go to the end. They are neighbours in storage, so the
+        next pool shuffles them in with its own, apart from one that is partly packed.
+        """
+        if not self.facts.costly_to_reload:
+            return rows
+        newest_first = np.argsort(-self._order[rows])
+        totals = np.cumsum(np.broadcast_to(sizes, len(rows))[newest_first])
+        count = 0 if self.last or not left else np.searchsorted(totals, left) + 1
+        keys = self.rng.random(len(rows))
+        keys[newest_first[:count]] += 1
+        keys[self.offsets[rows] > 0] = -1
+        return rows[np.argsort(keys, kind="stable")]
 
     def numbers(self) -> Indices:
         """Each row's number in its shard, or its index in a wrapped sequence."""

@@ -98,6 +98,8 @@ class LoadedBlock:
     grouped: bool = False
     """Rows with the same SHARD are one batch of a torch batch sampler, and become one item after the transforms."""
     filtered: int = 0
+    mapped_text: int = 0
+    """The most bytes of text that one map has taken of it, if those are counted."""
     mix_costs: Indices | None = None
     """What each row counts for in the shares of a mix."""
     stored_rows: int | None = None
@@ -163,6 +165,8 @@ class ReadSettings:
     block_bytes: int
     block_rows: int
     """The rows in a block, for sources whose rows have no size until they are made."""
+    counts_text: bool
+    """The text that its maps take is counted, as it limits the pools."""
     parallel_items: bool
     """Several threads may index a wrapped dataset at once."""
     most_lanes: int

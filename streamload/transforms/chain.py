@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Indices, counting
+from streamload.data.text_size import text_bytes
 from streamload.errors import ReplayError
 from streamload.data.groups import Group
 from streamload.media.audio import Audio
@@ -37,6 +38,11 @@ _MOST_OPEN_SEQUENCES = 64
 
 def is_random(transform: Transform) -> bool:
     return isinstance(transform, Map | Decode) and transform.random
+
+
+def is_early_map(transform: Transform) -> TypeGuard[Map]:
+    """Whether it is a map, and no filter, that runs before the sampler."""
+    return isinstance(transform, Map) and not transform.filters and not transform.late
 
 
 class TransformChain:
@@ -189,6 +195,8 @@ class TransformChain:
             loaded, block, thread = _noted(load), load.block, None
             loaded.regrouped |= isinstance(transform, Windows)
             if isinstance(transform, Map):
+                if self.reader.settings.counts_text and not transform.filters:
+                    loaded.mapped_text = max(loaded.mapped_text, text_bytes(block))
                 loaded.block, skipped, filtered = await self._mappers[number].apply(context, epoch, block)
                 loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
                 loaded.regrouped |= len(loaded.block) + len(skipped) + filtered != len(block)
@@ -236,6 +244,7 @@ class TransformChain:
         elif settings.rules.indexes_stored_rows and (stored := loaded.stored_numbers) is not None:
             indices = stored_places(loaded.block, stored)
         rows = SourceRows(loaded.block, settings.index, address, indices, row_bytes, costs, loaded.fingerprint)
+        rows.row_text = loaded.mapped_text / max(1, count)
         # Ranks share out a source's only block after its filters, or one of them might get nothing.
         if task.own_span and (stored is None or task.is_all):
             rows = rows.take(np.arange(*(self._rows_before(at, task, loaded) for at in task.own_span)))

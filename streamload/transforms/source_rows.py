@@ -26,6 +26,8 @@ class SourceRows:
     """The size of an average row, before it was cast."""
     mix_costs: Indices | None
     fingerprint: str
+    row_text: float = 0.0
+    """The bytes of text that maps have taken for an average row, where those limit the pools."""
 
     def __len__(self) -> int:
         return len(self.indices)

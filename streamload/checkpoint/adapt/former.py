@@ -51,6 +51,7 @@ class FormerLoader:
             shuffle=saved["shuffle"],
             seed=saved["seed"],
             pool_bytes=saved["pool"],
+            pool_given=saved.get("pool_given") is not False,
         )
         self._streams: dict[int, RankStream] = {}
 
