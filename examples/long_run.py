@@ -48,7 +48,9 @@ def first_run(rank, folder):
     for step, batch in enumerate(loader, 1):
         train_step(model, optimizer, batch)
         if step % SAVE_EVERY == 0 and rank == 0:  # One rank's state holds the place of both.
-            torch.save({"step": step, "model": model.module.state_dict(), "loader": loader.state_dict()}, folder / "ckpt")
+            torch.save(
+                {"step": step, "model": model.module.state_dict(), "loader": loader.state_dict()}, folder / "ckpt"
+            )
         if step == KILLED_AT and rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -190,3 +190,16 @@ def test_a_resized_mix_repeats_and_skips_nothing(name, worlds):
         assert set(got.values()) == {1}
     else:
         assert set(got) == {*range(230), *range(2000, 2090), *range(4000, 4090)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_after_a_skip_come_the_batches_and_origins_that_would_have_come(name):
+    def rest(loader, iterator):
+        return [(plain(batch), loader.origins()) for batch in iterator]
+
+    expected = rest(loader := make(name), loader)
+    (loader := make(name, prefetch=0)).skip(1)
+    iterator = iter(loader)
+    assert plain(next(iterator)) == expected[1][0]
+    loader.skip(count := len(expected) // 2 - 1)
+    assert rest(loader, iterator) == expected[2 + count :]

@@ -17,6 +17,7 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.data.columns import Indices
 from streamload.epoch.ledger import Entries, Ledger
 from streamload.epoch.position import AGE, BlockRows, MixProgress, OpenPool, Position, StreamCursor, WaitingRows
+from streamload.formats.reader import DocumentEnds
 from streamload.sources.cursor import Address, Cursor, Lane, Stripe, coordinate, locate
 from streamload.sources.cut import Cut, Intake
 
@@ -298,6 +299,7 @@ def _dump_cut(cut: Cut) -> Record:
         "transformed": cut.transformed,
         "slices": cut.slices,
         "slices_as_rows": cut.slices_as_rows,
+        "document_ends": cut.document_ends,
         "row_windows": cut.row_windows,
         "draws": cut.draws,
         "split_lines": cut.split_lines,
@@ -316,6 +318,7 @@ def _load_cut(record: Record) -> Cut:
         transformed=record["transformed"],
         slices=record["slices"] and tuple(record["slices"]),
         slices_as_rows=record["slices_as_rows"],
+        document_ends=record["document_ends"] and DocumentEnds(*record["document_ends"]),
         row_windows=record["row_windows"],
         draws=record["draws"],
         split_lines=record["split_lines"],

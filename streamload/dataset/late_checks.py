@@ -24,7 +24,9 @@ def check_measured(data: Recipe, by: By | None, what: str) -> None:
                 name = dict(each.names).get(name, name)
             for field, _ in each.decoders if isinstance(each, Decode) else ():
                 if name in (field, f"{field}.bytes", f"{field}.path", f"{field}.array"):
-                    seconds = "" if what.startswith("mix") else f", or for a recording's seconds, sl.duration({field!r})"
+                    seconds = (
+                        "" if what.startswith("mix") else f", or for a recording's seconds, sl.duration({field!r})"
+                    )
                     raise ValueError(
                         f"{what} measures {by!r} before it is decoded, so it would count a path's letters or the "
                         f"encoded bytes; give it a stored field that has the length{seconds}"

@@ -24,7 +24,12 @@ class PoolRows:
     """
 
     def __init__(
-        self, waited: Block, waiting: WaitingRows, waited_bytes: Array, new: Sequence[SourceRows] = (), waited_tokens: Array | None = None
+        self,
+        waited: Block,
+        waiting: WaitingRows,
+        waited_bytes: Array,
+        new: Sequence[SourceRows] = (),
+        waited_tokens: Array | None = None,
     ) -> None:
         self.block = join([waited, *(rows.block for rows in new)])
         self.waiting_addresses, self.first_new, self._waited_bytes = waiting, len(waited), waited_bytes

@@ -27,7 +27,9 @@ class Mapped(NamedTuple):
     def plans(self) -> PlanTable:
         """A plan for all the rows."""
         count = len(self.block)
-        return PlanTable.one_batch(count, count if self.stands_in else min(count, self.pool.plans.repeated[self.number]))
+        return PlanTable.one_batch(
+            count, count if self.stands_in else min(count, self.pool.plans.repeated[self.number])
+        )
 
 
 async def map_late(context: PassContext, stream: RankStream, schedule: Schedule, due: Scheduled) -> Mapped | None:
@@ -68,7 +70,9 @@ def _needs_stand_ins(context: PassContext, stream: RankStream, schedule: Schedul
 async def gives_a_batch(context: PassContext, schedule: Schedule, due: Scheduled) -> bool:
     """Whether `map_late` would give rows. It runs only those late maps that could decide otherwise."""
     (number,), stream = due.plans, due.pool.stream
-    return _needs_stand_ins(context, stream, schedule) or await keeps_a_row(context, due.position.epoch, due.pool, number)
+    return _needs_stand_ins(context, stream, schedule) or await keeps_a_row(
+        context, due.position.epoch, due.pool, number
+    )
 
 
 def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:

@@ -45,7 +45,9 @@ class JobOrigins:
         if uncounted := [each for each in shards if not readers[each[0]].is_numbered(origin[each[2], ROW])]:
             result_of(partial(self._count_rows, origin, uncounted), config.workers)
         labels = config.data.labels
-        return [Origin(labels[source], *readers[source].stored_at(shard, row)) for source, shard, row in origin.tolist()]
+        return [
+            Origin(labels[source], *readers[source].stored_at(shard, row)) for source, shard, row in origin.tolist()
+        ]
 
     async def _count_rows(self, origin: Indices, shards: list[tuple[int, int, Indices]], context: PassContext) -> None:
         async def count(source: int, shard: int, own: Indices) -> None:

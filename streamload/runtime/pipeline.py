@@ -132,7 +132,9 @@ class Pipeline:
         self._starvation.lost(len(due.pool.plans.rows_of(due.plans[0])), due.position.cursor)
         self._queue.refund()
 
-    def _collate(self, context: PassContext, due: Scheduled, mapped: Mapped | None, assemble: Assembler) -> ReadyBatches:
+    def _collate(
+        self, context: PassContext, due: Scheduled, mapped: Mapped | None, assemble: Assembler
+    ) -> ReadyBatches:
         """Makes the batches for some plans, and starts them on their way to the device."""
         start, delivery, stream = time.perf_counter(), Delivery(self._route), due.pool.stream
         block = mapped.block if mapped else due.pool.rows.block
@@ -156,5 +158,5 @@ class Pipeline:
 
 def _count_sources(due: Scheduled, mapped: Mapped | None) -> Array:
     if mapped:
-        return count_mapped(mapped.pool, mapped.number, mapped.block.origin, repeats=due.repeats or mapped.stands_in)
+        return count_mapped(mapped.pool, mapped.number, mapped.block, repeats=due.repeats or mapped.stands_in)
     return count_planned(due.pool, due.plans, repeats=due.repeats)

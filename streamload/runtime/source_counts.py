@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamload.data.block import LAP, SOURCE, places_among
+from streamload.data.block import LAP, SOURCE, Block, places_among
 from streamload.data.columns import Array, Indices
 from streamload.epoch.planning import PlannedPool
 
@@ -18,16 +18,15 @@ def count_planned(pool: PlannedPool, numbers: list[int], *, repeats: bool) -> Ar
     return _summed(pool, np.repeat(np.arange(len(plans)), plans.counts), sources, counts, len(plans))
 
 
-def count_mapped(pool: PlannedPool, number: int, origin: Indices, *, repeats: bool) -> Array:
-    """The same for a single plan, of which late maps have made rows with this origin."""
-    sources, counts = _count_rows(pool, [number], repeats)
-    if (kept := places_among(pool.late_origin(number), origin)) is not None:
-        return _summed(pool, 0, sources[kept], counts[:, kept], 1)
-    # A batched map has regrouped the rows, so only their number is known.
-    table = _summed(pool, 0, sources, counts, 1)
-    table[0, :, 0] = np.bincount(origin[:, SOURCE], minlength=table.shape[1])
-    table[0, :, 1] = table[0, :, :2].min(axis=1)
-    return table
+def count_mapped(pool: PlannedPool, number: int, block: Block, *, repeats: bool) -> Array:
+    """The same for a single plan, of which late maps have made this block."""
+    (sources, planned), before = _count_rows(pool, [number], repeats), pool.late_origin(number)
+    counts, kept = np.ones((3, len(block))), places_among(before, block.origin)
+    # Where a batched map has regrouped the rows, they share the repeats.
+    counts[1] = planned[1].mean() if kept is None else planned[1, kept]
+    weigh = pool.stream.chains[sources[0]].weigh
+    counts[2] = weigh.tokens_after(block, planned[2], before, pool.stream.describe) if weigh else 0
+    return _summed(pool, 0, block.origin[:, SOURCE], counts, 1)
 
 
 def _count_rows(pool: PlannedPool, numbers: list[int], repeats: bool) -> tuple[Indices, Array]:

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from streamload.data.columns import Indices, ranges
+from streamload.formats.reader import DocumentEnds
 
 REMOVED = -1
 """This stands for the number of a shard that is gone. Its parts keep their places in the order, and have no rows."""
@@ -55,6 +56,7 @@ class Cut:
     transformed: bool
     slices: tuple[int, int] | None
     slices_as_rows: bool
+    document_ends: DocumentEnds | None
 
     # These cannot be kept against a loader's own, so a source for which they change begins anew.
     row_windows: bool

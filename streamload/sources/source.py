@@ -102,12 +102,14 @@ class LoadedBlock:
     """The most bytes of text that one map has taken of it, if those are counted."""
     mix_costs: Indices | None = None
     """What each row counts for in the shares of a mix."""
+    weighed: Indices | None = None
+    """The origins of the rows that those costs are for."""
     stored_rows: int | None = None
     """How many rows it had before windows over rows."""
     stored_numbers: Indices | None = None
     """The ROW of each row that it had before its first transform."""
     regrouped: bool = False
-    """Windows or a batched map have made new rows of the stored ones."""
+    """Windows, documents or a batched map have made new rows of the stored ones."""
     uncast_bytes: int | None = None
     """Set when it is typed and cast: its size before that, so that pools do not depend on the batches' dtype."""
 
@@ -204,7 +206,8 @@ class ReadSettings:
 
     def under(self, cut: Cut) -> "ReadSettings":
         """These settings for an epoch that was begun under a cut."""
-        kept = "order_seed", "shuffle", "block_bytes", "block_rows", "transformed", "slices", "slices_as_rows"
+        kept = ["order_seed", "shuffle", "block_bytes", "block_rows", "transformed"]
+        kept += ["slices", "slices_as_rows", "document_ends"]
         return replace(self, kept_cut=cut, **{name: getattr(cut, name) for name in kept})
 
     def rng(self, *key: int) -> np.random.Generator:
@@ -269,6 +272,7 @@ class SourceReader(ABC):
             transformed=settings.transformed,
             slices=settings.slices,
             slices_as_rows=settings.slices_as_rows,
+            document_ends=settings.document_ends,
             row_windows=settings.row_windows,
             draws=settings.draws() if settings.draws else None,
         )

@@ -12,19 +12,20 @@ import numpy as np
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import ROW, SHARD, Block, Describe, Key, join
-from streamload.data.columns import Indices, counting
+from streamload.data.columns import Array, Indices, counting
+from streamload.data.groups import Group
 from streamload.data.text_size import text_bytes
 from streamload.errors import ReplayError
-from streamload.data.groups import Group
 from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
 from streamload.sources.cursor import Address, Cursor, rows_before
 from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, Source, SourceReader
 from streamload.transforms.decode import Decode, DecodeRunner
+from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.source_rows import SourceRows, hash_of_origins, stored_places
-from streamload.transforms.weigh import Weigh
+from streamload.transforms.weigh import Weigh, tokens_of
 from streamload.transforms.windows import WindowCarry, Windows
 
 Transform: TypeAlias = Map | Windows | Weigh | Inline | Decode
@@ -58,6 +59,7 @@ class TransformChain:
     ) -> None:
         self._source, self.reader, self._cast, self._describe = source, reader, cast, describe
         self.transforms = [each for each in transforms if not each.late]
+        self.weigh = next((each for each in transforms if isinstance(each, Weigh)), None)
         settings, by_rank = reader.settings, reader.traits.local_row_numbers
         self._mappers: dict[int, Mapper] = {}
         self.late_mappers: list[Mapper | LateInline | DecodeRunner] = []
@@ -202,6 +204,7 @@ class TransformChain:
                 loaded.regrouped |= len(loaded.block) + len(skipped) + filtered != len(block)
             elif isinstance(transform, Weigh):
                 loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
+                loaded.weighed = block.origin
             elif transform.along:
                 loaded.block = await self._run_windows(context, transform.inside, block)
             else:
@@ -219,6 +222,7 @@ class TransformChain:
         loaded = _noted(_loaded(load))
         if len(loaded.block):
             loaded.block = transform.apply(loaded.block, self._describe)
+            loaded.regrouped |= isinstance(transform, Documents)
         return loaded
 
     async def _run_windows(self, context: PassContext, cut: Callable[..., Any], *args: Any) -> Any:
@@ -227,6 +231,14 @@ class TransformChain:
                 return cut(*args, self._describe)
 
         return await context.workers.run(timed)
+
+    def _tokens(self, loaded: LoadedBlock) -> Array | None:
+        """In a mix with `by`, what each row of a transformed block measures."""
+        if not self.weigh or self.weigh.by is None or loaded.mix_costs is None or loaded.weighed is None:
+            return None
+        if self.transforms[-1] is self.weigh:
+            return tokens_of(loaded.mix_costs)
+        return self.weigh.tokens_after(loaded.block, tokens_of(loaded.mix_costs), loaded.weighed, self._describe)
 
     def _finish(self, context: PassContext, task: BlockTask, loaded: LoadedBlock, *, counted: bool) -> SourceRows:
         """Casts a transformed block, and keeps this rank's rows of it."""
@@ -244,7 +256,7 @@ class TransformChain:
         elif settings.rules.indexes_stored_rows and (stored := loaded.stored_numbers) is not None:
             indices = stored_places(loaded.block, stored)
         rows = SourceRows(loaded.block, settings.index, address, indices, row_bytes, costs, loaded.fingerprint)
-        rows.row_text = loaded.mapped_text / max(1, count)
+        rows.row_text, rows.tokens = loaded.mapped_text / max(1, count), self._tokens(loaded)
         # Ranks share out a source's only block after its filters, or one of them might get nothing.
         if task.own_span and (stored is None or task.is_all):
             rows = rows.take(np.arange(*(self._rows_before(at, task, loaded) for at in task.own_span)))

@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from streamload.data.block import PART, ROW, Block, times_before
-from streamload.data.columns import Indices, counting
+from streamload.data.columns import Array, Indices, counting
 from streamload.sources.cursor import Address
 
 
@@ -28,13 +28,16 @@ class SourceRows:
     fingerprint: str
     row_text: float = 0.0
     """The bytes of text that maps have taken for an average row, where those limit the pools."""
+    tokens: Array | None = None
+    """In a mix with `by`, what each row measures."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, rows: Indices) -> "SourceRows":
-        costs = None if self.mix_costs is None else self.mix_costs[rows]
-        return replace(self, block=self.block.take(rows).trimmed(), indices=self.indices[rows], mix_costs=costs)
+        costs, tokens = (None if each is None else each[rows] for each in (self.mix_costs, self.tokens))
+        block = self.block.take(rows).trimmed()
+        return replace(self, block=block, indices=self.indices[rows], mix_costs=costs, tokens=tokens)
 
     def with_indices(self, indices: Indices) -> "SourceRows":
         """The rows that have these indices, in their order. Those that are not here are left out."""

@@ -1,5 +1,6 @@
 """Measures what each row counts for in the shares of a mix."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from streamload.data import measure
 from streamload.data.block import Block, Describe, places_among
 from streamload.data.columns import Array, Indices
+from streamload.errors import FieldError
 
 _COST_UNIT = 1024
 """The cost of one sample or token. Costs are integers, so that a restored mix makes the same choices."""
@@ -29,15 +31,18 @@ class Weigh:
         amounts = np.ones(len(block)) if self.by is None else measure.lengths(block, self.by, describe)
         return np.maximum(1, amounts * _COST_UNIT).astype(np.int64)
 
+    def tokens_after(self, block: Block, tokens: Array, before: Indices, describe: Describe) -> Array:
+        """What rows measure after further transforms, given the tokens and the origins that they had `before`.
+
+        A field is measured again while it is there. A function is not, since it may not take the new rows.
+        """
+        if self.by is not None and not callable(self.by):
+            with suppress(FieldError):
+                return measure.lengths(block, self.by, describe)
+        places = places_among(before, block.origin)
+        return np.full(len(block), tokens.sum() / len(block)) if places is None else tokens[places]
+
 
 def tokens_of(costs: Indices) -> Array:
     """What rows with these costs measure in the mix's `by`."""
     return np.where(costs > 1, costs / _COST_UNIT, 0.0)
-
-
-def carried_over(amounts: Array, before: Indices, after: Indices) -> Array:
-    """Each row's amount after some transforms, given the origins before and after. Regrouped rows share the sum."""
-    if len(before) == len(after) and (before == after).all():
-        return amounts
-    places = places_among(before, after)
-    return np.full(len(after), amounts.sum() / len(after)) if places is None else amounts[places]

@@ -24,6 +24,7 @@ SAMPLERS = {
     "group": lambda size: sl.GroupSampler("group", size),
     "pack": lambda size: sl.PackSampler("tokens", length=6 + size, batch_size=2),
     "split": lambda size: sl.PackSampler("tokens", length=3 + size, batch_size=2, split=True),
+    "one shape": lambda size: sl.PackSampler("tokens", length=8 + 2 * size, batch_size=2, align=2, max_segments=5),
 }
 
 

@@ -80,7 +80,8 @@ def test_it_names_each_difference_and_the_next_epoch_is_as_for_a_new_loader(fold
 def test_a_state_from_an_epochs_end_takes_a_new_shard(folder):
     _, state = begun(folder, None)
     add_shard(folder)
-    assert len((loader := loader_of(folder)).load_state_dict(state, strict=False)) == 1
+    loader = loader_of(folder)
+    assert len(loader.load_state_dict(state, strict=False)) == 1
     assert (loader.epoch, sorted(ids(loader))) == (1, list(range(700)))
 
 
@@ -160,7 +161,8 @@ def test_a_large_pools_summary_is_exact_without_its_shards(folder, monkeypatch):
     monkeypatch.setattr(encoding, "_MOST_SAVED_ENTRIES", 10)
     seen, state = begun(folder, pool="1MB")
     (folder / "part-005.parquet").unlink()
-    assert (loader := loader_of(folder)).load_state_dict(state, strict=False)[-1] == EXACT
+    loader = loader_of(folder)
+    assert loader.load_state_dict(state, strict=False)[-1] == EXACT
     assert sorted(ids(loader)) == sorted(set(range(500)) - set(seen))
 
 
@@ -169,14 +171,16 @@ def test_a_large_pools_summary_is_exact_without_its_shards(folder, monkeypatch):
 def test_without_a_ledger_a_built_in_samplers_pool_is_made_again(folder, sampler):
     seen, state = begun(folder, sampler=sampler)
     add_shard(folder)
-    assert (loader := loader_of(folder, pool=5000)).load_state_dict(state, strict=False)[-1] == EXACT
+    loader = loader_of(folder, pool=5000)
+    assert loader.load_state_dict(state, strict=False)[-1] == EXACT
     assert sorted(seen + ids(loader)) == list(range(700))
 
 
 @pytest.mark.usefixtures("no_ledgers")
 def test_without_a_ledger_the_half_used_pool_of_a_users_sampler_comes_again(folder):
     seen, state = begun(folder, 150, sampler=Pairs())
-    assert "come again. None is lost" in (loader := loader_of(folder)).load_state_dict(state, strict=False)[-1]
+    loader = loader_of(folder)
+    assert "come again. None is lost" in loader.load_state_dict(state, strict=False)[-1]
     counts = Counter(seen + ids(loader))
     assert sorted(counts) == ALL
     assert 0 < counts.total() - 600 < 150
@@ -190,7 +194,9 @@ def test_other_windows_lose_no_row_on_any_rank(folder):
     loader = loader_of(windows(7), ranks=sl.Ranks(0, 1, uneven="exact"))
     assert "half-used ones come again" in loader.load_state_dict(states, strict=False)[-1]
     old, new = Counter(i for own in seen for i in own), Counter(ids(loader))
-    assert all(old[row["id"]] * 4 >= len(row["tokens"]) or new[row["id"]] == -(-len(row["tokens"]) // 7) for row in ROWS)
+    assert all(
+        old[row["id"]] * 4 >= len(row["tokens"]) or new[row["id"]] == -(-len(row["tokens"]) // 7) for row in ROWS
+    )
     assert len(new) < 600
 
 
@@ -213,7 +219,8 @@ def test_a_flat_token_file_is_packed_to_another_length(tmp_path, shuffle):
 @pytest.mark.parametrize("make", [lambda: iter(ROWS), lambda: (row for row in ROWS), Stateful, lambda: ROWS])
 def test_wrapped_data_takes_another_batch_size(make):
     seen, state = begun(make())
-    assert (loader := loader_of(make(), batch_size=5)).load_state_dict(state, strict=False)[-1] == EXACT
+    loader = loader_of(make(), batch_size=5)
+    assert loader.load_state_dict(state, strict=False)[-1] == EXACT
     seen += ids(loader, 3)
     (again := loader_of(make(), batch_size=5)).load_state_dict(loader.state_dict())
     assert sorted(seen + ids(again)) == sorted(row["id"] for row in make())
@@ -243,7 +250,8 @@ def test_a_source_becomes_part_of_a_mix_and_leaves_it_again(folder):
 
 def test_a_list_with_other_items_begins_anew():
     _, state = begun(ROWS[:500])
-    assert "begins the epoch anew" in (loader := loader_of(ROWS)).load_state_dict(state, strict=False)[-1]
+    loader = loader_of(ROWS)
+    assert "begins the epoch anew" in loader.load_state_dict(state, strict=False)[-1]
     assert sorted(ids(loader)) == ALL
 
 
@@ -261,5 +269,23 @@ def test_each_ranks_own_source_keeps_its_place():
 
     seen, states = zip(*(begun(**own(rank)) for rank in range(2)), strict=True)
     for rank in range(2):
-        assert (loader := loader_of(**own(rank, batch_size=3))).load_state_dict(states, strict=False)[-1] == EXACT
+        loader = loader_of(**own(rank, batch_size=3))
+    assert loader.load_state_dict(states, strict=False)[-1] == EXACT
         assert sorted(seen[rank] + ids(loader)) == ALL[rank::2]
+
+
+@pytest.mark.parametrize("eos", [0, 7])
+def test_the_documents_of_a_flat_file_keep_their_place_unless_eos_changes(tmp_path, eos):
+    np.save(
+        path := tmp_path / "a.npy", np.array([[10 + number] * 5 + [0] for number in range(3000)], np.uint16).ravel()
+    )
+
+    def documents(loader, count=None):
+        return [each for batch in islice(loader, count) for each in batch["tokens"].unique().tolist() if each]
+
+    with loader_of(sl.read(path), sampler=sl.PackSampler("tokens", length=12, batch_size=4, eos=0)) as loader:
+        seen, state = documents(loader, 50), through_json(loader.state_dict())
+    loader = loader_of(sl.read(path), sampler=sl.PackSampler("tokens", length=30, batch_size=3, eos=eos, split=True))
+    report = loader.load_state_dict(state, strict=False)
+    assert report[-1] == EXACT if not eos else "begins the epoch anew" in " ".join(report)
+    assert sorted(documents(loader) + seen * (not eos)) == list(range(10, 3010))

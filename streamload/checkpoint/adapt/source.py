@@ -15,6 +15,7 @@ from streamload.sources.cursor import Address, Cursor, Span, lap_of
 from streamload.sources.cut import Cut, Intake
 from streamload.sources.sized import SizedReader
 from streamload.sources.source import SourceReader
+from streamload.transforms.documents import Documents
 from streamload.transforms.map import Map
 from streamload.transforms.windows import Windows
 
@@ -44,7 +45,7 @@ def kept_cut(
         reason = f"its {change.other_data} differ"
     elif old.row_windows != own.row_windows or old.draws != own.draws:
         reason = "its rows are now read in another kind of order"
-    elif reader.traits.flat and (not old.slices, old.transformed) != (not own.slices, own.transformed):
+    elif reader.traits.flat and _kind_of_rows(old) != _kind_of_rows(own):
         reason = "its files are now cut into other rows"
     elif change.has_removed and not all_begun:
         reason = "it has lost shards while only some ranks had begun the epoch"
@@ -53,12 +54,17 @@ def kept_cut(
     else:
         cut = old if change.numbers is None else old.renumbered(change.numbers)
         if not reader.traits.flat:  # Only flat files are cut by these.
-            cut = replace(cut, slices=own.slices, slices_as_rows=own.slices_as_rows)
+            cut = replace(cut, slices=own.slices, slices_as_rows=own.slices_as_rows, document_ends=own.document_ends)
         elif old.transformed and old.slices != own.slices:
             report.add_cost(f"until the epoch ends, {change.label} lacks the few windows that would span two blocks.")
         return replace(cut, intakes=(*cut.intakes, Intake.of(change.added))) if change.added else cut
     report.add_cost(f"{change.label} begins the epoch anew, since {reason}. Its delivered samples come again.")
     return None
+
+
+def _kind_of_rows(cut: Cut) -> tuple[object, ...]:
+    """What decides whether a flat file comes whole, in slices, or in which documents."""
+    return not cut.slices, cut.transformed, cut.document_ends and cut.document_ends.eos
 
 
 class SourceAdapter:
@@ -130,7 +136,7 @@ class SourceAdapter:
         if not self._reader.settings.rules.indexes_stored_rows:
             return other_code or change.other_transforms
         may_regroup = any(
-            isinstance(each, Windows) or (isinstance(each, Map) and each.batched and not each.filters)
+            isinstance(each, Windows | Documents) or (isinstance(each, Map) and each.batched and not each.filters)
             for each in self._chain.transforms
         )
         if not (may_regroup or any(address.regrouped for address in addresses)):
