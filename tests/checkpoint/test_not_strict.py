@@ -270,7 +270,7 @@ def test_each_ranks_own_source_keeps_its_place():
     seen, states = zip(*(begun(**own(rank)) for rank in range(2)), strict=True)
     for rank in range(2):
         loader = loader_of(**own(rank, batch_size=3))
-    assert loader.load_state_dict(states, strict=False)[-1] == EXACT
+        assert loader.load_state_dict(states, strict=False)[-1] == EXACT
         assert sorted(seen[rank] + ids(loader)) == ALL[rank::2]
 
 

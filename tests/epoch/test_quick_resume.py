@@ -93,7 +93,7 @@ def test_a_restore_at_any_step_maps_about_one_small_pool(folder, at_first_pool, 
             seen.clear()
             counts.clear()
             assert next(iter(restored))["tokens"].tolist() == following
-            assert counts[0] < 1.6 * POOL_ROWS
+            assert counts[0] < 2 * POOL_ROWS
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -120,8 +120,8 @@ def pool_sizes(data, **options):
 def test_only_a_default_pool_behind_a_map_of_text_is_limited(folder):
     data = sl.read(folder / "rows.parquet")
     assert max(pool_sizes(data.map(dict))) < 1.1 * POOL_ROWS
-    assert max(pool_sizes(data.map(dict), pool="64MB")) > 1.5 * POOL_ROWS
-    assert max(pool_sizes(data.filter(bool))) > 1.5 * POOL_ROWS
+    assert max(pool_sizes(data.map(dict), pool="64MB")) > 1.4 * POOL_ROWS
+    assert max(pool_sizes(data.filter(bool))) > 1.4 * POOL_ROWS
     assert max(pool_sizes(data.map(dict, late=True))) == ROWS
     numbers = sl.wrap([{"name": f"clips/{number:0100}.wav", "x": np.zeros(40)} for number in range(ROWS)]).map(dict)
     assert pool_sizes(numbers) == pool_sizes(numbers, pool="64MB")

@@ -137,6 +137,8 @@ def test_the_last_batch_is_dropped_or_filled_and_kept_fields_follow_the_segments
     for last_batch in ("normal", "drop", "fill"):
         sampler = sl.PackSampler(**options | {"last_batch": last_batch})
         got[last_batch] = []
+        if last_batch == "drop" and len(got["normal"]) < 2:  # An epoch without a batch is an error.
+            continue
         for batch in sl.Loader(rows, sampler=sampler):
             got[last_batch].append(pieces := segments(batch, sampler))
             assert all(piece[0] == EOS or owners[piece[0]] == id for piece, id in zip(pieces, batch["id"], strict=True))
