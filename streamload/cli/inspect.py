@@ -17,6 +17,7 @@ from streamload.cli.terminal import counted, print_json, print_table, progress, 
 from streamload.data.columns import Ragged
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Rows
+from streamload.formats.selection import entry_to_read
 
 _READ_BYTES = 200_000_000
 _OPENED_SHARDS = 200
@@ -50,7 +51,7 @@ class _Survey:
             if self.rows[index] is None and shard.reader.indexed:
                 self.rows[index] = self._scan.open(shard).rows
             if self.sizes[index] is None:
-                self.sizes[index] = self._scan.file(shard.entry).size
+                self.sizes[index] = self._scan.file(entry_to_read(shard)).size
 
     def _read(self, opened: OpenShard, known: int | None) -> float:
         """Reads as much of a shard as is wanted, and gives its number of rows, which may be an estimate."""

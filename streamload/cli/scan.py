@@ -13,7 +13,7 @@ from streamload.data.columns import MISSING
 from streamload.errors import FieldError
 from streamload.formats.discovery.discover import discover
 from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
-from streamload.formats.selection import open_reader, selected
+from streamload.formats.selection import entry_to_read, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.storage.file import Entry, File
 from streamload.storage.store import Session, Store
@@ -51,7 +51,7 @@ class Scan:
         return asyncio.run_coroutine_threadsafe(self._session.open(entry), self._loop).result()
 
     def open(self, shard: Shard) -> OpenShard:
-        file = self.file(shard.entry)
+        file = self.file(entry_to_read(shard))
         return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self._options), file, shard)
 
     def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:

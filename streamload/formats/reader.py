@@ -153,6 +153,8 @@ class FormatReader(ABC):
 
     One exception: an `.arrow` shard that turns out to be a stream has a single unit whose rows are None.
     """
+    decompresses: ClassVar[bool] = False
+    """It reads a compressed file whatever that is named."""
 
     units: Sequence[Unit]
 

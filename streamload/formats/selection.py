@@ -11,12 +11,21 @@ from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING, Column, Fixed, Objects
 from streamload.errors import FieldError, ShardError
 from streamload.formats.arrow.file import ArrowReader
+from streamload.formats.compression import named_codec
+from streamload.formats.first_rows import FirstRowsReader
 from streamload.formats.function import FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.written.checksums import CheckedReader
-from streamload.storage.file import Bytes, File
+from streamload.storage.file import Bytes, Entry, File
 
 _ROWS_LOOKED_AT, _DEEPEST_LISTED = 16, 3
+
+
+def entry_to_read(shard: Shard) -> Entry:
+    """A shard's entry, which tells the store whether a compressed file is expected."""
+    while issubclass(shard.reader, FirstRowsReader):
+        shard = shard.info[0]
+    return replace(shard.entry, decompressed=shard.reader.decompresses or bool(named_codec(shard.entry.name)))
 
 
 def open_reader(shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> FormatReader:

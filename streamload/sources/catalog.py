@@ -16,7 +16,7 @@ from streamload.data.columns import Indices
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError, StreamloadError
 from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
-from streamload.formats.selection import member_paths, open_reader, selected
+from streamload.formats.selection import entry_to_read, member_paths, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.cursor import WHOLE
 from streamload.storage.file import File
@@ -98,7 +98,7 @@ class Catalog:
     async def _open_file(self, context: PassContext, shard: int) -> File:
         session = await self._connect(context)
         async with self._opening.get(context, partial(asyncio.Semaphore, _OPENED_AT_ONCE)):
-            file = await session.open(self.shards[shard].entry)
+            file = await session.open(entry_to_read(self.shards[shard]))
         if self._versions.setdefault(shard, (file.size, file.version)) != (file.size, file.version):
             raise StorageError(f"{file.name} changed since this loader first read it; make a new loader to read it")
         listed = self.shards[shard].entry.version

@@ -32,6 +32,8 @@ T = TypeVar("T")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _MOST_RECOVERIES = 2
+_MOST_SHORTCUT_FAULTS = 3
+"""After so many failures in a row, the store is asked for another redirect. The Hub limits those."""
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -46,6 +48,8 @@ class Target:
     """Where the last redirects led. It is asked directly until it refuses."""
     version: str | None = None
     """The version that the store told in a redirect. It wins over the ETag of the host that serves the bytes."""
+    decoded: bool = False
+    """Replies are read whole, so their `Content-Encoding` can be undone."""
 
 
 class _AskAgainError(Exception):
@@ -80,7 +84,6 @@ class Client:
         self._connector, self._faults = _Connector(), FaultLog()
         self._http = aiohttp.ClientSession(
             connector=self._connector,
-            auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
             # Small, so that aiohttp stops reading a body early and leaves the rest to `receive_into`.
             read_bufsize=1 << 14,
@@ -102,7 +105,7 @@ class Client:
             following = response.links.get("next")
             return Reply(await response.read(), response.content_type, str(following["url"]) if following else None)
 
-        return await self.exchange(Target(name, service, locate), read)
+        return await self.exchange(Target(name, service, locate, decoded=True), read)
 
     async def exchange(
         self,
@@ -112,7 +115,7 @@ class Client:
         progress: Callable[[], int] = int,
     ) -> T:
         """Sends a GET until `receive` has taken a reply to its end. Any progress resets the count of failures."""
-        attempts, recoveries = Attempts(target.name, self._options, self._faults), 0
+        attempts, recoveries, faults = Attempts(target.name, self._options, self._faults), 0, 0
         while True:
             before = progress()
             try:
@@ -133,7 +136,9 @@ class Client:
                 fault = _classify(target.name, error, attempts.patience)
             if not isinstance(fault, TransientError):
                 raise fault
-            target.shortcut, recoveries = None, 0
+            recoveries, faults = 0, 0 if progress() > before else faults + 1
+            if faults > _MOST_SHORTCUT_FAULTS:
+                target.shortcut = None
             await asyncio.sleep(
                 attempts.pause_after(fault, progressed=progress() > before, has_replied=target.service.has_replied)
             )
@@ -146,10 +151,11 @@ class Client:
         if service.credentials.due:
             await self._tasks.in_thread(service.credentials.renew, target.name)
         home = _parse(target.name, target.locate())
-        url = shortcut or home
+        url, withholds = shortcut or home, service.signs_for_range and not shortcut
         for hop in range(_MOST_REDIRECTS):
             at_home = _origin(url) == _origin(home)
             sent = dict(headers)
+            withheld = sent.pop("range", None) if at_home and withholds else None
             if at_home:
                 sent |= self._options.headers
                 service.authorize(url, sent)
@@ -157,12 +163,17 @@ class Client:
                 url,
                 headers=sent,
                 allow_redirects=False,
+                auto_decompress=target.decoded,
                 proxy=self._proxy(url),
-                ssl=self._tls_context(url),
+                ssl=self._tls_context(url, service),
                 timeout=aiohttp.ClientTimeout(sock_connect=patience, sock_read=patience),
             )
             if at_home:
                 target.version = service.observe(response.headers) or target.version
+            if withheld and response.status == 200:  # The store serves this file itself.
+                _finish(response)
+                withholds = False
+                continue
             if response.status in (200, 206) or (response.status == 416 and headers):
                 service.has_replied = True
                 target.shortcut = url if hop else shortcut
@@ -186,10 +197,10 @@ class Client:
             self._proxies[_origin(url)] = proxy if not proxy or "://" in proxy else f"http://{proxy}"
         return self._proxies[_origin(url)]
 
-    def _tls_context(self, url: URL) -> ssl.SSLContext | bool:
+    def _tls_context(self, url: URL, service: Service) -> ssl.SSLContext | bool:
         if url.scheme != "https":
             return True
-        paths = (self._options.ca_file, *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")))
+        paths = (self._options.ca_file, service.ca_file, *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")))
         return _trusting(frozenset(filter(None, paths)))
 
 
@@ -199,7 +210,7 @@ def _trusting(paths: frozenset[str]) -> ssl.SSLContext:
     context = ssl.create_default_context()
     for path in paths:
         try:
-            context.load_verify_locations(path)
+            context.load_verify_locations(**{"capath" if os.path.isdir(path) else "cafile": path})
         except OSError as error:
             raise StorageError(f"cannot load certificates from {path}: {error}") from None
     return context

@@ -44,7 +44,7 @@ class Connection:
     async def _open(self, entry: Entry, service: Service) -> File:
         url, cache = Url.parse(entry.url), self._cache
         target = Target(entry.name, service, partial(service.locate, url))
-        download = Download(target, self.client, self.tasks, self._spools)
+        download = Download(entry, target, self.client, self.tasks, self._spools)
 
         def identify() -> CacheKey | None:
             if download.version is None or download.size is None:

@@ -11,6 +11,7 @@ from aiohttp import ClientResponse
 from streamload.errors import StorageError
 from streamload.storage.body import fits, pieces_of, receive_into
 from streamload.storage.client import Client, Target
+from streamload.storage.file import Entry
 from streamload.storage.retry import TransientError
 from streamload.storage.services.service import plain_etag
 from streamload.storage.spool import Spool, Spools
@@ -51,12 +52,12 @@ class _Transfer:
 class Download:
     """Reads one remote object, and checks each reply's size and version, since servers may ignore `If-Match`."""
 
-    def __init__(self, target: Target, client: Client, tasks: StorageTasks, spools: Spools) -> None:
+    def __init__(self, entry: Entry, target: Target, client: Client, tasks: StorageTasks, spools: Spools) -> None:
         self.size: int | None = None
         self.version: str | None = None
         self.head = b""
         self.has_ranges = True
-        self._target, self._client, self._tasks, self._spools = target, client, tasks, spools
+        self._entry, self._target, self._client, self._tasks, self._spools = entry, target, client, tasks, spools
 
     async def probe(self, is_cached: Callable[[], Awaitable[bool]]) -> int:
         """Learns the size and the version, by a GET: a URL that is signed for one refuses HEAD."""
@@ -145,6 +146,7 @@ class Download:
     def _check(self, response: ClientResponse) -> int:
         """Raises if a reply shows that the object has changed, and gives the offset at which its body starts."""
         headers, offset, size = response.headers, 0, response.content_length
+        self._entry.check_encoding(headers.get("Content-Encoding") if response.status != 416 else None)
         if _status(response) != 200:
             match = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
             if _status(response) == 206 and not (match and match[1]):

@@ -5,6 +5,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from streamload.errors import StorageError
+
 Range: TypeAlias = tuple[int, int]
 """The bytes from a start up to, but without, a stop."""
 
@@ -22,6 +24,20 @@ class Entry:
     size: int | None = None
     version: str | None = None
     remote: bool = False
+    decompressed: bool = False
+    """Whoever opens it looks at its first bytes, and decompresses it if need be."""
+
+    def check_encoding(self, encoding: str | None) -> None:
+        """Raises if the store's `Content-Encoding` tells of a compression that would pass for the content.
+
+        Other values, such as `utf-8` and `aws-chunked`, are left over from uploads and say nothing about the bytes.
+        """
+        for name in (encoding or "").lower().replace(" ", "").split(","):
+            if name in ("br", "deflate", "compress") or (name in ("gzip", "x-gzip", "zstd") and not self.decompressed):
+                raise StorageError(
+                    f"cannot read {self.name}: it is stored with Content-Encoding: {name}, which hides its size and "
+                    "its ranges. Upload it again without that; if it is not compressed, remove that header"
+                )
 
 
 @dataclass(frozen=True, slots=True)

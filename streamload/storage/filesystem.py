@@ -105,6 +105,7 @@ class Filesystem:
         """An object's size, and its version if the filesystem tells one, as they are now."""
         self._fs.invalidate_cache(entry.url)
         info = {key.lower(): value for key, value in self._call("info", entry.url).items()}
+        entry.check_encoding(info.get("contentencoding"))
         if info.get("size") is None:
             raise StorageError(f"cannot read {entry.name}: the filesystem does not tell its size")
         return int(info["size"]), next((f"{key} {info[key]}" for key in _VERSION_KEYS if info.get(key)), None)

@@ -120,11 +120,11 @@ def _headers(name: str, value: object) -> dict[str, str]:
     return {header.lower(): _text(f"{name}[{header!r}]", text) for header, text in value.items()}
 
 
-def _file(name: str, value: object) -> str:
+def _file(name: str, value: object, exists: Callable[[str], bool] = os.path.isfile) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be the path of a file, not a {type(value).__name__}")
     path = os.path.abspath(os.path.expanduser(value))
-    if not os.path.isfile(path):
+    if not exists(path):
         raise ValueError(f"{name} must be the path of a file that exists")
     return str(path)
 
@@ -134,7 +134,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "headers": _headers,
     "token": _token,
     "anonymous": flag,
-    "ca_file": _file,
+    "ca_file": lambda name, value: _file(name, value, os.path.exists),
     "retries": lambda name, value: integer(name, value, 0),
     "timeout": number,
     "connections": integer,

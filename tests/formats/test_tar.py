@@ -121,11 +121,28 @@ def test_a_bad_member_is_named_skipped_or_left_unread(tmp_path, members, cause):
     assert load(path, limits=limits, columns=["cls"]) == [{"cls": 1}, {"cls": 2}, {"cls": 3}]
 
 
-def test_a_huge_member_is_refused_from_its_header(tmp_path):
+@pytest.mark.parametrize("own_size", [0, 1, 700])
+@pytest.mark.parametrize("block_bytes", [256, 3000, 1 << 20])
+def test_a_pax_size_overrides_the_members_own(tmp_path, own_size, block_bytes):
+    """That is how members of 8 GiB and more are stored. Some of these look like archives themselves."""
+    stored, expected = b"", []
+    for row in range(12):
+        data = tar([("inner.cls", b"1")])[: 300 * row]
+        info = tarfile.TarInfo(f"{'d/' * 300 * (row % 4 == 0)}{row}.bin")
+        info.size, info.mtime = len(data), 0.5
+        if row % 3:
+            info.size, info.pax_headers = own_size, {"size": str(len(data))}
+        stored += info.tobuf(tarfile.PAX_FORMAT) + data + bytes(-len(data) % 512)
+        expected.append({"__key__": info.name.removesuffix(".bin"), "bin": data})
+    assert decoded(shard_at(saved(tmp_path, "a.tar", stored + bytes(1024))), block_bytes=block_bytes) == expected
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_huge_member_is_refused_from_its_header(tmp_path, format):
     info = tarfile.TarInfo("a.bin")
     info.size = 1 << 40
     with pytest.raises(sl.ShardError, match=r"sample 'a'.*Limits\(sample="):
-        load(saved(tmp_path, "a.tar", info.tobuf(tarfile.GNU_FORMAT) + bytes(2048)))
+        load(saved(tmp_path, "a.tar", info.tobuf(format) + bytes(2048)))
 
 
 def test_a_wiped_header_is_not_the_end(tmp_path):

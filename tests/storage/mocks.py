@@ -43,7 +43,15 @@ def bucket(server, allows=lambda request: True):
 
 
 def hub(server, content_server, token=None):
-    """The data set `me/set.v1` in the server's folder, with its files behind redirects to another host."""
+    """The data set `me/set.v1` in the server's folder, with its files behind redirects to another host.
+
+    A redirect is signed for the `Range` that it was asked with, if any.
+    """
+
+    def signed(request):
+        return Reply(403) if request.query.get("Range") not in (None, request.headers["Range"]) else None
+
+    content_server.rule = signed
 
     def rule(request):
         if token and request.headers["Authorization"] != f"Bearer {token}":
@@ -60,6 +68,7 @@ def hub(server, content_server, token=None):
             return Send(server.root / path, {"X-Repo-Commit": COMMIT})
         etag = hashlib.sha256((server.root / path).read_bytes()).hexdigest()
         location = f"{content_server.url}/{quote(path)}?Signature=x"
+        location += f"&Range={quote(request.headers['Range'])}" if "Range" in request.headers else ""
         return Reply(302, headers={"Location": location, "X-Repo-Commit": COMMIT, "X-Linked-Etag": f'"{etag}"'})
 
     def tree(request, folder):

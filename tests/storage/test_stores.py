@@ -268,7 +268,8 @@ def test_the_hub_is_asked_once_a_file_at_one_commit_and_alone_sees_the_token(ser
     pytest.importorskip("huggingface_hub")
     hub, content = serve(), serve()
     hub.rule = mocks.hub(hub, content, "hf_dummy")
-    content.rule = lambda request: Send(headers={"ETag": f'"edge-{len(content.requests)}"'})
+    signed = content.rule
+    content.rule = lambda request: signed(request) or Send(headers={"ETag": f'"edge-{len(content.requests)}"'})
     (hub.root / "a.bin").write_bytes(DATA)
     (hub.root / "b.bin").write_bytes(DATA)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
@@ -278,6 +279,25 @@ def test_the_hub_is_asked_once_a_file_at_one_commit_and_alone_sees_the_token(ser
     assert not any("Authorization" in request.headers for request in content.requests)
     with pytest.raises(StorageError, match=r"401.*GatedRepo"):
         contents("hf://datasets/me/set.v1/a.bin", anonymous=True)
+
+
+def test_faults_of_the_hubs_content_host_cost_no_further_redirect(serve):
+    hub, content = serve(), serve()
+    hub.rule, faults = mocks.hub(hub, content), iter([None, None, Reply(503), None, Send(fault="cut", after=10)])
+    signed = content.rule
+    content.rule = lambda request: signed(request) or next(faults, None)
+    (hub.root / "a.bin").write_bytes(DATA)
+    assert contents("hf://datasets/me/set.v1/a.bin", endpoint=hub.url, anonymous=True, part_size=50_000) == [DATA]
+    assert [request.headers["Range"] for request in hub.requests] == [None]
+
+
+def test_a_file_that_the_hub_serves_itself_is_read_by_ranges(serve):
+    hub = serve()
+    hub.rule = mocks.hub(hub, serve())
+    (hub.root / "a.json").write_bytes(DATA)
+    store = Store({"endpoint": hub.url, "anonymous": True})
+    assert with_files(store, "hf://datasets/me/set.v1/a.json", lambda file: file.read(900, 1000)) == [DATA[900:1000]]
+    assert [request.headers["Range"] for request in hub.requests] == [None, "bytes=0-63", "bytes=900-999"]
 
 
 @pytest.mark.parametrize(

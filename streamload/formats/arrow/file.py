@@ -47,7 +47,7 @@ class ArrowReader(FormatReader):
     """
 
     tag = "arrow"
-    indexed = True
+    indexed = decompresses = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options

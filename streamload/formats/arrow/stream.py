@@ -22,6 +22,7 @@ class ArrowStreamReader(FormatReader):
     """Reads an Arrow IPC stream from start to end, as one unit."""
 
     tag = "arrow stream"
+    decompresses = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options

@@ -26,6 +26,8 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 class LineReader(FormatReader):
     """Reads UTF-8 text, compressed or not. A subclass tells the file's `Syntax` from its start."""
 
+    decompresses = True
+
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         # Parsing takes many times the text's size, and many shards are open at once.
         options = replace(options, block_bytes=min(options.block_bytes, options.rules.largest_json_block))

@@ -26,6 +26,7 @@ class TarReader(FormatReader):
     """Reads a tar archive, compressed or not, as one unit."""
 
     tag = "tar"
+    decompresses = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from email.utils import formatdate
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from streamload.storage.options import Options
 from streamload.storage.services.credentials import Credentials, require
@@ -31,6 +31,16 @@ def _environment(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"AZURE_STORAGE_{name}") for name in names)), None)
 
 
+def _account_at(endpoint: str | None) -> str | None:
+    """The account that an endpoint names: in its host, or as emulators do in its path. A custom domain names none."""
+    parts = urlsplit(endpoint or "")
+    labels = (parts.hostname or "").split(".")
+    if {"blob", "dfs"} & set(labels[1:]) and {"core", "azure"} & set(labels[2:]):
+        return labels[0].removesuffix("-secondary")
+    is_emulator = parts.port is not None and parts.path.strip("/").isalnum()
+    return parts.path.strip("/") if is_emulator else None
+
+
 class Azure(Service):
     """A container in Azure Blob Storage, reached with an account key, a SAS or a token."""
 
@@ -39,15 +49,21 @@ class Azure(Service):
         named = host.partition(".")[0] or options.account
         text = options.connection_string or _environment("CONNECTION_STRING") or ""
         settings = {name.strip().lower(): value for name, _, value in (item.partition("=") for item in text.split(";"))}
-        if named and settings.get("accountname", named) != named:
-            settings = {}
-        self._account = named or settings.get("accountname") or _environment("ACCOUNT_NAME", "ACCOUNT") or ""
-        endpoint = options.endpoint or settings.get("blobendpoint") or _environment("ENDPOINT")
+        owner = settings.get("accountname") or _account_at(settings.get("blobendpoint"))
+        if named and owner not in (None, named):
+            settings, owner = {}, None
+        self._account = named or owner or _environment("ACCOUNT_NAME", "ACCOUNT") or ""
+        if named and (other := _account_at(options.endpoint)) not in (None, named):
+            raise ValueError(f"{root.name} is in the account {named!r}, but the endpoint is that of {other!r}")
+        endpoint = options.endpoint or settings.get("blobendpoint")
+        if not endpoint and not (named and _account_at(_environment("ENDPOINT")) not in (None, named)):
+            endpoint = _environment("ENDPOINT")
         if not endpoint:
             if not self._account:
                 raise ValueError(f"{root.name} needs storage={{'account': ...}}, or AZURE_STORAGE_ACCOUNT_NAME")
             suffix = host.split(".", 2)[2] if host.count(".") > 2 else settings.get("endpointsuffix")
-            endpoint = f"https://{self._account}.blob.{suffix or 'core.windows.net'}"
+            protocol = settings.get("defaultendpointsprotocol", "https")
+            endpoint = f"{protocol}://{self._account}.blob.{suffix or 'core.windows.net'}"
         self._address = f"{endpoint.rstrip('/')}/{container}"
 
         key, sas = options.account_key, options.sas_token

@@ -22,7 +22,9 @@ def require(module: str, extra: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"finding credentials needs {module}: pip install 'streamload[{extra}]'") from error
+        raise ImportError(
+            f"finding credentials and settings needs {module}: pip install 'streamload[{extra}]'"
+        ) from error
 
 
 class Credentials(Generic[T]):

@@ -19,6 +19,11 @@ _REPOSITORY = r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/|$)"
 
 def _match(url: Url) -> re.Match[str]:
     """Finds the repository's name and revision. A model's URL has its owner where the others have their kind."""
+    if url.authority == "buckets":
+        raise ValueError(
+            f"{url.name} is in one of the Hub's storage buckets, and only its repositories are built in. "
+            "Give filesystem=huggingface_hub.HfFileSystem()"
+        )
     name = r"[\w.-]+/[\w.-]+" if url.authority in _KINDS else r"[\w.-]+"
     match = re.match(f"(?P<name>{name}){_REPOSITORY}", url.path)
     if not match:
@@ -28,6 +33,8 @@ def _match(url: Url) -> re.Match[str]:
 
 class Hub(Service):
     """A repository on the Hub. The first reply pins its commit, so that a push changes nothing under a running job."""
+
+    signs_for_range = True
 
     def __init__(self, root: Url, options: Options) -> None:
         match = _match(root)

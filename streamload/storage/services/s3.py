@@ -2,17 +2,17 @@
 
 import hashlib
 import hmac
-import os
 import re
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote_plus, urlencode
 
 from streamload.errors import StorageError
 from streamload.storage.options import Options
-from streamload.storage.services.credentials import Credentials, require
+from streamload.storage.services.credentials import Credentials
+from streamload.storage.services.s3_address import BucketAddress
 from streamload.storage.services.service import Get, ListedObject, Service, parse_listing, plain_etag
 from streamload.storage.urls import Url
 
@@ -37,11 +37,8 @@ class S3(Service):
     """A bucket in S3. botocore finds credentials, but does not sign, because its debug log would show the token."""
 
     def __init__(self, root: Url, options: Options) -> None:
-        self._bucket, self._options = root.authority, options
-        profile: Mapping[str, Any] = {}
-        if options.profile or not (options.anonymous or options.access_key_id):
-            require("botocore.session", "s3")
-            profile = _read_profile(options.profile)
+        self._options, self._address = options, BucketAddress(root.authority, options)
+        self.ca_file = self._address.ca_file
         if options.anonymous:
             self.credentials = Credentials()
         elif options.access_key_id and options.secret_access_key:
@@ -49,49 +46,26 @@ class S3(Service):
             self.credentials = Credentials(AccessKeys(options.access_key_id, options.secret_access_key, token))
         else:
             self.credentials = Credentials(source=partial(_find_keys, options.profile))
-        environment = os.environ.get
-        self._region: str = (
-            options.region
-            or environment("AWS_REGION")
-            or environment("AWS_DEFAULT_REGION")
-            or profile.get("region", "us-east-1")
-        )
-        self._endpoint: str | None = (
-            options.endpoint
-            or environment("AWS_ENDPOINT_URL_S3")
-            or environment("AWS_ENDPOINT_URL")
-            or environment("AWS_ENDPOINT")
-            or profile.get("endpoint_url")
-        )
-
-    def _bucket_address(self) -> str:
-        domain = "amazonaws.com.cn" if self._region.startswith("cn-") else "amazonaws.com"
-        endpoint = (self._endpoint or f"https://s3.{self._region}.{domain}").rstrip("/")
-        virtual = self._options.virtual_hosted
-        if virtual is None:
-            # Amazon's certificate does not cover a bucket's name with dots.
-            virtual = not self._endpoint and re.fullmatch(r"[a-z0-9-]+", self._bucket) is not None
-        return endpoint.replace("://", f"://{self._bucket}.", 1) if virtual else f"{endpoint}/{self._bucket}"
 
     def locate(self, url: Url) -> str:
-        return f"{self._bucket_address()}/{quote(url.path)}"
+        return f"{self._address.url()}/{quote(url.path)}"
 
     def identity(self, url: Url) -> str:
-        return f"{self._endpoint} {url.name}"
+        return f"{self._address.endpoint} {url.name}"
 
     async def list(self, get: Get, prefix: Url, *, recursive: bool) -> list[ListedObject]:
-        return await list_bucket(get, self._bucket_address, prefix, recursive)
+        return await list_bucket(get, self._address.url, prefix, recursive)
 
     def authorize(self, url: "URL", headers: dict[str, str]) -> None:
         if keys := self.credentials.value:
             if self._options.requester_pays:
                 headers["x-amz-request-payer"] = "requester"
-            _sign(url, headers, keys, self._region)
+            _sign(url, headers, keys, self._address.region)
 
     def recover(self, status: int, headers: Mapping[str, str], code: str) -> bool:
         region = headers.get("x-amz-bucket-region", "")
         if status in (301, 307, 400) and re.fullmatch(r"[a-z0-9-]+", region):
-            self._region = region
+            self._address.region = region
             return True
         return super().recover(status, headers, code)
 
@@ -115,23 +89,6 @@ async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursi
         if not token or token == query.get("continuation-token"):
             raise StorageError(f"cannot list {prefix.name}: the store cut the listing short, and gave no next page")
         query["continuation-token"] = token
-
-
-def _read_profile(name: str | None) -> Mapping[str, Any]:
-    from botocore.exceptions import BotoCoreError, ProfileNotFound
-    from botocore.session import Session
-
-    session = Session(profile=name)
-    try:
-        profile = dict(session.get_scoped_config())
-    except ProfileNotFound as error:
-        raise ValueError(str(error)) from None
-    except BotoCoreError as error:
-        reason = type(error).__name__
-    else:
-        own = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
-        return {**profile, **own}
-    raise StorageError(f"cannot read the AWS configuration files: {reason}")
 
 
 def _find_keys(profile: str | None) -> Callable[[], AccessKeys] | None:

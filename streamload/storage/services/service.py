@@ -40,6 +40,10 @@ class Service(ABC):
 
     credentials: Credentials[Any]
     has_replied = False
+    ca_file: str | None = None
+    """Certificates that the cloud's own settings tell to trust."""
+    signs_for_range = False
+    """A redirect is valid only for the `Range` that was asked for, so it is to be asked for without one."""
 
     @abstractmethod
     def __init__(self, root: Url, options: Options) -> None: ...
