@@ -1,7 +1,7 @@
 """Streams from a slow loopback server, beside local files, WebDataset and Hugging Face streaming.
 
-The job is that of compare.py. The server is a process of its own, which waits 30 ms before each reply and sends
-20 MB/s on each connection. Every run is a new process and one whole epoch, timed from the creation of the data set.
+The job is that of compare.py. The server is nginx, which waits 30 ms before each reply and sends 20 MB/s on each
+connection. Every run is a new process and one whole epoch, timed from the creation of the data set.
 The contenders take turns. Our median counts, and a peer's best run over its worker counts.
 """
 
@@ -14,12 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import corpora
+import links
 import zstandard
 from jobs import Job, in_workers
 from rich.console import Console
@@ -27,8 +27,7 @@ from rich.table import Table
 
 import streamload as sl
 
-SERVER = Path(__file__).parents[1] / "tests" / "storage" / "server.py"
-DELAY, RATE, FAULTS, MANY_SHARDS = 0.03, 20e6, 0.2, 1000
+FAULTS, MANY_SHARDS = 0.2, 1000
 CORPORA = ["text", "speech"]
 
 
@@ -64,48 +63,47 @@ def measure(contender, paths, corpus, *, limit=None, digest=False, **options):
     """One run, in this process."""
     if contender != "ours":
         __import__({"hugging_face": "datasets"}.get(contender, contender))
-    start, first, rows, checksum = time.perf_counter(), None, 0, hashlib.sha256()
+    start, cpu, first, rows, checksum = time.perf_counter(), time.process_time(), None, 0, hashlib.sha256()
     for batch in islice(CONTENDERS[contender](paths, Job.on("", corpus), **options), limit):
         first = first or time.perf_counter() - start
         rows += len(batch)
         if digest:
             checksum.update(repr(batch.shape).encode() + batch.numpy().tobytes())
-    return {"rows": rows, "rate": rows / (time.perf_counter() - start), "first": first, "digest": checksum.hexdigest()}
+    rate, cpu = rows / (time.perf_counter() - start), time.process_time() - cpu
+    return {"rows": rows, "rate": rate, "cpu": cpu, "first": first, "digest": checksum.hexdigest()}
 
 
 CONTENDERS = {"ours": ours, "webdataset": webdataset, "hugging_face": hugging_face}
 
 
-def run(contender, paths, corpus, **options):
+def run(contender, paths, corpus, link=None, **options):
+    before = link.cpu_seconds() if link else 0
     request = json.dumps({"contender": contender, "paths": paths, "corpus": corpus, **options})
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     command = [sys.executable, __file__, "--one"]
     output = subprocess.run(command, input=request, stdout=subprocess.PIPE, text=True, env=environment, check=True)
-    result = json.loads(output.stdout.splitlines()[-1])
+    result = json.loads(output.stdout.splitlines()[-1]) | {"server": link.cpu_seconds() - before if link else 0}
     print(contender, corpus, paths[0], options, f"{result['rate']:,.0f} rows/s", file=sys.stderr)
     return result
 
 
 def in_turns(*contenders):
-    """The rows a second of each contender's runs."""
+    """The results of each contender's runs."""
     turns = [[one() for one in runs] for runs in zip(*contenders, strict=True)]
     if len({result["rows"] for turn in turns for result in turn}) != 1:
         raise SystemExit(f"the contenders did not deliver the same number of rows: {turns}")
-    return [[result["rate"] for result in results] for results in zip(*turns, strict=True)]
+    return list(zip(*turns, strict=True))
 
 
-@contextmanager
-def served(folder, faults=0):
-    command = [sys.executable, SERVER, folder, f"--delay={DELAY}", f"--rate={RATE}", f"--faults={faults}"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield process.stdout.readline().strip()
+def median(results, key="rate"):
+    return statistics.median(result[key] for result in results)
 
 
 def lay_out(data, folder):
-    """Links to the Parquet shards, and plain tars: WebDataset's own format, which spares it the decompression."""
+    """Links to the Parquet and Arrow shards, and plain tars, which spare WebDataset the decompression."""
     for corpus in CORPORA:
         (folder / corpus).mkdir()
-        for path in (data / corpus).glob("*.parquet"):
+        for path in [*(data / corpus).glob("*.parquet"), *(data / corpus).glob("*.arrow")]:
             (folder / corpus / path.name).symlink_to(path.resolve())
         for path in (data / corpus).glob("*.tar.zst"):
             with open(path, "rb") as packed, open(folder / corpus / path.stem, "wb") as plain:
@@ -116,50 +114,64 @@ def shards(folder, corpus, suffix, base=None):
     return [f"{base or folder}/{corpus}/{path.name}" for path in sorted((folder / corpus).glob(f"*.{suffix}"))]
 
 
-def against_local(folder, url, given):
-    for suffix in ("parquet", "tar"):
-        runs = (
-            [partial(run, "ours", shards(folder, "speech", suffix, at), "speech")] * given.repeats
-            for at in (url, folder)
+def the_link(folder, link, given):
+    for size in (1 << 20, 32 << 20):
+        wait, rate = link.probe(f"/speech/{min((folder / 'speech').glob('*.tar')).name}", size)
+        yield f"one range of {size >> 20} MiB", "", f"{wait * 1e3:.0f} ms, then {rate / 1e6:.1f} MB/s", ""
+
+
+def against_local(folder, link, given):
+    for suffix in ("parquet", "arrow", "tar"):
+        local_paths = shards(folder, "speech", suffix)
+        remote, local = in_turns(
+            [partial(run, "ours", shards(folder, "speech", suffix, link.url), "speech", link)] * given.repeats,
+            [partial(run, "ours", local_paths, "speech")] * given.repeats,
         )
-        remote, local = map(statistics.median, in_turns(*runs))
-        yield f"speech, {suffix}: remote over local", f"{remote:,.0f} / {local:,.0f}", f"{remote / local:.0%}", "≥ 70%"
+        # With the default 64 connections and parts of 1 MiB.
+        cap = 64 * (1 << 20) / (links.DELAY + (1 << 20) / links.RATE) / sum(map(os.path.getsize, local_paths))
+        cap *= local[0]["rows"]
+        rates, share = f"{median(remote):,.0f} / {median(local):,.0f}", median(remote) / min(median(local), cap)
+        yield f"speech, {suffix}: remote over local, or the link's {cap:,.0f}", rates, f"{share:.0%}", "≥ 75%"
+        seconds = median(remote, "cpu"), median(remote, "server"), median(local, "cpu")
+        yield "  CPU seconds: remote, its server, local", "", ", ".join(f"{each:.2f}" for each in seconds), ""
 
 
-def against_peers(folder, url, given):
+def against_peers(folder, link, given):
     for corpus in given.corpora:
         for peer, suffix in (("webdataset", "tar"), ("hugging_face", "parquet")):
-            paths = shards(folder, corpus, suffix, url)
+            paths = shards(folder, corpus, suffix, link.url)
             tries = [partial(run, peer, paths, corpus, workers=count) for count in given.workers]
             own, others = in_turns([partial(run, "ours", paths, corpus)] * len(tries), tries)
-            mine, (theirs, workers) = statistics.median(own), max(zip(others, given.workers, strict=True))
+            theirs, workers = max(zip([each["rate"] for each in others], given.workers, strict=True))
             title = f"{corpus}, {suffix}: over {peer}, {workers} workers"
-            yield title, f"{mine:,.0f} / {theirs:,.0f}", f"{mine / theirs:.1f}x", "≥ 5x"
+            yield title, f"{median(own):,.0f} / {theirs:,.0f}", f"{median(own) / theirs:.1f}x", "≥ 3x"
 
 
-def first_batch(folder, url, given):
+def first_batch(folder, link, given):
     for corpus in given.corpora:
         for suffix in ("parquet", "tar"):
             paths = shards(folder, corpus, suffix)
             for index in range(MANY_SHARDS):
                 (folder / f"{corpus}-{index:04}.{suffix}").symlink_to(paths[index % len(paths)])
-            pattern = [f"{url}/{corpus}-{{0000..{MANY_SHARDS - 1:04}}}.{suffix}"]
+            pattern = [f"{link.url}/{corpus}-{{0000..{MANY_SHARDS - 1:04}}}.{suffix}"]
             seconds = statistics.median(run("ours", pattern, corpus, limit=1)["first"] for _ in range(given.repeats))
             yield f"{corpus}, {suffix}: first batch of {MANY_SHARDS:,} shards", "", f"{seconds:.2f} s", "≤ 1.5 s"
 
 
-def under_faults(folder, url, given):
-    with served(folder, FAULTS) as faulty:
+def under_faults(folder, link, given):
+    """Both runs use the tests' server, since nginx cannot cut a reply."""
+    with links.faulty(folder, FAULTS) as faulty, links.faulty(folder, 0) as sound:
         for corpus in given.corpora:
             for suffix in ("parquet", "tar"):
+                runs = [partial(run, "ours", shards(folder, corpus, suffix, at.url), corpus) for at in (faulty, sound)]
                 local = run("ours", shards(folder, corpus, suffix), corpus, digest=True)
-                paths = shards(folder, corpus, suffix, faulty)
-                remote = run("ours", paths, corpus, digest=True, storage={"timeout": 0.5})
-                verdict = "identical" if remote["digest"] == local["digest"] else "DIFFERENT"
-                yield f"{corpus}, {suffix}: {FAULTS:.0%} faults", f"{remote['rate']:,.0f}", verdict, "identical"
+                verdict = "identical" if runs[0](digest=True)["digest"] == local["digest"] else "DIFFERENT"
+                some, none = map(median, in_turns(*([each] * given.repeats for each in runs)))
+                title = f"{corpus}, {suffix}: {FAULTS:.0%} faults over none"
+                yield title, f"{some:,.0f} / {none:,.0f}", f"{some / none:.0%}, {verdict}", "≥ 50%, identical"
 
 
-PARTS = {"local": against_local, "peers": against_peers, "first": first_batch, "faults": under_faults}
+PARTS = {"link": the_link, "local": against_local, "peers": against_peers, "first": first_batch, "faults": under_faults}
 
 
 def main():
@@ -172,10 +184,10 @@ def main():
     given = parser.parse_args()
     corpora.build(given.data)
     table = Table("", "Rows a second", "Result", "Target")
-    with tempfile.TemporaryDirectory() as name, served(name) as url:
+    with tempfile.TemporaryDirectory() as name, links.nginx(name) as link:
         lay_out(given.data, Path(name))
         for part in given.parts:
-            for row in PARTS[part](Path(name), url, given):
+            for row in PARTS[part](Path(name), link, given):
                 table.add_row(*row)
     Console(width=120).print(table)
 

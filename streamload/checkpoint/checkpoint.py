@@ -88,7 +88,9 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
         raise StateError("the states are of different runs or epochs")
     if first.in_step and len(set(steps := [(each.epoch, each.step) for each in checkpoints])) > 1:
         raise StateError(f"the ranks' states must be taken at the same step, but their epochs and steps are {steps}")
-    ranks = {rank: entry for each in begun if each.epoch == first.epoch for rank, entry in each.ranks.items()}
+    entries = [entry for each in begun if each.epoch == first.epoch for entry in each.ranks.items()]
+    # A rank's own state has its ledgers, which the others' may lack.
+    ranks = dict(sorted(entries, key=lambda entry: _count_ledgers(entry[1][1])))
     if len(checkpoints) == first.world_size:
         for rank, each in enumerate(checkpoints):
             if each.epoch > first.epoch and each.world_size:
@@ -96,4 +98,8 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
             if not each.world_size:
                 ranks[rank] = int(each.epoch > first.epoch), None
     cuts = {epoch: cut for each in begun for epoch, cut in each.cuts.items()}
-    return replace(first, ranks=ranks, cuts=cuts, step=max(each.step for each in checkpoints))
+    return replace(first, ranks=dict(sorted(ranks.items())), cuts=cuts, step=max(each.step for each in checkpoints))
+
+
+def _count_ledgers(position: Position | None) -> int:
+    return sum(pool.ledger is not None for pool in position.open_pools) if position else 0

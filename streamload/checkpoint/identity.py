@@ -62,6 +62,9 @@ def identify_arguments(config: Config) -> Identity:
 
 def differences(saved: Identity, current: Identity) -> list[str]:
     """A phrase for each difference. What either side lacks or has as None is unknown, and agrees with anything."""
+    names = [[source.get("name") for source in each["sources"]] for each in (saved, current)]
+    if names[0] != names[1] and all(names[0] + names[1]):  # Comparing them place by place would only add noise.
+        return [*argument_differences(saved, current), f"the sources were {names[0]} and are {names[1]}"]
     return _differing(*({**_arguments_by_phrase(each), **_sources_by_phrase(each)} for each in (saved, current)))
 
 
@@ -87,7 +90,7 @@ def _arguments_by_phrase(identity: Identity) -> dict[str, Any]:
         "steps": "set" if identity["steps"] else "not set",
         "sampler": kind.__name__ if kind else f"your {sampler.removeprefix(CUSTOM)}",
         **{f"the sampler's {name}": value for name, value in identity["sampler_options"].items()},
-        "the mix's stop": identity["stop"] or "not set",
+        "the mix's stop": repr(identity["stop"]) if identity["stop"] else "not set",
     }
 
 

@@ -18,6 +18,8 @@ Describe: TypeAlias = Callable[[Indices], str]
 # The columns of `Block.origin`. PART numbers the rows that a map or a window makes from one stored row, and
 # LAP the readings of a source within a mix.
 SOURCE, SHARD, ROW, PART, LAP = range(5)
+PARTS = 1 << 31
+"""When rows are cut up again, their PART is multiplied by this before their new number is added."""
 REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
 

@@ -13,6 +13,11 @@ TAIL = 1 << 13
 """The guess at a footer's size."""
 
 
+def read_tail(file: File) -> Bytes:
+    """The last bytes, in which a footer should be. Every rank reads them, so a small file has a smaller guess."""
+    return file.read(max(0, file.size - min(TAIL, max(TAIL // 4, file.size >> 9))), file.size)
+
+
 def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
     """The ranges in order, with those joined that lie at most `gap` apart."""
     result: list[Range] = []

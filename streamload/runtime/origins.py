@@ -11,14 +11,20 @@ from streamload.data.block import ROW, SHARD, SOURCE
 from streamload.data.columns import Indices
 from streamload.epoch.stream import RankStream
 from streamload.runtime.blocking import result_of
+from streamload.samplers.plan import Packing
 
 
-class Origin(NamedTuple):
-    """Where one sample is stored. See `Loader.origins`."""
-
+class _Place(NamedTuple):
     source: str | int
     shard: str | None
     row: int
+
+
+class Origin(_Place):
+    """Where one sample is stored. See `Loader.origins`."""
+
+    start = 0
+    """The element of its row at which a packed segment, or a window along a field, begins."""
 
 
 @dataclass(slots=True)
@@ -32,11 +38,12 @@ class JobOrigins:
     counts: list[int]
     members: dict[int, Indices]
     """See `Job.members`."""
+    packings: list[Packing]
 
     def of_batch(self, index: int) -> list[Origin]:
         """The origins of the samples of one of the job's batches, in their order there."""
         rows = self.rows[sum(self.counts[:index]) :][: self.counts[index]]
-        origin = (self.members[index] if index in self.members else self.origin[rows])[:, [SOURCE, SHARD, ROW]]
+        origin = self.members[index].copy() if index in self.members else self.origin[rows]
         readers, config = self.stream.readers, self.stream.config
         shards = [
             (source, shard, (origin[:, SOURCE] == source) & (origin[:, SHARD] == shard))
@@ -44,10 +51,13 @@ class JobOrigins:
         ]
         if uncounted := [each for each in shards if not readers[each[0]].is_numbered(origin[each[2], ROW])]:
             result_of(partial(self._count_rows, origin, uncounted), config.workers)
-        labels = config.data.labels
-        return [
-            Origin(labels[source], *readers[source].stored_at(shard, row)) for source, shard, row in origin.tolist()
-        ]
+        labels, chains, found = config.data.labels, self.stream.chains, []
+        packed = self.packings[index].starts.tolist() if self.packings else [0] * len(origin)
+        for (source, shard, row, part, _), start in zip(origin.tolist(), packed, strict=True):
+            path, stored_row, first = readers[source].stored_at(shard, row)
+            found.append(own := Origin(labels[source], path, stored_row))
+            own.start = first + chains[source].start_of(part) + start
+        return found
 
     async def _count_rows(self, origin: Indices, shards: list[tuple[int, int, Indices]], context: PassContext) -> None:
         async def count(source: int, shard: int, own: Indices) -> None:

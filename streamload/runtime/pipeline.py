@@ -147,7 +147,7 @@ class Pipeline:
             repeated=samples if due.repeats else plans.repeated,
             by_source=_count_sources(due, mapped) if stream.config.data.is_mix else None,
             # Collation has put the job's rows in the order that they have in the batches.
-            origins=JobOrigins(stream, block.origin, job.rows, job.counts, job.members),
+            origins=JobOrigins(stream, block.origin, job.rows, job.counts, job.members, packings),
         )
         ready = ReadyBatches(batches, due.position, due.step, contents, delivery.finish())
         seconds = time.perf_counter() - start

@@ -71,8 +71,8 @@ class Catalog:
         self._indexes: dict[int, ShardIndex] = {}
         self._versions: dict[int, tuple[int, str | None]] = {}
         self._rows: dict[int, int | None] = {}
-        self.single_sequences: set[int] = set()
-        """The opened shards that are flat token files. Each is one stored row, whatever slices it is read in."""
+        self.single_sequences: dict[int, int] = {}
+        """The opened shards that are flat token files, and so one stored row each, with the spacing of their slices."""
         self._seen_columns: set[str] = set()
         self._searching = threading.Lock()
 
@@ -120,7 +120,7 @@ class Catalog:
             index = ShardIndex(None, {}, str(error))
         self._rows[shard] = index.rows
         if isinstance(index.reader, FlatArrayReader) and index.reader.sequence_length:
-            self.single_sequences.add(shard)
+            self.single_sequences[shard] = index.reader.spacing
         # A function's reader is small, and may hold a count that took a whole reading.
         if len(self.shards) <= _REMEMBERED_SHARDS or stored.reader is FunctionReader:
             self._indexes[shard] = index

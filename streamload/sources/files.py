@@ -66,8 +66,8 @@ class FileReader(SequenceReader):
     def describe(self, shard: int, row: int) -> str:
         return f"file {row} of the list"
 
-    def stored_at(self, shard: int, row: int) -> tuple[str, int]:
-        return self._files[row]["path"], 0
+    def stored_at(self, shard: int, row: int) -> tuple[str, int, int]:
+        return self._files[row]["path"], 0, 0
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = "Give all ranks the same files, and finish copying them before any rank calls files()"

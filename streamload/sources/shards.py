@@ -74,7 +74,7 @@ class ShardSource(Source):
 
     @cached_property
     def _packed_list(self) -> str:
-        return pack_list([(shard.entry.name, shard.entry.size) for shard in self.shards])
+        return pack_list([shard.entry for shard in self.shards])
 
     @cached_property
     def outline(self) -> dict[str, Any]:
@@ -157,8 +157,9 @@ class ShardReader(SizedReader):
     async def count_up_to(self, context: PassContext, shard: int, rows: Indices) -> Indices:
         return await self._catalog.row_numbers(context, shard, rows)
 
-    def stored_at(self, shard: int, row: int) -> tuple[str, int]:
-        return self._shards[shard].entry.name, 0 if shard in self._catalog.single_sequences else row
+    def stored_at(self, shard: int, row: int) -> tuple[str, int, int]:
+        name, spacing = self._shards[shard].entry.name, self._catalog.single_sequences.get(shard)
+        return (name, row, 0) if spacing is None else (name, 0, row * spacing)
 
     def cut(self) -> Cut:
         options, intakes = self._catalog.options, tuple(self._intakes)

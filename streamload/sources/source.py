@@ -243,9 +243,9 @@ class SourceReader(ABC):
         """The true numbers of rows that are known by something else. It may read the shard up to them."""
         return rows
 
-    def stored_at(self, shard: int, row: int) -> tuple[str | None, int]:
-        """The path or URL of a row's shard, if it has one, and the row's number there."""
-        return None, row
+    def stored_at(self, shard: int, row: int) -> tuple[str | None, int, int]:
+        """The path or URL of a row's shard, if any, its stored row there, and the element at which it begins."""
+        return None, row, 0
 
     @abstractmethod
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
-from streamload.data.block import ROW, SHARD, Block, Describe, Key, join
+from streamload.data.block import PARTS, ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Array, Indices, counting
 from streamload.data.groups import Group
 from streamload.data.text_size import text_bytes
@@ -118,6 +118,15 @@ class TransformChain:
             return whole
         return whole.take(np.flatnonzero(np.isin(whole.indices, indices)))
 
+    def start_of(self, part: int) -> int:
+        """The element of its stored row at which the document or window with this PART begins."""
+        start = 0
+        for each in reversed(self.transforms):
+            if isinstance(each, Documents) or (isinstance(each, Windows) and each.along):
+                part, own = divmod(part, PARTS)
+                start += own * (each.stride if isinstance(each, Windows) else 1)
+        return start
+
     def _jobs_ahead(self, context: PassContext) -> int:
         """How many jobs must be under way to keep the threads, processes and async calls busy."""
         traits, maps = self.reader.traits, [mapper.transform for mapper in self._mappers.values()]
@@ -220,9 +229,9 @@ class TransformChain:
 
     def _load_and_apply(self, load: Load | LoadedBlock, transform: Inline) -> LoadedBlock:
         loaded = _noted(_loaded(load))
-        if len(loaded.block):
+        if count := len(loaded.block):
             loaded.block = transform.apply(loaded.block, self._describe)
-            loaded.regrouped |= isinstance(transform, Documents)
+            loaded.regrouped |= isinstance(transform, Documents) and len(loaded.block) != count
         return loaded
 
     async def _run_windows(self, context: PassContext, cut: Callable[..., Any], *args: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data import measure
-from streamload.data.block import PART, ROW, Block, Describe, Key, join
+from streamload.data.block import PART, PARTS, ROW, Block, Describe, Key, join
 from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
@@ -81,7 +81,7 @@ class Windows:
                 wide = isinstance(column, Fixed) and column.values.ndim > 1
                 columns[key] = (column.ragged() if wide else column).take(rows)  # type: ignore[union-attr]
         origin = block.origin[rows]
-        origin[:, PART] = origin[:, PART] % 2**31 * 2**31 + numbers
+        origin[:, PART] = origin[:, PART] % PARTS * PARTS + numbers
         return replace(block, origin=origin, columns=columns)
 
     def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:

@@ -1,5 +1,7 @@
 """`load_state_dict(strict=False)`: what it says, and the cases that the random chains of changes leave out."""
 
+import base64
+import copy
 import pickle
 import shutil
 from collections import Counter
@@ -66,13 +68,13 @@ def test_it_names_each_difference_and_the_next_epoch_is_as_for_a_new_loader(fold
     loader = loader_of(moved := shutil.copytree(folder, folder.parent / "moved"), batch_size=9)
     assert loader.load_state_dict(state, strict=False) == [
         "The sampler's batch_size was 8 and is 9.",
-        "The data has gained 1 shard (a-600.parquet).",
-        "The data has lost 1 shard (part-002.parquet).",
+        "The data has gained 1 shard (moved/a-600.parquet).",
+        "The data has lost 1 shard (data/part-002.parquet).",
         EXACT,
     ]
-    copy = pickle.loads(pickle.dumps(loader))
+    copied = pickle.loads(pickle.dumps(loader))
     assert sorted(rest := ids(loader)) == sorted(set(range(700)) - set(range(200, 300)) - set(seen))
-    assert ids(copy) == rest
+    assert ids(copied) == rest
     (fresh := loader_of(moved, batch_size=9)).set_epoch(1)
     assert ids(loader) == ids(fresh)
 
@@ -192,7 +194,7 @@ def test_other_windows_lose_no_row_on_any_rank(folder):
 
     seen, states = zip(*(begun(windows(4), 30, ranks=sl.Ranks(r, 3, uneven="exact")) for r in range(3)), strict=True)
     loader = loader_of(windows(7), ranks=sl.Ranks(0, 1, uneven="exact"))
-    assert "half-used ones come again" in loader.load_state_dict(states, strict=False)[-1]
+    assert "half-used blocks come again" in loader.load_state_dict(states, strict=False)[-1]
     old, new = Counter(i for own in seen for i in own), Counter(ids(loader))
     assert all(
         old[row["id"]] * 4 >= len(row["tokens"]) or new[row["id"]] == -(-len(row["tokens"]) // 7) for row in ROWS
@@ -289,3 +291,59 @@ def test_the_documents_of_a_flat_file_keep_their_place_unless_eos_changes(tmp_pa
     report = loader.load_state_dict(state, strict=False)
     assert report[-1] == EXACT if not eos else "begins the epoch anew" in " ".join(report)
     assert sorted(documents(loader) + seen * (not eos)) == list(range(10, 3010))
+
+
+def test_other_files_of_the_same_names_and_sizes_are_not_taken_for_the_old_ones(tmp_path):
+    def loader(name, files, first):
+        (tmp_path / name).mkdir()
+        for number in range(files):
+            np.arange(first + 800 * number, first + 800 * (number + 1), dtype=np.uint16).tofile(
+                tmp_path / name / f"{number}.bin"
+            )
+        return loader_of(sl.read(tmp_path / name, format="uint16").windows(8, stride=8, along="tokens"))
+
+    with loader("web", 4, 0) as old:
+        list(islice(old, 25))
+        state = old.state_dict()
+    new = loader("edu", 5, 9000)
+    assert "begins the epoch anew" in new.load_state_dict(state, strict=False)[-1]
+    assert sorted(token for batch in new for token in batch["tokens"].flatten().tolist()) == list(range(9000, 13000))
+
+
+def test_a_shard_that_changes_its_source_is_said_to_come_again(folder):
+    paths = sorted(folder.iterdir())
+    _, state = begun(sl.mix({"a": sl.read(paths[:3]), "b": sl.read(paths[3:])}, weights={"a": 1, "b": 1}))
+    report = loader_of(sl.mix({"a": sl.read(paths)}, weights={"a": 1})).load_state_dict(state, strict=False)
+    assert "counts 3 shards" in report[-1]
+    assert "comes again" in report[-1]
+
+
+def test_a_list_of_states_has_each_ranks_own_ledger(folder):
+    """As in a large job, where each rank's state has the others' positions without their ledgers."""
+    seen, states = zip(*(begun(folder, 5, ranks=sl.Ranks(rank, 2)) for rank in range(2)), strict=True)
+    records = [encoding.unpack(base64.b64decode(state["positions"])) for state in states]
+    bare = [copy.deepcopy(record["ranks"][0]) for record in records]
+    for state, record, other in zip(states, records, reversed(bare), strict=True):
+        for pool in other["position"]["open_pools"]:
+            pool["ledger"] = None
+        state["positions"] = base64.b64encode(encoding.pack({**record, "ranks": [*record["ranks"], other]})).decode()
+    (folder / "part-005.parquet").unlink()
+    loader = loader_of(folder)
+    assert loader.load_state_dict(states, strict=False)[-1] == EXACT
+    assert sorted(each for each in [*seen[0], *seen[1], *ids(loader)] if each < 500) == ALL[:500]
+
+
+def test_it_tells_of_a_pending_skip_and_of_a_pass_that_is_over(folder):
+    with loader_of(folder, steps=50) as loader:
+        ids(loader, 20)
+        loader.skip(3)
+        state = loader.state_dict()
+    report = " ".join(loader_of(folder, steps=10, batch_size=9).load_state_dict(state, strict=False))
+    assert "3 batches are yet to be skipped" in report
+    assert "has had 20 steps, so it is over" in report
+
+
+def test_the_strict_refusal_names_the_sources(folder):
+    _, state = begun(sl.mix({"a": sl.read(folder)}, weights={"a": 1}))
+    with pytest.raises(sl.StateError, match=r"arguments: the sources were \['a'\] and are \['b', 'a'\]\. If"):
+        loader_of(sl.mix({"b": ROWS, "a": sl.read(folder)}, weights={"a": 1, "b": 1})).load_state_dict(state)

@@ -111,13 +111,16 @@ def test_windows_name_the_row_that_they_begin_in(tmp_path):
     assert_named(sl.Loader(along, batch_size=9, shuffle=True), in_shards(folder))
 
 
-def test_a_flat_token_file_is_one_row(tmp_path):
-    np.save(path := tmp_path / "a.npy", np.arange(1000, dtype=np.uint16))
-    loader = sl.Loader(
-        sl.read(path), sampler=sl.PackSampler("tokens", length=8, batch_size=2, split=True), shuffle=True
-    )
-    next(iter(loader))
-    assert loader.origins() == [(0, str(path), 0)] * 2
+@pytest.mark.parametrize("options", [{"split": True}, {"eos": 0}, {"eos": 0, "split": True}, None])
+def test_a_flat_token_file_is_one_row_in_which_each_sample_has_its_start(tmp_path, options):
+    np.save(path := tmp_path / "a.npy", tokens := np.arange(5000, dtype=np.uint16) * (np.arange(5000) % 7 != 6))
+    data = sl.read(path).windows(8, stride=5, along="tokens") if options is None else sl.read(path)
+    sampler = sl.BatchSampler(9) if options is None else sl.PackSampler("tokens", length=10, batch_size=9, **options)
+    for batch in (loader := sl.Loader(data, sampler=sampler, shuffle=True, pool=4000)):
+        assert set(loader.origins()) == {(0, str(path), 0)}
+        firsts = batch["tokens"][:, 0] if options is None else batch["tokens"][batch["position_ids"] == 0]
+        found = tokens[[origin.start for origin in loader.origins()]]
+        assert found[found > 0].tolist() == firsts[firsts > 0].tolist()
 
 
 def test_files_are_named_by_their_paths(tmp_path):

@@ -269,3 +269,13 @@ def test_options_that_cannot_work_are_refused(option, message):
 def test_unfit_fields_are_named(tokens, option, message):
     with pytest.raises(sl.FieldError, match=message):
         list(sl.Loader([{"tokens": tokens}], sampler=sl.PackSampler("tokens", length=4, batch_size=2, **option)))
+
+
+def test_an_eos_that_never_comes_is_a_warning(tmp_path, caplog):
+    np.save(tmp_path / "a.npy", np.ones(500, np.uint16))
+    list(
+        sl.Loader(
+            sl.read(tmp_path / "a.npy"), sampler=sl.PackSampler("tokens", length=8, batch_size=2, split=True, eos=7)
+        )
+    )
+    assert "hold no eos=7" in caplog.text

@@ -52,12 +52,27 @@ async def adapt(
         if other_code:
             report.add("a function or the data gives other rows or batches than before.")
         needs_change = bool(report.sentences)
+        _report_other_costs(checkpoint, config, changes, report)
         first = next(position for _, position in checkpoint.ranks.values() if position)
         if len(first.cursor.shares) == len(config.data.branches) and has_other_weights(first, config):
             report.add("the mix has other weights.")
         if needs_change:
             checkpoint = await _carry_over(checkpoint, former, epochs, config, changes, report, other_code)
     return checkpoint, report.finished()
+
+
+def _report_other_costs(checkpoint: Checkpoint, config: Config, changes: list[SourceChange], report: Report) -> None:
+    """Those that are known before any position is carried over."""
+    if checkpoint.skip and report.sentences:
+        report.add(f"{checkpoint.skip} batches are yet to be skipped, and they are batches of this loader.")
+    if config.steps is not None and checkpoint.taken > config.steps:
+        report.add(f"the pass has had {checkpoint.taken} steps, so it is over, and the next pass goes on from here.")
+    for change in changes:
+        if change.read_before:
+            report.add_cost(
+                f"{change.label} counts {change.read_before} as new, since the size or the source differs. "
+                "What this epoch has delivered from there comes again."
+            )
 
 
 async def _pools_come_out_alike(checkpoint: Checkpoint, epochs: Callable[[int], Epoch], config: Config) -> bool:

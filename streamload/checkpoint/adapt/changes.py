@@ -1,6 +1,5 @@
 """Finds which of a loader's sources are those of a state, and what has become of their shards."""
 
-import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ import numpy as np
 from streamload.checkpoint.identity import Identity
 from streamload.data.columns import Indices
 from streamload.sources.cut import REMOVED
-from streamload.sources.shard_list import Listed, match_shards, unpack_list
+from streamload.sources.shard_list import Listed, has_other_contents, match_shards, unpack_list
 
 _NAMED_SHARDS = 3
 _CONTENTS = "kind", "shards", "shard_sizes", "shard_contents", "items", "item_contents", "file_names"
@@ -34,6 +33,8 @@ class SourceChange:
     """What differs in a way that gives the old place no meaning."""
     unlisted: bool = False
     """Its shards differ, and the state does not list them."""
+    read_before: str | None = None
+    """Names the shards that begin anew here, though the state has them with another size or in another source."""
     sentences: list[str] = field(default_factory=list)
 
     @property
@@ -45,13 +46,17 @@ def source_changes(saved: Identity, current: Identity) -> list[SourceChange]:
     """A change for each of the loader's sources in turn, and then one for each source that it no longer has."""
     olds, news = saved["sources"], current["sources"]
     pairs = _pair_up(olds, news)
-    changes = []
+    changes, known = [], {shard.name for source in olds for shard in _listed(source) or ()}
     for new, source in enumerate(news):
         change = SourceChange(old=pairs.get(new), new=new, label=_label(news, new))
         if change.old is None:
             change.sentences.append(f"{change.label} is new.")
         else:
             _compare(change, olds[change.old], source)
+        shards = _listed(source) or []
+        joining = shards if change.old is None else [shards[number] for number in change.added]
+        if again := [shard for shard in joining if shard.name in known]:
+            change.read_before = _some(again)
         changes.append(change)
     for old in sorted(set(range(len(olds))) - set(pairs.values())):
         label = _label(olds, old).replace("source", "the former source", 1)
@@ -66,7 +71,7 @@ def _label(sources: Sequence[Identity], number: int) -> str:
 
 def _pair_up(olds: Sequence[Identity], news: Sequence[Identity]) -> dict[int, int]:
     """The old number of each new source that has one. Names count most, then contents, and then places."""
-    paths = [[{name for name, _ in _listed(source) or ()} for source in side] for side in (olds, news)]
+    paths = [[{shard.name for shard in _listed(source) or ()} for source in side] for side in (olds, news)]
 
     def same_name(old: int, new: int) -> bool:
         return olds[old].get("name") is not None and olds[old]["name"] == news[new].get("name")
@@ -112,7 +117,10 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
             keys = [key for key in keys if not key.startswith("shard")]  # Those are hashes of the whole list.
             if not change.sentences:
                 change.sentences.append(f"{label} lists its shards in another order.")
-    if differing := _differing_keys(old, new, keys):
+    differing = _differing_keys(old, new, keys)
+    if old_shards and new_shards and change.numbers is not None:
+        differing += ["shard_contents"] * has_other_contents(old_shards, new_shards, change.numbers)
+    if differing:
         change.unlisted = not old_shards and bool({"shards", "shard_sizes"} & set(differing))
         change.other_data = differing[0].replace("_", " ")
         change.sentences.append(f"{label} differs in its {change.other_data}.")
@@ -120,8 +128,12 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
     change.other_columns = bool(_differing_keys(old, new, ["columns"]))
     for key in _differing_keys(old, new, ["transforms", "columns"]):
         change.sentences.append(f"the {key} of {label} were {old[key]} and are {new[key]}.")
-    if change.old != change.new or _differing_keys(old, new, ["name"]):
-        change.sentences.append(f"{label} was source {old.get('name') or change.old!r}, in place {change.old}.")
+    if _differing_keys(old, new, ["name"]):
+        change.sentences.append(f"{label} was named {old['name']!r}.")
+    elif change.old != change.new and new.get("name") is None:
+        change.sentences.append(f"{label} was source {change.old}.")
+    elif change.old != change.new:
+        change.sentences.append(f"{label} has moved from place {change.old} to place {change.new}.")
 
 
 def _differing_keys(old: Identity, new: Identity, keys: Sequence[str]) -> list[str]:
@@ -133,5 +145,7 @@ def _listed(source: Identity) -> list[Listed] | None:
 
 
 def _some(shards: Sequence[Listed]) -> str:
-    names = [posixpath.basename(name) for name, _ in shards[:_NAMED_SHARDS]] + ["…"] * (len(shards) > _NAMED_SHARDS)
+    names = ["/".join(shard.name.split("/")[-2:]) for shard in shards[:_NAMED_SHARDS]] + ["…"] * (
+        len(shards) > _NAMED_SHARDS
+    )
     return f"{len(shards)} shard{'s' * (len(shards) > 1)} ({', '.join(names)})"

@@ -42,7 +42,7 @@ def kept_cut(
     old, own = saved[change.old], reader.cut()
     few = reader.settings.rules.few_shards
     if change.other_data:
-        reason = f"its {change.other_data} differ"
+        reason = f"it differs in its {change.other_data}"
     elif old.row_windows != own.row_windows or old.draws != own.draws:
         reason = "its rows are now read in another kind of order"
     elif reader.traits.flat and _kind_of_rows(old) != _kind_of_rows(own):
@@ -89,7 +89,7 @@ class SourceAdapter:
         reads_again = await self._indices_are_void(places, other_code)
         if reads_again:
             self._report.add_cost(
-                f"{change.label} now makes other rows of its blocks, so the half-used ones come again. None is lost."
+                f"{change.label} now makes other rows of its blocks, so the half-used blocks come again whole."
             )
         if not (reads_again or change.added or change.has_removed):
             return places

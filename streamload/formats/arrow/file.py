@@ -15,7 +15,7 @@ from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
-from streamload.formats.spans import TAIL, is_single, merged, read_footer
+from streamload.formats.spans import is_single, merged, read_footer, read_tail
 from streamload.storage.file import Bytes, File, Range
 
 
@@ -52,7 +52,7 @@ class ArrowReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self._stream: FormatReader | None = None
-        tail = file.read(max(0, file.size - TAIL), file.size)
+        tail = read_tail(file)
         if file.size < 18 or tail[-len(MAGIC) :] != MAGIC:
             head = bytes(tail[:6] if len(tail) == file.size else file.read(0, 6))
             if head == MAGIC:

@@ -19,7 +19,7 @@ from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet.input import ParquetInput
 from streamload.formats.parquet.lists import ListColumn, UnusualError
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
-from streamload.formats.spans import TAIL, is_single, merged, read_footer, rows_per_chunk
+from streamload.formats.spans import is_single, merged, read_footer, read_tail, rows_per_chunk
 from streamload.storage.file import File, Range
 
 _MAGIC = b"PAR1"
@@ -50,7 +50,7 @@ class ParquetReader(FormatReader):
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options, self._remote = file.name, options, shard.entry.remote
-        tail = file.read(max(0, file.size - TAIL), file.size)
+        tail = read_tail(file)
         refuse_pointer(file.name, tail)
         if tail[-4:] == b"PARE":
             raise ShardError(f"{file.name} is encrypted Parquet, which cannot be read")

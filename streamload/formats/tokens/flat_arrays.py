@@ -14,6 +14,7 @@ from streamload.formats.compression import named_codec
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select, too_large
 from streamload.formats.npy_arrays import Header, native
 from streamload.formats.reader import Chunk, DocumentEnds, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.stats import log
 from streamload.storage.file import File, Range
 
 TOKENS = "tokens"
@@ -22,6 +23,7 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _FIRST_LOOK = 1 << 12
 """The tokens that are read at first to find the end of a document. Each further look takes twice as many."""
 _LONGEST_LOOK = 1 << 20
+_UNLIKELY_DOCUMENT = 200_000
 _FARTHEST_MOVE = 1 << 16
 """Where documents may be cut, a border moves by no more tokens than this. Saved states depend on it."""
 
@@ -73,7 +75,7 @@ class FlatArrayReader(FormatReader):
         self._row_length = options.slices[0] if options.slices and options.slices_as_rows else None
         self.sequence_length = length if self._sequence else None
         self._ends = options.document_ends if self._sequence and options.slices else None
-        self._limits = options.limits
+        self._name, self._limits = file.name, options.limits
         if self._ends and header.dtype.kind in "iu" and self._ends.eos > np.iinfo(header.dtype).max:
             raise FieldError(f"eos is {self._ends.eos}, but the tokens of {file.name} are {header.dtype.name}")
         if self._sequence:
@@ -92,6 +94,11 @@ class FlatArrayReader(FormatReader):
             rows = max(1, options.block_bytes // max(1, self._entry_bytes))
             self._spans = [(start, min(start + rows, length)) for start in range(0, length, rows)]
         self.units = [self._unit(start, stop) for start, stop in self._spans]
+
+    @property
+    def spacing(self) -> int:
+        """Of one sequence, the row with the number `n` begins at `n` times this."""
+        return 1 if self._ends else self._row_length or self._spans[min(1, len(self._spans) - 1)][0]
 
     def _unit(self, start: int, stop: int) -> Unit:
         fetched = (max(0, start - 1), min(stop + _FIRST_LOOK, self._header.shape[0])) if self._ends else (start, stop)
@@ -120,14 +127,22 @@ class FlatArrayReader(FormatReader):
             if start == stop:
                 return Rows({}, np.zeros(0, np.int64))
         values = self._read(file, start, stop)
+        if self._ends and not start and len(values) >= min(_UNLIKELY_DOCUMENT, header.shape[0]):
+            self._check_eos(values, self._ends.eos)
         if self._sequence:
             starts = np.array(self._row_starts(start, stop))
             tokens = Ragged.from_offsets(native(values), np.append(starts, stop) - start)
-            numbers = starts // self._row_length if self._row_length else np.array([unit])
+            numbers = starts // self._row_length if self._row_length else np.array([start if self._ends else unit])
             return Rows(dict.fromkeys(self._names, tokens), numbers)
         with as_damage(file.name):
             columns = {name: _column(values[name] if header.dtype.names else values) for name in self._names}
         return Rows(columns, np.arange(start, stop))
+
+    def _check_eos(self, values: Array, eos: int) -> None:
+        if not (values == eos).any():
+            log.warning(
+                "the first %s tokens of %s hold no eos=%d; is that the right one?", f"{len(values):,}", self._name, eos
+            )
 
     def _read(self, file: File, start: int, stop: int) -> Array:
         header, pieces = self._header, file.read_many(self._ranges(start, stop))
