@@ -36,6 +36,7 @@ _MAGIC = {
 }
 _ZSTD_BLOCK = 1 << 17
 _HELD_OUTPUTS = 4
+_NOTHING = memoryview(b"")
 
 
 def named_codec(name: str) -> str | None:
@@ -52,16 +53,23 @@ class _StoredBytes:
     """Gives a file's stored bytes in the amounts asked for, whatever the sizes in which they arrive."""
 
     def __init__(self, pieces: Iterator[Bytes], position: int = 0) -> None:
-        self._pieces, self._held, self.position = pieces, memoryview(b""), position
+        self._pieces, self._held, self.position = pieces, _NOTHING, position
+        self._later = _NOTHING
+        """The rest of the piece in which `_held` ends."""
 
     def peek(self, size: int) -> memoryview:
         if (have := len(self._held)) < size:
             parts: list[Bytes] = [self._held] if have else []
-            while have < size and (piece := next(self._pieces, None)) is not None:
-                parts.append(piece)
-                have += len(piece)
+            while have < size and (piece := self._later or self._next_piece()):
+                # Only what is needed is joined to the bytes before it, since that is a copy.
+                wanted = size - have if parts else len(piece)
+                parts.append(piece[:wanted])
+                self._later, have = piece[wanted:] or _NOTHING, have + len(parts[-1])
             self._held = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
         return self._held[:size]
+
+    def _next_piece(self) -> memoryview:
+        return memoryview(next(filter(len, self._pieces), b""))
 
     def take(self, size: int) -> memoryview:
         data = self.peek(size)

@@ -23,10 +23,8 @@ _thread = threading.local()
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, but from the recycler of this thread's pass, if it has one."""
-    size, recycler = math.prod(shape) * dtype.itemsize, getattr(_thread, "recycler", None)
-    if recycler is None or not _SMALLEST <= size <= _LARGEST:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, recycler.lend(size))
+    recycler: Recycler | None = getattr(_thread, "recycler", None)
+    return np.empty(shape, dtype) if recycler is None else recycler.empty(shape, dtype)
 
 
 class _Loan:
@@ -52,6 +50,11 @@ class Recycler:
     def serve_this_thread(self) -> None:
         """Makes `empty` take its buffers from this recycler on the calling thread."""
         _thread.recycler = self
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Like `np.empty`. Small and huge arrays are not worth keeping."""
+        size = math.prod(shape) * dtype.itemsize
+        return np.ndarray(shape, dtype, self.lend(size)) if _SMALLEST <= size <= _LARGEST else np.empty(shape, dtype)
 
     def lend(self, size: int) -> Array:
         """A buffer of at least so many bytes, with any content. It comes back once nothing refers to it."""

@@ -188,6 +188,9 @@ class ShardReader(SizedReader):
     def _parts_opened_early(self, context: PassContext) -> int:
         return _REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
 
+    def _spare_parts(self) -> int:
+        return -(-self._lanes // 4) if self._remote else 0
+
     async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
         settings, orders, opened = self.settings, [], []
         for number, intake in enumerate(self._intakes):

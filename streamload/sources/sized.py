@@ -16,6 +16,7 @@ from streamload.sources.order import PartOrder, count_parts, each_part, equal_sh
 from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
 
 _REMEMBERED_ORDERS = 5
+_BLOCKS_NEAR_THE_END = 4
 _BLOCKS_AHEAD = 16
 """How many blocks all open parts together may find before they are asked for."""
 
@@ -47,6 +48,13 @@ class SizedReader(SourceReader):
 
     def _parts_opened_early(self, context: PassContext) -> int:
         """How many parts should be finding their blocks at once. It is 0 where finding a block never waits."""
+        return 0
+
+    def _spare_parts(self) -> int:
+        """How many coming parts are kept open, because a part's first block takes several round trips.
+
+        If there are any, one more is opened for each lane that is near its end.
+        """
         return 0
 
     async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
@@ -144,31 +152,46 @@ class SizedReader(SourceReader):
         # The open parts, by the coordinate of their end, which does not move as they are read.
         opened: dict[int, Prefetcher[BlockTask] | AsyncGenerator[BlockTask, None]] = {}
 
+        # Lanes near their ends, and spare parts, which wait until the first block is out so as not to delay it.
+        ending, spare = set[int](), 0
+
         def open_part(start: int, stop: int) -> None:
             if stop not in opened:
                 tasks = self._part_blocks(context, epoch, orders[lap_of(start)], stop, locate(start)[2], most)
                 depth = max(1, _BLOCKS_AHEAD // max(most, early))
                 opened[stop] = Prefetcher(context.tasks, tasks, depth) if early else tasks
 
+        def open_coming_parts() -> None:
+            for span, _ in islice(each_part(orders, spans), max(early - most, len(ending) + spare)):
+                open_part(*span)
+
         try:
             while True:
                 if not opened or (spans and len(lanes) < most):
-                    coming = each_part(orders, spans)
-                    for (start, stop), later_spans in islice(coming, most - len(lanes)):
+                    for (start, stop), later_spans in islice(each_part(orders, spans), most - len(lanes)):
                         lanes.append(Lane(start, stop, start))
                         spans = later_spans
-                    for part in [*lanes, *(span for span, _ in islice(coming, max(0, early - most)))]:
-                        open_part(*part[:2])
+                    for lane in lanes:
+                        open_part(*lane[:2])
+                    open_coming_parts()
                 if not lanes:
                     return
                 at, stop, began = lanes.pop(_furthest_behind(lanes) if cursor.end_together else 0)
-                task = await anext(opened[stop])
+                task, spare = await anext(opened[stop]), self._spare_parts() if early else 0
                 if task.start < at or task.stop > stop:
                     task.own_span = max(at, task.start), min(stop, task.stop)
                 task.extent = orders[lap_of(at)].extent_of((at, min(stop, task.stop)))
                 if task.stop < stop:
                     lanes.append(Lane(task.stop, stop, began))
+                    if (
+                        spare
+                        and stop not in ending
+                        and stop - task.stop <= _BLOCKS_NEAR_THE_END * (task.stop - task.start)
+                    ):
+                        ending.add(stop)
+                        open_coming_parts()
                 else:
+                    ending.discard(stop)
                     await opened.pop(stop).aclose()
                 yield task, cursor._replace(spans=spans, lanes=tuple(lanes))
         finally:

@@ -8,14 +8,15 @@ import os
 import re
 import socket
 import ssl
+import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
 from string import punctuation
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urljoin
 
 import aiohttp
@@ -25,13 +26,14 @@ from streamload.errors import DeniedError, NotFoundError, StorageError
 from streamload.storage.options import Options
 from streamload.storage.retry import Attempts, FaultLog, TransientError, asked_wait
 from streamload.storage.services.service import Reply, Service
+from streamload.storage.stragglers import StraggledError, Stragglers
 from streamload.storage.tasks import StorageTasks
 
 T = TypeVar("T")
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-_MOST_RECOVERIES = 2
+_MOST_RECOVERIES = _MOST_STRAGGLES = 2
 _MOST_SHORTCUT_FAULTS = 3
 """After so many failures in a row, the store is asked for another redirect. The Hub limits those."""
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -50,6 +52,15 @@ class Target:
     """The version that the store told in a redirect. It wins over the ETag of the host that serves the bytes."""
     decoded: bool = False
     """Replies are read whole, so their `Content-Encoding` can be undone."""
+
+
+class _Attempt(NamedTuple):
+    target: Target
+    headers: Mapping[str, str]
+    patience: float
+    """The seconds for which the server may be silent."""
+    may_recover: bool
+    """A refusal may lead to another attempt, with new credentials or in another region."""
 
 
 class _AskAgainError(Exception):
@@ -81,7 +92,7 @@ class Client:
     def __init__(self, options: Options, tasks: StorageTasks) -> None:
         self._options, self._tasks = options, tasks
         self._slots = asyncio.Semaphore(options.connections)
-        self._connector, self._faults = _Connector(), FaultLog()
+        self._connector, self._faults, self._stragglers = _Connector(), FaultLog(), Stragglers()
         self._http = aiohttp.ClientSession(
             connector=self._connector,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -94,6 +105,7 @@ class Client:
         self._proxies: dict[tuple[object, ...], str | None] = {}
 
     async def close(self) -> None:
+        self._stragglers.close()
         self._connector.abort()
         await self._http.close()
         await asyncio.sleep(0)
@@ -115,16 +127,17 @@ class Client:
         progress: Callable[[], int] = int,
     ) -> T:
         """Sends a GET until `receive` has taken a reply to its end. Any progress resets the count of failures."""
-        attempts, recoveries, faults = Attempts(target.name, self._options, self._faults), 0, 0
+        attempts = Attempts(target.name, self._options, self._faults)
+        recoveries = faults = straggles = 0
         while True:
             before = progress()
             try:
                 async with self._slots:
-                    response = await self._send(target, headers(), attempts.patience, recoveries < _MOST_RECOVERIES)
-                    try:
-                        return await receive(response)
-                    finally:
-                        _finish(response)
+                    attempt = _Attempt(target, headers(), attempts.patience, may_recover=recoveries < _MOST_RECOVERIES)
+                    return await self._try(attempt, receive, progress, watched=straggles < _MOST_STRAGGLES)
+            except StraggledError:
+                straggles += 1
+                continue
             except StorageError:
                 raise
             except _AskAgainError:
@@ -143,13 +156,37 @@ class Client:
                 attempts.pause_after(fault, progressed=progress() > before, has_replied=target.service.has_replied)
             )
 
-    async def _send(
-        self, target: Target, headers: Mapping[str, str], patience: float, may_recover: bool
-    ) -> aiohttp.ClientResponse:
-        """Makes one attempt, through any redirects. Credentials go only to the store's own host."""
+    async def _try(
+        self,
+        attempt: _Attempt,
+        receive: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+        progress: Callable[[], int],
+        *,
+        watched: bool,
+    ) -> T:
+        target, response = attempt.target, None
+        if target.service.credentials.due:
+            await self._tasks.in_thread(target.service.credentials.renew, target.name)
+
+        def received() -> object:
+            if response and "Content-Range" not in response.headers:  # It would have to begin again.
+                return time.perf_counter()
+            return response and (response.content.total_bytes, progress())
+
+        # Only ranges are watched, since they go on from where they were. A listing may take long to begin.
+        async with self._stragglers.watching(received) if watched and "range" in attempt.headers else nullcontext():
+            start = time.perf_counter()
+            response = await self._send(attempt)
+            self._stragglers.note_wait(time.perf_counter() - start)
+            try:
+                return await receive(response)
+            finally:
+                _finish(response)
+
+    async def _send(self, attempt: _Attempt) -> aiohttp.ClientResponse:
+        """Gets a reply's head, through any redirects. Credentials go only to the store's own host."""
+        target, headers, patience, may_recover = attempt
         service, shortcut = target.service, target.shortcut
-        if service.credentials.due:
-            await self._tasks.in_thread(service.credentials.renew, target.name)
         home = _parse(target.name, target.locate())
         url, withholds = shortcut or home, service.signs_for_range and not shortcut
         for hop in range(_MOST_REDIRECTS):

@@ -27,7 +27,7 @@ class Connection:
         self.tasks = StorageTasks()
         self.client = Client(options, self.tasks)
         self._options, self._services, self._cache = options, services, cache
-        self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead)
+        self._spools, self._read_ahead = Spools(), ReadAhead(options.read_ahead, options.part_size)
         self._warned = False
 
     async def __aenter__(self) -> Self:

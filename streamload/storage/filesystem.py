@@ -171,7 +171,7 @@ class FilesystemConnection:
 
     def __init__(self, filesystem: Filesystem, options: Options, cache: CacheFolder | None) -> None:
         self._filesystem, self._part_size, self._cache = filesystem, options.part_size, cache
-        self._tasks, self._read_ahead = StorageTasks(), ReadAhead(options.read_ahead)
+        self._tasks, self._read_ahead = StorageTasks(), ReadAhead(options.read_ahead, options.part_size)
         self.threads = Workers(1 if filesystem.is_serial else min(options.connections, _MOST_THREADS), "filesystem")
         self._members: dict[str, Any] = {}
         self._warned = False

@@ -44,7 +44,7 @@ class Options:
     retries: int | None = None
     timeout: float = 30.0
     connections: int = 64
-    part_size: int = 1 << 20
+    part_size: int = 2 << 20
     read_ahead: int = 128 << 20
 
     region: str | None = None

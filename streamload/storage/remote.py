@@ -15,31 +15,38 @@ from streamload.storage.tasks import Request, StorageTasks
 
 _FIRST_WINDOW = 1 << 19
 _SMALLEST_PART = 1 << 17
+_BYTE = np.dtype(np.uint8)
 
 
 class ReadAhead:
     """The bytes that a pass's streams may ask for ahead of their readers."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, part_size: int) -> None:
+        self._limit, self._part_size = limit, part_size
         self._held: dict[object, int] = {}
-        self._finished_bytes = 0
-        self.first_window = _FIRST_WINDOW
+        self._taken = 0
+        self._window = _FIRST_WINDOW
+        """What each stream would like. They share it, so that a short one starts at the speed of those before it."""
 
     def allowance(self, stream: object) -> int:
-        """A stream's share of the limit. It is at most half, so a paused stream leaves room for later ones."""
+        """A stream's window within its share of the limit. That is at most half, to leave room for later streams."""
         held = self._held.copy()
         others = sum(held.values()) - held.get(stream, 0)
-        return min(self._limit // max(2, len(held)), self._limit - others)
+        return min(self._window, self._limit // max(2, len(held)), self._limit - others)
 
     def hold(self, stream: object, size: int) -> None:
         """Notes how many bytes a stream has asked for and not yet given to its reader."""
         self._held[stream] = size
 
-    def finished(self, size: int, window: int) -> None:
-        """Lets later streams start with this one's window, if that is small beside all that was read."""
-        self._finished_bytes += size
-        self.first_window = min(window, _FIRST_WINDOW + self._finished_bytes // 16)
+    def note_taken(self, size: int, *, waited: bool) -> None:
+        """Widens the window, but always in proportion to what was taken, so that a pass that stops wastes little.
+
+        Small requests are costly, so it works up to whole parts. It grows further only if readers have to wait.
+        """
+        self._taken += size
+        if waited or self._window < 2 * self._part_size:
+            widest = _FIRST_WINDOW + 2 * self._taken // max(1, len(self._held))
+            self._window = max(self._window, min(2 * self._window, widest, self._limit))
 
     def release(self, stream: object) -> None:
         self._held.pop(stream, None)
@@ -77,8 +84,7 @@ class RangeLoader:
         """Joins ranges that lie close together, and fetches them in parts, all at once."""
         pieces, parts = [], []
         for start, stop in coalesce(ranges, self.size):
-            # Unlike a bytearray, this is not cleared first, and takes no memory until it is written.
-            data = np.empty(stop - start, np.uint8).data
+            data = self._tasks.buffers.empty((stop - start,), _BYTE).data
             parts += [
                 partial(self._fill, low, data[low - start : high - start])
                 for low, high in split(start, stop, self._part_size)
@@ -125,25 +131,23 @@ class RemoteFile(File):
             return
         ahead: deque[Request[Pieces]] = deque()
         position = asked = start
-        window = first_window = self._read_ahead.first_window
         stream = object()
         try:
             while position < stop:
-                allowed = min(window, self._read_ahead.allowance(stream))
+                allowed = self._read_ahead.allowance(stream)
                 step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
                 while asked < stop and (not ahead or asked + step - position <= allowed):
                     ahead.append(self._request([(asked, min(asked + step, stop))]))
                     asked = min(asked + step, stop)
                 self._read_ahead.hold(stream, asked - position)
-                # Small requests are costly, so every reader works up to whole parts. Only one that has to wait gets
-                # more, and always in proportion to what it has taken.
-                if window < 2 * self._part_size or not ahead[0].done():
-                    window = min(2 * window, first_window + 2 * (position - start))
+                waited = position > start and not ahead[0].done()
                 [(_, data)] = ahead[0].result().pieces
                 ahead.popleft()
                 position += len(data)
+                self._read_ahead.note_taken(len(data), waited=waited)
+                if position == stop:  # Its reader may never ask again.
+                    self._read_ahead.release(stream)
                 yield data
-            self._read_ahead.finished(stop - start, window)
         finally:
             self._read_ahead.release(stream)
             for request in ahead:

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from streamload.concurrency.cpu_slots import waiting
 from streamload.concurrency.workers import Workers
 from streamload.errors import StorageError
+from streamload.kernels.recycler import Recycler
 
 T = TypeVar("T")
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
@@ -24,6 +25,8 @@ class StorageTasks:
     def __init__(self) -> None:
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._threads = Workers(4, "storage")
+        self.buffers = Recycler()
+        """For the bytes that are downloaded."""
         self._running: set[asyncio.Task[Any]] = set()
         # A collected stream cancels its requests, on whichever thread the collector interrupts.
         self._lock = threading.RLock()

@@ -131,3 +131,18 @@ def test_copies_from_a_server_without_ranges_do_not_pile_up(server):
 
     with_files(Store(), server.url + "/a.bin?copy={1..200}", read_the_first_again)
     assert len(server.requests) == 201
+
+
+@pytest.mark.parametrize("after", [None, 100])
+def test_a_request_that_stalls_among_quick_ones_is_sent_again_and_is_no_failure(server, after):
+    (server.root / "a.bin").write_bytes(data := noise(900_000))
+    stalls = iter([None, None, Send(fault="stall", after=after)])
+    server.rule = lambda request: next(stalls, None)
+    assert contents(f"{server.url}/a.bin", retries=0, timeout=3600, part_size=100_000) == [data]
+
+
+def test_a_server_that_is_slow_to_give_ranges_is_waited_for(server):
+    (server.root / "a.bin").write_bytes(data := noise(1000))
+    server.rule = lambda request: time.sleep(0.8) if len(server.requests) > 1 else None
+    assert contents(f"{server.url}/a.bin", retries=0) == [data]
+    assert len(server.requests) <= 4

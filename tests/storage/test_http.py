@@ -320,3 +320,10 @@ def test_a_glob_without_an_index_page_names_the_way_out(server):
 def test_an_unknown_certificate_is_refused_without_retries(nginx):
     with pytest.raises(StorageError, match=r"certificate is refused.*ca_file$"):
         contents(f"{nginx.tls}/a.bin")
+
+
+@pytest.mark.parametrize("needs", ["_NEEDED_OF_THE_HANDLER", "_NEEDED_OF_THE_CONTENT"])
+def test_an_aiohttp_without_what_the_direct_way_needs_is_read_by_public_means(url, monkeypatch, needs):
+    monkeypatch.setattr(body, needs, ["gone_in_this_release"])
+    monkeypatch.delattr(body, "_Receiver")
+    assert contents(url) == [DATA]

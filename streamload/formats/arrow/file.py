@@ -11,7 +11,7 @@ import pyarrow as pa
 from streamload.errors import ShardError
 from streamload.formats.arrow.batches import HUGE, BatchDecoder
 from streamload.formats.arrow.messages import BATCH, MAGIC, BatchMetadata, MessageExtent, parse_footer, parse_message
-from streamload.formats.arrow.slices import sliced_chunks
+from streamload.formats.arrow.slices import first_ranges, sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
@@ -90,7 +90,8 @@ class ArrowReader(FormatReader):
         if is_single(place.decoded, place.rows, self._options):
             return Unit(place.rows, size, merged([*self._dictionaries, *place.ranges]), single=True)
         if self._decoder.reads_in_slices(place.decoded):
-            return Unit(place.rows, size, held=min(place.decoded, HUGE))
+            ranges = first_ranges(self._decoder, place.batch, place.extent.body) if place.batch else ()
+            return Unit(place.rows, size, ranges, held=min(place.decoded, HUGE))
         return Unit(
             place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < HUGE else (), held=place.decoded
         )

@@ -19,7 +19,7 @@ from streamload.formats.damage import too_large
 from streamload.formats.reader import Chunk, Limits, ReadOptions, Rows
 from streamload.formats.spans import rows_per_chunk
 from streamload.kernels import recycler
-from streamload.storage.file import Bytes, File
+from streamload.storage.file import Bytes, File, Range
 
 _READ = 1 << 19
 _NOTHING = memoryview(b"")
@@ -165,6 +165,12 @@ class _ArrayReader:
         if np.count_nonzero(offsets[1:] < offsets[:-1]):
             raise ValueError("its offsets are out of order")
         return offsets
+
+
+def first_ranges(decoder: BatchDecoder, batch: BatchMetadata, body: int) -> list[Range]:
+    """The small buffers, and the sizes that the large ones begin with. A remote store gives these in one round trip."""
+    buffers = [each for node, _, own in decoder.buffers(batch) if node.column in decoder.chosen for each in own]
+    return [(body + start, body + start + (length if length < _READ // 8 else 8)) for start, length in buffers]
 
 
 def sliced_chunks(
