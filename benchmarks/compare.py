@@ -2,7 +2,8 @@
 
 Each loader runs with each of its worker counts, in a process that stays alive for the job, and its best count is shown.
 The first epoch is not timed: it checks that all give the same rows, and samples the memory of the whole process tree.
-Then each loader's list of shards is repeated until its epoch takes at least two seconds.
+Then each loader's list of shards is repeated until its epoch takes at least two seconds. A worker count that has under
+70% of the speed of the same loader's best in that epoch is not timed further.
 """
 
 import argparse
@@ -28,6 +29,7 @@ CORES = len(os.sched_getaffinity(0))
 THREADS = sorted({1, 2, CORES})
 PROCESSES = sorted({0, 2, CORES})
 SHORTEST_EPOCH = 2.0
+HOPELESS = 0.7
 # Installed apart and without their dependencies: Mosaic needs an older numpy, and both ask for torchvision.
 OVERLAYS = {
     "mosaic": ["mosaicml-streaming", "numpy<2.2", "brotli", "catalogue", "cramjam", "python-snappy", "zstd"],
@@ -147,6 +149,7 @@ class Contender:
         # The margin is for a machine whose speed drifts.
         while (seconds := self._ask("run")["seconds"]) < 1.2 * SHORTEST_EPOCH:
             self._repeats = math.ceil(self._repeats * 1.4 * SHORTEST_EPOCH / seconds)
+        self.trial_rate = self._rows * self._repeats / seconds
 
     def run(self):
         before = self._total(lambda process: sum(process.cpu_times()[:4]))
@@ -187,6 +190,11 @@ def compare(root, job, rounds, only):
             sys.exit(f"{label} gave other rows: {rows, fingerprint} against {first}")
     for _, contender in field:
         contender.lengthen()
+    best = {label: max(each.trial_rate for own, each in field if own == label) for label, _ in field}
+    for label, contender in list(field):
+        if contender.trial_rate < HOPELESS * best[label]:
+            field.remove((label, contender))
+            contender.close()
     for _ in range(rounds):
         for _, contender in field:
             contender.run()

@@ -26,6 +26,7 @@ from rich.console import Console
 from rich.table import Table
 
 import streamload as sl
+from streamload.storage.options import Options
 
 FAULTS, MANY_SHARDS = 0.2, 1000
 CORPORA = ["text", "speech"]
@@ -61,8 +62,7 @@ def hugging_face(paths, job, workers):
 
 def measure(contender, paths, corpus, *, limit=None, digest=False, **options):
     """One run, in this process."""
-    if contender != "ours":
-        __import__({"hugging_face": "datasets"}.get(contender, contender))
+    __import__({"hugging_face": "datasets", "ours": "aiohttp"}.get(contender, contender))
     start, cpu, first, rows, checksum = time.perf_counter(), time.process_time(), None, 0, hashlib.sha256()
     for batch in islice(CONTENDERS[contender](paths, Job.on("", corpus), **options), limit):
         first = first or time.perf_counter() - start
@@ -127,8 +127,8 @@ def against_local(folder, link, given):
             [partial(run, "ours", shards(folder, "speech", suffix, link.url), "speech", link)] * given.repeats,
             [partial(run, "ours", local_paths, "speech")] * given.repeats,
         )
-        # With the default 64 connections and parts of 1 MiB.
-        cap = 64 * (1 << 20) / (links.DELAY + (1 << 20) / links.RATE) / sum(map(os.path.getsize, local_paths))
+        part, connections = Options().part_size, Options().connections
+        cap = connections * part / (links.DELAY + part / links.RATE) / sum(map(os.path.getsize, local_paths))
         cap *= local[0]["rows"]
         rates, share = f"{median(remote):,.0f} / {median(local):,.0f}", median(remote) / min(median(local), cap)
         yield f"speech, {suffix}: remote over local, or the link's {cap:,.0f}", rates, f"{share:.0%}", "≥ 75%"

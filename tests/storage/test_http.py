@@ -13,6 +13,7 @@ import anyio
 import pytest
 
 from streamload.errors import NotFoundError, StorageError
+from streamload.storage import body
 from streamload.storage.store import Store
 from tests.storage.reading import contents, entries, eventually, in_thread, noise, run, streamed, told, with_files
 from tests.storage.server import Reply, Send
