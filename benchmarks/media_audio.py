@@ -1,7 +1,7 @@
 """Flac at mixed rates to padded 16 kHz batches, against the bare libraries and Lhotse, and peak memory. Linux only.
 
 Each contender has a process of its own, the same manifest with durations, and the same budget in seconds.
-Lhotse needs torchaudio to resample.
+Lhotse resamples with torchaudio if that is installed, and else with scipy.
 """
 
 import argparse

@@ -10,8 +10,9 @@ from streamload.data.order_rules import OrderRules
 from streamload.epoch.config import Config
 from streamload.formats.reader import DocumentEnds
 from streamload.samplers.balanced import BalancedSampler
+from streamload.sources.block_task import LoadedBlock
 from streamload.sources.sequence import SequenceSource
-from streamload.sources.source import LoadedBlock, ReadSettings
+from streamload.sources.source import ReadSettings
 from streamload.transforms.chain import Transform, is_early_map, is_random
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, Rename, Select

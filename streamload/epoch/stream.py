@@ -16,9 +16,10 @@ from streamload.epoch.config import Config
 from streamload.epoch.position import Position, StreamCursor, from_bits, shared_out
 from streamload.epoch.settings import read_settings, run_transforms
 from streamload.media.duration import Duration
+from streamload.sources.block_task import LoadedBlock
 from streamload.sources.cursor import Cursor
 from streamload.sources.cut import Cut
-from streamload.sources.source import Effort, LoadedBlock, SourceReader, Term, Traits
+from streamload.sources.source import Effort, SourceReader, Term, Traits
 from streamload.transforms.chain import TransformChain
 from streamload.transforms.map import Map
 from streamload.transforms.source_rows import SourceRows

@@ -16,9 +16,10 @@ from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import load_items
 from streamload.data.block import LAP, REPEAT, SHARD, Block, origins
 from streamload.data.columns import Indices
+from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.dataset_thread import DatasetThread
 from streamload.sources.reuse import ReuseCheck
-from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
+from streamload.sources.source import ReadSettings
 
 IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor)
 """Indexing these runs none of the user's code."""

@@ -19,6 +19,7 @@ import torch
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.errors import StateError
+from streamload.sources.block_task import BlockTask
 from streamload.sources.comparisons import (
     COMPARED_ITEMS,
     compare_indices,
@@ -31,7 +32,7 @@ from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.items import ItemLoader, as_lists
 from streamload.sources.own_state import StartCheck, has_state, iterate_from, only_next, stand_in
 from streamload.sources.reuse import ReuseCheck
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
+from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 _RESETS = ("reset", "_reset", "seek", "rewind", "restart")

@@ -21,6 +21,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.data.block import times_before
 from streamload.data.columns import Indices, Objects
 from streamload.errors import StreamloadError
+from streamload.sources.block_task import BlockTask
 from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.epochs import iterating, tell_epoch
@@ -28,7 +29,7 @@ from streamload.sources.fingerprints import items_digest
 from streamload.sources.items import IN_MEMORY, ItemLoader, as_lists
 from streamload.sources.order import PartOrder
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
+from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 
 _BLOCKS_IN_A_PART = 8
 """With windows over rows, so many consecutive blocks are shuffled as one. Saved states depend on it."""

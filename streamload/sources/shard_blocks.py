@@ -16,10 +16,11 @@ from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
 from streamload.formats.reader import Chunk, FormatReader, Rows
 from streamload.formats.selection import selected
+from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE
 from streamload.sources.fingerprints import block_fingerprint
-from streamload.sources.source import BlockTask, Load, LoadedBlock, ReadSettings
+from streamload.sources.source import ReadSettings
 from streamload.storage.file import File
 
 _CLOSE_SECONDS = 1.0

@@ -14,6 +14,7 @@ from streamload.data.columns import Array, Indices
 from streamload.formats.lerobot import Robot
 from streamload.formats.reader import ReadOptions, Shard, Unit
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.sources.block_task import BlockTask
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.cut import REMOVED, Cut, Intake
@@ -23,7 +24,7 @@ from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.shard_list import pack_list
 from streamload.sources.shard_parts import NEARLY_NOTHING, order_of_shards, order_of_units, units_in_a_part, with_units
 from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, BlockTask, Effort, ReadSettings, Source, Term, Traits
+from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 

@@ -10,10 +10,11 @@ from itertools import islice
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Array
+from streamload.sources.block_task import BlockTask
 from streamload.sources.cursor import WHOLE, Address, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
 from streamload.sources.cut import REMOVED
 from streamload.sources.order import PartOrder, count_parts, each_part, equal_shares
-from streamload.sources.source import BlockTask, ReadSettings, SourceReader, Traits
+from streamload.sources.source import ReadSettings, SourceReader, Traits
 
 _REMEMBERED_ORDERS = 5
 _BLOCKS_NEAR_THE_END = 4

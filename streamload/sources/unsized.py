@@ -12,8 +12,9 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.block import Block, origins
 from streamload.errors import StreamloadError
+from streamload.sources.block_task import BlockTask, LoadedBlock
 from streamload.sources.cursor import WHOLE, Address, Cursor, Stripe, coordinate, lap_of, locate
-from streamload.sources.source import BlockTask, LoadedBlock, ReadSettings, SourceReader, Traits
+from streamload.sources.source import ReadSettings, SourceReader, Traits
 
 
 @dataclass(slots=True)

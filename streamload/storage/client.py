@@ -6,7 +6,6 @@ No error of aiohttp's leaves this file, not even as a cause, because their messa
 import asyncio
 import os
 import re
-import socket
 import ssl
 import time
 import urllib.request
@@ -14,7 +13,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from http import HTTPStatus
 from string import punctuation
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urljoin
@@ -22,9 +20,10 @@ from urllib.parse import quote, urljoin
 import aiohttp
 from yarl import URL
 
-from streamload.errors import DeniedError, NotFoundError, StorageError
+from streamload.errors import StorageError
+from streamload.storage.http_errors import classify, is_transient, refusal
 from streamload.storage.options import Options
-from streamload.storage.retry import Attempts, FaultLog, TransientError, asked_wait
+from streamload.storage.retry import Attempts, FaultLog, TransientError
 from streamload.storage.services.service import Reply, Service
 from streamload.storage.stragglers import StraggledError, Stragglers
 from streamload.storage.tasks import StorageTasks
@@ -146,7 +145,7 @@ class Client:
             except TransientError as error:
                 fault: Exception = error
             except _FAULTS as error:
-                fault = _classify(target.name, error, attempts.patience)
+                fault = classify(target.name, error, attempts.patience)
             if not isinstance(fault, TransientError):
                 raise fault
             recoveries, faults = 0, 0 if progress() > before else faults + 1
@@ -220,11 +219,11 @@ class Client:
                 raise _AskAgainError
             if response.status in _REDIRECTS and "Location" in response.headers:
                 url = _parse(target.name, response.headers["Location"], base=url)
-            elif shortcut and not _is_transient(response.status, code):
+            elif shortcut and not is_transient(response.status, code):
                 target.shortcut = None
                 raise _AskAgainError
             else:
-                raise _refusal(target, response, code)
+                raise refusal(target.name, service, response, code)
         raise StorageError(f"cannot read {target.name}: more than {_MOST_REDIRECTS} redirects")
 
     def _proxy(self, url: URL) -> str | None:
@@ -286,40 +285,3 @@ async def _error_code(response: aiohttp.ClientResponse) -> str:
     match = re.search(rb"<Code>([A-Za-z.]{1,60})</Code>", text)
     code = match[1].decode() if match else response.headers.get("X-Error-Code", "")
     return code if re.fullmatch(r"[A-Za-z.]{1,60}", code) else ""
-
-
-def _is_transient(status: int, code: str) -> bool:
-    return status in (408, 425, 429) or (status >= 500 and status not in (501, 505)) or code == "RequestTimeout"
-
-
-def _refusal(target: Target, response: aiohttp.ClientResponse, code: str) -> Exception:
-    """The error for a reply's status, which is a `TransientError` where another attempt may pass."""
-    status = response.status
-    reason = f"HTTP {status}"
-    with suppress(ValueError):
-        reason += f" {HTTPStatus(status).phrase}"
-    reason += f" ({code})" if code else ""
-    if _is_transient(status, code):
-        return TransientError(reason, wait=asked_wait(response.headers))
-    if status in (401, 403):
-        return DeniedError("; ".join(filter(None, [f"cannot read {target.name}: {reason}", target.service.advice()])))
-    return (NotFoundError if status in (404, 410) else StorageError)(f"cannot read {target.name}: {reason}")
-
-
-def _classify(name: str, error: Exception, patience: float) -> Exception:
-    """Turns an error of aiohttp or the socket into a transient or a final one, whose message holds no URL."""
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(error.certificate_error, "verify_message", "it cannot be verified")
-        return StorageError(f"cannot read {name}: the server's certificate is refused: {reason}; see ca_file")
-    if isinstance(error, aiohttp.InvalidURL):
-        return StorageError(f"cannot read {name}: its address, or the proxy's, is not valid")
-    if isinstance(error, TimeoutError):
-        return TransientError(f"timed out, as nothing came for {patience:g} s", stalled=True)
-    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-    if isinstance(cause, socket.gaierror):
-        return TransientError("the host's name is not known")
-    if isinstance(cause, ssl.SSLError):
-        return TransientError(f"TLS failed ({getattr(cause, 'reason', None) or type(cause).__name__})")
-    if isinstance(cause, OSError) and cause.errno:
-        return TransientError(os.strerror(cause.errno).lower())
-    return TransientError(f"the reply broke off ({type(error).__name__})")

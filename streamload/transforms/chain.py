@@ -18,8 +18,9 @@ from streamload.data.text_size import text_bytes
 from streamload.errors import ReplayError
 from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
+from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.cursor import Address, Cursor, rows_before
-from streamload.sources.source import BlockTask, Effort, Load, LoadedBlock, Source, SourceReader
+from streamload.sources.source import Effort, Source, SourceReader
 from streamload.transforms.decode import Decode, DecodeRunner
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, LateInline

@@ -29,11 +29,7 @@ class JsonArray(JsonLines):
         while True:
             more = content.fill(size + 1)
             commas, end = _separators(np.frombuffer(content.peek(size), np.uint8))
-            if (
-                end is not None
-                and not content.fill(end + _TAIL)
-                and bytes(content.peek(end + _TAIL)[end:]).strip() == b"]"
-            ):
+            if end is not None and _ends_at(content, end):
                 return _elements(content.take(len(content)), np.append(commas, end), line)
             # A byte stays behind, so that a file which is cut after a comma does not seem to have ended well.
             if len(commas := commas[commas + 1 < len(content)]):
