@@ -104,7 +104,10 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
         if codec == "zstd":
             yield from _zstd(stored, file.name, options)
         elif codec:
-            yield from _frames(stored, codec, step, file.name, options)
+            for number, burst in enumerate(_frames(stored, codec, step, file.name, options)):
+                if not number and codec == "gzip" and _MAGIC[codec].match(burst[0]):
+                    raise damaged(file.name, "it is gzipped twice, as an upload with Content-Encoding: gzip may do")
+                yield burst
         elif expected := named_codec(file.name):
             raise damaged(file.name, f"it does not start as {expected} does. If it is not compressed, rename it")
         else:

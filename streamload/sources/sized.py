@@ -10,6 +10,7 @@ from itertools import islice
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Array
+from streamload.errors import StateError
 from streamload.sources.block_task import BlockTask
 from streamload.sources.cursor import WHOLE, Address, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
 from streamload.sources.cut import REMOVED
@@ -73,7 +74,11 @@ class SizedReader(SourceReader):
 
     async def _orders_by_lap(self, context: PassContext, epoch: int, cursor: Cursor) -> dict[int, PartOrder]:
         laps = {lap_of(start) for start, _ in cursor.unread_spans()}
-        return {lap: await self._order(context, epoch, lap) for lap in laps}
+        orders = {lap: await self._order(context, epoch, lap) for lap in laps}
+        # A state cannot tell a file from a compressed copy whose size the store has not told.
+        if any(locate(stop - 1)[1] >= len(orders[lap_of(start)]) for start, stop in cursor.unread_spans()):
+            raise StateError("the shards have fewer parts than when the state was saved; are they compressed now?")
+        return orders
 
     async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
         if self.traits.sharded:

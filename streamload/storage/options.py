@@ -28,6 +28,12 @@ _ALIASES = {
     "skip_signature": "anonymous",
     "verify": "ca_file",
 }
+_INSTEAD = {
+    "addressing_style": "give virtual_hosted=True or False",
+    "client_kwargs": "give its members, such as endpoint_url, as options of their own",
+    "ca_file": "give the path of the certificates to trust",
+    "token": "give anonymous=True",
+}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -79,7 +85,12 @@ class Options:
             name = str(spelling).lower().removeprefix("aws_")
             name = _ALIASES.get(name, name)
             if name not in known:
-                raise ValueError(f"unknown storage option {spelling!r}; the options are {', '.join(known)}")
+                advice = _INSTEAD.get(name) or f"the options are {', '.join(known)}"
+                raise ValueError(f"unknown storage option {spelling!r}; {advice}")
+            if name in ("ca_file", "token") and isinstance(value, bool):  # As requests and huggingface_hub take them.
+                if not value:
+                    raise ValueError(f"storage[{spelling!r}] cannot be False; {_INSTEAD[name]}")
+                continue
             if name in values:
                 raise ValueError(f"the storage option {name!r} is given twice, once as {spelling!r}")
             if value is not None:

@@ -71,6 +71,8 @@ class Store:
             return found
         if path.startswith("file://"):
             path = unquote(path.removeprefix("file://").removeprefix("localhost"))
+        if path.startswith("pipe:") or ("::" in path and path.count("://") > 1):
+            raise ValueError("WebDataset's pipe: and :: are not read; give the URLs themselves, in a list")
         if is_url(path):
             return [*self._list_remote([Url.parse(url) for url in _expand(path, escape=False)])]
         path = os.path.expanduser(path)

@@ -115,3 +115,22 @@ def test_certificates_are_trusted_from_a_file_or_a_folder(serve, certificate, aw
     aws_config.write_text(f"[default]\nca_bundle = {trusted}\n" * (way == "profile"))
     options = {way: trusted} if way == "ca_file" else {}
     assert contents("s3://box/a.bin", endpoint=server.url, **KEYS, **options) == [b"data"]
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "remedy"),
+    [
+        ("az://box/a.bin?se=2030&sig=hush", {}, "sas_token"),
+        ("s3://box/a.bin?X-Amz-Signature=hush", {}, "https://"),
+        ("pipe:curl http://127.0.0.1/a.tar?hush", {}, "URLs themselves"),
+        ("http://127.0.0.1/a.tar::http://127.0.0.1/b.tar", {}, "in a list"),
+        ("gs://box/a.bin", {"token": "anon"}, "anonymous=True"),
+        ("gs://box/a.bin", {"token": "/keys/hush.json"}, "service_account="),
+        ("s3://box/a.bin", {"addressing_style": "path"}, "virtual_hosted"),
+        ("hf://datasets/a/b/a.bin", {"token": False}, "anonymous=True"),
+    ],
+)
+def test_another_tools_habit_gets_the_remedy_and_shows_no_secret(metadata, url, options, remedy):
+    with pytest.raises(ValueError, match=remedy) as caught:
+        contents(url, endpoint=metadata.url, verify=True, **options)
+    assert "hush" not in str(caught.value)

@@ -77,3 +77,20 @@ def test_a_filesystem_that_tells_the_encoding_is_heeded(tmp_path, monkeypatch):
     monkeypatch.setattr(filesystem, "info", lambda path, **_: {**info(path), "contentEncoding": "gzip"})
     with pytest.raises(sl.StorageError, match="Content-Encoding: gzip"):
         list(sl.Loader(sl.read(str(tmp_path / "a.bin"), format="uint16", filesystem=filesystem)))
+
+
+def test_a_file_that_the_upload_has_gzipped_again_is_refused_as_such(server):
+    write(server.root / "box", samples(100), "jsonl.gz")
+    with pytest.raises(sl.ShardError, match=r"gzipped twice.*Content-Encoding"):
+        list(sl.Loader(sl.read("gs://box/", storage=store_as(server, "gzip")), batch_size=7))
+
+
+def test_a_state_of_the_plain_file_is_refused(server):
+    [path] = write(server.root / "box", samples(3000), "jsonl", shards=1).iterdir()
+    with sl.Loader(sl.read(path), batch_size=7, shuffle=True, pool=20_000) as loader:
+        ids(loader, 2)
+        state = loader.state_dict()
+    data = sl.read(f"gs://box/{path.name}", storage=store_as(server, "gzip"))
+    (loader := sl.Loader(data, batch_size=7, shuffle=True, pool=20_000)).load_state_dict(state)
+    with pytest.raises(sl.StateError, match="compressed now"):
+        list(loader)

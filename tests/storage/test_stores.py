@@ -291,6 +291,15 @@ def test_faults_of_the_hubs_content_host_cost_no_further_redirect(serve):
     assert [request.headers["Range"] for request in hub.requests] == [None]
 
 
+def test_the_hubs_download_url_is_resolved_once_too(serve, monkeypatch):
+    hub = serve()
+    hub.rule = mocks.hub(hub, serve())
+    (hub.root / "a.bin").write_bytes(DATA)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    assert contents(f"{hub.url}/datasets/me/set.v1/resolve/main/a.bin") == [DATA]
+    assert len(hub.requests) == 1
+
+
 def test_a_file_that_the_hub_serves_itself_is_read_by_ranges(serve):
     hub = serve()
     hub.rule = mocks.hub(hub, serve())

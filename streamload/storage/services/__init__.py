@@ -47,6 +47,11 @@ class Services:
         # A password with a slash in it passes for a port and a path, so these messages leave the URL out.
         if not url.is_web and ":" in url.authority:
             raise ValueError(f"give credentials and an endpoint in storage=, not in the {url.scheme}:// URL")
+        if not url.is_web and re.search(r"[?&](sig|[\w-]*signature)=", url.path, re.IGNORECASE):
+            raise ValueError(
+                f"a signature does not belong in a {url.scheme}:// URL. Give the https:// URL with it, or for Azure "
+                "storage={'sas_token': ...}"
+            )
         if not re.fullmatch(r"(.*@)?([^:@]+|\[.+\])(:\d*)?", url.authority):
             raise ValueError("a URL has no valid host and port; in a password, write / ? # as %2F %3F %23")
         root = kind.root_of(url)

@@ -15,6 +15,7 @@ from streamload.storage.urls import Url
 if TYPE_CHECKING:
     from yarl import URL
 
+_GCSFS_WORDS = "anon", "browser", "cache", "cloud", "google_default"
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 
 
@@ -25,6 +26,11 @@ class Gcs(Service):
         emulator = None if options.endpoint else os.environ.get("STORAGE_EMULATOR_HOST")
         endpoint = options.endpoint or emulator or "https://storage.googleapis.com"
         self._address = f"{'' if '://' in endpoint else 'http://'}{endpoint.rstrip('/')}/{root.authority}"
+        if isinstance(options.token, str) and (options.token in _GCSFS_WORDS or options.token.endswith(".json")):
+            raise ValueError(
+                "token is a bearer token here, unlike in gcsfs. Give anonymous=True, service_account= with the path of "
+                "a key file, or nothing for the default credentials"
+            )
         if options.anonymous:
             self.credentials = Credentials()
         elif options.token or (emulator and not options.service_account):

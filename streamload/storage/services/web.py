@@ -2,11 +2,12 @@
 
 import base64
 import html
+import os
 import re
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urljoin
+from urllib.parse import unquote, urljoin, urlsplit
 
 from streamload.errors import StorageError
 from streamload.storage.options import Options
@@ -26,6 +27,8 @@ class Web(Service):
 
     def __init__(self, root: Url, options: Options) -> None:
         self.credentials = Credentials.of_token(options.token)
+        hubs = "huggingface.co", "hf.co", urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc
+        self.signs_for_range = root.authority.rpartition("@")[2] in hubs
         user, _, password = root.authority.rpartition("@")[0].partition(":")
         self._login = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode() if user else None
 
