@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +38,7 @@ class Stats:
         filtered: Samples that a filter left out.
         dropped: Samples that `"drop"` or a sampler left out.
         repeated: Samples given again by `"fill"`, a mix or a balanced draw.
-        sources: For each source of a mix, by its name or else its index, what the caller received of it: `samples`,
-            how many of those were `repeated`, and `tokens`, which is None unless the mix has `by`.
+        by_source: The same as `sources`, as plain dicts that JSON and a checkpoint can hold.
     """
 
     batches: int
@@ -52,7 +52,15 @@ class Stats:
     filtered: int
     dropped: int
     repeated: int
-    sources: dict[str | int, SourceStats] = field(default_factory=dict)
+    by_source: dict[str | int, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> dict[str | int, SourceStats]:
+        """What the caller has received of each source of a mix, by its name or else its index.
+
+        Each has `samples`, how many of those were `repeated`, and `tokens`, which is None unless the mix has `by`.
+        """
+        return {name: SourceStats(**counts) for name, counts in self.by_source.items()}
 
     @property
     def waiting(self) -> float:
@@ -177,16 +185,18 @@ class Counters:
             filtered=counts["filtered"],
             dropped=counts["dropped"],
             repeated=self.repeated + counts["repeated"],
-            sources=self._source_stats(),
+            by_source=self._source_stats(),
         )
 
-    def _source_stats(self) -> dict[str | int, SourceStats]:
+    def _source_stats(self) -> dict[str | int, dict[str, Any]]:
         totals = dict.fromkeys(self._sources, np.zeros(3))
         for name, counts in zip(self._sources, self.by_source, strict=True):
             totals[name] = totals[name] + counts
         return {
-            name: SourceStats(
-                samples=int(samples), repeated=int(repeated), tokens=round(tokens) if self._has_tokens else None
-            )
+            name: {
+                "samples": int(samples),
+                "repeated": int(repeated),
+                "tokens": round(tokens) if self._has_tokens else None,
+            }
             for name, (samples, repeated, tokens) in totals.items()
         }
