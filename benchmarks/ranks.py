@@ -66,6 +66,15 @@ def resume_ratio(data, field):
     return f"{late / early:.2f} ({late:.2f} s over {early:.2f} s)"
 
 
+def state_cost(paths):
+    with bucketed(sl.read(paths)) as loader:
+        times = []
+        for _ in islice(loader, 5):
+            start, state = time.perf_counter(), loader.state_dict()
+            times.append(time.perf_counter() - start)
+    return f"{len(json.dumps(state)) / 1e3:.0f} kB; {times[0] * 1e3:.0f} ms at first, then {times[-1] * 1e3:.0f} ms"
+
+
 def slowest_rank(paths):
     loaders = (bucketed(sl.read(paths), ranks=sl.Ranks(rank, 8)) for rank in range(8))
     padded = np.array([[batch["tokens"].numel() for batch in loader] for loader in loaders])
@@ -122,6 +131,7 @@ if __name__ == "__main__":
         ("tokens in .jsonl.zst, four times over", sl.read(text.files("jsonl.zst") * 4), "tokens"),
     ]:
         print(f"first batch on resuming at 90% over 10%, {name}: {resume_ratio(data, field)}", flush=True)
+    print(f"the state of one rank with a full pool of tokens: {state_cost(text.files('parquet') * 10)}")
     print(f"padded tokens of the slowest of 8 ranks over the mean: {slowest_rank(text.files('parquet')):.3f}")
     with tempfile.TemporaryDirectory() as scratch:
         print("1,024 ranks and 100,000 shards:", flush=True)
