@@ -1,13 +1,28 @@
 import gc
 import time
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import loader_threads
+from tests.support import THOROUGH, loader_threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps a usual run short. With STREAMLOAD_THOROUGH=1, nothing is left out."""
+
+    def is_kept(item):
+        sampled = item.get_closest_marker("sampled")
+        is_drawn = not sampled or not zlib.crc32(item.name.encode()) // 7 % sampled.args[0]
+        return THOROUGH or (is_drawn and not item.get_closest_marker("thorough"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
+    # Collecting has imported torch and the trainers, whose millions of objects would slow each garbage collection.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

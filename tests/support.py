@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import tarfile
 import threading
 import time
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 import torch
 import zstandard
 
+THOROUGH = bool(os.environ.get("STREAMLOAD_THOROUGH"))
 FORMATS = ["parquet", "arrow", "arrows", "jsonl", "jsonl.zst", "jsonl.gz", "tar", "tar.zst"]
 
 

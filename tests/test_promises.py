@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import streamload as sl
 from tests import cases
-from tests.support import batches, contents, plain, through_json, write
+from tests.support import THOROUGH, batches, contents, plain, through_json, write
 
 FOLDER = tempfile.TemporaryDirectory()
 CASES = cases.build(Path(FOLDER.name))
@@ -64,6 +64,7 @@ def test_batches_do_not_depend_on_workers_prefetch_or_the_kind_of_loop(name):
 
 
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.sampled(2)
 def test_an_epoch_holds_the_same_samples_in_any_order_and_with_any_pool(name):
     unshuffled = contents(batches(make(name, shuffle=False, pool="64MB")))
     assert whole(name, POOL) == whole(name, SMALL_POOL) == unshuffled
@@ -73,6 +74,7 @@ def test_an_epoch_holds_the_same_samples_in_any_order_and_with_any_pool(name):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_a_chain_of_restores_gives_the_batches_that_would_have_come(name, shuffle):
     unbroken = make(name, shuffle)
     first, second = batches(unbroken), batches(unbroken)
@@ -92,6 +94,7 @@ def test_a_chain_of_restores_gives_the_batches_that_would_have_come(name, shuffl
 
 
 @pytest.mark.parametrize("name", ["parquet", "jsonl.zst", "group", "pack split", "episode windows", "mix"])
+@pytest.mark.sampled(2)
 def test_a_restore_is_exact_at_every_batch(name):
     loader, states, expected = make(name), [], []
     for batch in loader:
@@ -114,7 +117,8 @@ def run_ranks(name, pool, world, states, counts, uneven="exact"):
 
 
 @pytest.mark.parametrize("name", [name for name in EXACT if f"light {name}" not in LIGHT] + list(LIGHT))
-@settings(max_examples=10)
+@pytest.mark.sampled(2)
+@settings(max_examples=10 if THOROUGH else 4)
 @given(
     pool=st.sampled_from([POOL, SMALL_POOL]),
     stages=st.lists(st.tuples(st.integers(2, 5), st.lists(st.integers(1, 4), min_size=1)), min_size=1, max_size=3),
@@ -133,6 +137,7 @@ def test_any_chain_of_resizes_gives_each_sample_once(name, pool, stages, last):
 
 
 @pytest.mark.parametrize("name", [name for name in EXACT if f"light {name}" not in LIGHT] + list(LIGHT))
+@pytest.mark.sampled(2)
 def test_another_batch_size_pool_and_world_size_give_each_sample_once(name):
     before, states = run_ranks(name, POOL, 2, None, [2, 3])
     data, options = (LIGHT.get(name) or CASES[name])()
@@ -148,6 +153,7 @@ def test_another_batch_size_pool_and_world_size_give_each_sample_once(name):
 
 @pytest.mark.parametrize("name", COUNTED)
 @pytest.mark.parametrize("uneven", ["fill", "drop"])
+@pytest.mark.sampled(3)
 def test_ranks_with_known_counts_stay_in_step_without_a_process_group(name, uneven):
     before, states = run_ranks(name, POOL, 3, None, [4], uneven)
     after, _ = run_ranks(name, POOL, 7, states, [None], uneven)
@@ -193,6 +199,7 @@ def test_a_resized_mix_repeats_and_skips_nothing(name, worlds):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_after_a_skip_come_the_batches_and_origins_that_would_have_come(name):
     def rest(loader, iterator):
         return [(plain(batch), loader.origins()) for batch in iterator]

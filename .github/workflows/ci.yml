@@ -18,12 +18,13 @@ jobs:
   tox:
     name: ${{ matrix.env }} on Python ${{ matrix.python }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         include:
           - { env: check, python: "3.11" }
+          - { env: thorough, python: "3.12" }
           - { env: lowest, python: "3.11" }
           - { env: newest, python: "3.14" }
     env:

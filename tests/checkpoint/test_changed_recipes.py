@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamload as sl
-from tests.support import through_json, write
+from tests.support import THOROUGH, through_json, write
 
 FOLDER = tempfile.TemporaryDirectory()
 EXACT = "The place in this epoch is kept exactly."
@@ -122,7 +122,7 @@ def run(recipe, world, states, counts):
 
 
 @pytest.mark.parametrize("stop", [None, "first", "all"])
-@settings(max_examples=25)
+@settings(max_examples=100 if THOROUGH else 15)
 @given(st.data())
 def test_any_chain_of_changes_gives_each_token_once(stop, data):
     draw, unused = data.draw, {name: list(range(SHARDS)) for name in FORMATS}

@@ -97,7 +97,9 @@ def test_drop_does_not_map_the_rest_of_a_share(two):
     assert two[1]["drop"][1] < 2000
 
 
-@pytest.mark.parametrize("fails_at", [3, -1], ids=["in a pass", "before its first pass"])
+@pytest.mark.parametrize(
+    "fails_at", [3, pytest.param(-1, marks=pytest.mark.thorough)], ids=["in a pass", "before its first pass"]
+)
 def test_two_torchrun_agents_go_on_after_one_has_restarted(tmp_path, fails_at):
     options = [
         "--nnodes=2",

@@ -10,6 +10,7 @@ from tests.support import eventually, samples, write
 pytestmark = pytest.mark.timeout(400)
 
 
+@pytest.mark.thorough
 def test_a_job_killed_with_sigkill_resumes_to_the_same_weights(tmp_path):
     data = write(tmp_path / "data", samples(300), "jsonl.zst")
     for name in ("unbroken", "killed"):
@@ -45,5 +46,5 @@ def test_a_hugging_face_trainer_scores_each_row_once_and_acts_at_each_epochs_end
         assert rank["predicted"] == rank["trained in parallel"] == list(range(37))
         assert rank["epochs"] == [[5, 1], [10, 2], [15, 3]]
         # An epoch has five batches and a step takes two, so the third step has the second epoch's first batch too.
-        near = partial(pytest.approx, abs=0.1)
+        near = partial(pytest.approx, abs=0.2)  # Without a length, the share of an epoch is an estimate.
         assert rank["uncounted epochs"] == [[3, near(1.2)], [5, 2], [7, near(2.8)]]

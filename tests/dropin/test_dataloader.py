@@ -118,6 +118,7 @@ def test_batches_and_random_states_are_torchs(name, workers):
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_a_state_gives_the_batches_that_would_have_come_with_their_augmentation(name, workers):
     loader, expected, states = make(name, workers), [], []
     for epoch in range(3):

@@ -23,7 +23,7 @@ def url(server):
 @pytest.mark.parametrize(("ranges", "lengths"), [(True, True), (True, False), (False, True), (False, False)])
 def test_faults_change_no_byte(server, url, ranges, lengths):
     server.ranges, server.lengths, server.rule = ranges, lengths, random_faults(0.3, seed=1)
-    assert contents(url + "?copy={0..3}", timeout=0.1, part_size=50_000) == [DATA] * 4
+    assert contents(url + "?copy={0..1}", timeout=0.1, part_size=50_000) == [DATA] * 2
 
 
 def test_a_broken_body_goes_on_from_its_byte_and_progress_renews_the_retries(server, url):

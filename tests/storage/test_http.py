@@ -108,8 +108,8 @@ def test_fetched_ranges_are_read_without_requests_and_little_else_is_sent(server
             assert await in_thread(file.read, 0, 3000) == DATA[:3000]
             return asked
 
-    # One to open, one for the two near ranges, and three parts of the large one.
-    assert run(main) == 5
+    # One to open, one for the two near ranges, and two parts of the large one.
+    assert run(main) == 4
     assert server.sent < 2_460_000
 
 

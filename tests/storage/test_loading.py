@@ -76,6 +76,7 @@ def test_every_store_gives_the_local_batches(publish, request, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.sampled(2)
 def test_faults_and_the_cache_change_no_batch(server, tmp_path, suffix):
     pattern = write_shards(server.root, suffix)
     expected = epochs(f"{server.root}/{pattern}", 2)

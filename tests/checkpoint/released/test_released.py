@@ -74,6 +74,7 @@ def test_a_released_state_gives_the_same_batches_in_the_same_order(unpacked, rel
 
 
 @pytest.mark.parametrize(("release", "name"), [each for each in SAVED if CASES[each[1]].once])
+@pytest.mark.sampled(4)
 def test_a_released_state_gives_the_samples_that_were_left_under_other_sizes_too(unpacked, release, name):
     case, reference = CASES[name], RELEASES[release][name]
     sampler = copy.copy(case.options["sampler"])
