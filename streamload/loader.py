@@ -30,7 +30,7 @@ from streamload.samplers.group import GroupSampler
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
 from streamload.transfer.routes import check_device
-from streamload.transforms.chain import is_random
+from streamload.transforms.kinds import is_random
 
 
 def _release(method: "weakref.WeakMethod[Callable[[], None]]") -> None:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from streamload.sources.source import Source
-from streamload.transforms.chain import Transform
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline
+from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows

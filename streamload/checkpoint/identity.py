@@ -12,7 +12,7 @@ from streamload.samplers.bucket import BucketSampler
 from streamload.samplers.group import GroupSampler
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sequence import SequenceSampler
-from streamload.transforms.chain import is_early_map
+from streamload.transforms.kinds import is_early_map
 
 Identity: TypeAlias = dict[str, Any]
 """JSON whose keys and tags are part of the state's format."""

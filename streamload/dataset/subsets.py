@@ -21,8 +21,8 @@ from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
-from streamload.transforms.chain import is_random
 from streamload.transforms.decode import Decode
+from streamload.transforms.kinds import is_random
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh

@@ -13,9 +13,9 @@ from streamload.samplers.balanced import BalancedSampler
 from streamload.sources.block_task import LoadedBlock
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import ReadSettings
-from streamload.transforms.chain import Transform, is_early_map, is_random
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, Rename, Select
+from streamload.transforms.kinds import Transform, is_early_map, is_random
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh

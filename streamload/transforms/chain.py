@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from functools import cached_property, partial
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.context import PassContext
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import PARTS, ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Array, Indices, counting
@@ -21,30 +21,19 @@ from streamload.media.decoder import Decoder
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.cursor import Address, Cursor, rows_before
 from streamload.sources.source import Effort, Source, SourceReader
+from streamload.transforms.carries import Carries, CarryTracker
 from streamload.transforms.decode import Decode, DecodeRunner
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, LateInline
+from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.source_rows import SourceRows, hash_of_origins, stored_places
 from streamload.transforms.weigh import Weigh, tokens_of
 from streamload.transforms.windows import WindowCarry, Windows
 
-Transform: TypeAlias = Map | Windows | Weigh | Inline | Decode
-_Carries: TypeAlias = dict[int, asyncio.Future[WindowCarry]]
-"""What windows over rows carry from one block into the next, by the transform's number."""
 _Found: TypeAlias = tuple[BlockTask, Cursor | None]
 
 _MOST_BLOCKS_IN_A_JOB = 64
-_MOST_OPEN_SEQUENCES = 64
-
-
-def is_random(transform: Transform) -> bool:
-    return isinstance(transform, Map | Decode) and transform.random
-
-
-def is_early_map(transform: Transform) -> TypeGuard[Map]:
-    """Whether it is a map, and no filter, that runs before the sampler."""
-    return isinstance(transform, Map) and not transform.filters and not transform.late
 
 
 class TransformChain:
@@ -81,11 +70,7 @@ class TransformChain:
             elif isinstance(each, Inline) and each.late:
                 self.late_mappers.append(LateInline(each, describe))
         self._is_one_job = all(isinstance(each, Inline) for each in self.transforms)
-        self._row_windows = [
-            number for number, each in enumerate(self.transforms) if isinstance(each, Windows) and not each.along
-        ]
-        self._latest_carries: PerPass[dict[Hashable, tuple[int, _Carries]]] = PerPass()
-        """For each sequence of blocks: where its latest block stops, and what that will carry on."""
+        self._carries = CarryTracker(self.transforms)
 
     async def blocks(
         self, context: PassContext, epoch: int, cursor: Cursor, *, counted: bool
@@ -161,7 +146,7 @@ class TransformChain:
         self, context: PassContext, epoch: int, found: list[_Found], size: JobSize, counted: bool
     ) -> asyncio.Task[list[SourceRows]]:
         """The one way in which blocks are run. Those without a cursor are not counted in the stats."""
-        carries = [self._link(context, task) for task, _ in found]
+        carries = [self._carries.link(context, task) for task, _ in found]
 
         def finish(loads: list[Load]) -> list[SourceRows]:
             start = time.perf_counter()
@@ -175,7 +160,8 @@ class TransformChain:
         async def job() -> list[SourceRows]:
             loads = []
             for (task, _), (before, after) in zip(found, carries, strict=True):
-                before = await self._look_back(context, epoch, task) if before is None else before
+                if before is None:
+                    before = await self._carries.look_back(task, partial(self._transform, context, epoch))
                 loads.append(await self._transform(context, epoch, task, before, after, self.transforms))
             needs_no_thread = all(isinstance(task.load, LoadedBlock) for task, _ in found)
             if needs_no_thread:
@@ -190,8 +176,8 @@ class TransformChain:
         context: PassContext,
         epoch: int,
         task: BlockTask,
-        before: _Carries,
-        after: _Carries,
+        before: Carries,
+        after: Carries,
         transforms: Sequence[Transform],
     ) -> Load:
         """Runs the transforms. Loading and inline ones are put off, so that one job does those and what follows."""
@@ -287,41 +273,6 @@ class TransformChain:
             return rows_before(at, task.start, task.stop, count)
         later = stored - rows_before(at, task.start, task.stop, stored) + (lag if task.ends_shard else 0)
         return max(0, count - later)
-
-    def _link(self, context: PassContext, task: BlockTask) -> tuple[_Carries | None, _Carries]:
-        """What windows carry into a block, or None if the one before it was not just read, and what they carry out."""
-        if not self._row_windows:
-            return {}, {}
-        latest, after = self._latest_carries.get(context, dict), self._carries({})
-        stop, before = latest.pop(task.run, (None, None))
-        if not task.ends_shard:
-            latest[task.run] = task.stop, after
-            if len(latest) > _MOST_OPEN_SEQUENCES:
-                del latest[next(iter(latest))]
-        return before if stop == task.start else None, after
-
-    def _carries(self, known: dict[int, WindowCarry]) -> _Carries:
-        carries: _Carries = {number: asyncio.Future() for number in self._row_windows}
-        for number, carry in known.items():
-            carries[number].set_result(carry)
-        return carries
-
-    async def _look_back(self, context: PassContext, epoch: int, task: BlockTask) -> _Carries:
-        """Finds what windows carry into a block by transforming as many of the blocks before it as that takes."""
-        carries = self._carries(dict.fromkeys(self._row_windows, WindowCarry()) | (task.window_carries or {}))
-        if task.begins_shard or task.window_carries:
-            return carries
-        runs, transforms = task.blocks_before(), self.transforms[: self._row_windows[-1] + 1]
-        # Windows of windows cannot tell when they have seen enough, so they always begin with the shard.
-        for earlier_tasks in runs if len(self._row_windows) == 1 else runs[-1:]:
-            carries = self._carries(dict.fromkeys(self._row_windows, WindowCarry(sure=False)))
-            async with aclosing(earlier_tasks):
-                async for earlier in earlier_tasks:
-                    before, carries = carries, self._carries({})
-                    await self._transform(context, epoch, earlier, before, carries, transforms)
-            if all(carry.result().sure for carry in carries.values()):
-                break
-        return carries
 
     def decoder_of(self, field: Key) -> tuple[DecodeRunner, Decoder]:
         """What decodes a field. Where the data set does not, it is taken for audio."""
