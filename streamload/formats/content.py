@@ -7,6 +7,7 @@ from typing import Self
 
 from streamload.formats.compression import bursts, plain_bursts
 from streamload.formats.reader import ReadOptions, Unit
+from streamload.kernels.spans import joined_bytes
 from streamload.storage.file import Bytes, File
 
 _BEFORE_THE_END = math.nextafter(1.0, 0.0)
@@ -97,4 +98,4 @@ class Content:
 
     def _append(self, parts: Sequence[Bytes]) -> None:
         if parts:
-            self.buffer, self.start = b"".join([self.peek(len(self)), *parts]), 0
+            self.buffer, self.start = joined_bytes([self.peek(len(self)), *parts]), 0

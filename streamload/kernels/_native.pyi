@@ -29,6 +29,9 @@ def copy_spans(
 ) -> int:
     """Does the work of `spans.copy_spans`. It returns the number of the first span that overflows, or -1."""
 
+def join(parts: list[Any], /) -> bytes:
+    """Does the work of `spans.joined_bytes`."""
+
 def find_levels(data: Any, bits: int, count: int, below: int, places: Any, levels: Any, /) -> int:
     """Counts those of a Parquet page's levels that are less than `below`, and notes as many as the two arrays hold."""
 

@@ -10,7 +10,7 @@ from streamload.data.columns import Array, Indices, Ragged, is_floating
 from streamload.kernels import extension, recycler, reference
 from streamload.kernels.reference import CastError
 
-__all__ = ["CastError", "cast", "cast_into", "concatenated", "copy_spans", "holds"]
+__all__ = ["CastError", "cast", "cast_into", "concatenated", "copy_spans", "holds", "joined_bytes"]
 
 
 def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = None, mask: Array | None = None) -> None:
@@ -48,6 +48,11 @@ def concatenated(spans: Ragged, dtype: np.dtype[Any]) -> Array:
     out = recycler.empty((int(spans.lengths.sum()), *spans.element_shape), dtype)
     copy_spans(spans, np.cumsum(spans.lengths) - spans.lengths, out)
     return out
+
+
+def joined_bytes(parts: list[bytes | memoryview]) -> bytes:
+    """Like `b"".join`, which keeps the GIL while it copies if any part is a view."""
+    return extension.native.join(parts) if extension.available() else b"".join(parts)
 
 
 def cast(values: Array, dtype: np.dtype[Any]) -> Array:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from streamload.data.columns import BFLOAT16, Ragged
 from streamload.kernels import extension, reference
-from streamload.kernels.spans import CastError, copy_spans
+from streamload.kernels.spans import CastError, copy_spans, joined_bytes
 
 CASTS = [("int32", "int64"), ("uint16", "int32"), ("float32", "float16"), ("float64", BFLOAT16), ("bool", "bool")]
 CASTS += [("uint8", "uint8"), ("int64", "float32"), (BFLOAT16, BFLOAT16)]
@@ -116,3 +116,17 @@ def test_python_runs_while_the_extension_copies():
         if seen_halfway:
             break
     assert seen_halfway
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [0, 3, 0], [5, 1 << 17, 1]])
+def test_joined_bytes_are_the_parts_end_to_end(kernel, sizes):
+    parts = [np.random.default_rng(size).bytes(size) for size in sizes]
+    joined = joined_bytes([memoryview(part) if place % 2 else part for place, part in enumerate(parts)])
+    assert type(joined) is bytes
+    assert joined == b"".join(parts)
+
+
+@pytest.mark.parametrize("part", ["text", memoryview(b"strided")[::2]])
+def test_only_contiguous_bytes_are_joined(kernel, part):
+    with pytest.raises((TypeError, BufferError)):
+        joined_bytes([b"first", part])

@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <errno.h>
+#include <string.h>
 
 #include "kernels.h"
 
@@ -132,6 +133,27 @@ static PyObject *py_copy_spans(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyLong_FromLongLong(outcome) : NULL;
 }
 
+static void copy_end_to_end(const Py_buffer *parts, size_t count, char *out) {
+    for (size_t i = 0; i < count; out += parts[i++].len)
+        if (parts[i].len) memcpy(out, parts[i].buf, (size_t)parts[i].len);
+}
+
+static PyObject *py_join(PyObject *module, PyObject *args) {
+    PyObject *parts;
+    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &parts)) return NULL;
+    size_t count = (size_t)PyList_Size(parts), total = 0;
+    Borrowed borrowed = room_for(1 + count);
+    for (size_t i = 0; i < count && !borrowed.failed; i++) {
+        total += borrow(&borrowed, PyList_GetItem(parts, (Py_ssize_t)i), PyBUF_SIMPLE).size;
+        require(&borrowed, total <= PY_SSIZE_T_MAX, "the parts are too large to join");
+    }
+    PyObject *joined = borrowed.failed ? NULL : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)total);
+    char *out = joined ? PyBytes_AsString(joined) : NULL;
+    if (out) WITHOUT_THE_GIL(total, copy_end_to_end(borrowed.views, borrowed.count, out));
+    give_back(&borrowed);
+    return joined;
+}
+
 static PyObject *py_find_levels(PyObject *module, PyObject *args) {
     PyObject *encoded, *places_out, *levels_out;
     unsigned char bits, below;
@@ -245,6 +267,7 @@ static PyMethodDef functions[] = {
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
     {"cast", py_cast, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
+    {"join", py_join, METH_VARARGS, NULL},
     {"find_levels", py_find_levels, METH_VARARGS, NULL},
     {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
