@@ -32,7 +32,9 @@ T = TypeVar("T")
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
-_MOST_RECOVERIES = _MOST_STRAGGLES = 2
+_MOST_RECOVERIES = 2
+_MOST_STRAGGLES = 3
+"""After so many, the store is taken to be slow for this range, and only the timeout of seconds is left."""
 _MOST_SHORTCUT_FAULTS = 3
 """After so many failures in a row, the store is asked for another redirect. The Hub limits those."""
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)

@@ -132,21 +132,29 @@ class RemoteFile(File):
         ahead: deque[Request[Pieces]] = deque()
         position = asked = start
         stream = object()
+
+        def ask_ahead() -> None:
+            nonlocal asked
+            allowed = self._read_ahead.allowance(stream)
+            step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
+            while asked < stop and (not ahead or asked + step - position <= allowed):
+                ahead.append(self._request([(asked, min(asked + step, stop))]))
+                asked = min(asked + step, stop)
+            self._read_ahead.hold(stream, asked - position)
+
         try:
             while position < stop:
-                allowed = self._read_ahead.allowance(stream)
-                step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
-                while asked < stop and (not ahead or asked + step - position <= allowed):
-                    ahead.append(self._request([(asked, min(asked + step, stop))]))
-                    asked = min(asked + step, stop)
-                self._read_ahead.hold(stream, asked - position)
-                waited = position > start and not ahead[0].done()
+                ask_ahead()
+                is_first = position == start
+                waited = not is_first and not ahead[0].done()
                 [(_, data)] = ahead[0].result().pieces
                 ahead.popleft()
                 position += len(data)
                 self._read_ahead.note_taken(len(data), waited=waited)
                 if position == stop:  # Its reader may never ask again.
                     self._read_ahead.release(stream)
+                elif not is_first:  # Other lanes have their turns now. Some readers want the first piece alone.
+                    ask_ahead()
                 yield data
         finally:
             self._read_ahead.release(stream)

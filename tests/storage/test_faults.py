@@ -141,8 +141,14 @@ def test_a_request_that_stalls_among_quick_ones_is_sent_again_and_is_no_failure(
     assert contents(f"{server.url}/a.bin", retries=0, timeout=3600, part_size=100_000) == [data]
 
 
+def test_a_range_that_stalls_three_times_in_a_row_is_no_failure(server):
+    (server.root / "a.bin").write_bytes(data := noise(1000))
+    server.rule = lambda request: Send(fault="stall") if 1 < len(server.requests) < 5 else None
+    assert contents(f"{server.url}/a.bin", retries=0, timeout=5) == [data]
+
+
 def test_a_server_that_is_slow_to_give_ranges_is_waited_for(server):
     (server.root / "a.bin").write_bytes(data := noise(1000))
     server.rule = lambda request: time.sleep(0.8) if len(server.requests) > 1 else None
     assert contents(f"{server.url}/a.bin", retries=0) == [data]
-    assert len(server.requests) <= 4
+    assert len(server.requests) <= 5

@@ -131,6 +131,15 @@ def test_a_stream_that_stops_early_wastes_little(server, url):
     assert server.sent < 600_000
 
 
+def test_a_stream_asks_for_more_before_it_hands_over_a_piece(server, url):
+    def take_two(file):
+        stream = file.stream()
+        taken = len(next(stream)) + len(next(stream))
+        assert eventually(lambda: server.sent >= taken + 200_000)
+
+    with_files(Store({"read_ahead": "600kB"}), url, take_two)
+
+
 def test_paused_streams_stay_within_the_read_ahead(server):
     (server.root / "a.bin").write_bytes(DATA * 4)
     server.delay = 0.005
