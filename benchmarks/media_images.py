@@ -1,6 +1,6 @@
 """JPEG photos to shuffled batches of random 224 crops, flipped at random, against DataLoader with Pillow and SPDL.
 
-    apt-get install mate-backgrounds
+    apt-get install mate-backgrounds ffmpeg
 
 The photos are 500 by 375 views of the MATE desktop's nature pictures, by Charles Barbin, Lennart Poettering, Marco
 Cogoni and others; the package's copyright file names them all. Every contender gives uint8 tensors and labels, with
@@ -8,6 +8,7 @@ boxes drawn alike and a bilinear filter that antialiases. They take turns, each 
 """
 
 import argparse
+import ctypes.util
 import json
 import os
 import random
@@ -187,6 +188,8 @@ if __name__ == "__main__":
         folder, name, workers, repeats = given.serve
         serve(globals()[name](Path(folder), int(workers), *[int(repeats)] * (name == "streamload")))
         sys.exit()
+    if not ctypes.util.find_library("avcodec"):
+        sys.exit("SPDL needs FFmpeg's shared libraries: apt-get install ffmpeg")
     folder = given.data / f"photos-{given.images}"
     build(folder, given.pictures, given.images)
     compare(folder, given.images, given.rounds)
