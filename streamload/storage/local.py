@@ -2,6 +2,7 @@
 
 import glob
 import os
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -38,26 +39,32 @@ def walk(folder: str) -> list[Entry]:
         if error.filename == folder or not (name.startswith((".", "_")) or name == "lost+found"):
             raise _failure(error.filename, error)
 
-    paths = []
+    entries = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(root).resolve()
         # A link to a folder above would be followed without end.
         folders[:] = [name for name in folders if not here.is_relative_to(Path(root, name).resolve())]
-        paths += [os.path.join(root, name) for name in names]
-    return [_found(path) for path in sorted(paths)]
+        # Once for a folder, because working on each file's path would take longer than the system calls.
+        given, absolute = os.path.join(root, ""), os.path.join(os.path.abspath(root), "")
+        entries += [_found(absolute + name, given + name) for name in names]
+    return sorted(entries, key=attrgetter("name"))
 
 
-def _found(path: str) -> Entry:
+def _found(absolute: str, path: str) -> Entry:
     """The entry for a listed path. A broken link has no size, and is an error only if it is chosen as a shard."""
     try:
-        return entry(path)
-    except NotFoundError:
-        return Entry(os.path.abspath(path), path)
+        status = os.stat(path)
+    except FileNotFoundError:
+        return Entry(absolute, path)
+    except OSError as error:
+        raise _failure(path, error) from None
+    return Entry(absolute, path, status.st_size, _version(status))
 
 
 def match(pattern: str) -> list[Entry]:
     """The files that a glob matches, sorted by path."""
-    return [_found(path) for path in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(path)]
+    paths = sorted(glob.glob(pattern, recursive=True))
+    return [_found(os.path.abspath(path), path) for path in paths if not os.path.isdir(path)]
 
 
 class LocalFile(File):
