@@ -32,13 +32,13 @@ FAULTS, MANY_SHARDS = 0.2, 1000
 CORPORA = ["text", "speech"]
 
 
-def ours(paths, job, storage=None):
+def ours(paths, job, storage=None, shuffle=True):
     field = f"{job.field}.npy" if paths[0].endswith(".tar") else job.field
     loader = sl.Loader(
         sl.read(paths, columns=[field], storage=storage),
         sampler=sl.BucketSampler(field, batch_size=job.batch_size),
         collate={field: sl.Pad(dtype=job.dtype)},
-        shuffle=True,
+        shuffle=shuffle,
     )
     with loader:
         for batch in loader:
@@ -136,6 +136,17 @@ def against_local(folder, link, given):
         yield "  CPU seconds: remote, its server, local", "", ", ".join(f"{each:.2f}" for each in seconds), ""
 
 
+def many_shards(folder, link, given):
+    """Each shard is listed three times. Of over 32, a shard is opened only when its turn comes."""
+    for suffix in ("parquet", "tar"):
+        for shuffle in (True, False):
+            places = (shards(folder, "speech", suffix, base) * 3 for base in (link.url, None))
+            runs = ([partial(run, "ours", paths, "speech", shuffle=shuffle)] * given.repeats for paths in places)
+            remote, local = map(median, in_turns(*runs))
+            title = f"speech, {suffix}, 48 shards {'shuffled' if shuffle else 'in order'}: remote over local"
+            yield title, f"{remote:,.0f} / {local:,.0f}", f"{remote / local:.0%}", ""
+
+
 def against_peers(folder, link, given):
     for corpus in given.corpora:
         for peer, suffix in (("webdataset", "tar"), ("hugging_face", "parquet")):
@@ -171,7 +182,14 @@ def under_faults(folder, link, given):
                 yield title, f"{some:,.0f} / {none:,.0f}", f"{some / none:.0%}, {verdict}", "≥ 50%, identical"
 
 
-PARTS = {"link": the_link, "local": against_local, "peers": against_peers, "first": first_batch, "faults": under_faults}
+PARTS = {
+    "link": the_link,
+    "local": against_local,
+    "many": many_shards,
+    "peers": against_peers,
+    "first": first_batch,
+    "faults": under_faults,
+}
 
 
 def main():

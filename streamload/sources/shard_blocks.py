@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
 from dataclasses import replace
@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
+from streamload.concurrency.tasks import Prefetcher
 from streamload.data.block import Block, Key, join, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
@@ -20,6 +21,7 @@ from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE
 from streamload.sources.fingerprints import block_fingerprint
+from streamload.sources.lookahead import REMOTE_PARTS_AT_ONCE, reach
 from streamload.sources.source import ReadSettings
 from streamload.storage.file import File
 
@@ -37,26 +39,61 @@ class ShardBlocks:
         self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
 
     async def find(
-        self, context: PassContext, lap: int, shard: int, index: ShardIndex, low: int, high: int, lanes: int
+        self,
+        context: PassContext,
+        lap: int,
+        shard: int,
+        index: ShardIndex,
+        low: int,
+        high: int,
+        lanes: int,
+        horizon: int,
     ) -> AsyncGenerator[BlockTask, None]:
-        """The blocks that overlap the fractions from `low` to `high`, when `lanes` parts are read side by side."""
-        if index.reader is None or not index.units:
+        """The blocks that overlap the fractions from `low` to `high`, when `lanes` parts are read side by side.
+
+        Units of several blocks are opened early if they begin within `horizon` blocks.
+        """
+        if (reader := index.reader) is None or not index.units:
             yield BlockTask(0, WHOLE, partial(_no_rows, index.damage))
             return
         file, bounds = await self._catalog.file(context, shard), index.bounds
         decode = partial(self._decode, context, asyncio.get_running_loop(), lap, shard)
-        for place in range(bisect_right(bounds, low) - 1, len(index.units)):
-            number, start, stop = index.numbers[place], bounds[place], bounds[place + 1]
-            if start >= high:
-                return
-            if index.units[number].single:
-                fetch = partial(_fetch_unit, decode, index.reader, number, file) if self._remote else None
-                yield BlockTask(start, stop, partial(decode, partial(_read_unit, index.reader, number, file)), fetch)
-                continue
-            cutter = _Cutter(context, index.reader, number, await file.fetch(index.units[number].ranges), start, stop)
+        end = min(bisect_left(bounds, high), len(index.units))
+        early: dict[int, Prefetcher[BlockTask]] = {}
+        most_early = max(1, REMOTE_PARTS_AT_ONCE // lanes) if horizon else 0
+
+        async def blocks_of(place: int) -> AsyncGenerator[BlockTask, None]:
+            number = index.numbers[place]
+            fetched = await file.fetch(index.units[number].ranges)
+            cutter = _Cutter(context, reader, number, fetched, bounds[place], bounds[place + 1])
             async with aclosing(self._cut(context, shard, cutter, decode, low, high, lanes)) as tasks:
                 async for task in tasks:
                     yield task
+
+        def look_ahead(place: int, task: BlockTask) -> BlockTask:
+            # The bytes are counted too, because a block of one huge row says little about those that follow.
+            up_to, room = reach(task, horizon), horizon * self._settings.block_bytes
+            for later in range(place + 1, min(end, place + 1 + most_early)):
+                if bounds[later] > up_to or room <= 0:
+                    break
+                if not (unit := index.units[index.numbers[later]]).single and later not in early:
+                    early[later] = Prefetcher(context.tasks, blocks_of(later), 1)
+                room -= unit.size
+            return task
+
+        try:
+            for place in range(bisect_right(bounds, low) - 1, end):
+                if index.units[number := index.numbers[place]].single:
+                    load = partial(decode, partial(_read_unit, reader, number, file))
+                    fetch = partial(_fetch_unit, decode, reader, number, file) if self._remote else None
+                    yield look_ahead(place, BlockTask(bounds[place], bounds[place + 1], load, fetch))
+                    continue
+                async with aclosing(early.pop(place) if place in early else blocks_of(place)) as tasks:
+                    async for task in tasks:
+                        yield look_ahead(place, task)
+        finally:
+            for unused in early.values():
+                unused.close()
 
     async def _cut(
         self, context: PassContext, shard: int, cutter: "_Cutter", decode: _Decode, low: int, high: int, lanes: int

@@ -19,6 +19,7 @@ from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.cut import REMOVED, Cut, Intake
 from streamload.sources.fingerprints import files_digest, sample_files, short_hash
+from streamload.sources.lookahead import REMOTE_PARTS_AT_ONCE, horizon_for
 from streamload.sources.order import PartOrder, stratified_order
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.shard_list import pack_list
@@ -31,7 +32,6 @@ from streamload.storage.store import Store
 _MOST_OPENED_FOR_LEN = 2048
 _STORES_THAT_HASH = ("s3://", "hf://")
 """Their version of an object follows from its content. Elsewhere it may change when the same bytes are stored again."""
-_REMOTE_PARTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,10 +187,12 @@ class ShardReader(SizedReader):
         return self._lanes
 
     def _parts_opened_early(self, context: PassContext) -> int:
-        return _REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
+        return REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
 
-    def _spare_parts(self) -> int:
-        return -(-self._lanes // 4) if self._remote else 0
+    def _horizon(self, context: PassContext, lanes: int) -> int:
+        if not (self._remote and context.reads_ahead):
+            return 0
+        return horizon_for(self._source.store.options.read_ahead, self.settings.block_bytes, lanes)
 
     async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
         settings, orders, opened = self.settings, [], []
@@ -282,7 +284,8 @@ class ShardReader(SizedReader):
         if settings.shuffle and not self._of_few[place] and not settings.row_windows:
             rng = settings.rng(epoch, lap, place, 1)
             index = index.reordered(stratified_order(len(index.units), settings.rules, rng).tolist())
-        async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes)) as tasks:
+        horizon = self._horizon(context, lanes)
+        async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes, horizon)) as tasks:
             async for task in tasks:
                 yield task
 

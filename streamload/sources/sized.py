@@ -14,11 +14,11 @@ from streamload.errors import StateError
 from streamload.sources.block_task import BlockTask
 from streamload.sources.cursor import WHOLE, Address, Cursor, Lane, Span, coordinate, lap_of, locate, rows_before
 from streamload.sources.cut import REMOVED
+from streamload.sources.lookahead import ComingParts
 from streamload.sources.order import PartOrder, count_parts, each_part, equal_shares
 from streamload.sources.source import ReadSettings, SourceReader, Traits
 
 _REMEMBERED_ORDERS = 5
-_BLOCKS_NEAR_THE_END = 4
 _BLOCKS_AHEAD = 16
 """How many blocks all open parts together may find before they are asked for."""
 
@@ -52,11 +52,8 @@ class SizedReader(SourceReader):
         """How many parts should be finding their blocks at once. It is 0 where finding a block never waits."""
         return 0
 
-    def _spare_parts(self) -> int:
-        """How many coming parts are kept open, because a part's first block takes several round trips.
-
-        If there are any, one more is opened for each lane that is near its end.
-        """
+    def _horizon(self, context: PassContext, lanes: int) -> int:
+        """How many blocks ahead of each lane a remote source opens what comes next. It is 0 for other sources."""
         return 0
 
     async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
@@ -157,9 +154,7 @@ class SizedReader(SourceReader):
         early = self._parts_opened_early(context) if context.reads_ahead else 0
         # The open parts, by the coordinate of their end, which does not move as they are read.
         opened: dict[int, Prefetcher[BlockTask] | AsyncGenerator[BlockTask, None]] = {}
-
-        # Lanes near their ends, and spare parts, which wait until the first block is out so as not to delay it.
-        ending, spare = set[int](), 0
+        coming = ComingParts(most, early, self._horizon(context, most))
 
         def open_part(start: int, stop: int) -> None:
             if stop not in opened:
@@ -168,7 +163,7 @@ class SizedReader(SourceReader):
                 opened[stop] = Prefetcher(context.tasks, tasks, depth) if early else tasks
 
         def open_coming_parts() -> None:
-            for span, _ in islice(each_part(orders, spans), max(early - most, len(ending) + spare)):
+            for span, _ in islice(each_part(orders, spans), coming.count):
                 open_part(*span)
 
         try:
@@ -183,21 +178,15 @@ class SizedReader(SourceReader):
                 if not lanes:
                     return
                 at, stop, began = lanes.pop(_furthest_behind(lanes) if cursor.end_together else 0)
-                task, spare = await anext(opened[stop]), self._spare_parts() if early else 0
+                task = await anext(opened[stop])
+                if coming.note(task, began, stop):
+                    open_coming_parts()
                 if task.start < at or task.stop > stop:
                     task.own_span = max(at, task.start), min(stop, task.stop)
                 task.extent = orders[lap_of(at)].extent_of((at, min(stop, task.stop)))
                 if task.stop < stop:
                     lanes.append(Lane(task.stop, stop, began))
-                    if (
-                        spare
-                        and stop not in ending
-                        and stop - task.stop <= _BLOCKS_NEAR_THE_END * (task.stop - task.start)
-                    ):
-                        ending.add(stop)
-                        open_coming_parts()
                 else:
-                    ending.discard(stop)
                     await opened.pop(stop).aclose()
                 yield task, cursor._replace(spans=spans, lanes=tuple(lanes))
         finally:
