@@ -89,6 +89,7 @@ class Workers:
             self._unfinished += 1
             future.add_done_callback(self._finished)
             if len(self._threads) < self._unfinished:
+                _openmp()  # Its first call is slow, and threads that start together would each make it.
                 self._threads.append(threading.Thread(target=self._work, name=f"streamload-{self._name}", daemon=True))
                 self._threads[-1].start()
         return future
