@@ -94,6 +94,7 @@ class FunctionReader(FormatReader):
     """
 
     tag = "function"
+    has_schema = False
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._function: FormatFunction = shard.info

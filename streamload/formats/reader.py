@@ -155,6 +155,8 @@ class FormatReader(ABC):
     """
     decompresses: ClassVar[bool] = False
     """It reads a compressed file whatever that is named."""
+    has_schema: ClassVar[bool] = True
+    """It refuses a column that the shard lacks. Without a schema, each row has fields of its own."""
 
     units: Sequence[Unit]
 

@@ -13,7 +13,6 @@ from streamload.errors import FieldError, ShardError
 from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.compression import named_codec
 from streamload.formats.first_rows import FirstRowsReader
-from streamload.formats.function import FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.written.checksums import CheckedReader
 from streamload.storage.file import Bytes, Entry, File
@@ -37,7 +36,8 @@ def open_reader(shard: Shard, file: File, sidecars: Sequence[File], options: Rea
         return shard.reader(shard, file, sidecars, options)
     wanted = options.columns or ()
     stored = tuple(dict.fromkeys(each for name in wanted for each in (name, *_outer_names(name))))
-    if shard.reader is not FunctionReader:
+    reader = shard.info[0] if issubclass(shard.reader, CheckedReader) else shard.reader
+    if reader.has_schema:
         file = _Remembering(file)
         probing = replace(options, block_bytes=1 << 14, split_lines=False)
 
@@ -55,8 +55,8 @@ def open_reader(shard: Shard, file: File, sidecars: Sequence[File], options: Rea
         if not accepts(*stored):
             stored = tuple(dict.fromkeys(each for name in wanted for each in stored_for(name)))
     # pyarrow takes an empty choice of an Arrow file's fields for all of them.
-    is_arrow = (shard.info[0] if issubclass(shard.reader, CheckedReader) else shard.reader) is ArrowReader
-    return shard.reader(shard, file, sidecars, replace(options, columns=None if is_arrow and not stored else stored))
+    columns = None if reader is ArrowReader and not stored else stored
+    return shard.reader(shard, file, sidecars, replace(options, columns=columns))
 
 
 def _accepts(shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> bool:

@@ -139,6 +139,25 @@ def test_a_row_group_larger_than_a_block_is_read_once_and_alike(server):
     assert server.sent < 1.1 * (server.root / "a.parquet").stat().st_size
 
 
+@pytest.mark.parametrize(("suffix", "column"), [("tar", "meta.json"), ("tar", "meta.json.id"), ("jsonl", "meta.id")])
+def test_a_dotted_column_costs_no_second_download_of_a_shard_without_a_schema(server, suffix, column):
+    path = server.root / f"a.{suffix}"
+    if suffix == "jsonl":
+        path.write_text("".join(json.dumps({"meta": {"id": number}}) + "\n" for number in range(ROWS)))
+    else:
+        with tarfile.open(path, "w") as archive:
+            for number in range(ROWS):
+                member = tarfile.TarInfo(f"{number}.meta.json")
+                member.size = len(text := json.dumps({"id": number}).encode())
+                archive.addfile(member, io.BytesIO(text))
+    data = sl.read(f"{server.url}/{path.name}", columns=[column])
+    with sl.Loader(data, batch_size=ROWS, collate=list) as batches:
+        [samples] = batches
+    expected = [{"id": number} if column == "meta.json" else number for number in range(ROWS)]
+    assert [sample[column] for sample in samples] == expected
+    assert server.sent < 1.1 * path.stat().st_size
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "tar"])
 def test_the_first_batch_does_not_touch_every_shard(server, suffix):
     write_shard(server.root / f"one.{suffix}", 0)

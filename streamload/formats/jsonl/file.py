@@ -20,6 +20,7 @@ class JsonlReader(LineReader):
     """Reads JSON Lines, or the elements of a file that is one array."""
 
     tag = "jsonl"
+    has_schema = False
 
     def _syntax(self, content: Content) -> Syntax:
         name, options = self._name, self._options

@@ -27,6 +27,7 @@ class TarReader(FormatReader):
 
     tag = "tar"
     decompresses = True
+    has_schema = False
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
