@@ -131,6 +131,16 @@ def test_a_stream_that_stops_early_wastes_little(server, url):
     assert server.sent < 600_000
 
 
+def test_a_later_stream_begins_with_small_requests_and_works_up_to_whole_parts(server, url):
+    def read_twice(file):
+        streamed(file)
+        return [len(piece) for piece in file.stream()]
+
+    [sizes] = with_files(Store({"part_size": "512KiB"}), url, read_twice)
+    assert sizes[:3] == [2**17, 2**17, 2**18]
+    assert max(sizes) == 2**19
+
+
 def test_a_stream_asks_for_more_before_it_hands_over_a_piece(server, url):
     def take_two(file):
         stream = file.stream()
