@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _thread = threading.local()
+_LONGEST_RETURN_SECONDS = 0.25
 
 
 class CpuSlots:
@@ -16,21 +17,32 @@ class CpuSlots:
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Holds a slot for this thread, except while it is `waiting`."""
-        with self._free:
-            _thread.slots = self._free
-            try:
-                yield
-            finally:
-                _thread.slots = None
+        self._free.acquire()
+        _thread.slots = self._free
+        try:
+            yield
+        finally:
+            _give_up()
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    """Gives up this thread's slot meanwhile, if it holds one."""
-    if slots := getattr(_thread, "slots", None):
-        slots.release()
+    """Gives up this thread's slot meanwhile, if it holds one.
+
+    A thread that gets none back soon goes on without one, since it may hold a lock for which the slots' holders wait.
+    """
+    slots = _give_up()
     try:
         yield
     finally:
-        if slots:
-            slots.acquire()
+        if slots and slots.acquire(timeout=_LONGEST_RETURN_SECONDS):
+            _thread.slots = slots
+
+
+def _give_up() -> threading.Semaphore | None:
+    """Frees this thread's slot, if it holds one, and returns where it came from."""
+    slots: threading.Semaphore | None = getattr(_thread, "slots", None)
+    _thread.slots = None
+    if slots:
+        slots.release()
+    return slots
