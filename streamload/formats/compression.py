@@ -116,8 +116,11 @@ def bursts(file: File, options: ReadOptions) -> Generator[Burst, None, None]:
 
 def plain_bursts(file: File, start: int, options: ReadOptions) -> Generator[Burst, None, None]:
     """The bytes of a file that is not compressed, from `start` on."""
-    with closing(file.stream(start)) as pieces:
-        yield from _plain(_StoredBytes(pieces, start), _step(options))
+    # The first burst is read alone, because the reader may jump on at once, and a stream would have read far ahead.
+    step = _step(options)
+    yield from _plain(_StoredBytes(iter([file.read(start, start + step)]), start), step)
+    with closing(file.stream(start + step)) as pieces:
+        yield from _plain(_StoredBytes(pieces, start + step), step)
 
 
 def _step(options: ReadOptions) -> int:

@@ -158,6 +158,49 @@ def test_a_dotted_column_costs_no_second_download_of_a_shard_without_a_schema(se
     assert server.sent < 1.1 * path.stat().st_size
 
 
+def test_a_column_that_only_a_late_shard_has_does_not_hold_up_a_shuffle(server):
+    for shard in range(12):
+        row = {"id": shard, "text": "x" * 500, **({"note": "late"} if shard == 11 else {})}
+        (server.root / f"{shard:02}.jsonl").write_text(json.dumps(row) + "\n")
+
+    def samples(columns):
+        data = sl.read(f"{server.url}/{{00..11}}.jsonl", columns=columns)
+        with sl.Loader(data, batch_size=12, collate=list, shuffle=True, workers=1, timeout=20) as batches:
+            return sorted((sample for batch in batches for sample in batch), key=lambda sample: sample["id"])
+
+    server.delay = 0.01
+    assert samples(["id", "note"]) == [*({"id": shard} for shard in range(11)), {"id": 11, "note": "late"}]
+    with pytest.raises(sl.FieldError, match="no column 'noet'"):
+        samples(["id", "noet"])
+
+
+def test_an_arrow_stream_of_large_record_batches_is_downloaded_about_once(server):
+    table = pa.table({"x": list(np.random.default_rng(0).integers(0, 1 << 62, (1600, 4000)))})
+    with pa.ipc.new_stream(server.root / "a.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=200)
+
+    def firsts(path):
+        with sl.Loader(sl.read(path), batch_size=100) as batches:
+            return [batch["x"][:, 0].tolist() for batch in batches]
+
+    assert firsts(f"{server.url}/a.arrow") == firsts(server.root / "a.arrow")
+    assert server.sent < 1.1 * (server.root / "a.arrow").stat().st_size
+
+
+def test_shuffled_long_lines_are_downloaded_about_once(server):
+    path = server.root / "a.jsonl"
+    path.write_text("".join(json.dumps({"id": number, "text": "x" * 24_000}) + "\n" for number in range(800)))
+    with sl.Loader(sl.read(f"{server.url}/a.jsonl"), batch_size=50, shuffle=True) as batches:
+        assert sorted(number for batch in batches for number in batch["id"].tolist()) == list(range(800))
+    assert server.sent < 1.15 * path.stat().st_size
+
+
+def test_a_folder_url_without_its_slash_is_told_to_add_it(server):
+    server.rule = lambda request: Reply(200, b"<html></html>")
+    with pytest.raises(ValueError, match="end its URL with /"):
+        sl.read(f"{server.url}/train")
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "tar"])
 def test_the_first_batch_does_not_touch_every_shard(server, suffix):
     write_shard(server.root / f"one.{suffix}", 0)

@@ -76,6 +76,7 @@ class ShardMaker:
                 raise ValueError(f"{entry.name} is no shard. {FOR_MEDIA}")
             raise ValueError(
                 f"the name {entry.name} does not tell its format; give format= as a function, or one of {list(READERS)}"
+                + (". If it is a folder, end its URL with /" if entry.name.startswith(("http://", "https://")) else "")
             )
         if format == "mds":
             return mds_shard(entry)
