@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _thread = threading.local()
-_LONGEST_RETURN_SECONDS = 0.25
+_SECONDS_TO_REGAIN_A_SLOT = 0.25
 
 
 class CpuSlots:
@@ -22,7 +22,7 @@ class CpuSlots:
         try:
             yield
         finally:
-            _give_up()
+            _release_slot()
 
 
 @contextmanager
@@ -31,15 +31,15 @@ def waiting() -> Iterator[None]:
 
     A thread that gets none back soon goes on without one, since it may hold a lock for which the slots' holders wait.
     """
-    slots = _give_up()
+    slots = _release_slot()
     try:
         yield
     finally:
-        if slots and slots.acquire(timeout=_LONGEST_RETURN_SECONDS):
+        if slots and slots.acquire(timeout=_SECONDS_TO_REGAIN_A_SLOT):
             _thread.slots = slots
 
 
-def _give_up() -> threading.Semaphore | None:
+def _release_slot() -> threading.Semaphore | None:
     """Frees this thread's slot, if it holds one, and returns where it came from."""
     slots: threading.Semaphore | None = getattr(_thread, "slots", None)
     _thread.slots = None

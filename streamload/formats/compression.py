@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from itertools import chain
 from typing import Any, TypeAlias
 
 import lz4.frame
@@ -118,9 +119,8 @@ def plain_bursts(file: File, start: int, options: ReadOptions) -> Generator[Burs
     """The bytes of a file that is not compressed, from `start` on."""
     # The first burst is read alone, because the reader may jump on at once, and a stream would have read far ahead.
     step = _step(options)
-    yield from _plain(_StoredBytes(iter([file.read(start, start + step)]), start), step)
-    with closing(file.stream(start + step)) as pieces:
-        yield from _plain(_StoredBytes(pieces, start + step), step)
+    with closing(file.stream(start + step)) as rest:
+        yield from _plain(_StoredBytes(chain([file.read(start, start + step)], rest), start), step)
 
 
 def _step(options: ReadOptions) -> int:

@@ -139,7 +139,8 @@ class RemoteFile(File):
             step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
             while asked < stop and (not ahead or asked + step - position <= allowed):
                 # The first requests are smaller, because the reader can begin only when one has come whole.
-                end = min(asked + min(step, max(self._part_size // 4, _SMALLEST_PART, asked - start)), stop)
+                largest = max(self._part_size // 4, _SMALLEST_PART, asked - start)
+                end = min(asked + min(step, largest), stop)
                 ahead.append(self._request([(asked, end)]))
                 asked = end
             self._read_ahead.hold(stream, asked - position)

@@ -15,6 +15,7 @@ from streamload.storage import local
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 from streamload.storage.tasks import run_blocking
+from streamload.storage.urls import Url
 
 
 class ShardMaker:
@@ -74,9 +75,10 @@ class ShardMaker:
                 raise NotFoundError(f"no file matches {entry.name}")
             if MEDIA.search(entry.name):
                 raise ValueError(f"{entry.name} is no shard. {FOR_MEDIA}")
+            is_web = entry.remote and Url.parse(entry.name).is_web
             raise ValueError(
                 f"the name {entry.name} does not tell its format; give format= as a function, or one of {list(READERS)}"
-                + (". If it is a folder, end its URL with /" if entry.name.startswith(("http://", "https://")) else "")
+                + (". If it is a folder, end its URL with /" if is_web else "")
             )
         if format == "mds":
             return mds_shard(entry)

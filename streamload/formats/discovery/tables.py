@@ -15,6 +15,7 @@ from streamload.formats.discovery.partitions import innermost
 from streamload.formats.discovery.roots import Files, is_hidden, parts, some
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
+from streamload.storage.urls import Url
 
 _MARK = re.compile(
     r"/(?:(?P<Delta>_delta_log/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(\.gz)?$)|(?P<Hudi>\.hoodie/)"
@@ -77,7 +78,7 @@ def check_parts(entries: Iterable[Entry], store: Store) -> None:
 
 def delta_log(entry: Entry, store: Store) -> list[Entry]:
     """The log of the Delta table that a file belongs to, or nothing."""
-    if not _UUID.search(entry.name) or entry.name.startswith(("http://", "https://")):
+    if not _UUID.search(entry.name) or Url.parse(entry.name).is_web:
         return []
     try:
         path = _above(entry.url, len(innermost(parts(entry.url)[:-1])) + 1) + "/_delta_log/"

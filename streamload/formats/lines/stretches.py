@@ -17,7 +17,7 @@ from streamload.storage.file import Bytes, File
 _MOST_STRETCHES = 1 << 17
 _MOST_OVERHANG = 1 << 14
 """So many bytes past a stretch are read with it, in the hope that its last line ends there."""
-_LEAST_READ_ON = 1 << 15
+_SMALLEST_EXTRA_READ = 1 << 15
 """The least that is fetched to finish a longer line. The next stretch fetches those bytes again."""
 
 
@@ -51,7 +51,7 @@ class Stretches:
         while (last := text.find(b"\n", stop - 1 - low)) < 0 and low + len(text) < file.size:
             if (beyond := low + len(text) - stop) > int(self._limits.sample):
                 raise ShardError(f"{file.name}, the line around byte {stop:,}: {too_large(self._limits)}")
-            text += file.read(low + len(text), low + len(text) + max(2 * beyond, _LEAST_READ_ON))
+            text += file.read(low + len(text), low + len(text) + max(2 * beyond, _SMALLEST_EXTRA_READ))
         return low + first, memoryview(text)[first : len(text) if last < 0 else last + 1]
 
     def lines(self, unit: int, file: File, first_line: int) -> tuple[int, Lines, int]:
