@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from streamload import arguments
 from streamload.dataset.dataset import Dataset, OnError, Path
+from streamload.formats.delimited import CsvOptions, CsvReader
 from streamload.formats.discovery.discover import discover
 from streamload.formats.function import FormatFunction, PortableFunction
 from streamload.formats.reader import Limits, ReadOptions
@@ -21,6 +23,7 @@ def read(
     format: str | FormatFunction | None = None,
     split: str | None = None,
     columns: Sequence[str] | None = None,
+    csv: Mapping[str, Any] | None = None,
     cache: Cache | Path | None = None,
     storage: Mapping[str, Any] | None = None,
     filesystem: Any = None,
@@ -34,9 +37,12 @@ def read(
         paths: A file, folder, glob, brace pattern or URL, or a list of them.
         format: The shards' format, where their names do not tell it. Or a function that takes an open, seekable
             binary file and yields its samples, the same ones each time.
-        split: One split of a folder, such as `"train"`, by the names of its files and folders.
+        split: One split of a folder, such as `"train"`, by the names of its files and folders. A folder that has
+            several needs it, and `"all"` reads them together.
         columns: The fields to decode. By default, all. A dotted path such as `"meta.url"` gives that member under
             that name. The fields of partition folders, such as `label=0/`, count as columns.
+        csv: For CSV and TSV, any of `"names"`, the columns of files that have no header; `"separator"`; `"quote"`,
+            a character, or None where quotes are text; and `"types"`, such as `{"id": str}`.
         cache: A `Cache`, or a folder, that keeps remote shards on disk.
         storage: The endpoint, credentials, headers and retries of a remote store.
         filesystem: An fsspec filesystem that holds the paths, for a store that is not built in.
@@ -49,7 +55,9 @@ def read(
     listed = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
     for path in listed:
         if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"paths must be a path, a URL or a list of them, not {path!r:.80}")
+            # The text of an object, such as a parsed URL, may hold a password or a signature.
+            what = path if isinstance(path, int | float | None) else type(path).__name__
+            raise TypeError(f"paths must be a path, a URL or a list of them, not {what}")
     if not listed:
         raise ValueError("paths is empty")
     names = None if columns is None else arguments.fields("columns", columns)
@@ -60,14 +68,25 @@ def read(
     if not isinstance(split, str | None):
         raise TypeError(f"split must be the name of one split, such as 'train', not {split!r}")
     if split == "":
-        raise ValueError("split is empty; give a name such as 'train', or None for all the data")
+        raise ValueError("split is empty; give a name such as 'train', or 'all' for all the splits")
     options = ReadOptions(
         columns=tuple(map(str, names)) if names else None,
         skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
         allow_pickle=arguments.flag("allow_pickle", allow_pickle),
         limits=limits or Limits(),
     )
+    if csv is not None:
+        CsvOptions().updated(csv)  # A wrong argument is told before any store is asked.
     store = Store(storage, cache, filesystem)
     format = PortableFunction(format) if callable(format) else format
     shards = discover([os.fspath(path) for path in listed], store, format, split)
+    if csv:
+        if not any(issubclass(shard.reader, CsvReader) for shard in shards):
+            raise ValueError(f'csv= is given, but {shards[0].entry.name} is not read as CSV or TSV; add format="csv"')
+        shards = [
+            replace(shard, info=(shard.info or CsvOptions()).updated(csv))
+            if issubclass(shard.reader, CsvReader)
+            else shard
+            for shard in shards
+        ]
     return Dataset((Branch(ShardSource(tuple(shards), store, options)),))

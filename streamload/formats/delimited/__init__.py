@@ -1,5 +1,6 @@
 """CSV and TSV files."""
 
 from streamload.formats.delimited.file import CsvReader, TsvReader
+from streamload.formats.delimited.options import CsvOptions
 
-__all__ = ["CsvReader", "TsvReader"]
+__all__ = ["CsvOptions", "CsvReader", "TsvReader"]

@@ -35,6 +35,7 @@ class Kind(Enum):
     """It has no value at the start of the file."""
 
 
+KINDS: dict[type, Kind] = {str: Kind.TEXT, int: Kind.INTEGER, float: Kind.FLOAT, bool: Kind.BOOL}
 _CASTS = {
     Kind.INTEGER: (r"^-?(0|[1-9][0-9]{0,17})$", pa.int64()),
     Kind.FLOAT: (r"^(0|-?[1-9][0-9]{0,14}|-?(0|[1-9][0-9]{0,14})\.[0-9]+([eE][-+]?[0-9]{1,2})?)$", pa.float64()),

@@ -12,11 +12,6 @@ from streamload.data.columns import Array, Indices
 from streamload.formats.lines.split import Lines, line_ends, without_blanks
 from streamload.storage.file import Bytes
 
-_DOUBLED = re.compile(rb'"(?:[^"]++|"")*+"')
-_ESCAPED = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
-"""Spark puts a backslash before a quote, where other writers double it."""
-_ESCAPE = re.compile(rb'\\(["\\])')
-
 
 class Quoting(Enum):
     """What a quote at the start of a cell means."""
@@ -39,13 +34,26 @@ class Dialect:
     """The cells in a row, which only `Quoting.UNKNOWN` needs."""
     escapes: bool = False
     """In a quoted cell, a backslash escapes a quote or a backslash. Otherwise it does so only where it must."""
+    quote: bytes = b'"'
+
+    def _pattern(self, pattern: bytes) -> re.Pattern[bytes]:
+        return re.compile(pattern.replace(b'"', re.escape(self.quote)), re.DOTALL)
+
+    @cached_property
+    def _doubled(self) -> re.Pattern[bytes]:
+        return self._pattern(rb'"(?:[^"]++|"")*+"')
+
+    @cached_property
+    def _escaped(self) -> re.Pattern[bytes]:
+        """Spark puts a backslash before a quote, where other writers double it."""
+        return self._pattern(rb'"(?:[^"\\]++|\\.)*+"')
 
     def with_escapes_of(self, head: bytes, *, final: bool) -> Self:
         """The same dialect, with `escapes` if the start of the file needs them and doubles no quote."""
-        if b'\\"' not in head:
+        if b"\\" + self.quote not in head:
             return self
         cells = self.quoted_texts(head, final=final)[0]
-        escapes = all(map(_ESCAPED.fullmatch, cells)) and not all(map(_DOUBLED.fullmatch, cells))
+        escapes = all(map(self._escaped.fullmatch, cells)) and not all(map(self._doubled.fullmatch, cells))
         return replace(self, escapes=escapes)
 
     def quoted_texts(self, data: bytes, *, final: bool) -> tuple[list[bytes], int]:
@@ -55,7 +63,7 @@ class Dialect:
 
     @cached_property
     def _opener(self) -> re.Pattern[bytes]:
-        return re.compile(rb'"(?<![^\n%b]")' % re.escape(self.separator))
+        return self._pattern(rb'"(?<![^\n%b]")' % re.escape(self.separator))
 
     def split(self, data: Bytes, line: int, *, final: bool = True) -> tuple[Lines, Indices]:
         """The rows that are not blank, and where each line stops.
@@ -74,7 +82,7 @@ class Dialect:
         """Whether each quote in these whole rows means what pyarrow takes it for."""
         if self.quoting is Quoting.LITERAL:
             return True
-        quotes = np.flatnonzero(text == ord('"'))
+        quotes = np.flatnonzero(text == ord(self.quote))
         return not len(quotes) or (len(quotes) % 2 == 0 and self._alternate(text, quotes))
 
     def _alternate(self, text: Array, quotes: Indices) -> bool:
@@ -83,7 +91,7 @@ class Dialect:
             return False
         before = text[np.maximum(quotes[::2] - 1, 0)]
         after = text[np.minimum(quotes[1::2] + 1, len(text) - 1)]
-        edges = b'"\n' + self.separator
+        edges = b"\n" + self.quote + self.separator
         return not (before.tobytes().translate(None, edges) or after.tobytes().translate(None, edges + b"\r"))
 
     def _quoted_cells(self, text: Array, *, final: bool, at_once: bool = True) -> tuple[Indices, int]:
@@ -91,7 +99,7 @@ class Dialect:
 
         `at_once` is much faster, but may give a cell in pieces, and the last one without its stop.
         """
-        quotes = np.flatnonzero(text == ord('"'))
+        quotes = np.flatnonzero(text == ord(self.quote))
         if self.quoting is Quoting.LITERAL or not len(quotes):
             return quotes[:0], len(text)
         if at_once and not (final and len(quotes) % 2) and self._alternate(text, quotes):
@@ -127,7 +135,7 @@ class Dialect:
 
     def _quoted_until(self, data: bytes, start: int, final: bool) -> int | None:
         """The end of the quoted cell that starts here, or 0 if it does not close well. None: read on."""
-        for pattern in (_ESCAPED,) if self.escapes else (_DOUBLED, _ESCAPED):
+        for pattern in (self._escaped,) if self.escapes else (self._doubled, self._escaped):
             cell = pattern.match(data, start)
             if not final and (cell is None or cell.end() == len(data)):
                 return None
@@ -139,13 +147,13 @@ class Dialect:
         """The cells of one row. It raises `ValueError` for a quote that does not close."""
         row = row.rstrip(b"\r")
         cells = row.split(self.separator)
-        if self.quoting is Quoting.LITERAL or b'"' not in row:
+        if self.quoting is Quoting.LITERAL or self.quote not in row:
             return cells
         if self.quoting is Quoting.UNKNOWN and len(cells) == self.width and b"\n" not in row:
-            return [self._unquoted(cell) if b'""' in cell and _DOUBLED.fullmatch(cell) else cell for cell in cells]
+            return [self._unquoted(cell) if b'""' in cell and self._doubled.fullmatch(cell) else cell for cell in cells]
         cells, start = [], 0
         while start <= len(row):
-            if row.startswith(b'"', start):
+            if row.startswith(self.quote, start):
                 stop = self._quoted_until(row, start, True)
                 if not stop or row.startswith(b"\r", stop):
                     raise ValueError(f"the quote that opens cell {len(cells) + 1} does not close at the cell's end")
@@ -157,5 +165,6 @@ class Dialect:
         return cells
 
     def _unquoted(self, cell: bytes) -> bytes:
-        doubled = not self.escapes and _DOUBLED.fullmatch(cell)
-        return cell[1:-1].replace(b'""', b'"') if doubled else _ESCAPE.sub(rb"\1", cell[1:-1])
+        if not self.escapes and self._doubled.fullmatch(cell):
+            return cell[1:-1].replace(2 * self.quote, self.quote)
+        return self._pattern(rb'\\(["\\])').sub(rb"\1", cell[1:-1])

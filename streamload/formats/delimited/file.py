@@ -1,5 +1,6 @@
 """CSV and TSV: a header, and then a sample in each row."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,13 +14,14 @@ from streamload.errors import ShardError
 from streamload.formats.arrow.columns import MEMORY
 from streamload.formats.content import Content
 from streamload.formats.damage import BadSamples, select, too_large
-from streamload.formats.delimited.cells import Kind, decimal_comma, kind_of, to_column
+from streamload.formats.delimited.cells import KINDS, Kind, decimal_comma, kind_of, to_column
 from streamload.formats.delimited.dialect import Quoting
 from streamload.formats.delimited.header import Header, read_header, refuse_missing_header
+from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.file import LineReader, head_of, refuse_carriage_returns
 from streamload.formats.lines.split import Lines
 from streamload.formats.lines.syntax import Syntax, Where
-from streamload.formats.reader import ReadOptions, Rows
+from streamload.formats.reader import ReadOptions, Rows, Shard
 from streamload.storage.file import Bytes, File
 
 _HEAD = 1 << 20
@@ -33,12 +35,16 @@ class CsvReader(LineReader):
     tag = "csv"
     separator: ClassVar[bytes] = b","
 
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self._given: CsvOptions = shard.info or CsvOptions()
+        super().__init__(shard, file, sidecars, options)
+
     def _syntax(self, content: Content) -> Syntax:
         head, final = head_of(content, _HEAD)
         refuse_carriage_returns(self._name, head)
-        header = read_header(self._name, head, final, self.separator)
+        header = read_header(self._name, head, final, self.separator, self._given)
         content.take(header.size)
-        return _Table(self._name, self._options, header, head, final)
+        return _Table(self._name, self._options, self._given, header, head, final)
 
     def _bounds(self, syntax: Syntax, content: Content, file: File) -> list[int] | None:
         if syntax.by_lines or not self._options.scan_lines or file.size > self._options.rules.most_scanned_bytes:
@@ -61,7 +67,9 @@ class TsvReader(CsvReader):
 class _Table(Syntax):
     """The rows below a header. `head` is the start of the file, and all of it if `final`."""
 
-    def __init__(self, name: str, options: ReadOptions, header: Header, head: bytes, final: bool) -> None:
+    def __init__(
+        self, name: str, options: ReadOptions, given: CsvOptions, header: Header, head: bytes, final: bool
+    ) -> None:
         super().__init__(name, options)
         self._dialect, self._names = header.dialect, header.names
         self.first_line = 1 + head.count(b"\n", 0, header.size)
@@ -70,7 +78,9 @@ class _Table(Syntax):
         lines, _ = self._dialect.split(head[header.size :], 0, final=final)
         cells = self._cells(lines, self._names, BadSamples(name, replace(options, skip=True)), str)
         self._kinds = {column: kind_of(each) for column, each in cells.items()}
-        refuse_missing_header(name, self._kinds)
+        if not given.names:
+            refuse_missing_header(name, self._kinds)
+        self._kinds |= {column: KINDS[each] for column, each in given.types.items()}
         for column in self._chosen if self._dialect.separator == b";" else ():
             if self._kinds[column] is Kind.TEXT and (number := decimal_comma(cells[column])):
                 raise ShardError(
@@ -126,7 +136,7 @@ class _Table(Syntax):
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=self._names),
             pyarrow.csv.ParseOptions(
                 delimiter=self._dialect.separator.decode(),
-                quote_char=self._dialect.quoting is Quoting.QUOTED and '"',
+                quote_char=self._dialect.quoting is Quoting.QUOTED and self._dialect.quote.decode(),
                 newlines_in_values=True,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), include_columns=names),

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamload.errors import ShardError
 from streamload.formats.delimited.cells import Kind, is_number
 from streamload.formats.delimited.dialect import Dialect, Quoting
+from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.split import Lines
 
 _SEPARATORS = (b",", b"\t", b";", b"|")
@@ -28,17 +29,25 @@ class Header:
     """Its bytes, with all that comes before it."""
 
 
-def read_header(name: str, head: bytes, final: bool, usual: bytes) -> Header:
+def read_header(name: str, head: bytes, final: bool, usual: bytes, given: CsvOptions) -> Header:
     """The header at the start of a file, which is all of it if `final`. `usual` is its format's separator."""
     declared = _DECLARATION.match(head)
     skipped = declared.end() if declared else 0
     head = head[skipped:]
     if final and not head.strip():
         return Header(Dialect(usual), [], skipped + len(head))
-    dialect = Dialect(declared[1] if declared else _separator(head, final, usual))
-    if dialect.separator == b"\t":
+    dialect = Dialect(usual, Quoting.LITERAL if given.quote is None else Quoting.QUOTED)
+    if isinstance(given.quote, str):
+        dialect = replace(dialect, quote=given.quote.encode())
+    if given.separator:
+        dialect = replace(dialect, separator=given.separator.encode())
+    else:
+        dialect = replace(dialect, separator=declared[1] if declared else _separator(head, final, dialect))
+    if dialect.separator == b"\t" and given.quote is ...:
         dialect = _tab_dialect(head if final else head[: head.rfind(b"\n") + 1], final)
     dialect = dialect.with_escapes_of(head, final=final)
+    if given.names:
+        return Header(dialect, list(given.names), skipped)
     lines, _ = dialect.split(head, 1, final=final)
     try:
         if not len(lines.starts):
@@ -61,17 +70,18 @@ def _first_rows(dialect: Dialect, lines: Lines) -> list[list[bytes]]:
     return rows
 
 
-def _separator(head: bytes, final: bool, usual: bytes) -> bytes:
+def _separator(head: bytes, final: bool, default: Dialect) -> bytes:
     """The separator under which the most rows are as wide as the header. The usual one wins a tie."""
+    usual = default.separator
     (first, _, body), scores = head.lstrip(b" \r\n").partition(b"\n"), {usual: 0}
     for separator in filter(first.__contains__, _SEPARATORS):
-        dialect = Dialect(separator)
+        dialect = replace(default, separator=separator)
         widths = list(map(len, _first_rows(dialect, dialect.split(head, 1, final=final)[0])))
         scores[separator] = widths.count(widths[0]) if widths and widths[0] > 1 else 0
     if not any(scores.values()):
         # The first line is a title or the name of the only column. Below a title, there is a table.
         for separator in _SEPARATORS:
-            dialect = Dialect(separator)
+            dialect = replace(default, separator=separator)
             rows = _first_rows(dialect, dialect.split(body, 1, final=final)[0])
             if len(rows) > 2 and len(rows[0]) > 1 and len(set(map(len, rows))) == 1 and _is_headed(rows, first):
                 return separator
