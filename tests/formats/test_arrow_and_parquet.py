@@ -85,6 +85,32 @@ def test_a_streams_dictionary_may_grow_or_be_replaced(tmp_path, deltas):
         assert decoded(shard, block_bytes=size) == pa.Table.from_batches(batches).to_pylist()
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_each_batch_of_a_stream_may_have_a_dictionary_of_its_own(tmp_path, compression):
+    def batch(number):
+        places = pa.array(range(100), pa.int8())
+        words = pa.DictionaryArray.from_arrays(places, pa.array([None, *(f"{number}-{row}" for row in range(99))]))
+        columns = {
+            "id": pa.DictionaryArray.from_arrays(places, pa.array(range(100 * number, 100 * number + 100))),
+            "word": words,
+            "list": pa.ListArray.from_arrays(range(101), words),
+            "nested": pa.DictionaryArray.from_arrays(places, pa.StructArray.from_arrays([words], ["word"])),
+        }
+        return pa.record_batch(columns)
+
+    table = pa.Table.from_batches(map(batch, range(4)))
+    path = saved(tmp_path, "a.arrow", arrow(table, opener=pa.ipc.new_stream, compression=compression))
+    assert load(path) == table.to_pylist()
+    with sl.Loader(path, batch_size=50, shuffle=True, collate=list) as loader:
+        first, state = next(iter(loader)), loader.state_dict()
+    with sl.Loader(path, batch_size=50, shuffle=True, collate=list) as loader:
+        loader.load_state_dict(state)
+        rest = [sample for batch in loader for sample in batch]
+    assert sorted(first + rest, key=lambda sample: sample["id"]) == table.to_pylist()
+    with sl.Loader(sl.read(path, columns=["id"]), batch_size=400) as loader:
+        assert next(iter(loader))["id"].tolist() == list(range(400))
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_shards_may_be_empty_or_differ_in_order_and_width(tmp_path, name):
     first = pa.table({"id": pa.array([1], pa.int32()), "tokens": pa.array([[1, 2]], pa.list_(pa.int16()))})

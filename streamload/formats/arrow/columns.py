@@ -58,8 +58,6 @@ def to_rows(name: str, batch: Any, first: int, limits: Limits, backing: int = 0)
             check_size(name, f"row {first + row}", batch.slice(row, 1).nbytes, limits)
     columns = {}
     for field, array in zip(batch.schema, batch.columns, strict=True):
-        if isinstance(array, pa.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks(MEMORY)
         column = _column(array, field, limits)
         columns[field.name] = _copied(column) if backing and 2 * column.nbytes < backing else column
     return Rows(columns, counting(first, first + batch.num_rows))
@@ -143,6 +141,12 @@ def _numbers(array: Any, field: Any, hints: Sequence[bytes]) -> Fixed | Ragged |
 
 
 def _column(array: Any, field: Any, limits: Limits) -> Column:
+    if isinstance(array, pa.ChunkedArray):
+        try:
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks(MEMORY)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            # Batches may have their own dictionaries, which hold nulls, or together more than an index can count.
+            return Objects([value for chunk in array.chunks for value in _values(chunk, field, limits)])
     column = _numbers(array, field, _hints(field))
     return Objects(_values(array, field, limits)) if column is None else column
 
@@ -272,6 +276,10 @@ def _values(array: Any, field: Any, limits: Limits, inherited: tuple[bytes, ...]
         values = _values(flat, kind.value_field, limits, tuple(hint for hint in hints if hint not in (b"list", b"ray")))
         rows = [values[start:stop] for start, stop in pairwise(offsets.tolist())]
         return rows if b"plain" in hints or b"list" in hints else list(map(_stacked, rows))
+    if types.is_map(kind):
+        flat, offsets = _members(array)
+        pairs = list(zip(*map(python_values, flat.flatten()), strict=True))
+        return [pairs[start:stop] for start, stop in pairwise(offsets.tolist())]
     return python_values(array)
 
 
