@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -52,6 +54,25 @@ def limits_text(config: Config, rules: OrderRules) -> bool:
     """Whether pools also end by the text that maps take for them. A pool to draw from should hold all that it can."""
     draws_from_pools = config.sampler.needs().replacement and not _drawing_ahead(config, rules)
     return bool(rules.most_mapped_text) and not config.pool_given and not draws_from_pools
+
+
+def _split_keys(transforms: list[Transform]) -> tuple[str, ...]:
+    on_stored = takewhile(lambda each: not (is_early_map(each) or isinstance(each, Rename)), transforms)
+    return tuple(each.by for each in on_stored if isinstance(each, Split) and isinstance(each.by, str))
+
+
+def _name_in_mix(config: Config, index: int, path: str) -> str | None:
+    """See `ReadSettings.name_in_mix`. A map that the other sources lack may be there to make this one fit them."""
+    name, dot, member = path.partition(".")
+    for each in config.data.branches[index].transforms:
+        shared = all(each in branch.transforms for branch in config.data.branches)
+        if isinstance(each, Map) and not (each.filters or shared):
+            return None
+        if isinstance(each, Select) and not {name, name + dot + member} & set(each.fields):
+            return None
+        if isinstance(each, Rename):
+            name = str(dict(each.names).get(name, name))
+    return name + dot + member if config.data.is_mix else None
 
 
 def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
@@ -105,6 +126,8 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         seeds_repeats=rules.seeds_repeats and random,
         needs_row_numbers=random or needs.measures is None,
         splits_by_row=any(isinstance(each, Split) and each.by is None for each in early),
+        split_keys=_split_keys(early),
+        name_in_mix=partial(_name_in_mix, config, index),
         draw=draw if drawing else None,
         draws=draws if drawing else None,
         slices_as_rows=slices_as_rows,

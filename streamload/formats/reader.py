@@ -1,9 +1,9 @@
 """What every format gives the pipeline. Formats are blocking code, run in worker threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from streamload.arguments import byte_size, integer
 from streamload.data import order_rules
@@ -11,6 +11,9 @@ from streamload.data.columns import Column, Indices
 from streamload.data.order_rules import OrderRules
 from streamload.formats.lerobot import Robot
 from streamload.storage.file import Entry, File, Range
+
+ColumnType: TypeAlias = str | tuple[str, ...]
+"""What a column holds, in a word such as "numbers" or "text". For class labels, it is the names of the classes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +172,13 @@ class FormatReader(ABC):
 
         A cut or damaged end raises before the chunk that ends at 1.0 is given.
         """
+
+    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+        """What the shard's start says of its columns, by dotted path. None: only the values tell.
+
+        It reads nothing once a chunk was cut.
+        """
+        return {}
 
     def row_at(self, offset: int, file: File) -> int | None:
         """The number of the row that begins at this byte, for a format that gave offsets in place of numbers."""

@@ -161,6 +161,21 @@ class Catalog:
         except self.skippable:
             return 0
 
+    def reader_in_thread(
+        self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int, options: ReadOptions | None
+    ) -> tuple[FormatReader, File]:
+        """Opens a shard that has no sidecars within this worker thread, under other options if any are given."""
+        stored, index = self.shards[shard], None if options else self._indexes.get(shard)
+        file = self._file_in_thread(context, loop, shard)
+        return (index and index.reader) or open_reader(stored, file, (), options or self.options), file
+
+    def _file_in_thread(self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int) -> File:
+        if not (entry := self.shards[shard].entry).remote:
+            return LocalFile(entry)
+        if context.stopped.is_set():  # The loop would never answer.
+            raise StorageError(f"cannot read {entry.name}: the pass has ended")
+        return asyncio.run_coroutine_threadsafe(self.file(context, shard), loop).result()
+
     def check_columns(self, context: PassContext, loop: asyncio.AbstractEventLoop, present: Iterable[str]) -> None:
         """Raises if a column that was asked for is neither among those present nor anywhere else.
 
@@ -177,7 +192,7 @@ class Catalog:
                 if wanted <= self._seen_columns or chunks_left <= 0 or context.stopped.is_set():
                     break
                 try:
-                    file = asyncio.run_coroutine_threadsafe(self.file(context, shard), loop).result()
+                    file = self._file_in_thread(context, loop, shard)
                     if not stored.reader.indexed:
                         reader = stored.reader(stored, file, (), options)
                     elif not stored.sidecars:  # A schema has the column, but only rows tell which members that has.

@@ -123,6 +123,10 @@ class ReadSettings:
     """A random map or a user's sampler goes by the rows' numbers."""
     splits_by_row: bool
     """`Dataset.split` goes by the rows' numbers, so nothing may stand in for those, whatever they cost."""
+    split_keys: tuple[str, ...]
+    """The stored fields that `Dataset.split` goes by."""
+    name_in_mix: Callable[[str], str | None]
+    """The name under which a stored field joins those of a mix's other sources, if it does so as it is."""
     draw: Callable[[np.random.Generator], Indices] | None
     """If set, it gives the indices of an epoch of a sequence, which the sampler has drawn ahead."""
     draws: Callable[[], int] | None

@@ -72,10 +72,10 @@ def test_cells_keep_their_values(tmp_path, cells, values):
     assert exact([row["value"] for row in rows(tmp_path, "a.csv", data.encode())[::40]]) == exact(values)
 
 
-def test_a_cell_that_comes_after_the_kinds_were_settled_keeps_its_value(tmp_path, monkeypatch):
+def test_a_fraction_or_a_first_value_may_come_after_the_kinds_were_settled(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "_HEAD", 100)
-    late = rows(tmp_path, "a.csv", b"n,code,sparse\n" + b"1,007,\n" * 99 + b"2.5,12,NA\n007,1,3\n3,,\n")[-3:]
-    assert exact([list(row.values()) for row in late]) == exact([[2.5, "12", "NA"], ["007", "1", 3], [3, "", None]])
+    late = rows(tmp_path, "a.csv", b"n,code,sparse\n" + b"1,007,\n" * 99 + b"2.5,12,4\nNA,1,3\n3,,\n")[-3:]
+    assert exact([list(row.values()) for row in late]) == exact([[2.5, "12", 4], [None, "1", 3], [3, "", None]])
 
 
 @pytest.mark.parametrize("head", [60, 1 << 20])
@@ -125,11 +125,12 @@ def test_a_file_that_would_be_misread_is_refused_even_when_skipping(tmp_path, da
     [
         (b"1,a", "2 cells"),
         (b"1,a,b,c", "4 cells"),
+        (b"id,text,score\r", "repeats the header"),
         (b'1,"never closes,2', "does not close"),
         (b"1,caf\xe9,2", "not UTF-8"),
         (b"1," + b"a" * 150 + b",2", r"Limits\(sample="),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_row_is_named_or_skipped(tmp_path, line, cause):
     clean, limits = written(SAMPLES), sl.Limits(sample=100)

@@ -60,6 +60,26 @@ def test_sparks_times_may_lie_in_any_year(tmp_path):
     assert values(tmp_path, "a.parquet", parquet(table, use_deprecated_int96_timestamps=True)) == times
 
 
+@pytest.mark.parametrize("block_bytes", [256, 1 << 20])
+def test_int96_times_may_lie_in_any_year_and_keep_their_nanoseconds(tmp_path, block_bytes):
+    usual = datetime.datetime(2024, 1, 2, 3, 4, 5, 6)
+    times = [datetime.datetime(1500, 1, 1), usual, None, datetime.datetime(9999, 12, 31, 23, 59, 59, 999999)] * 40
+    columns = [
+        pa.array(times),
+        pa.array([{"at": [each], "n": 1} for each in times]),
+        pa.array([[("at", each)] for each in times], pa.map_(pa.string(), pa.timestamp("us"))),
+    ]
+    for column in columns:
+        data = parquet(pa.table({"x": column, "tokens": [[1]] * 160}), use_deprecated_int96_timestamps=True)
+        assert values(tmp_path, "a.parquet", data, block_bytes=block_bytes) == column.to_pylist()
+    # pyarrow cannot write both into one column, so 1970-01-02 is moved to the year 9999 by its Julian day.
+    table = pa.table({"x": pa.array([123, 86_400 * 10**9], pa.timestamp("ns"))})
+    data = parquet(table, use_deprecated_int96_timestamps=True, compression="none")
+    fine, far = values(tmp_path, "a.parquet", data.replace(struct.pack("<I", 2440589), struct.pack("<I", 5373484)))
+    assert getattr(fine, "asm8", fine) == np.datetime64(123, "ns")  # With pandas, pyarrow gives its Timestamp.
+    assert far == datetime.datetime(9999, 12, 31)
+
+
 def test_a_named_index_that_pandas_stored_as_a_range_is_a_field(tmp_path):
     note = {"index_columns": [{"kind": "range", "name": "x", "start": 10, "stop": 16, "step": 2}]}
     table = pa.table({"a": [1, 2, 3]}, metadata={"pandas": json.dumps(note)})

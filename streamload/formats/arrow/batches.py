@@ -12,6 +12,7 @@ from pyarrow import types
 from streamload.data.columns import OBJECT_BYTES
 from streamload.formats.arrow.buffers import is_text, is_view
 from streamload.formats.arrow.columns import MEMORY, NumberLayout, check_schema, to_rows
+from streamload.formats.arrow.declared import declared_types
 from streamload.formats.arrow.messages import BatchMetadata, parse_message
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.reader import Chunk, ReadOptions, Rows
@@ -91,6 +92,7 @@ class BatchDecoder:
         self._name, self._message, self._options = name, bytes(schema_message), options
         self.schema = pa.ipc.open_stream(self._message).schema
         self.names = select(name, self.schema.names, options)
+        self.types = declared_types(self.schema, self.names)
         self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
         self.everything = len(self.chosen) == len(self.schema)
         self._reordered = options.columns is not None and self.names != [self.schema.names[i] for i in self.chosen]

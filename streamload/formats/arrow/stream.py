@@ -1,6 +1,6 @@
 """Arrow IPC streams, as Hugging Face datasets saves them, and any Arrow file inside a compressed one."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from streamload.formats.arrow.messages import BATCH, MAGIC, SCHEMA, BatchMetadat
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size
-from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.spans import is_single
 from streamload.storage.file import Bytes, File
 
@@ -27,17 +27,30 @@ class ArrowStreamReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]
+        self._types: Mapping[str, ColumnType] | None = None
+
+    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+        if self._types is None:
+            with Content(file, self._options) as content, as_damage(self._name, pa.ArrowException):
+                return self._begin(content)[0].types
+        return self._types
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         with Content(file, self._options) as content, as_damage(self._name, pa.ArrowException):
-            content.fill(8)
-            head = bytes(content.peek(8))
-            if head.startswith(MAGIC):
-                content.take(8)
-            if (first := _peek(content)) is None or first[0].kind != SCHEMA:
-                raise ValueError("it does not start with an Arrow schema")
-            decoder = BatchDecoder(self._name, _take(content, first[1]), self._options)
+            decoder, head = self._begin(content)
             yield from self._batches(content, decoder, file, head)
+
+    def _begin(self, content: Content) -> tuple[BatchDecoder, bytes]:
+        """Takes the schema. Returns its decoder, and the first few bytes of the content."""
+        content.fill(8)
+        head = bytes(content.peek(8))
+        if head.startswith(MAGIC):
+            content.take(8)
+        if (first := _peek(content)) is None or first[0].kind != SCHEMA:
+            raise ValueError("it does not start with an Arrow schema")
+        decoder = BatchDecoder(self._name, _take(content, first[1]), self._options)
+        self._types = decoder.types
+        return decoder, head
 
     def _batches(self, content: Content, decoder: BatchDecoder, file: File, head: bytes) -> Iterator[Chunk]:
         """Gathers small record batches into chunks, and cuts a large one into several."""

@@ -1,12 +1,13 @@
 """Turns the text of cells into values.
 
 A column's kind is settled by the start of its file. A cell's value then depends on that kind and on its own text,
-never on the cells that share its chunk. A cell that does not fit the kind keeps the value that it spells.
+never on the cells that share its chunk. A cell that does not fit the kind is an error, but for a fraction among
+integers.
 """
 
 import math
 import re
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 
 import pyarrow as pa
@@ -19,23 +20,26 @@ _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})")
 _FLOAT = re.compile(r"-?(?:(?:0|[1-9][0-9]{0,39})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _NOT_FINITE = re.compile(r"-?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.]*,[0-9]+")
-_NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", r"\N"])
-_BOOLS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
+NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", r"\N"])
+BOOLS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _EXACT_IN_A_FLOAT = 1 << 53
 
 
 class Kind(Enum):
     """What a column holds."""
 
-    TEXT = auto()
-    INTEGER = auto()
-    FLOAT = auto()
-    BOOL = auto()
-    EMPTY = auto()
+    TEXT = str
+    INTEGER = int
+    FLOAT = float
+    BOOL = bool
+    EMPTY = None
     """It has no value at the start of the file."""
 
 
-KINDS: dict[type, Kind] = {str: Kind.TEXT, int: Kind.INTEGER, float: Kind.FLOAT, bool: Kind.BOOL}
+class MisfitError(ValueError):
+    """A cell does not fit its column's kind. The arguments are its row and its text."""
+
+
 _CASTS = {
     Kind.INTEGER: (r"^-?(0|[1-9][0-9]{0,17})$", pa.int64()),
     Kind.FLOAT: (r"^(0|-?[1-9][0-9]{0,14}|-?(0|[1-9][0-9]{0,14})\.[0-9]+([eE][-+]?[0-9]{1,2})?)$", pa.float64()),
@@ -63,9 +67,9 @@ def kind_of(cells: Any) -> Kind:
         if len(cells) and _all_match(cells, pattern):
             return kind
     words = _words(cells)
-    if not (values := words - _NULLS):
+    if not (values := words - NULLS):
         return Kind.TEXT if any(words) else Kind.EMPTY
-    if values <= _BOOLS.keys():
+    if values <= BOOLS.keys():
         return Kind.BOOL
     if all(map(_INTEGER.fullmatch, values)):
         return Kind.INTEGER
@@ -75,29 +79,46 @@ def kind_of(cells: Any) -> Kind:
 
 def decimal_comma(cells: Any) -> str | None:
     """One of the cells, if they are numbers that are written with a comma."""
-    others = [word for word in _words(cells) - _NULLS if not _INTEGER.fullmatch(word)]
+    others = [word for word in _words(cells) - NULLS if not _INTEGER.fullmatch(word)]
     return min(others) if others and all(map(_DECIMAL_COMMA.fullmatch, others)) else None
 
 
-def to_column(cells: Any, kind: Kind) -> Column:
-    """The values of an Arrow array of strings."""
+def to_column(cells: Any, kind: Kind, *, given: bool) -> Column:
+    """The values of an Arrow array of strings. `given`: the user has chosen the kind, so `007` may be a number."""
     if kind is Kind.TEXT:
         return Objects(texts(cells))
     if kind in _CASTS and _all_match(cells, _CASTS[kind][0]):
         return Fixed(numbers(cells.cast(_CASTS[kind][1])), plain=True)
     words = texts(cells)
-    values = {word: _value(str(word), kind) for word in set(words)}
+    values = {}
+    for word in dict.fromkeys(words):
+        try:
+            values[word] = (_given_value if given else _value)(str(word), kind)
+        except (ValueError, KeyError):
+            raise MisfitError(words.index(word), word) from None
     return Objects(list(map(values.__getitem__, words)))
 
 
 def _value(cell: str, kind: Kind) -> Any:
     word = cell.strip(" ")
-    if not word or (word in _NULLS and kind is not Kind.EMPTY):
+    if not word or (word in NULLS and kind is not Kind.EMPTY):
         return None
+    if kind is Kind.BOOL:
+        return BOOLS[word]
     if _INTEGER.fullmatch(word):
         return float(word) if kind is Kind.FLOAT and abs(int(word)) <= _EXACT_IN_A_FLOAT else int(word)
     if _FLOAT.fullmatch(word) and math.isfinite(float(word)):
         return float(word)
-    if kind in _CASTS:
-        return float(word) if _NOT_FINITE.fullmatch(word) else cell
-    return _BOOLS.get(word, cell)
+    if kind is Kind.EMPTY:
+        return BOOLS.get(word, cell)
+    if _NOT_FINITE.fullmatch(word):
+        return float(word)
+    raise ValueError(word)
+
+
+def _given_value(cell: str, kind: Kind) -> Any:
+    if (word := cell.strip(" ")) in NULLS:
+        return None
+    if kind is Kind.BOOL:
+        return (BOOLS | {"0": False, "1": True})[word]
+    return int(word.removesuffix(".0")) if kind is Kind.INTEGER else float(word)  # pandas writes 3.0 beside a gap.

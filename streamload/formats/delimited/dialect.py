@@ -156,7 +156,10 @@ class Dialect:
             if row.startswith(self.quote, start):
                 stop = self._quoted_until(row, start, True)
                 if not stop or row.startswith(b"\r", stop):
-                    raise ValueError(f"the quote that opens cell {len(cells) + 1} does not close at the cell's end")
+                    raise ValueError(
+                        f"the quote that opens cell {len(cells) + 1} does not close at the cell's end. "
+                        'If quotes are text in this file, give csv={"quote": None}'
+                    )
                 cells.append(self._unquoted(row[start:stop]))
             else:
                 stop = found if (found := row.find(self.separator, start)) >= 0 else len(row)

@@ -1,6 +1,7 @@
 """CSV and TSV: a header, and then a sample in each row."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,23 +11,25 @@ import pyarrow as pa
 import pyarrow.csv
 
 from streamload.data.columns import Indices
-from streamload.errors import ShardError
+from streamload.errors import FieldError, ShardError
 from streamload.formats.arrow.columns import MEMORY
 from streamload.formats.content import Content
 from streamload.formats.damage import BadSamples, select, too_large
-from streamload.formats.delimited.cells import KINDS, Kind, decimal_comma, kind_of, to_column
+from streamload.formats.delimited.cells import Kind, MisfitError, decimal_comma, kind_of, to_column
 from streamload.formats.delimited.dialect import Quoting
-from streamload.formats.delimited.header import Header, read_header, refuse_missing_header
+from streamload.formats.delimited.first_line import refuse_sample
+from streamload.formats.delimited.header import Header, read_header
 from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.file import LineReader, head_of, refuse_carriage_returns
 from streamload.formats.lines.split import Lines
 from streamload.formats.lines.syntax import Syntax, Where
-from streamload.formats.reader import ReadOptions, Rows, Shard
+from streamload.formats.reader import ColumnType, ReadOptions, Rows, Shard
 from streamload.storage.file import Bytes, File
 
 _HEAD = 1 << 20
 """So many bytes at a file's start settle its dialect and the kinds of its columns, whatever the size of a block."""
 _LARGEST_FOR_PYARROW = 1 << 30
+_TYPES: dict[Kind, ColumnType | None] = {Kind.TEXT: "text", Kind.EMPTY: None}
 
 
 class CsvReader(LineReader):
@@ -37,14 +40,23 @@ class CsvReader(LineReader):
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._given: CsvOptions = shard.info or CsvOptions()
+        self._types: Mapping[str, ColumnType | None] | None = None
         super().__init__(shard, file, sidecars, options)
+
+    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+        if self._types is None:
+            with Content(file, self._options) as content:
+                self._begin(content)
+        return self._types or {}
 
     def _syntax(self, content: Content) -> Syntax:
         head, final = head_of(content, _HEAD)
         refuse_carriage_returns(self._name, head)
         header = read_header(self._name, head, final, self.separator, self._given)
         content.take(header.size)
-        return _Table(self._name, self._options, self._given, header, head, final)
+        table = _Table(self._name, self._options, self._given, header, head, final)
+        self._types = {name: _TYPES.get(kind, "numbers") for name, kind in table.kinds.items()}
+        return table
 
     def _bounds(self, syntax: Syntax, content: Content, file: File) -> list[int] | None:
         if syntax.by_lines or not self._options.scan_lines or file.size > self._options.rules.most_scanned_bytes:
@@ -72,20 +84,30 @@ class _Table(Syntax):
     ) -> None:
         super().__init__(name, options)
         self._dialect, self._names = header.dialect, header.names
+        self._given, self._header = given.types, header.line if len(header.names) > 1 else b""
         self.first_line = 1 + head.count(b"\n", 0, header.size)
         self.by_lines = header.dialect.quoting is Quoting.LITERAL
-        self._chosen = select(name, header.names, options)
         lines, _ = self._dialect.split(head[header.size :], 0, final=final)
         cells = self._cells(lines, self._names, BadSamples(name, replace(options, skip=True)), str)
-        self._kinds = {column: kind_of(each) for column, each in cells.items()}
-        if not given.names:
-            refuse_missing_header(name, self._kinds)
-        self._kinds |= {column: KINDS[each] for column, each in given.types.items()}
+        self.kinds = {
+            column: Kind(given.types[column]) if column in given.types else kind_of(each)
+            for column, each in cells.items()
+        }
+        # Whoever asks for a column by its name has said that the line is the header.
+        if header.line and cells.keys().isdisjoint([*given.types, *(options.columns or ())]):
+            first = [cell.decode().strip() for cell in self._dialect.cells(header.line)]
+            refuse_sample(name, self._names, first, list(zip(self.kinds.values(), cells.values(), strict=True)))
+        self._chosen = select(name, header.names, options)
         for column in self._chosen if self._dialect.separator == b";" else ():
-            if self._kinds[column] is Kind.TEXT and (number := decimal_comma(cells[column])):
+            if (
+                self.kinds[column] is Kind.TEXT
+                and column not in given.types
+                and (number := decimal_comma(cells[column]))
+            ):
                 raise ShardError(
                     f"{name} has numbers with a comma, such as {number!r} in the column {column!r}. "
-                    "Save it with decimal points, and without separators of thousands"
+                    "Save it with decimal points, and without separators of thousands, or keep them as text with "
+                    f'csv={{"types": {{{column!r}: str}}}}'
                 )
 
     def take(self, content: Content, line: int) -> tuple[Lines, int]:
@@ -110,16 +132,28 @@ class _Table(Syntax):
     def decode(self, lines: Lines, numbers: Indices, where: Where) -> Rows:
         bad = BadSamples(self.name, self.options)
         cells = self._cells(lines, self._chosen, bad, where)
-        columns = {name: to_column(each, self._kinds[name]) for name, each in cells.items()}
-        return Rows(columns, np.delete(numbers, list(bad.messages)), list(bad.messages.values()))
+        kept, columns = np.delete(np.arange(len(numbers)), list(bad.messages)), {}
+        for name, each in cells.items():
+            try:
+                columns[name] = to_column(each, self.kinds[name], given=name in self._given)
+            except MisfitError as error:
+                # It is no damage to skip: the earlier cells may be the ones that were misread.
+                row, cell = error.args
+                raise FieldError(
+                    f"{self.name}, {where(kept[row])}: {cell!r:.80} does not fit the column {name!r}, which "
+                    f"{'is to hold' if name in self._given else 'begins with'} {self.kinds[name].value.__name__}s. "
+                    f'Give it a type that all its cells fit, as with csv={{"types": {{{name!r}: str}}}}'
+                ) from None
+        return Rows(columns, numbers[kept], list(bad.messages.values()))
 
     def _cells(self, lines: Lines, names: list[str], bad: BadSamples, where: Where) -> dict[str, Any]:
         """These columns as Arrow arrays of strings, without the rows that were reported as bad."""
         largest = min(int(self.options.limits.sample), _LARGEST_FOR_PYARROW)
         if names and len(lines.starts) and (lines.stops - lines.starts).max() <= largest:
             text = lines.text[: lines.stops[-1] + 1]
+            plain = self._dialect.is_regular(text) and not (self._header and self._header in text.tobytes())
             with suppress(pa.ArrowInvalid):
-                if self._dialect.is_regular(text) and (table := self._parse(text, names)).num_rows == len(lines.starts):
+                if plain and (table := self._parse(text, names)).num_rows == len(lines.starts):
                     return {name: table[name].combine_chunks(MEMORY) for name in names}
         places = {name: place for place, name in enumerate(self._names)}
         chosen, rows = [places[name] for name in names], []
@@ -147,10 +181,16 @@ class _Table(Syntax):
         """The slow way, which says what is wrong with a row, and minds only the cells at these places."""
         if len(row) > int(self.options.limits.sample):
             raise too_large(self.options.limits)
+        if row.removeprefix(codecs.BOM_UTF8).rstrip(b"\r") == self._header != b"":
+            raise ValueError(
+                'it repeats the header. Remove it, or pass over it with on_error="skip". '
+                'If the file has no header, name its columns with csv={"names": [...]}'
+            )
         if len(cells := self._dialect.cells(row)) != len(self._names):
             raise ValueError(
-                f"it has {len(cells)} cells, and the header has {len(self._names)}. Each row needs a cell for each "
-                f"column, and quotes around a cell that holds {self._dialect.separator.decode()!r}"
+                f"it has {len(cells)} cells, and there are {len(self._names)} columns. Each row needs a cell for each, "
+                f"and quotes around a cell that holds {self._dialect.separator.decode()!r}. "
+                'If it is cut wrongly, give "separator" or "quote" in csv='
             )
         try:
             return [cells[place].decode() for place in places]

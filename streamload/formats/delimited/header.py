@@ -2,21 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from streamload.errors import ShardError
-from streamload.formats.delimited.cells import Kind, is_number
+from streamload.formats.delimited.cells import is_number
 from streamload.formats.delimited.dialect import Dialect, Quoting
 from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.split import Lines
 
 _SEPARATORS = (b",", b"\t", b";", b"|")
+_OFTEN_UNQUOTED = (b"\t", b"|")
 _DECLARATION = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?\r?\n', re.IGNORECASE)
 """The line by which a file tells Excel its separator."""
 _ROWS_COMPARED = 32
-_YEAR = re.compile(r"(1[89]|2[01])\d\d")
+_FOR_NO_HEADER = 'If the file has no header, name its columns with csv={"names": [...]}'
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Header:
     names: list[str]
     size: int
     """Its bytes, with all that comes before it."""
+    line: bytes = b""
+    """Its text, if the names are from the file."""
 
 
 def read_header(name: str, head: bytes, final: bool, usual: bytes, given: CsvOptions) -> Header:
@@ -42,23 +44,26 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes, given: CsvOpt
     if given.separator:
         dialect = replace(dialect, separator=given.separator.encode())
     else:
-        dialect = replace(dialect, separator=declared[1] if declared else _separator(head, final, dialect))
-    if dialect.separator == b"\t" and given.quote is ...:
-        dialect = _tab_dialect(head if final else head[: head.rfind(b"\n") + 1], final)
+        dialect = replace(dialect, separator=declared[1] if declared else _separator(head, final, dialect, given))
+    if dialect.separator in _OFTEN_UNQUOTED and given.quote is ...:
+        dialect = _quoting(dialect, head if final else head[: head.rfind(b"\n") + 1], final, headed=not given.names)
     dialect = dialect.with_escapes_of(head, final=final)
-    if given.names:
-        return Header(dialect, list(given.names), skipped)
     lines, _ = dialect.split(head, 1, final=final)
+    if given.names:
+        if [each.encode() for each in given.names] in _first_rows(dialect, lines)[:1]:
+            raise ShardError(f'{name} has a header. Leave "names" out of csv=, which is for files that have none')
+        return Header(dialect, list(given.names), skipped)
     try:
         if not len(lines.starts):
             raise ValueError(f"it does not end within {len(head):,} bytes")
-        names = [cell.decode().strip() for cell in dialect.cells(head[lines.starts[0] : lines.stops[0]])]
+        line = head[lines.starts[0] : lines.stops[0]].rstrip(b"\r")
+        names = [cell.decode().strip() for cell in dialect.cells(line)]
     except UnicodeDecodeError:
         raise ShardError(f"{name} is not UTF-8 text. Save it as UTF-8, or unpack it if it is a zip file") from None
     except ValueError as error:
-        raise ShardError(f"{name}, its header: {error}") from None
+        raise ShardError(f"{name}, its header: {error}. {_FOR_NO_HEADER}") from None
     _refuse_title(name, names, _first_rows(dialect, lines)[1:])
-    return Header(dialect, _distinct(names), skipped + min(len(head), lines.stops.item(0) + 1))
+    return Header(dialect, _distinct(names), skipped + min(len(head), lines.stops.item(0) + 1), line)
 
 
 def _first_rows(dialect: Dialect, lines: Lines) -> list[list[bytes]]:
@@ -70,15 +75,18 @@ def _first_rows(dialect: Dialect, lines: Lines) -> list[list[bytes]]:
     return rows
 
 
-def _separator(head: bytes, final: bool, default: Dialect) -> bytes:
+def _separator(head: bytes, final: bool, default: Dialect, given: CsvOptions) -> bytes:
     """The separator under which the most rows are as wide as the header. The usual one wins a tie."""
     usual = default.separator
     (first, _, body), scores = head.lstrip(b" \r\n").partition(b"\n"), {usual: 0}
     for separator in filter(first.__contains__, _SEPARATORS):
-        dialect = replace(default, separator=separator)
-        widths = list(map(len, _first_rows(dialect, dialect.split(head, 1, final=final)[0])))
-        scores[separator] = widths.count(widths[0]) if widths and widths[0] > 1 else 0
-    if not any(scores.values()):
+        literal = separator == b"|" and given.quote is ... and not first.startswith(b'"')
+        for quoting in (default.quoting, Quoting.LITERAL)[: 1 + literal]:
+            dialect = replace(default, separator=separator, quoting=quoting)
+            widths = list(map(len, _first_rows(dialect, dialect.split(head, 1, final=final)[0])))
+            width = len(given.names) if given.names else widths[0] if widths else 0
+            scores[separator] = max(scores.get(separator, 0), widths.count(width) if width > 1 else 0)
+    if not any(scores.values()) and not given.names:
         # The first line is a title or the name of the only column. Below a title, there is a table.
         for separator in _SEPARATORS:
             dialect = replace(default, separator=separator)
@@ -94,27 +102,34 @@ def _is_headed(rows: list[list[bytes]], above: bytes) -> bool:
     return b" " in above.strip() or (any(map(is_number, cells)) and not any(map(is_number, names)))
 
 
-def _tab_dialect(head: bytes, final: bool) -> Dialect:
-    """Some writers of TSV quote cells as in CSV, and others never do, and write a text's own quotes as they are."""
-    quoted, lines = Dialect(b"\t"), [line for line in head.split(b"\n") if line.strip(b" \r")]
-    if not lines or lines[0].startswith(b'"') or b'\t"' in lines[0]:
-        return quoted
+def _quoting(quoted: Dialect, head: bytes, final: bool, *, headed: bool) -> Dialect:
+    """With tabs or bars, some writers quote cells as in CSV. Others never do, and leave a text's quotes as they are."""
+    separator, lines = quoted.separator, [line for line in head.split(b"\n") if line.strip(b" \r")]
     cells, settled = quoted.quoted_texts(head, final=final)
-    inside = b"".join(cells)
-    stray = head.count(b'"', 0, settled) > inside.count(b'"')
-    joins = b"\t" in inside or b"\n" in inside
-    tabs = lines[0].count(b"\t")
-    if (stray or (joins and tabs)) and all(line.count(b"\t") == tabs for line in lines):
-        return Dialect(b"\t", Quoting.LITERAL)
-    if not stray and (joins or b'""' in head or b'\\"' in inside):
+    inside, opener = b"".join(cells), re.compile(rb'(?m)(^|%b)"' % re.escape(separator))
+    stray = head.count(b'"', 0, settled) > inside.count(b'"') or (separator == b"|" and settled < len(head))
+    if not lines or (opener.search(lines[0]) and (headed or not stray)):
         return quoted
-    return Dialect(b"\t", Quoting.UNKNOWN, tabs + 1)
+    joins = separator in inside or b"\n" in inside
+    count = lines[0].count(separator)
+    even, unknown = (
+        all(line.count(separator) == count for line in lines),
+        Dialect(separator, Quoting.UNKNOWN, count + 1),
+    )
+    if separator == b"|":  # Such a file is CSV unless it shows otherwise.
+        return (
+            quoted if not (stray and even) else Dialect(separator, Quoting.LITERAL) if opener.search(head) else unknown
+        )
+    if (stray or (joins and count)) and even:
+        return Dialect(separator, Quoting.LITERAL)
+    return quoted if not stray and (joins or b'""' in head or b'\\"' in inside) else unknown
 
 
 def _refuse_title(name: str, names: list[str], rows: list[list[bytes]]) -> None:
     """Raises if the first line is not the header of the rows below it."""
     widths = list(map(len, rows))
     advice = "If that line is a title or a comment, remove it: the first line must name the columns"
+    advice += f'. {_FOR_NO_HEADER}. If its rows are cut wrongly, give "separator" or "quote" there'
     if len(rows) > 1:
         usual = Counter(widths).most_common(1)[0][0]
         if usual != len(names) and len(names) not in widths[widths.index(usual) :]:
@@ -124,19 +139,6 @@ def _refuse_title(name: str, names: list[str], rows: list[list[bytes]]) -> None:
     sparse = len(names) > 1 and (not any(names[1:]) or (names[0] and 2 * names.count("") > len(names)))
     if sparse and below and all(below[1:]):
         raise ShardError(f"{name} names only {len(names) - names.count('')} of its {len(names)} columns. {advice}")
-
-
-def refuse_missing_header(name: str, kinds: Mapping[str, Kind]) -> None:
-    """Raises if each column of numbers has a number for a name, since that line is then a sample."""
-    names = [each for each, kind in kinds.items() if kind in (Kind.INTEGER, Kind.FLOAT)]
-    if not names or not all(map(is_number, names)) or all(map(_YEAR.fullmatch, names)):
-        return
-    counted = [each for each in kinds if is_number(each)]  # pandas names columns 0, 1, 2 by default.
-    if counted != list(map(str, range(len(counted)))) or len(counted) == 1 < len(kinds):
-        raise ShardError(
-            f"{name} seems to have no header: its first line has the number {names[0]} above a column of numbers. "
-            "Add a line that names the columns"
-        )
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Parquet. A row group is a unit; a large one is decoded page by page."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,14 @@ import pyarrow.parquet as pq
 from streamload.data.columns import OBJECT_BYTES
 from streamload.errors import ShardError
 from streamload.formats.arrow.columns import MEMORY, check_schema, mixed_rows, to_rows
+from streamload.formats.arrow.declared import declared_types
 from streamload.formats.damage import as_damage, check_size, damaged, refuse_pointer, select
 from streamload.formats.parquet.conventions import Conventions, pyarrow_options
 from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet.input import ParquetInput
+from streamload.formats.parquet.int96 import doubtful_leaves, with_true_times
 from streamload.formats.parquet.lists import ListColumn, UnusualError
-from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import is_single, merged, read_footer, read_tail, rows_per_chunk
 from streamload.storage.file import File, Range
 
@@ -71,6 +73,8 @@ class ParquetReader(FormatReader):
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
             self._fields = [(name, field) for name in self._names for field in schema if field.name == name]
             self._leaf_names = {leaf: paths[leaf][0] for leaf in self._leaves}
+            self._types = declared_types(schema, self._names)
+            self._int96 = doubtful_leaves(self._metadata, self._leaf_names, self._pyarrow_options)
             self._index(file, row_groups(stored), len(paths))
             self._lists = self._list_columns()
 
@@ -123,6 +127,9 @@ class ParquetReader(FormatReader):
             return column.values * width
         return max(column.uncompressed, column.text_bytes) + column.values * OBJECT_BYTES
 
+    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+        return self._types
+
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         group = self._groups[unit]
         if self.units[unit].single or not self._leaves:
@@ -136,7 +143,8 @@ class ParquetReader(FormatReader):
             ranges = [(start, stop) for start, stop in spans if stop - start <= buffer_size]
             streamed = [(start, stop) for start, stop in spans if stop - start > buffer_size]
         with self._open(file, ranges, streamed) as source:
-            for count, decode in self._batches(source, buffer_size, group, step):
+            batches = self._batches(source, buffer_size, group, step)
+            for count, decode in self._with_true_times(batches, source, buffer_size, group, step):
                 first, done = group.first + done, done + count
                 if done > group.rows:
                     break
@@ -152,6 +160,7 @@ class ParquetReader(FormatReader):
                 table = reader.read_row_group(group.index, column_indices=self._leaves, use_threads=False)
                 found = table.num_rows, partial(self._convert, table)
             _check_rows(group, found[0])
+            found = next(self._with_true_times(iter([found]), source, 0, group, group.rows))
         return self._conventions.apply(partial(found[1], group.first))
 
     def _batches(self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int) -> Iterator[_Batch]:
@@ -163,6 +172,18 @@ class ParquetReader(FormatReader):
         if done * step < group.rows:
             for rows in islice(self._arrow_batches(source, buffer_size, group, step, self._leaves), done, None):
                 yield rows.num_rows, partial(self._convert, rows)
+
+    def _with_true_times(
+        self, batches: Iterator[_Batch], source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int
+    ) -> Iterator[_Batch]:
+        """The same batches, with their INT96 columns read once more, in microseconds."""
+        if not self._int96:
+            return batches
+        again = self._arrow_batches(source, buffer_size, group, step, self._int96, coerce_int96_timestamp_unit="us")
+        return (
+            (count, partial(with_true_times, decode, coarse, self._convert))
+            for (count, decode), coarse in zip(batches, again, strict=True)
+        )
 
     def _native_batches(
         self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int
@@ -188,9 +209,15 @@ class ParquetReader(FormatReader):
             yield count, partial(mixed_rows, self._name, parts, count=count, limits=self._options.limits)
 
     def _arrow_batches(
-        self, source: ParquetInput, buffer_size: int, group: _SelectedGroup, step: int, leaves: list[int]
+        self,
+        source: ParquetInput,
+        buffer_size: int,
+        group: _SelectedGroup,
+        step: int,
+        leaves: list[int],
+        **options: Any,
     ) -> Iterator[Any]:
-        reader = self._reader(source, buffer_size)
+        reader = self._reader(source, buffer_size, **options)
         yield from reader.iter_batches(step, [group.index], column_indices=leaves, use_threads=False)
 
     def _convert(self, batch: Any, first: int) -> Rows:
@@ -198,7 +225,7 @@ class ParquetReader(FormatReader):
             batch.validate(full=True)
             return to_rows(self._name, batch, first, self._options.limits)
 
-    def _reader(self, source: ParquetInput, buffer_size: int) -> Any:
+    def _reader(self, source: ParquetInput, buffer_size: int, **options: Any) -> Any:
         reader = pq.ParquetReader(MEMORY)
         reader.open(
             pa.PythonFile(source, mode="r"),
@@ -206,7 +233,7 @@ class ParquetReader(FormatReader):
             buffer_size=buffer_size,
             pre_buffer=False,
             page_checksum_verification=True,
-            **self._pyarrow_options,
+            **(self._pyarrow_options | options),
         )
         return reader
 

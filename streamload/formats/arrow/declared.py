@@ -1,0 +1,45 @@
+"""What an Arrow schema says that its columns hold, as far as all shards of a source must agree in it."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from pyarrow import types
+
+from streamload.formats.reader import ColumnType
+
+_KINDS = {
+    "numbers": (types.is_integer, types.is_floating, types.is_boolean),
+    "text": (types.is_string, types.is_large_string, types.is_string_view),
+    "decimals": (types.is_decimal,),
+    "times": (types.is_temporal,),
+}
+
+
+def declared_types(schema: Any, names: Collection[str]) -> dict[str, ColumnType]:
+    """The types of those of these columns that hold single values, and of Hugging Face's class labels at any depth."""
+    declared: dict[str, ColumnType] = {}
+    names = set(names) & set(schema.names)
+    for field in schema:
+        kind = field.type.value_type if types.is_dictionary(field.type) else field.type
+        for word, tests in _KINDS.items():
+            if field.name in names and any(test(kind) for test in tests):
+                declared[field.name] = word
+    if b"ClassLabel" in (note := (schema.metadata or {}).get(b"huggingface", b"")):
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # The columns do not depend on the note.
+            for name, feature in json.loads(note)["info"]["features"].items():
+                declared.update(_class_labels(name, feature) if name in names else ())
+    return declared
+
+
+def _class_labels(path: str, feature: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if isinstance(feature, list):
+        yield from _class_labels(path, feature[0])
+    elif feature.get("_type") == "ClassLabel":
+        yield path, tuple(map(str, feature["names"]))
+    elif isinstance(feature.get("_type"), str):  # The kinds of lists have their members under "feature".
+        yield from _class_labels(path, feature.get("feature") or {})
+    else:
+        for name, member in feature.items():
+            yield from _class_labels(f"{path}.{name}", member)
