@@ -1,12 +1,10 @@
 """`files`, which makes a data set of the paths in a folder of images, recordings or videos."""
 
 import os
-import re
-import warnings
-from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from itertools import compress
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,23 +12,17 @@ import pyarrow.compute as pc
 import xxhash
 
 from streamload import arguments
+from streamload.data.columns import Array
 from streamload.dataset.dataset import Dataset, Path
-from streamload.errors import NotFoundError, StorageError
-from streamload.formats.discovery.names import IMAGES, MEDIA, SOUNDS
-from streamload.formats.discovery.roots import Root, parts, shown, some
+from streamload.formats.discovery import splits
+from streamload.formats.discovery.classes import apart_from_classes, class_names
+from streamload.formats.discovery.roots import printable_errors, shown, some
+from streamload.formats.discovery.samples import Group, find_samples
+from streamload.formats.discovery.splits import Membership
 from streamload.recipe import Branch
 from streamload.sources.files import FileList, FileSource
 from streamload.storage.cache import Cache
-from streamload.storage.file import Entry
 from streamload.storage.store import Store
-
-_Found: TypeAlias = tuple[str, str, str]
-"""A file's path or URL, its name below the folder that was given, and the name of its own folder."""
-
-_SOUND = re.compile(rf"\.({SOUNDS})$", re.IGNORECASE)
-_COVER = re.compile(rf"(cover|folder|albumart.*)\.({IMAGES})", re.IGNORECASE)
-_NOTES = re.compile(r"(readme|licen[cs]e|metadata)(\..*)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
-_HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found)(/|$))")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +37,8 @@ def files(
     paths: Path | Iterable[Path],
     *,
     label: Literal["parent", "top"] | None = None,
+    split: str | None = None,
+    classes: Sequence[str] | None = None,
     cache: Cache | Path | None = None,
     storage: Mapping[str, Any] | None = None,
     filesystem: Any = None,
@@ -56,7 +50,11 @@ def files(
             videos at any depth below it, or if it has none, its other files. Hidden files and READMEs are left out.
         label: `"parent"` adds `label`, the index of the file's folder among the sorted names of the files' folders.
             `"top"` goes by the first folder below the one given, as torchvision's `ImageFolder` does. The result's
-            `classes` has those names.
+            `classes` has those names. A split's folder, such as `train/`, is no class.
+        split: One split of a folder, such as `"train"`, by the names of its folders and files. A folder that has
+            several needs it, and `"all"` reads them together.
+        classes: The class names, in the order of their indices. By default every class folder counts, an empty one
+            too, and those of all splits. A file in a folder that is not among the given classes is an error.
         cache: A `Cache`, or a folder, that keeps remote files on disk.
         storage: The endpoint, credentials, headers and retries of a remote store.
         filesystem: An fsspec filesystem that holds the paths, for a store that is not built in.
@@ -65,113 +63,77 @@ def files(
     listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
     for path in listed:
         if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"paths must be a path, a URL or a list of them, not {path!r:.80}")
+            # The text of an object, such as a parsed URL, may hold a password or a signature.
+            what = path if isinstance(path, int | float | None) else type(path).__name__
+            raise TypeError(f"paths must be a path, a URL or a list of them, not {what}")
     if not listed:
         raise ValueError("paths is empty")
-    labelled = label is not None and bool(arguments.choice("label", label, "parent", "top"))
+    if label is not None:
+        arguments.choice("label", label, "parent", "top")
+    if not isinstance(split, str | None):
+        raise TypeError(f"split must be the name of one split, such as 'train', not {split!r}")
+    stated = None if classes is None else _checked_classes(classes, label)
     store = Store(storage, cache, filesystem)
-    items, classes = _sorted(_find(map(os.fspath, listed), store, labelled, filesystem is None), label)
+    with printable_errors():
+        groups = find_samples(map(os.fspath, listed), store, filesystem is None, label is not None)
+        told = [apart_from_classes(each.names, each.memberships(), stated, label is not None) for each in groups]
+        chosen = _choose(groups, told, split, some(shown(os.fspath(path)) for path in listed))
+        labels, names = _labels(groups, told, chosen, label, stated) if label else (None, ())
+    items = _sorted(groups, chosen, labels)
     digest = xxhash.xxh3_64_hexdigest(items.keys.tobytes() + (b"" if items.labels is None else items.labels.tobytes()))
-    return Files((Branch(FileSource(items, None, False, 0, store=store, digest=digest)),), classes=classes)
+    return Files((Branch(FileSource(items, None, False, 0, store=store, digest=digest)),), classes=names)
 
 
-def _sorted(found: Iterable[_Found], label: str | None) -> tuple[FileList, tuple[str, ...]]:
-    """The files in order, and their classes."""
-    text, ends, keys, folders = bytearray(), array("q", [0]), array("Q"), array("i")
-    numbers: dict[str, int] = {}
-    nested = None
-    for path, name, folder in found:
-        text += os.fsencode(path)
-        ends.append(len(text))
-        keys.append(xxhash.xxh3_64_intdigest(os.fsencode(name)))
-        if label:
-            if name.count("/") > 1:
-                nested, folder = min(nested or name, name), name.partition("/")[0] if label == "top" else folder
-            folders.append(numbers.setdefault(folder, len(numbers)))
-    if nested and label == "parent":
-        top, *_, own = nested.split("/")[:-1]
-        warnings.warn(
-            f"label='parent' puts {nested} into the class {own!r}. For {top!r}, as ImageFolder has it, give "
-            "label='top'; to keep this, list the folders that hold the classes' folders",
-            stacklevel=3,
-        )
-    paths = pa.Array.from_buffers(pa.large_binary(), len(keys), [None, pa.py_buffer(ends), pa.py_buffer(text)])
-    order, classes = pc.sort_indices(paths).to_numpy(), tuple(sorted(numbers))
-    labels = np.argsort([numbers[name] for name in classes])[np.asarray(folders)[order]] if label else None
-    return FileList(paths.take(order), labels, np.asarray(keys)[order]), classes
+def _checked_classes(classes: Iterable[str], label: str | None) -> tuple[str, ...]:
+    # A set has another order in each process.
+    names = () if isinstance(classes, str | set | frozenset) or not isinstance(classes, Iterable) else tuple(classes)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"classes must be a list of folders' names, not {classes!r:.80}")
+    if len(set(names)) < len(names):
+        raise ValueError(f"classes has {max(names, key=names.count)!r} more than once")
+    if label is None:
+        raise ValueError("classes needs label='parent' or label='top'")
+    return names
 
 
-def _find(paths: Iterable[str], store: Store, labelled: bool, may_be_local: bool) -> Iterator[_Found]:
-    named: list[Entry] = []
-    for path in paths:
-        if may_be_local and os.path.isdir(folder := os.path.expanduser(path)):
-            yield from _samples(_walk(os.path.abspath(folder)), path, labelled)
-            continue
-        for listing in store.list(path):
-            if listing.kind == "named":
-                named += listing.entries
-            elif listing.kind == "glob":
-                yield from _described(listing.entries, Root.of(path, listing))
-            else:
-                found = _described(listing.entries, Root.of(path, listing))
-                yield from _samples((each for each in found if not _HIDDEN.search(each[1])), path, labelled)
-    yield from _described(named, Root.shared_by(named))
+def _choose(groups: list[Group], told: list[list[Membership]], split: str | None, where: str) -> list[list[bool]]:
+    """For each group, which of its places are in the split."""
+    pairs = [list(zip(group.names, own, strict=True)) for group, own in zip(groups, told, strict=True)]
+    if split is not None:
+        return splits.select(pairs, [group.root for group in groups], split, where)
+    for group, own in zip(groups, pairs, strict=True):
+        if not group.by_name:
+            splits.refuse_several(own, group.where)
+    return [[True] * len(own) for own in told]
 
 
-def _described(entries: Iterable[Entry], root: Root) -> Iterator[_Found]:
-    for entry in entries:
-        yield entry.url, root.name(entry), "".join(parts(entry.name if entry.remote else entry.url)[-2:-1])
+def _labels(
+    groups: list[Group],
+    told: list[list[Membership]],
+    chosen: list[list[bool]],
+    label: str,
+    stated: tuple[str, ...] | None,
+) -> tuple[list[list[int]], tuple[str, ...]]:
+    """The label of each place in each group, and the classes."""
+    owns, found = [], set()
+    for group, memberships, wanted in zip(groups, told, chosen, strict=True):
+        own, every = class_names(group.names, memberships, wanted, group.empty, label, group.where, stated=bool(stated))
+        # Files that lie directly in the folder that was given are of its class.
+        own = own if any(own) else [group.root] * len(own)
+        owns.append(own)
+        found |= every.union(compress(own, wanted))
+        if stated and (unknown := sorted(set(compress(own, wanted)).difference(stated))):
+            raise ValueError(f"{group.where} has files in {some(unknown)}, which classes= does not list")
+    numbers = {name: number for number, name in enumerate(stated or sorted(found))}
+    return [[numbers.get(name, -1) for name in own] for own in owns], tuple(numbers)
 
 
-def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[_Found]:
-    """The visible files below a local folder. Unlike a store's listing, it neither keeps them nor asks for sizes."""
-    if (real := os.path.realpath(folder)) in above:  # A link to a folder above would be followed without end.
-        return
-    own_name = os.path.basename(folder)
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if _HIDDEN.match(entry.name):
-                    continue
-                if entry.is_dir():
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-                else:
-                    yield entry.path, prefix + entry.name, own_name
-    except OSError as error:
-        raise StorageError(f"cannot list {folder}: {error.strerror}") from None
+def _sorted(groups: list[Group], chosen: list[list[bool]], labels: list[list[int]] | None) -> FileList:
+    def for_each_file(values: Sequence[Sequence[int]], dtype: type) -> Array:
+        return np.concatenate([np.array(own, dtype)[group.places] for group, own in zip(groups, values, strict=True)])
 
-
-def _samples(found: Iterable[_Found], path: str, labelled: bool) -> Iterator[_Found]:
-    """Those of a folder's visible files that are samples."""
-    others: list[_Found] = []
-    covers: list[_Found] = []
-    loose: list[_Found] = []
-    has_media = has_sounds = has_classes = False
-
-    def choose() -> Iterator[_Found]:
-        nonlocal has_media, has_sounds
-        for each in found:
-            name = each[1].rpartition("/")[2]
-            if MEDIA.search(name):
-                has_media, has_sounds = True, has_sounds or bool(_SOUND.search(name))
-                if _COVER.fullmatch(name):
-                    covers.append(each)
-                else:
-                    yield each
-            elif not has_media and not _NOTES.fullmatch(name):
-                others.append(each)
-        if not has_media and not others:
-            raise NotFoundError(f"{shown(path)} has no files that could be samples")
-        yield from others if not has_media else () if has_sounds else covers
-
-    for each in choose():
-        if labelled and "/" not in each[1]:
-            loose.append(each)
-        else:
-            has_classes = True
-            yield each
-    if not has_classes:
-        yield from loose
-    elif loose:  # As a class of their own, they would shift the labels of the others.
-        names = some(sorted(name for _, name, _ in loose))
-        warnings.warn(f"{shown(path)} has files in no class's folder, which are left out: {names}", stacklevel=5)
+    paths = pa.concat_arrays([group.paths() for group in groups])
+    order = pc.sort_indices(paths).to_numpy()
+    order = order[for_each_file(chosen, bool)[order]]
+    keys = np.concatenate([group.keys for group in groups])
+    return FileList(paths.take(order), for_each_file(labels, np.int64)[order] if labels else None, keys[order])

@@ -104,6 +104,7 @@ def test_a_folder_with_more_than_its_samples_is_refused_by_name(tmp_path, files,
         ("a.csv", "clips/a.mp3", "tsv"),
         ("moby_dick.txt test_pilot.txt", "", None),
         ("a.jsonl", "tar text", None),
+        ("train.parquet", "train.csv training.txt test.py", None),
         ("a.md", "README.md", "text"),
         ("a.h5 b/notice.h5", "README.md SHA256SUMS a.h5.md5 dataset_info.json .git/HEAD", iter),
         ("part-0.txt part-1", "README.txt", "jsonl"),
@@ -131,6 +132,6 @@ def test_a_lerobot_folder_gives_its_steps(tmp_path):
 def test_common_voice_gives_its_splits_without_its_other_tables(tmp_path):
     made(tmp_path, "train.tsv", "dev.tsv", "test.tsv", "validated.tsv", "clip_durations.tsv", "clips/a.mp3")
     assert names(tmp_path, split="validation") == ["dev.tsv"]
-    with pytest.warns(UserWarning, match="splits validation, test, train") as caught:
-        assert names(tmp_path) == ["dev.tsv", "test.tsv", "train.tsv"]
-    assert "left out: clip_durations.tsv, validated.tsv" in str(caught[0].message)
+    assert names(tmp_path, split="all") == ["dev.tsv", "test.tsv", "train.tsv"]
+    with pytest.raises(ValueError, match=r"splits validation, test, train, and also clip_durations\.tsv, validated"):
+        sl.read(tmp_path)

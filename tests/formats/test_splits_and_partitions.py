@@ -5,8 +5,10 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 
 import streamload as sl
+from streamload.cli import main
 from streamload.formats.discovery.discover import discover
 from streamload.storage.store import Store
 from tests.formats.layouts import found, made, names
@@ -23,17 +25,72 @@ SNAPSHOT = "snapshots/" + "a1" * 20
         {"train": ["train/test.jsonl"], "validation": ["a/dev-clean/x.jsonl"], "test": ["my_eval/x.jsonl"]},
         {"train": ["a_train1.jsonl", "training.jsonl"], "validation": ["c4-val.0.json.gz"]},
         {"train": ["train/data-00000-of-00001.arrow"], "test": ["test/data-00000-of-00001.arrow"]},
+        {"train": ["train.parquet"], "test": ["test.csv"], "holdout": ["held_out.json"]},
+        {"train": ["TRAIN/a.tar"], "test": ["Testing/a.tar"]},
+        {"train": ["train/a.jsonl"], "test": ["test.jsonl"]},
+        {"train": ["data/train-00000-of-00001.parquet"], "test": ["test.parquet"]},
+        {"train": ["training_data/train.jsonl"], "test": ["training_data/test.jsonl"]},
+        {"train": ["eval_train.txt"], "test": ["eval_test.txt"]},
+        {"train": ["train.jsonl"], "train+validation": ["train_val.jsonl"]},
+        {"train": ["subset=train/a.parquet"], "test": ["subset=test/a.parquet"]},
+        {"train": ["wiki train.txt"], "test": ["wiki test.txt"]},
     ],
 )
 def test_names_tell_the_split(tmp_path, splits):
     folder = made(tmp_path / "test", *(name for each in splits.values() for name in each))
     for path in (folder, folder / "**/*"):
         assert {split: names(path, split=split) for split in splits} == splits
-        with pytest.warns(UserWarning, match="split=") as caught:
-            assert len(names(path)) == sum(map(len, splits.values()))
+        assert names(path, split="all") == sorted(name for each in splits.values() for name in each)
+        with pytest.raises(ValueError, match='Choose one with split=, or give split="all"') as several:
+            sl.read(path)
         with pytest.raises(ValueError, match="no split 'other'") as error:
             names(path, split="other")
-        assert all(split in str(caught[0].message) and split in str(error.value) for split in splits)
+        assert all(split in str(several.value) and split in str(error.value) for split in splits)
+
+
+@pytest.mark.parametrize(
+    ("held", "others"),
+    [
+        ("test.jsonl", "part-0.jsonl part-1.jsonl part-2.jsonl"),
+        ("corpus_test.txt", "corpus_1.txt corpus_2.txt"),
+        ("test_images/a.tar", "a/a.tar b/a.tar c/a.tar"),
+        ("imdb_test.jsonl", "imdb_train.jsonl a.jsonl b.jsonl c.jsonl"),
+    ],
+)
+def test_held_out_files_are_not_mixed_with_files_in_no_split(tmp_path, held, others):
+    made(tmp_path, held, *others.split())
+    with pytest.raises(ValueError, match=r"has the splits? test.*, and also"):
+        sl.read(tmp_path)
+    assert names(tmp_path, split="test") == [held]
+    assert names(tmp_path, split="all") == sorted([held, *others.split()])
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl", "/0.parquet"])
+def test_a_keyword_in_a_title_is_no_split(tmp_path, suffix):
+    titles = [name + suffix for name in ("a", "b", "c", "d", "night train", "test pilot")]
+    assert names(made(tmp_path, *titles)) == names(tmp_path, split="train") == titles
+    made(tmp_path, f"bullet_train{suffix}")
+    assert len(names(tmp_path)) == 7
+    with pytest.raises(ValueError, match="not clear that the name bullet_train"):
+        sl.read(tmp_path, split="train")
+
+
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [("train.parquet", "a.parquet b.parquet"), ("wiki_train.jsonl", "extra.jsonl"), ("train/a.tar", "extra/a.tar")],
+)
+def test_a_lone_train_split_can_be_chosen_and_need_not_be(tmp_path, train, others):
+    assert names(made(tmp_path, train, *others.split()), split="train") == [train]
+    assert names(tmp_path) == sorted([train, *others.split()])
+
+
+def test_the_command_line_takes_one_split_or_all(tmp_path):
+    saved(tmp_path, "in/train.jsonl", b'{"id": 0}\n')
+    saved(tmp_path, "in/test.jsonl", b'{"id": 1}\n')
+    command = ["convert", str(tmp_path / "in"), str(tmp_path / "out")]
+    assert "has the splits test, train" in CliRunner().invoke(main, command).output
+    assert CliRunner().invoke(main, [*command, "--split", "all"]).exit_code == 0
+    assert load(tmp_path / "out") == [{"id": 1}, {"id": 0}]
 
 
 def test_a_folder_without_splits_is_all_train(tmp_path):
@@ -43,51 +100,23 @@ def test_a_folder_without_splits_is_all_train(tmp_path):
         names(tmp_path, split="test")
 
 
-def test_a_split_answers_to_its_own_spelling_and_named_ones_give_no_warning(tmp_path):
+def test_a_split_answers_to_its_own_spelling_and_named_ones_need_no_choice(tmp_path):
     made(tmp_path, "dev/a.jsonl", "train/a.jsonl")
     assert names(tmp_path, split="dev") == names(tmp_path, split="validation") == ["dev/a.jsonl"]
     assert names(tmp_path / "{dev,train}") == ["dev/a.jsonl", "train/a.jsonl"]
     assert names(tmp_path / "{dev,train}", split="train") == ["train/a.jsonl"]
     [shard] = discover(sorted(glob.glob(f"{tmp_path}/*/*")), Store(), None, "train")
     assert shard.entry.name.endswith("train/a.jsonl")
+    [shard] = discover([f"{tmp_path}/dev", f"{tmp_path}/train"], Store(), None, "train")
+    assert shard.entry.name.endswith("train/a.jsonl")
 
 
 def test_a_partition_named_split_can_be_chosen(tmp_path):
     made(tmp_path, "split=test/a.parquet", "split=train/a.parquet")
     assert names(tmp_path, split="train") == ["split=train/a.parquet"]
-    with pytest.warns(UserWarning, match="has the splits test, train"):
-        assert len(names(tmp_path)) == 2
-
-
-CARD = """---
-configs:
-- config_name: {first}
-  data_files:
-  - split: train
-    path: main/a*
-  - split: held
-    path: [main/b.jsonl]
-- config_name: small
-  data_files: small/**
----
-# A card
-"""
-
-
-def test_a_card_gives_its_default_configuration(tmp_path):
-    made(tmp_path, "main/a.parquet", "main/b.jsonl", "main/stats.parquet", "small/a.parquet")
-    saved(tmp_path, "README.md", CARD.format(first="default").replace("\n", "\r\n").encode("utf-8-sig"))
-    assert names(tmp_path, split="held") == ["main/b.jsonl"]
-    with pytest.warns(UserWarning, match="train, held"):
-        assert names(tmp_path) == ["main/a.parquet", "main/b.jsonl"]
-    saved(tmp_path, "README.md", CARD.format(first="main").encode())
-    with pytest.raises(sl.StreamloadError, match=r"no default: main \(main/a.parquet\), small"):
-        names(tmp_path, split="train")
-    (tmp_path / "small/a.parquet").unlink()
-    assert names(tmp_path, split="train") == ["main/a.parquet"]
-    saved(tmp_path, "README.md", CARD.format(first="[").encode())
-    with pytest.raises(sl.StreamloadError, match=r"README\.md cannot be read"):
-        names(tmp_path)
+    with pytest.raises(ValueError, match="has the splits test, train"):
+        sl.read(tmp_path)
+    assert len(names(made(tmp_path / "other", "env=dev/a.parquet", "env=test/a.parquet"))) == 2
 
 
 def test_a_saved_dataset_dict_gives_the_splits_that_it_lists(tmp_path):
@@ -98,8 +127,9 @@ def test_a_saved_dataset_dict_gives_the_splits_that_it_lists(tmp_path):
     saved(tmp_path, "dataset_dict.json", b'{"splits": ["train", "held"]}')
     assert names(tmp_path, split="held") == ["held/data-00000-of-00001.arrow"]
     assert names(tmp_path / "held/*") == ["data-00000-of-00001.arrow"]
-    with pytest.warns(UserWarning, match="held, train"):
-        assert len(names(tmp_path)) == 2
+    assert len(names(tmp_path, split="all")) == 2
+    with pytest.raises(ValueError, match="held, train"):
+        sl.read(tmp_path)
 
 
 def test_the_cache_of_load_dataset_gives_its_splits(tmp_path):
@@ -147,6 +177,23 @@ def test_partitions_are_typed_as_pyarrow_types_them(tmp_path, folders):
     for path in (tmp_path, tmp_path / "**/*.parquet"):
         rows = [dict(each.partition, id=pq.ParquetFile(each.entry.url).read()["id"][0].as_py()) for each in found(path)]
         assert sorted(rows, key=lambda row: row["id"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [
+        (["007", "7", "8"], ["007", "7", "8"]),
+        (["-0", "0"], ["-0", "0"]),
+        (["+7", "7"], ["+7", "7"]),
+        (["%207", "7"], [" 7", "7"]),
+        (["0x10", "1"], ["0x10", "1"]),
+        (["01", "02", "12"], [1, 2, 12]),
+    ],
+)
+def test_partitions_that_differ_stay_apart(tmp_path, texts, values):
+    for text in texts:
+        saved(tmp_path, f"code={text}/a.jsonl", b'{"id": 0}\n')
+    assert [sample["code"] for sample in load(tmp_path)] == values
 
 
 def test_a_split_has_the_types_of_the_whole(tmp_path):

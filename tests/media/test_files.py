@@ -58,12 +58,6 @@ def test_album_art_is_no_recording_and_a_folder_without_media_gives_its_other_fi
     assert names(files([tmp_path / "music", tmp_path / "arrays"]), tmp_path) == ["arrays/1.npy", "music/a/1.mp3"]
 
 
-def test_a_file_beside_the_classes_is_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"left out: preview\.png") as caught:
-        assert files(made(tmp_path, [*PHOTOS, "preview.png"]), label="parent").classes == ("cat", "dog", "dog b")
-    assert caught[0].filename == __file__
-
-
 def test_a_name_that_is_not_utf_8_stays_the_same(tmp_path):
     try:
         made(tmp_path, [name := os.fsdecode(b"caf\xe9.jpg")])

@@ -100,15 +100,6 @@ def test_a_dotted_path_gives_a_tensor(manifest, tmp_path):
         assert [batch["a.p"].shape for batch in sl.Loader(each, batch_size=2)] == [(2, 80)] * 2
 
 
-def test_nested_folders_warn_and_can_be_labelled_by_the_top_one(tmp_path):
-    made(tmp_path, ["n01/images/a.jpg", "n02/images/a.jpg", "n02/b.jpg"])
-    with pytest.warns(UserWarning, match=r"n01/images/a\.jpg into the class 'images'.*label='top'"):
-        assert sl.files(tmp_path, label="parent").classes == ("images", "n02")
-    for path in (tmp_path, tmp_path / "**/*.jpg"):
-        top = sl.files(path, label="top")
-        assert (top.classes, [sample["label"] for sample in top]) == (("n01", "n02"), [0, 1, 1])
-
-
 @pytest.mark.parametrize("path", ["", "*/*.wav", "cat/1.wav"])
 def test_read_on_media_names_files(tmp_path, path):
     with pytest.raises((ValueError, FileNotFoundError), match=r"sl\.files"):

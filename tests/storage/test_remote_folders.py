@@ -30,3 +30,11 @@ def test_a_glob_finds_the_log_of_a_remote_delta_table(tmp_path, request):
     with pytest.raises(sl.StreamloadError, match="file_uris"):
         sl.read(f"{url}/*/*.parquet", storage=options)
     assert [each.partition for each in discover([f"{url}/{live}"], Store(options), None)] == [(("k", 1),)]
+
+
+@pytest.mark.parametrize("publish", [on_gcs_mock, on_hub_mock])
+def test_remote_records_in_another_format_are_not_left_out(publish, tmp_path, request):
+    saved(folder := made(tmp_path / "local", "books.jsonl"), "wiki.json", b'[{"id": 0}]')
+    url, options = publish(folder, request.getfixturevalue)
+    with pytest.raises(ValueError, match=r"also wiki\.json"):
+        discover([f"{url}/"], Store(options), None)

@@ -13,7 +13,7 @@ _Chosen: TypeAlias = dict[str, str | None]
 
 _SHAR = re.compile(r"(.*/|)([^/.]+)\.\d{6}\.(tar|jsonl(\.gz)?)")
 _LHOTSE_MANIFEST = re.compile(r"(.*/|)(?:[^/]*[-_.])?(recordings|supervisions|cuts)(?:[-_.][^/]*)?\.jsonl?(\.gz)?")
-_LIST = re.compile(r"(^|[-_./])(manifests?|index|metadata|labels|annotations|captions)([-_./]|\d)")
+LIST = re.compile(r"(^|[-_./])(manifests?|index|metadata|labels|annotations|captions)([-_./]|\d)")
 _ABOUT = {"meta": "data", "metadata": "data", "attributes": "documents"}
 """Folders that describe the samples in a folder beside them."""
 _MEDIA = frozenset([".jpg", ".jpeg", ".png", ".webp", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4"])
@@ -50,7 +50,7 @@ def _refuse_twins(chosen: _Chosen, where: str) -> None:
 def _refuse_lists_of_tars(chosen: _Chosen, where: str) -> None:
     if tar := next((name for name, kind in chosen.items() if kind == "tar"), None):
         for name, kind in chosen.items():
-            if kind != "tar" and _LIST.search(name):
+            if kind != "tar" and LIST.search(name):
                 _refuse(where, tar, name, ", which seems to describe its samples")
 
 

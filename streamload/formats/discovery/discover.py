@@ -1,21 +1,21 @@
 """From the paths that a user gives to shards, without opening them."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
 from streamload.arguments import choice
 from streamload.errors import NotFoundError, StorageError
-from streamload.formats.discovery import lerobot, partitions, splits, tables
+from streamload.formats.discovery import lerobot, partitions, series, splits, tables
 from streamload.formats.discovery.folders import FolderSearch, Found
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import READERS, Format, kind_of
-from streamload.formats.discovery.roots import Root, parts, shown, some
+from streamload.formats.discovery.roots import Root, parts, printable_errors, shown, some
 from streamload.formats.reader import Shard
 from streamload.storage.store import Listing, Store
 
 
+@printable_errors()
 def discover(paths: Sequence[str], store: Store, format: Format, split: str | None = None) -> list[Shard]:
     """The shards that the paths stand for, in order. It does blocking I/O."""
     if format is not None and not callable(format):
@@ -26,28 +26,37 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
     search = FolderSearch(store, maker, format, split)
     found: list[Found] = []
     named: list[Found] = []
-    groups = [named]
+    searched: list[tuple[list[Found], str]] = []  # the shards of each folder or glob, and the name of its root
     for path in paths:
+        told = []
         for listing in _listings(path, store, format):
+            root = Root.of(path, listing)
             if listing.kind == "named":
-                root = Root.of(path, listing)
                 shards = [shard for entry in listing.entries for shard in maker.named(entry)]
                 group = [Found(shard, root.name(shard.entry)) for shard in shards]
                 named += group
             else:
-                groups.append(group := search.find(listing, path))
-                if split is None:
-                    _warn_of_splits(group, path)
+                group = search.find(listing, path)
+                searched.append((group, root.own_name(listing.entries[0])))
+                told += [(each.name, each.membership) for each in group]
             found += group
+        if split is None:
+            splits.refuse_several(told, shown(path))
     _place_named(named, store)
     # The types come from all the shards, so that the splits agree in them.
     for each, partition in zip(found, partitions.typed([each.folders for each in found]), strict=True):
         each.shard = replace(each.shard, name=each.name, partition=partition)
+    wanted = set(map(id, found))
     if split is not None:
-        masks = splits.select([[each.membership for each in group] for group in groups], split, some(map(shown, paths)))
+        groups = [named, *(group for group, _ in searched)]
+        memberships = [[(each.name, each.membership) for each in group] for group in groups]
+        masks = splits.select(memberships, ["", *(own for _, own in searched)], split, some(map(shown, paths)))
         wanted = {id(each) for group, mask in zip(groups, masks, strict=True) for each in compress(group, mask)}
-        found = [each for each in found if id(each) in wanted]
-    return [each.shard for each in found]
+    series.refuse_gaps(
+        (each.shard.entry.name for each in found),
+        {each.shard.entry.name: each.pattern for group, _ in searched for each in group if id(each) in wanted},
+    )
+    return [each.shard for each in found if id(each) in wanted]
 
 
 def _listings(path: str, store: Store, format: Format) -> list[Listing]:
@@ -72,12 +81,3 @@ def _place_named(named: list[Found], store: Store) -> None:
     partitioned = len(set(folders)) > 1 or (folders[0] and tables.delta_log(named[0].shard.entry, store))
     for each, membership, above in zip(named, memberships, folders, strict=True):
         each.membership, each.folders = membership, above if partitioned else ()
-
-
-def _warn_of_splits(group: list[Found], path: str) -> None:
-    if len({each.membership.splits for each in group} - {()}) > 1:
-        names = splits.split_names(each.membership for each in group)
-        warnings.warn(
-            f"{shown(path)} has the splits {some(names, 50)}, and all are read together. Choose one with split=",
-            stacklevel=4,
-        )

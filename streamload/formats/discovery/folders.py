@@ -1,12 +1,14 @@
 """The shards of one folder or glob, with the split and the partition folders of each."""
 
+import glob
 import os
-import warnings
 from dataclasses import dataclass, replace
 
-from streamload.errors import NotFoundError
-from streamload.formats.discovery import hub, lerobot, splits, tables
+from streamload.errors import NotFoundError, StreamloadError
+from streamload.formats.delimited import CsvReader
+from streamload.formats.discovery import card, hub, lerobot, splits, tables
 from streamload.formats.discovery.indexes import refuse_unfinished, split_off_indexed
+from streamload.formats.discovery.leftovers import refuse_records
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, Format, kind_of
 from streamload.formats.discovery.roots import Files, Root, is_hidden, shown, some
@@ -28,6 +30,8 @@ class Found:
     """The folders above it that may be partitions."""
     partitioned: bool = True
     """Whether folders such as `label=0/` stand for fields that the shard lacks."""
+    pattern: str = "*"
+    """The glob that picked it."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,11 @@ class FolderSearch:
         if listing.kind == "folder":
             found = self._in_folder(listing, where)
         else:
-            chosen = choose(_visible_matches(listing, root), self.format, where)
+            # `*` asks for what a folder gives, and `part-*` for each of its matches.
+            chosen = self._choose(_visible_matches(listing, root), where, bool(where.rpartition("/")[2].strip("*.")))
             tables.check_parts(chosen.values(), self.store)
-            found = [Found(shard) for shard in self.maker.chosen(list(chosen.values()), whole_folder=False)]
+            shards = self.maker.chosen(list(chosen.values()), whole_folder=False)
+            found = [Found(shard, pattern=where) for shard in shards]
         if not found:
             names = some(sorted((root.name(entry) for entry in listing.entries), key=is_hidden)) or "nothing"
             has_media = any(MEDIA.search(root.name(entry)) for entry in listing.entries)
@@ -57,10 +63,10 @@ class FolderSearch:
             if each.partitioned and "=" in each.name:
                 each.folders = tuple(each.name.split("/")[:-1])
         if not any(each.membership for each in found):
-            for each, membership in zip(found, splits.by_name([each.name for each in found]), strict=True):
-                each.membership = membership
-        guessed = self.split is None and listing.kind == "folder" and self.format in (None, *PLAIN)
-        return _without_strays(found, where) if guessed else found
+            _tell_by_name(found)
+        if self.split in (None, splits.ALL) and listing.kind == "folder" and self.format in (None, *PLAIN):
+            return self._without_strays(found, where)
+        return found
 
     def _in_folder(self, listing: Listing, where: str) -> list[Found]:
         root = Root.above(listing.root)
@@ -68,75 +74,101 @@ class FolderSearch:
         if snapshot := hub.snapshot_folder(files, where):
             root = Root(root.depth + snapshot.count("/"))
             files = {name.removeprefix(snapshot): entry for name, entry in files.items() if name.startswith(snapshot)}
-        files, steps = lerobot.keep_steps(files, self.store, self.split)
+        files, steps = lerobot.keep_steps(files, self.store, None if self.split == splits.ALL else self.split)
         # Iceberg stores every column in its files, and its folders may be named for a hash or a day.
         unpartitioned = tuple(tables.check_folder(files, self.store))
-        shards, declared = self._shards(files, where)
+        found = self._shards(files, root, where)
         if not any("_delta_log/" in name for name in files):
-            tables.check_parts([shard.entry for shard in shards], self.store)
-        names = [root.name(shard.entry) for shard in shards]
-        memberships = _memberships(names, declared)
-        return [
-            Found(
-                replace(shard, lerobot=steps[name]) if name in steps else shard,
-                membership=membership,
-                partitioned=not name.startswith(unpartitioned),
-            )
-            for shard, name, membership in zip(shards, names, memberships, strict=True)
-        ]
+            tables.check_parts([each.shard.entry for each in found], self.store)
+        for each in found:
+            each.partitioned = not each.name.startswith(unpartitioned)
+            if each.name in steps:
+                each.shard = replace(each.shard, lerobot=steps[each.name])
+        return found
 
-    def _shards(self, files: Files, where: str) -> tuple[list[Shard], hub.Declared | None]:
-        """A folder's shards, and the splits that its own files declare."""
-        if declared := hub.declared_splits(files, self.store, where):
-            wanted = {name for names in declared.values() for name in names}
-            files = {name: entry for name, entry in files.items() if name in wanted}
+    def _shards(self, files: Files, root: Root, where: str) -> list[Found]:
+        """A folder's shards, with the splits that its own files declare."""
+        declared = hub.declared_splits(files, self.store, where) or {}
+        if split_of := {name: split for split, names in declared.items() for name in names}:
+            files = {name: entry for name, entry in files.items() if name in split_of}
         listed: list[Shard] = []
         if callable(self.format):
             rest = {name: entry for name, entry in files.items() if not is_hidden(name)}
         else:
             listed, rest = split_off_indexed(files, self.store)
             listed = [shard for shard in listed if self.format in (None, kind_of(shard.entry.name))]
-        if not listed and "README.md" in rest:
-            names = [name for name in rest if name != "README.md" and (self.format or kind_of(name))]
-            declared = hub.card_splits(rest["README.md"], names, self.store, where)
-        if declared and not listed:
-            # The splits may differ in their formats.
-            parts = [
-                choose({name: rest[name] for name in each if name in rest}, self.format, where)
-                for each in declared.values()
-            ]
-            wanted = {name for part in parts for name in part}
-            chosen = {name: entry for name, entry in rest.items() if name in wanted}
-        else:
-            chosen = choose(rest, self.format, where, strict=bool(listed))
-        return listed + self.maker.chosen(list(chosen.values()), whole_folder=True), declared
-
-
-def _without_strays(found: list[Found], where: str) -> list[Found]:
-    """Leaves out the other tables and notes that lie beside splits of plain files, as in Common Voice."""
-    strays = [each.name for each in found if not each.membership]
-    if len(strays) in (0, len(found)) or not all(kind_of(name) in PLAIN for name in strays):
+        if not listed and (config := card.default_config(files, self.store, where)):
+            return self._of_card(config, files, root, where)
+        chosen = choose(rest, self.format, where, strict=True) if listed else self._choose(rest, where)
+        shards = listed + self.maker.chosen(list(chosen.values()), whole_folder=True)
+        found = [Found(shard, root.name(shard.entry)) for shard in shards]
+        if not split_of:
+            _tell_by_name(found)
+        for each in found if split_of else ():
+            each.membership = Membership((split_of.get(each.name, each.name.partition("/")[0]),))
         return found
-    # A keyword within a longer name, as in `test pilot.txt` among other books, is no reason to leave anything out.
-    if any(each.name.partition(".")[0] not in each.membership.aliases for each in found if each.membership):
+
+    def _of_card(self, config: card.Config, files: Files, root: Root, where: str) -> list[Found]:
+        picked: dict[str, dict[str, str]] = {}  # for each file, its splits, and the pattern by which it is in each
+        for (split, pattern), names in config.files.items():
+            matches = {name: files[name] for name in names}
+            if glob.has_magic(pattern):
+                # Unlike a folder, a card's pattern takes in `_a.parquet`, but no tool's own files.
+                own_kinds = (None,) if kind_of(pattern) else (None, "json")
+                shards = {name for name in names if split and kind_of(name) not in own_kinds}
+                visible = {name: files[name] for name in names if name in shards or not is_hidden(name)}
+                matches = self._choose(visible, where, bool(split))
+            if not matches and (not split or self.split in (None, splits.ALL, split)):
+                raise (StreamloadError if names else NotFoundError)(
+                    f"the card of {where} names {pattern}"
+                    + (f" for the split {split}" if split else "")
+                    + (f", which gives {some(names)} and no shard" if names else ", which is missing")
+                    + ". Fetch or unpack the shards, choose other ones with split= or a glob, or give their format="
+                )
+            for name in matches:
+                picked.setdefault(name, {})[split] = pattern
+        if not picked:
+            declared = some(dict.fromkeys(split for split, _ in config.files))
+            raise NotFoundError(f"{where} has none of the shards that its card names for the splits {declared}")
+        found = []
+        for shard in self.maker.chosen([entry for name, entry in files.items() if name in picked], whole_folder=True):
+            own = picked[name := root.name(shard.entry)]
+            if config.csv and issubclass(shard.reader, CsvReader):
+                shard = replace(shard, info=config.csv)
+            pattern = own.get(self.split or "") or next(iter(own.values()))
+            found.append(Found(shard, name, Membership(tuple(own)), pattern=pattern))
+        if "" in found[0].membership.splits:
+            _tell_by_name(found, config.data_dir, Membership(("train",)))
         return found
-    names = splits.split_names(each.membership for each in found)
-    if len(names) < 2:
-        raise ValueError(
-            f"{where} has the split {some(names)}, and also {some(strays)}, which may hold other things. "
-            "Choose with split=, or name the files with a glob"
-        )
-    warnings.warn(
-        f"{where} has the splits {some(names)}. Files in none of them are left out: {some(strays)}", stacklevel=5
-    )
-    return [each for each in found if each.membership]
+
+    def _choose(self, files: Files, where: str, asked: bool = False) -> Files:
+        chosen = choose(files, self.format, where, asked=asked)
+        if self.format is None:
+            refuse_records(chosen, files, self.store, where)
+        return chosen
+
+    def _without_strays(self, found: list[Found], where: str) -> list[Found]:
+        """The splits of plain files without the other tables beside them, which in Common Voice repeat their rows."""
+        strays = [each.name for each in found if not each.membership]
+        if len(strays) in (0, len(found)) or not all(kind_of(name) in PLAIN for name in strays):
+            return found
+        # A keyword within a longer name, as in `test_pilot.txt` among other books, is no reason to leave anything out.
+        if any(each.name.partition(".")[0] not in each.membership.aliases for each in found if each.membership):
+            return found
+        names = splits.split_names(each.membership for each in found)
+        if self.split is None:
+            raise ValueError(
+                f"{where} has the split{'s' * (len(names) > 1)} {some(names)}, and also {some(strays)}, which may hold "
+                f'other things. Choose one with split=, give split="all" for '
+                f"{'the splits together' if len(names) > 1 else 'all these files'}, or name the files with a glob"
+            )
+        return [each for each in found if each.membership or len(names) < 2]
 
 
-def _memberships(names: list[str], declared: hub.Declared | None) -> list[Membership]:
-    if not declared or "" in declared:
-        return splits.by_name(names)
-    members = {split: set(files) for split, files in declared.items()}
-    return [Membership(tuple(split for split, files in members.items() if name in files)) for name in names]
+def _tell_by_name(found: list[Found], below: str = "", default: Membership = splits.NO_SPLIT) -> None:
+    told = splits.by_name([each.name.removeprefix(below) for each in found])
+    for each, membership in zip(found, told if any(told) else [default] * len(told), strict=True):
+        each.membership = membership
 
 
 def _visible_matches(listing: Listing, root: Root) -> Files:

@@ -1,12 +1,12 @@
-"""What Hugging Face's files say about a folder: a data set card, a saved `DatasetDict`, and the two caches."""
+"""What Hugging Face's files say about a folder: a saved `DatasetDict`, and the two caches."""
 
 import posixpath
 import re
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import orjson
 
-from streamload.errors import NotFoundError, StreamloadError
+from streamload.errors import StreamloadError
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.discovery.roots import Files, is_hidden, some
@@ -14,15 +14,12 @@ from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
 Declared: TypeAlias = dict[str, list[str]]
-"""The names of each split's files. Those that the naming rules have yet to divide are under the key ""."""
+"""The names of each split's files."""
 
 DATASET_DICT = "dataset_dict.json"
 _SNAPSHOT = re.compile(r"(?:.*/)?snapshots/[0-9a-f]{40}/")
 _IN_CACHE = re.compile(r"(^|/)(snapshots|blobs|refs|trees)/")
 _CACHED = re.compile(r"(?:.*/)?(?!cache-[0-9a-f]{16})[^/]+?-(\w+(?:\.\w+)*)(?:-\d{5}-of-\d{5})?\.arrow")
-_FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", re.S)
-_GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[[^\]]+\]|.")
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def snapshot_folder(files: Files, where: str) -> str:
@@ -61,59 +58,3 @@ def declared_splits(files: Files, store: Store, where: str) -> Declared | None:
     for name, split in cached.items():
         declared.setdefault(split, []).append(name)
     return declared
-
-
-def card_splits(card: Entry, names: list[str], store: Store, where: str) -> Declared | None:
-    """The files that a `README.md` gives to its default configuration, or None if it lists none of these names."""
-    try:
-        front = _FRONT_MATTER.match(store.read(card))
-    except NotFoundError:  # A broken link, as in a partial download.
-        return None
-    if not front or not re.search(rb"^configs\s*:", front[1], re.M):
-        return None
-    import yaml  # It is slow to import, and most folders have no card.
-
-    try:
-        configs = yaml.safe_load(front[1])["configs"] or []
-        found = {str(each.get("config_name", "default")): _config_files(each, names) for each in configs}
-        defaults = [str(each.get("config_name", "default")) for each in configs if each.get("default")]
-    except (yaml.YAMLError, re.error, AttributeError, KeyError, TypeError) as error:
-        raise StreamloadError(
-            f"the configs in {card.name} cannot be read ({error}). Mend them, or name the shards with a glob"
-        ) from None
-    # A download may have left out the other configurations.
-    found = {config: splits for config, splits in found.items() if splits}
-    for config in (*defaults, "default"):
-        if config in found:
-            return found[config]
-    if len(found) > 1:
-        examples = (f"{config} ({next(iter(splits.values()))[0]})" for config, splits in found.items())
-        raise StreamloadError(
-            f"the README.md of {where} has several configurations and no default: {some(examples, 20)}. "
-            "Read the folder of one, or name the shards with a glob"
-        )
-    return next(iter(found.values()), None)
-
-
-def _config_files(config: dict[str, Any], names: list[str]) -> Declared:
-    given = config.get("data_files")
-    if given is None:
-        given = {"": "**"}
-    elif isinstance(given, list) and any(isinstance(each, dict) for each in given):
-        given = {each["split"]: each["path"] for each in given}
-    elif not isinstance(given, dict):
-        given = {"train": given}
-    declared = {}
-    for split, patterns in given.items():
-        globs = [patterns] if isinstance(patterns, str) else patterns
-        paths = (posixpath.normpath(posixpath.join(config.get("data_dir") or "", each)) for each in globs)
-        if matches := list(filter(re.compile("|".join(map(_expression, paths))).fullmatch, names)):
-            declared[str(split)] = matches
-    return declared
-
-
-def _expression(glob: str) -> str:
-    return "".join(
-        _WILDCARDS.get(token) or (token.replace("[!", "[^") if len(token) > 1 else re.escape(token))
-        for token in _GLOB_TOKEN.findall(glob)
-    )

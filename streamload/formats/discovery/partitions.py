@@ -1,15 +1,15 @@
 """Hive partitions: the fields that folders such as `label=0/` give to the rows below them."""
 
+import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-import pyarrow as pa
-
 Partition: TypeAlias = tuple[tuple[str, Any], ...]
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"-?[0-9]{1,32}")
 
 
 def is_partition(folder: str) -> bool:
@@ -38,7 +38,9 @@ def typed(paths: Sequence[tuple[str, ...]]) -> list[Partition]:
 
 def _column(texts: list[str]) -> list[Any]:
     values = [None if text == _NULL else text for text in texts]
-    try:
-        return list(pa.array(values, pa.string()).cast(pa.int32()).to_pylist())
-    except pa.ArrowInvalid:
+    written = {text for text in values if text is not None}
+    numbers = {text: int(text) for text in written if _INTEGER.fullmatch(text) and -(2**31) <= int(text) < 2**31}
+    # `month=01` is a number, but `code=007` beside `code=7` is another code.
+    if len(set(numbers.values())) < len(written):
         return values
+    return [None if text is None else numbers[text] for text in values]

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import unquote
 
+from streamload.errors import StreamloadError
 from streamload.storage.file import Entry
 from streamload.storage.store import Listing
 from streamload.storage.urls import Url, is_url
@@ -30,6 +32,17 @@ def some(names: Iterable[str], most: int = 5) -> str:
     """The first few names, for a message."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+@contextmanager
+def printable_errors() -> Iterator[None]:
+    """Escapes control characters in errors, since the names of files and splits come from strangers."""
+    try:
+        yield
+    except (StreamloadError, ValueError) as error:
+        if len(error.args) == 1 and not (text := str(error)).isprintable():
+            error.args = ("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text),)
+        raise
 
 
 def is_hidden(name: str) -> bool:
@@ -82,6 +95,10 @@ class Root:
         """The deepest folder that holds all the files."""
         # Not commonpath, which would rewrite a URL.
         return cls.above(os.path.commonprefix([entry.name for entry in entries]))  # noqa: RUF071
+
+    def own_name(self, entry: Entry) -> str:
+        """The name of this folder itself, which holds the entry."""
+        return "".join(parts(entry.name)[self.depth - 1 : self.depth])
 
     def name(self, entry: Entry) -> str:
         """The entry's path below the root, with forward slashes."""

@@ -5,6 +5,7 @@ import re
 from typing import TypeAlias
 
 from streamload.formats.discovery.companions import refuse_companions
+from streamload.formats.discovery.leftovers import further_shards
 from streamload.formats.discovery.names import READERS, TOKEN_DTYPES, Format, kind_of
 from streamload.formats.discovery.roots import Files
 
@@ -28,8 +29,8 @@ _SETTINGS = re.compile(
 _CACHE_OR_METADATA = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|metadata\.(jsonl|csv|parquet)")
 
 
-def choose(files: Files, format: Format, where: str, *, strict: bool = False) -> Files:
-    """The files that are shards. `strict` leaves out those that only may be. `where` is for messages."""
+def choose(files: Files, format: Format, where: str, *, strict: bool = False, asked: bool = False) -> Files:
+    """The files that are shards. `strict` leaves out those that only may be. With `asked`, none may be left out."""
     bases = {name: name.rpartition("/")[2] for name in files}
     kinds = {name: kind_of(entry.name) for name, entry in files.items()}
     settings = [name for name in files if kinds[name] == "json" and _SETTINGS.fullmatch(bases[name])]
@@ -45,6 +46,11 @@ def choose(files: Files, format: Format, where: str, *, strict: bool = False) ->
     names = [name for name, kind in candidates.items() if kind in best]
     names = [name for name in names if not _CACHE_OR_METADATA.fullmatch(bases[name])] or names
     if not callable(format):
+        if len(names) < len(candidates) and not all(_CACHE_OR_METADATA.fullmatch(bases[name]) for name in names):
+            taken = set(names)
+            others = [name for name in candidates if not (name in taken or _CACHE_OR_METADATA.fullmatch(bases[name]))]
+            taken.update(further_shards(names, others, format, where, asked=asked))
+            names = [name for name in candidates if name in taken]
         refuse_companions({name: kinds[name] for name in names}, files, format, where)
     if not names and not strict:
         # What was passed over is the data where nothing else is: a folder of Markdown, or a glob for `info.json`.
