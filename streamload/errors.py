@@ -1,8 +1,55 @@
-"""The errors that streamload raises about data, stores, states and ranks."""
+"""The errors that streamload raises about data, stores, states and ranks, and what makes any text safe to show."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# A Path makes one slash of a URL's two. Azure's `container@account` is no login, and a password may hold a slash.
+_LOGIN = re.compile(r"(https?:/+)[^/?\s]*@|(\w://)[^/:\s]*:(?:[^/\s]*|(?!\d*/)\S*)@", re.IGNORECASE)
+_QUERY = re.compile(r"(https?:/[^?\n]{1,2048}|\w://[^?\s]{1,2048}(?=\?\S*=))\?\S*[^\s'\")\],:;]", re.IGNORECASE)
+
+
+def without_secrets(text: str) -> str:
+    """The text without the login and the query of any URL in it."""
+    return _QUERY.sub(r"\1", _LOGIN.sub(r"\1\2", text)) if ":/" in text else text
+
+
+def printable(value: object) -> str:
+    """The value as text for a terminal or a log: without the secrets of URLs, and with control characters escaped."""
+    text = without_secrets(str(value))
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def brief(value: object, most: int = 80) -> str:
+    """The start of a value's `repr`. Secrets go first, since the start of a URL may not show where its login ends."""
+    return printable(repr(value)[: 1 << 14])[:most]
+
+
+@contextmanager
+def printable_errors() -> Iterator[None]:
+    """Makes Python's own kinds of error printable too, around code whose messages quote paths or data."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if type(error) in (ValueError, TypeError):
+            error.args = tuple(printable(each) if isinstance(each, str) else each for each in error.args)
+        raise
+
+
+def _printable_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("streamload").addFilter(_printable_record)
 
 
 class StreamloadError(Exception):
     """The base of every error that is not a wrong argument or a user's own exception."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(each) if isinstance(each, str) else each for each in args))
 
 
 class ShardError(StreamloadError):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +13,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from streamload.errors import FieldError, NotFoundError, StreamloadError
+from streamload.errors import FieldError, NotFoundError, StreamloadError, printable
 from streamload.stats import log
 
 FAILED, MISTAKEN, INTERRUPTED = 1, 2, 130
-
-
-def printable(value: object) -> str:
-    """The value as text, with control characters escaped."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value))
 
 
 def say(line: object = "", *, err: bool = False) -> None:
@@ -68,7 +64,9 @@ def reporting(as_json: bool) -> Iterator[None]:
     handler = _Warnings(logging.WARNING)
     log.addHandler(handler)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", err=True)
+            yield
     except KeyboardInterrupt:
         say("Interrupted", err=True)
         raise SystemExit(INTERRUPTED) from None
@@ -77,7 +75,7 @@ def reporting(as_json: bool) -> Iterator[None]:
     except (StreamloadError, ValueError, TypeError, OSError, ImportError) as error:
         say(f"Error: {error}", err=True)
         if as_json:
-            print_json({"error": str(error)})
+            print_json({"error": printable(error)})
         mistaken = isinstance(error, NotFoundError | FieldError | ValueError | TypeError)
         raise SystemExit(MISTAKEN if mistaken else FAILED) from None
     finally:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from streamload.errors import brief, printable
+
 _MOST_FIELDS = 40
 
 
@@ -11,8 +13,8 @@ def outline(sample: Any) -> str:
     if isinstance(sample, tuple):
         sample = dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
     fields = list(sample.items()) if isinstance(sample, Mapping) else [(0, sample)]
-    width = max((len(str(name)) for name, _ in fields), default=0)
-    lines = [f"{name!s:<{width}}  {_summary(value)}" for name, value in fields[:_MOST_FIELDS]]
+    width = max((len(printable(name)) for name, _ in fields), default=0)
+    lines = [f"{printable(name):<{width}}  {_summary(value)}" for name, value in fields[:_MOST_FIELDS]]
     if len(fields) > _MOST_FIELDS:
         lines.append(f"and {len(fields) - _MOST_FIELDS} more fields")
     return "".join(f"\n  {line}" for line in lines)
@@ -21,9 +23,11 @@ def outline(sample: Any) -> str:
 def _summary(value: Any) -> str:
     kind = type(value).__name__
     if getattr(value, "ndim", 0):
-        return f"{value.dtype}{list(value.shape)}"
+        return f"{printable(value.dtype)}{list(value.shape)}"
     if isinstance(value, Mapping):
-        return f"dict of {', '.join(map(str, value)):.80}"
+        return f"dict of {', '.join(map(printable, value)):.80}"
     if isinstance(value, bytes | list | tuple):
         return f"{kind}[{len(value)}]"
-    return "None" if value is None else f"{kind} {value!r:.60}" if isinstance(value, str) else f"{kind} {value!s:.60}"
+    if isinstance(value, str):
+        return f"{kind} {brief(value, 60)}"
+    return "None" if value is None else f"{kind} {printable(value):.60}"

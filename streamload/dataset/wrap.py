@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 from streamload import arguments
 from streamload.dataset.dataset import Dataset
 from streamload.dataset.read import read
+from streamload.errors import brief
 from streamload.formats.discovery.names import kind_of
 from streamload.recipe import Branch
 from streamload.sources.epochs import watch_epoch
@@ -37,7 +38,7 @@ def wrap(
     """
     processes = arguments.integer("processes", processes, 0)
     if isinstance(source, Dataset | str | bytes | os.PathLike) or type(source) is dict:
-        raise TypeError(f"wrap takes a sequence, a torch Dataset or an iterable of samples, not {source!r:.80}")
+        raise TypeError(f"wrap takes a sequence, a torch Dataset or an iterable of samples, not {brief(source)}")
     if order is not None and batches is not None:
         raise ValueError("give order= or batches=, not both")
     grouped, order = batches is not None, order if batches is None else batches

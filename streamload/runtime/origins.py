@@ -10,6 +10,7 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import ROW, SHARD, SOURCE
 from streamload.data.columns import Indices
 from streamload.epoch.stream import RankStream
+from streamload.errors import without_secrets
 from streamload.runtime.blocking import result_of
 from streamload.samplers.plan import Packing
 
@@ -55,7 +56,7 @@ class JobOrigins:
         packed = self.packings[index].starts.tolist() if self.packings else [0] * len(origin)
         for (source, shard, row, part, _), start in zip(origin.tolist(), packed, strict=True):
             path, stored_row, first = readers[source].stored_at(shard, row)
-            found.append(own := Origin(labels[source], path, stored_row))
+            found.append(own := Origin(labels[source], path and without_secrets(path), stored_row))
             own.start = first + chains[source].start_of(part) + start
         return found
 
