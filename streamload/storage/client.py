@@ -195,7 +195,7 @@ class Client:
             sent = dict(headers)
             withheld = sent.pop("range", None) if at_home and withholds else None
             if at_home:
-                sent |= self._options.headers
+                sent |= service.headers
                 service.authorize(url, sent)
             response = await self._http.get(
                 url,
@@ -216,8 +216,8 @@ class Client:
                 service.has_replied = True
                 target.shortcut = url if hop else shortcut
                 return response
-            code = await _error_code(response)
-            if at_home and may_recover and service.recover(response.status, response.headers, code):
+            code, body = await _explanation(response)
+            if at_home and may_recover and service.recover(response.status, response.headers, code, body):
                 raise _AskAgainError
             if response.status in _REDIRECTS and "Location" in response.headers:
                 url = _parse(target.name, response.headers["Location"], base=url)
@@ -276,14 +276,16 @@ def _parse(name: str, text: str, base: URL | None = None) -> URL:
     raise StorageError(f"cannot read {name}: {'it redirects to' if base else 'it has'} no valid HTTP address")
 
 
-async def _error_code(response: aiohttp.ClientResponse) -> str:
-    """The store's own word for a refusal. The rest of its explanation may repeat secrets."""
+async def _explanation(response: aiohttp.ClientResponse) -> tuple[str, bytes]:
+    """The store's own word for a refusal, and the start of its body, which may repeat secrets and is never shown."""
     try:
-        text = await response.content.read(4096)
+        text = await response.content.readexactly(4096)
+    except asyncio.IncompleteReadError as short:
+        text = short.partial
     except _FAULTS:
         text = b""
     finally:
         _finish(response)
     match = re.search(rb"<Code>([A-Za-z.]{1,60})</Code>", text)
     code = match[1].decode() if match else response.headers.get("X-Error-Code", "")
-    return code if re.fullmatch(r"[A-Za-z.]{1,60}", code) else ""
+    return code if re.fullmatch(r"[A-Za-z.]{1,60}", code) else "", text

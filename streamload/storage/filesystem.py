@@ -2,6 +2,7 @@
 
 import asyncio
 import glob
+import posixpath
 import threading
 import time
 import weakref
@@ -18,7 +19,7 @@ from fsspec.asyn import get_loop, sync
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from streamload.concurrency.workers import Workers
-from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError
+from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError, printable
 from streamload.stats import log
 from streamload.storage import patterns
 from streamload.storage.cache import CacheFolder, CacheKey
@@ -88,13 +89,25 @@ class Filesystem:
         if info and info["type"] != "directory" and not (is_url(path) and path.endswith("/")):
             return Listing([self.entry(path, info.get("size"))], "named")
         if info:
+            self._check_readable(f"{glob.escape(path.rstrip('/'))}/**/*")
             entries, root = self._entries(self._call("find", path, detail=True)), self._name(path)
             return Listing(entries, "folder", root if root.endswith("/") else root + "/")
         if glob.has_magic(path):
+            self._check_readable(path)
             found = self._entries(self._call("glob", path, detail=True))
             if entries := [entry for entry in found if not patterns.hides(path, entry.url)]:
                 return Listing(entries, "glob")
         raise NotFoundError(f"no file matches {self._name(path)}")
+
+    def _check_readable(self, pattern: str) -> None:
+        """Lists each folder that a glob looks into, as fsspec's own walk takes one that it cannot read for empty."""
+        if type(self._inner).find is not AbstractFileSystem.find or self._inner.async_impl or self.is_archive:
+            return
+        while glob.has_magic(pattern := posixpath.dirname(pattern)):
+            for path, info in self._call("glob", pattern, detail=True).items():
+                is_tools = posixpath.basename(path).startswith(("_", "lost+found")) or patterns.hides(pattern, path)
+                if info.get("type") == "directory" and not is_tools:
+                    self._call("ls", path)
 
     def _entries(self, found: Mapping[str, Mapping[str, Any]]) -> list[Entry]:
         files = (path for path in sorted(found) if found[path].get("type") != "directory" and not path.endswith("/"))
@@ -149,7 +162,8 @@ def _errors(name: str) -> Iterator[None]:
         kind = DeniedError if isinstance(error, PermissionError) else StorageError
         if name.startswith(("http://", "https://")):  # These errors hold whole URLs, with their secrets.
             raise kind(f"cannot read {name}: {type(error).__name__} {getattr(error, 'status', '')}".strip()) from None
-        raise kind(f"cannot read {name}: {type(error).__name__}: {error}") from error
+        cause = error if printable(error) == str(error) else None
+        raise kind(f"cannot read {name}: {type(error).__name__}: {error}") from cause
 
 
 @dataclass

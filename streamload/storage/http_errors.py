@@ -27,7 +27,7 @@ def refusal(name: str, service: Service, response: aiohttp.ClientResponse, code:
     if is_transient(status, code):
         return TransientError(reason, wait=asked_wait(response.headers))
     if status in (401, 403):
-        return DeniedError("; ".join(filter(None, [f"cannot read {name}: {reason}", service.advice()])))
+        return DeniedError("; ".join(filter(None, [f"cannot read {name}: {reason}", service.advice(), service.caveat])))
     return (NotFoundError if status in (404, 410) else StorageError)(f"cannot read {name}: {reason}")
 
 

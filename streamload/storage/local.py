@@ -1,7 +1,10 @@
 """Files on this machine."""
 
+import fnmatch
 import glob
 import os
+import stat
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 
@@ -31,19 +34,28 @@ def entry(path: str) -> Entry:
         raise _failure(path, error) from None
 
 
-def walk(folder: str) -> list[Entry]:
-    """Every file below the folder, sorted by path. It follows links."""
+def _refuse_folder(error: OSError) -> None:
+    """Raises for a folder that cannot be listed, unless it is a tool's or the file system's own."""
+    name = os.path.basename(error.filename or "")
+    if not (name.startswith((".", "_")) or name == "lost+found"):
+        raise _failure(error.filename, error) from None
 
-    def refuse(error: OSError) -> None:
-        name = os.path.basename(error.filename)
-        if error.filename == folder or not (name.startswith((".", "_")) or name == "lost+found"):
-            raise _failure(error.filename, error)
 
-    entries = []
-    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+def _tree(folder: str, *, hidden: bool) -> Iterator[tuple[str, list[str]]]:
+    """The folder and those below it, each with its files' names. It follows links."""
+    for root, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         here = Path(root).resolve()
+        wanted = (name for name in folders if hidden or not name.startswith("."))
         # A link to a folder above would be followed without end.
-        folders[:] = [name for name in folders if not here.is_relative_to(Path(root, name).resolve())]
+        folders[:] = [name for name in wanted if not here.is_relative_to(Path(root, name).resolve())]
+        yield root, names
+
+
+def walk(folder: str) -> list[Entry]:
+    """Every file below the folder, sorted by path."""
+    entries = []
+    # With a slash, the folder that was asked for does not pass for a tool's own.
+    for root, names in _tree(os.path.join(folder, ""), hidden=True):
         # Once for a folder, because working on each file's path would take longer than the system calls.
         given, absolute = os.path.join(root, ""), os.path.join(os.path.abspath(root), "")
         entries += [_found(absolute + name, given + name) for name in names]
@@ -63,8 +75,30 @@ def _found(absolute: str, path: str) -> Entry:
 
 def match(pattern: str) -> list[Entry]:
     """The files that a glob matches, sorted by path."""
-    paths = sorted(glob.glob(pattern, recursive=True))
+    paths = sorted(set(_matches(os.path.join(pattern, "*") if os.path.basename(pattern) == "**" else pattern)))
     return [_found(os.path.abspath(path), path) for path in paths if not os.path.isdir(path)]
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """Python's recursive `glob`, except that a folder that may not be read is an error, and does not pass for empty."""
+    above, name = os.path.split(pattern)
+    for folder in _matches(above) if glob.has_magic(above) and above != pattern else [above]:
+        try:
+            if not stat.S_ISDIR(os.stat(folder or ".").st_mode):
+                continue
+            if name == "**":
+                yield from (root if folder else root[2:] for root, _ in _tree(folder or ".", hidden=False))
+            elif glob.has_magic(name):
+                with os.scandir(folder or ".") as found:
+                    names = [each.name for each in found if name.startswith(".") or not each.name.startswith(".")]
+                yield from (os.path.join(folder, each) for each in fnmatch.filter(names, name))
+            else:
+                os.lstat(path := os.path.join(folder, name))
+                yield path
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            _refuse_folder(OSError(error.errno, error.strerror, folder or os.getcwd()))
 
 
 class LocalFile(File):

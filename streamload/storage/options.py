@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,8 +57,8 @@ class Options:
     profile: str | None = None
     access_key_id: str | None = None
     secret_access_key: str | None = None
-    session_token: str | None = None
-    requester_pays: bool = False
+    session_token: str | Callable[[], str] | None = None
+    requester_pays: bool | str = False
     virtual_hosted: bool | None = None
 
     service_account: str | None = None
@@ -67,6 +67,13 @@ class Options:
     account_key: str | None = None
     sas_token: str | None = None
     connection_string: str | None = None
+
+    wants_stored_token: bool = False
+    """No option of its own, but `token=True`, which asks huggingface_hub for the token of its login."""
+
+    def given(self, names: Iterable[str]) -> list[str]:
+        """Those of these options that are set."""
+        return [name for name in names if getattr(self, name) not in (None, {})]
 
     def __repr__(self) -> str:
         default = Options()
@@ -79,7 +86,7 @@ class Options:
             return cls()
         if not isinstance(given, Mapping):
             raise TypeError(f"storage must be a dict of options, not a {type(given).__name__}")
-        known = [item.name for item in fields(cls)]
+        known = [item.name for item in fields(cls) if item.name != "wants_stored_token"]
         values: dict[str, Any] = {}
         for spelling, value in given.items():
             name = str(spelling).lower().removeprefix("aws_")
@@ -90,6 +97,7 @@ class Options:
             if name in ("ca_file", "token") and isinstance(value, bool):  # As requests and huggingface_hub take them.
                 if not value:
                     raise ValueError(f"storage[{spelling!r}] cannot be False; {_INSTEAD[name]}")
+                values |= {"wants_stored_token": True} if name == "token" else {}
                 continue
             if name in values:
                 raise ValueError(f"the storage option {name!r} is given twice, once as {spelling!r}")
@@ -97,6 +105,10 @@ class Options:
                 values[name] = _CHECKS.get(name, _text)(f"storage[{spelling!r}]", value)
         if ("access_key_id" in values) != ("secret_access_key" in values):
             raise ValueError("storage needs both access_key_id and secret_access_key, or neither")
+        if "session_token" in values and "access_key_id" not in values:
+            raise ValueError("storage['session_token'] needs its access_key_id and secret_access_key too")
+        if "access_key_id" in values and "token" in values and "session_token" not in values:
+            values["session_token"] = values.pop("token")  # As s3fs names it. It must never serve as a bearer token.
         return cls(**values)
 
 
@@ -144,6 +156,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "endpoint": _endpoint,
     "headers": _headers,
     "token": _token,
+    "session_token": _token,
     "anonymous": flag,
     "ca_file": lambda name, value: _file(name, value, os.path.exists),
     "retries": lambda name, value: integer(name, value, 0),
@@ -151,7 +164,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "connections": integer,
     "part_size": byte_size,
     "read_ahead": byte_size,
-    "requester_pays": flag,
+    "requester_pays": lambda name, value: (_text if isinstance(value, str) else flag)(name, value),
     "virtual_hosted": flag,
     "service_account": _file,
 }

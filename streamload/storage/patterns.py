@@ -1,4 +1,4 @@
-"""Globs and folders in remote stores, by the rules of local ones."""
+"""Brace patterns, and globs and folders in remote stores, by the rules of local ones."""
 
 import re
 from collections.abc import Sequence
@@ -6,12 +6,47 @@ from fnmatch import fnmatchcase
 from typing import Literal
 from urllib.parse import unquote
 
+from braceexpand import braceexpand
+
+from streamload.errors import printable
 from streamload.storage.file import Entry
 from streamload.storage.services.service import Get, ListedObject, Service
 from streamload.storage.urls import Url
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9_]*$")
+_MOST_NAMES = 1_000_000
+_BRACES = r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\n?\}|[{,}]"
+
+
+def expand(pattern: str, *, escape: bool) -> list[str]:
+    """The names that a brace pattern stands for. With `escape`, a backslash makes the next character plain."""
+    if "{" in pattern and _count(pattern, escape) > _MOST_NAMES:
+        raise ValueError(
+            f"{printable(pattern)} stands for more than {_MOST_NAMES:,} names, the limit for a brace pattern; "
+            "give a folder, a glob or a list of smaller patterns"
+        )
+    try:
+        return list(braceexpand(pattern, escape=escape))
+    except ValueError:
+        return [pattern]
+
+
+def _count(pattern: str, escape: bool) -> int:
+    """How many names there would be. braceexpand holds them all in memory before it gives the first."""
+    levels = [[0, 1]]  # For each open brace, the names of its finished alternatives and of the current one.
+    for token in re.finditer((r"\\.|" if escape else "") + _BRACES, pattern):
+        if token[1]:
+            first, last = (ord(end) if end.isalpha() else int(end) for end in token.group(1, 2))
+            levels[-1][1] *= abs(last - first) // (int(token[3] or 1) or 1) + 1
+        elif token[0] == "{":
+            levels.append([0, 1])
+        elif token[0] == "," and len(levels) > 1:
+            levels[-1] = [sum(levels[-1]), 1]
+        elif token[0] == "}" and len(levels) > 1:
+            closed = levels.pop()
+            levels[-1][1] *= sum(closed)
+    return max(map(sum, levels))
 
 
 def kind_of(url: Url, service: Service) -> Literal["named", "glob", "folder", "either"]:

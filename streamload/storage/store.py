@@ -1,15 +1,16 @@
 """Turns names into files."""
 
+import asyncio
+import copy
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
-
-from braceexpand import braceexpand
 
 from streamload.errors import DeniedError, NotFoundError
 from streamload.storage import local, patterns
@@ -64,9 +65,14 @@ class Store:
         return f"Store({self.options}, {self.cache})"
 
     def list(self, path: str) -> list[Listing]:
-        """What a file, folder, glob, brace pattern or URL stands for. It blocks, and raises if nothing matches."""
+        """What a file, folder, glob, brace pattern or URL stands for. It blocks, and raises if nothing matches.
+
+        The path must come from the program, since its host gets the credentials. For one that data names, use `entry`.
+        """
         if self._filesystem:
-            found = [self._filesystem.find(name) for name in _expand(path, escape=False)]
+            names = patterns.expand(path, escape=False)
+            self._services.trust(Url.parse(name) for name in names if is_url(name))
+            found = [self._filesystem.find(name) for name in names]
             self._remember([entry for listing in found for entry in listing.entries])
             return found
         if path.startswith("file://"):
@@ -74,10 +80,10 @@ class Store:
         if path.startswith("pipe:") or ("::" in path and path.count("://") > 1):
             raise ValueError("WebDataset's pipe: and :: are not read; give the URLs themselves, in a list")
         if is_url(path):
-            return [*self._list_remote([Url.parse(url) for url in _expand(path, escape=False)])]
+            return [*self._list_remote([Url.parse(url) for url in patterns.expand(path, escape=False)])]
         path = os.path.expanduser(path)
         listings = []
-        for name in [path] if os.path.exists(path) else _expand(path, escape=os.sep == "/"):
+        for name in [path] if os.path.exists(path) else patterns.expand(path, escape=os.sep == "/"):
             if os.path.isdir(name):
                 listings.append(Listing(local.walk(name), "folder", os.path.join(name, "")))
             elif os.path.exists(name):
@@ -96,12 +102,17 @@ class Store:
             path = unquote(path.removeprefix("file://").removeprefix("localhost"))
         return _named(Url.parse(path)) if is_url(path) else Entry(os.path.abspath(os.path.expanduser(path)), path)
 
-    def without_secrets(self) -> "Store":
-        """A store with the same cache and patience, for web servers that this one's token and headers are not for."""
-        other = Store(None, self.cache)
-        other.options = replace(self.options, token=None, headers={})
-        other._services = Services(other.options)
+    def with_roots(self, roots: Sequence[str]) -> "Store":
+        """This store, with more paths that the program has named. Its credentials go to their hosts too."""
+        other = copy.copy(self)
+        other._services = copy.copy(self._services)
+        other._services.trust(Url.parse(root) for root in roots if is_url(root))
         return other
+
+    def reaches(self, entry: Entry) -> bool:
+        """False for a web server that only data has named, where a filesystem would send it its own credentials."""
+        url = Url.parse(entry.url)
+        return not (self._filesystem and url.is_web) or self._services.is_named(url)
 
     def sibling(self, entry: Entry, name: str) -> Entry:
         """The object of this name in the entry's folder, which may not exist. Reads nothing."""
@@ -135,6 +146,20 @@ class Store:
 
         return run_blocking(read)
 
+    def empty_files(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """Those of some remote objects that exist and are empty, unlike a server's page for any name. It blocks."""
+
+        async def is_empty(session: Session, entry: Entry) -> bool:
+            with suppress(NotFoundError, DeniedError):
+                return not (await session.open(entry)).size
+            return False
+
+        async def probe() -> Sequence[bool]:
+            async with copy.copy(self).connect() as session:  # A copy, as this is no pass that outdates a listing.
+                return await asyncio.gather(*(is_empty(session, entry) for entry in entries))
+
+        return [*compress(entries, run_blocking(probe))]
+
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Session]:
         """Opens a session. Leaving it ends every request, and makes the reads that threads are blocked in raise."""
@@ -163,6 +188,7 @@ class Store:
                     urls[0].name, [partial(self._find, connection, url) for url in urls]
                 )
 
+        self._services.trust(urls)
         # Making the services here raises what is wrong with a URL or an extra before anything is sent.
         kinds = {patterns.kind_of(url, self._services.of(url)) for url in urls}
         listings = [Listing([_named(url)], "named") for url in urls] if kinds == {"named"} else run_blocking(list_all)
@@ -210,10 +236,3 @@ def _checked_filesystem(filesystem: Any, options: Options) -> "Filesystem":
 
 def _named(url: Url) -> Entry:
     return Entry(str(url), url.name, remote=True)
-
-
-def _expand(pattern: str, *, escape: bool) -> list[str]:
-    try:
-        return list(braceexpand(pattern, escape=escape))
-    except ValueError:
-        return [pattern]

@@ -45,10 +45,8 @@ class MediaFiles:
     """Reaches one source's media, through that source's own store and cache."""
 
     def __init__(self, source: Source, roots: list[str]) -> None:
-        self._source, self._store = source, getattr(source, "store", None) or Store()
-        own = [*roots, *(shard.entry.url for shard in getattr(source, "shards", ()) if shard.entry.remote)]
-        self._hosts = {Url.parse(url)[:2] for url in own if is_url(url)}
-        self._for_strangers = self._store.without_secrets()
+        self._source, self._store = source, (getattr(source, "store", None) or Store()).with_roots(roots)
+        self._plain = Store(None, self._store.cache)
         self._sessions: PerPass[dict[Store, asyncio.Task[Session]]] = PerPass()
         self._kept_open: PerPass[dict[str, asyncio.Task[File]]] = PerPass()
 
@@ -89,9 +87,7 @@ class MediaFiles:
         media.content = await asyncio.shield(opening)
 
     async def _open(self, context: PassContext, entry: Entry) -> File:
-        # Data may name any web server, and the token for the data set's own must not go there.
-        url = Url.parse(entry.url)
-        store = self._for_strangers if url.is_web and self._hosts and url[:2] not in self._hosts else self._store
+        store = self._store if self._store.reaches(entry) else self._plain
         sessions = self._sessions.get(context, dict)
         if store not in sessions:
             sessions[store] = context.tasks.start(context.cleanup.enter_async_context(store.connect()))

@@ -1,6 +1,9 @@
 """What differs between remote stores: addresses, credentials and listings. One store a file."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 from streamload.storage.options import Options
 from streamload.storage.services.azure import Azure
@@ -26,14 +29,33 @@ _SCHEMES: dict[str, type[Service]] = {
 
 
 class Services:
-    """A data set's services, one for each host, bucket or repository. A copy starts afresh, without credentials."""
+    """A data set's services, one for each host, bucket or repository, and which of them get the options' secrets."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self._made: dict[Url, Service] = {}
+        self._options, self._elsewhere = options, replace(options, token=None, headers={}, endpoint=None)
+        self._made: dict[tuple[Url, bool, bool], Service] = {}
+        self._hosts: set[str | None] = {options.endpoint and Web.host_of(Url.parse(options.endpoint), options)}
+        self._kinds = {kind for kind in _SCHEMES.values() if options.given(kind.own_options)}
+        """The clouds that the program has named, by a URL or by an option that only they have."""
 
-    def __reduce__(self) -> tuple[type["Services"], tuple[Options]]:
-        return Services, (self._options,)
+    def __copy__(self) -> "Services":
+        """One that shares the services, and so a pinned commit, but may come to trust more."""
+        other = Services(self._options)
+        other._made, other._hosts, other._kinds = self._made, set(self._hosts), set(self._kinds)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_made": {}}  # Another process finds its own credentials.
+
+    def trust(self, urls: Iterable[Url]) -> None:
+        """Notes URLs that the program has named, unlike those that rows or indexes hold."""
+        for root in {Url(url.scheme, url.authority, "") for url in urls if url.scheme in _SCHEMES}:
+            kind = _SCHEMES[root.scheme]
+            self._kinds |= {kind} - {Web}
+            self._hosts.add(kind.host_of(root, self._options))
+
+    def is_named(self, url: Url) -> bool:
+        return Web.host_of(url, self._options) in self._hosts
 
     def of(self, url: Url) -> Service:
         kind = _SCHEMES.get(url.scheme)
@@ -54,7 +76,23 @@ class Services:
             )
         if not re.fullmatch(r"(.*@)?([^:@]+|\[.+\])(:\d*)?", url.authority):
             raise ValueError("a URL has no valid host and port; in a password, write / ? # as %2F %3F %23")
-        root = kind.root_of(url)
-        if root not in self._made:
-            self._made[root] = kind(root, self._options)
-        return self._made[root]
+        if not url.is_web and re.search(r"[?#\\]", url.authority):  # In an HTTP address, these would end the host.
+            raise ValueError(f"a {url.scheme}:// URL has no valid name of a bucket")
+        return self._service(kind, kind.root_of(url))
+
+    def _service(self, kind: type[Service], root: Url) -> Service:
+        # The token, headers and endpoint are for the clouds that were named. If none was, the endpoint may be any's.
+        is_meant = kind is Web or kind in self._kinds or bool(self._options.endpoint and not self._kinds)
+        options = self._options if is_meant else self._elsewhere
+        host = kind.host_of(root, options)
+        is_stranger = host is not None and host not in self._hosts
+        if (key := (root, is_meant, is_stranger)) not in self._made:
+            options = replace(self._elsewhere, anonymous=True) if is_stranger else options
+            self._made[key] = service = kind(root, options)
+            service.headers = options.headers
+            others = {name for each in _SCHEMES.values() for name in each.own_options} - {*kind.own_options}
+            if is_stranger or (not is_meant and self._options.given(["token", "headers", "endpoint"])):
+                service.caveat = f"credentials go only where the program names, so give the decoder root={root.name!r}"
+            elif unused := self._options.given(sorted(others)):
+                service.caveat = f"{root.scheme}:// does not use the storage's {', '.join(unused)}"
+        return self._made[key]

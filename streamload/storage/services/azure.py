@@ -41,15 +41,32 @@ def _account_at(endpoint: str | None) -> str | None:
     return parts.path.strip("/") if is_emulator else None
 
 
+def _connection_settings(options: Options) -> tuple[dict[str, str], str | None]:
+    """The members of the connection string, and the account that it is for."""
+    text = options.connection_string or _environment("CONNECTION_STRING") or ""
+    settings = {name.strip().lower(): value for name, _, value in (item.partition("=") for item in text.split(";"))}
+    return settings, settings.get("accountname") or _account_at(settings.get("blobendpoint"))
+
+
 class Azure(Service):
     """A container in Azure Blob Storage, reached with an account key, a SAS or a token."""
+
+    own_options = "account", "account_key", "sas_token", "connection_string"
+
+    @classmethod
+    def host_of(cls, url: Url, options: Options) -> str | None:
+        if options.endpoint or not (host := url.authority.partition("@")[2]):
+            return None
+        settings, owner = _connection_settings(options)
+        account, suffix = host.partition(".")[0], host.split(".", 2)[2] if host.count(".") > 2 else None
+        own = options.account, owner, _environment("ACCOUNT_NAME", "ACCOUNT"), _account_at(_environment("ENDPOINT"))
+        is_own = account in own and suffix in (None, settings.get("endpointsuffix", "core.windows.net"))
+        return None if is_own else f"{account}.blob.{suffix or 'core.windows.net'}"
 
     def __init__(self, root: Url, options: Options) -> None:
         container, _, host = root.authority.partition("@")
         named = host.partition(".")[0] or options.account
-        text = options.connection_string or _environment("CONNECTION_STRING") or ""
-        settings = {name.strip().lower(): value for name, _, value in (item.partition("=") for item in text.split(";"))}
-        owner = settings.get("accountname") or _account_at(settings.get("blobendpoint"))
+        settings, owner = _connection_settings(options)
         if named and owner not in (None, named):
             settings, owner = {}, None
         self._account = named or owner or _environment("ACCOUNT_NAME", "ACCOUNT") or ""

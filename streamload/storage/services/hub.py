@@ -43,7 +43,10 @@ class Hub(Service):
         self._name = match["name"] if root.authority in _KINDS else f"{root.authority}/{match['name']}"
         self._revision, self._commit = quote(unquote(match["revision"] or "main"), safe=""), ""
         self._endpoint = (options.endpoint or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        if options.anonymous:
+        self._withholds = not (options.token or options.wants_stored_token) and (
+            os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN", "").upper() in ("1", "ON", "YES", "TRUE")
+        )
+        if options.anonymous or self._withholds:
             self.credentials = Credentials()
         elif options.token:
             self.credentials = Credentials.of_token(options.token)
@@ -64,6 +67,10 @@ class Hub(Service):
 
     def identity(self, url: Url) -> str:
         return f"{self._endpoint}/{self._kind}/{self._name}/{self._revision}/{self._inside(url)}"
+
+    def advice(self) -> str:
+        withheld = "HF_HUB_DISABLE_IMPLICIT_TOKEN is set, so give storage={'token': True} to send the login's token"
+        return withheld if self._withholds else super().advice()
 
     def observe(self, headers: Mapping[str, str]) -> str | None:
         self._commit = self._commit or quote(headers.get("X-Repo-Commit", ""), safe="")

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from yarl import URL
 
 _NO_PAYLOAD = hashlib.sha256().hexdigest()
+_REGION = re.compile(
+    r"<Region>([a-z0-9-]+)</Region>|<Endpoint>[^<]*\bs3[.-](?:dualstack\.)?([a-z]{2}(?:-[a-z]+)+-\d+)\.amazonaws\."
+)
 
 
 class AccessKeys(NamedTuple):
@@ -36,14 +39,20 @@ class AccessKeys(NamedTuple):
 class S3(Service):
     """A bucket in S3. botocore finds credentials, but does not sign, because its debug log would show the token."""
 
+    own_options = "access_key_id", "profile", "region", "virtual_hosted"
+
     def __init__(self, root: Url, options: Options) -> None:
+        if options.requester_pays not in (False, True, "requester"):
+            raise ValueError("for S3, storage['requester_pays'] must be True or False")
         self._options, self._address = options, BucketAddress(root.authority, options)
         self.ca_file = self._address.ca_file
         if options.anonymous:
             self.credentials = Credentials()
         elif options.access_key_id and options.secret_access_key:
-            token = options.session_token or (options.token if isinstance(options.token, str) else None)
-            self.credentials = Credentials(AccessKeys(options.access_key_id, options.secret_access_key, token))
+            keys, token = partial(AccessKeys, options.access_key_id, options.secret_access_key), options.session_token
+            self.credentials = (
+                Credentials(source=lambda: lambda: keys(token())) if callable(token) else Credentials(keys(token))
+            )
         else:
             self.credentials = Credentials(source=partial(_find_keys, options.profile))
 
@@ -57,17 +66,22 @@ class S3(Service):
         return await list_bucket(get, self._address.url, prefix, recursive)
 
     def authorize(self, url: "URL", headers: dict[str, str]) -> None:
+        if self._options.requester_pays:
+            headers["x-amz-request-payer"] = "requester"
         if keys := self.credentials.value:
-            if self._options.requester_pays:
-                headers["x-amz-request-payer"] = "requester"
             _sign(url, headers, keys, self._address.region)
 
-    def recover(self, status: int, headers: Mapping[str, str], code: str) -> bool:
-        region = headers.get("x-amz-bucket-region", "")
-        if status in (301, 307, 400) and re.fullmatch(r"[a-z0-9-]+", region):
+    def recover(self, status: int, headers: Mapping[str, str], code: str, body: bytes) -> bool:
+        told = _REGION.search(body.decode(errors="replace"))
+        region = headers.get("x-amz-bucket-region") or (told[1] or told[2] if told else "")
+        has_moved = status in (301, 307, 400) and re.fullmatch(r"[a-z0-9-]+", region) is not None
+        if has_moved:
             self._address.region = region
-            return True
-        return super().recover(status, headers, code)
+        return super().recover(status, headers, code, body) or has_moved
+
+    def advice(self) -> str:
+        unused = "S3 takes a token only with the keys whose session it belongs to" if self._options.token else ""
+        return super().advice() or unused
 
 
 async def list_bucket(get: Get, address: Callable[[], str], prefix: Url, recursive: bool) -> list[ListedObject]:

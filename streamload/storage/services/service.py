@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 
 from streamload.errors import StorageError
@@ -38,7 +38,13 @@ Get: TypeAlias = Callable[[Callable[[], str]], Awaitable[Reply]]
 class Service(ABC):
     """One host, bucket or repository. It lasts as long as its data set, and holds no connection."""
 
+    own_options: ClassVar[tuple[str, ...]] = ()
+    """The options that mean nothing to any other store."""
     credentials: Credentials[Any]
+    headers: Mapping[str, str]
+    """The user's, where they are meant for this store."""
+    caveat = ""
+    """Why some of the user's options are not used here, to add to a refusal."""
     has_replied = False
     ca_file: str | None = None
     """Certificates that the cloud's own settings tell to trust."""
@@ -52,6 +58,11 @@ class Service(ABC):
     def root_of(cls, url: Url) -> Url:
         """The part of the URL that one service stands for."""
         return Url(url.scheme, url.authority, "")
+
+    @classmethod
+    def host_of(cls, url: Url, options: Options) -> str | None:
+        """The host that a URL chooses, or None if the options or the cloud itself fix where its requests go."""
+        return None
 
     @abstractmethod
     def locate(self, url: Url) -> str:
@@ -74,8 +85,8 @@ class Service(ABC):
         """Sees each reply of the store's own host, and may tell the object's version from it."""
         return None
 
-    def recover(self, status: int, headers: Mapping[str, str], code: str) -> bool:
-        """Whether a refused request may pass when it is made anew."""
+    def recover(self, status: int, headers: Mapping[str, str], code: str, body: bytes) -> bool:
+        """Whether a refused request may pass when it is made anew. `body` is the start of the refusal's."""
         return (status in (401, 403) or code in ("ExpiredToken", "TokenRefreshRequired")) and self.credentials.expire()
 
     def advice(self) -> str:

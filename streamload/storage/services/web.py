@@ -32,6 +32,11 @@ class Web(Service):
         user, _, password = root.authority.rpartition("@")[0].partition(":")
         self._login = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode() if user else None
 
+    @classmethod
+    def host_of(cls, url: Url, options: Options) -> str:
+        usual_port = ":443" if url.scheme == "https" else ":80"
+        return f"{url.scheme}://{url.authority.rpartition('@')[2].lower().removesuffix(usual_port)}"
+
     def locate(self, url: Url) -> str:
         return url.name + url.query
 
