@@ -14,6 +14,8 @@ from streamload.cli.scan import Scan, samples, scanning
 from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, progress, say
 from streamload.errors import FieldError, NotFoundError, ShardError
+from streamload.formats.written.manifest import UNFINISHED
+from streamload.writing.folder import check_replaceable
 from streamload.writing.shard_writers import WRITERS
 from streamload.writing.writer import Writer
 
@@ -90,16 +92,24 @@ def convert(
     byte_size("--shard-size", shard_size)
     if overwrite and append:
         raise ValueError("give --overwrite or --append, not both")
-    if not (overwrite or append) and any(Path(folder).expanduser().glob("[!.]*")):
+    present = [] if overwrite or append else [path.name for path in Path(folder).expanduser().glob("[!.]*")]
+    if any(name.startswith(UNFINISHED) for name in present):
+        raise ValueError(f"{folder} is unfinished, and so not empty; give --overwrite to write it again")
+    if present:
         raise ValueError(f"{folder} is not empty; give --append to add to it, or --overwrite to replace its shards")
     skipped: list[str] = []
     with scanning(source, skip=skip_damaged) as scan, closing(_read(scan, skip_damaged, skipped)) as stream:
+        if overwrite:
+            check_replaceable(folder, scan.shards)
         # Most mistakes show on the first sample, and should leave no unfinished folder behind.
         first = list(islice(stream, 1))
         if first and not first[0][1]:
             scan.check_columns()
+        if not first and skipped:
+            raise ShardError(f"no sample is sound, so nothing was saved in {folder}: {skipped[0]}")
         codec = None if compression == "none" else compression
-        with Writer(folder, format=to, shard_size=shard_size, compression=codec, overwrite=overwrite) as writer:
+        mode = False if append else overwrite or None
+        with Writer(folder, format=to, shard_size=shard_size, compression=codec, overwrite=mode) as writer:
             _write(writer, chain(first, stream))
             if first:
                 scan.check_columns()

@@ -1,6 +1,7 @@
 """What `inspect` learns about a field from its values."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from streamload.data.columns import MISSING, Column, Fixed, Indices, Ragged
+from streamload.errors import without_secrets
 
 _SHOWN_ITEMS, _SHOWN_LETTERS, _SHOWN_DEPTH = 8, 120, 4
+_PATH = re.compile(r"\w+://.*|[!-~]*[/\\][!-~]*|.*\w\.[A-Za-z][A-Za-z0-9]{1,6}(:\d+)?")
+_VALUES_JUDGED = 256
 
 
 def _array_type(dtype: np.dtype[Any], shape: tuple[object, ...], plain: bool) -> str:
@@ -34,6 +38,8 @@ class Field:
     types: Counter[str] = field(default_factory=Counter)
     lengths: list[Indices] = field(default_factory=list)
     paddable: bool = False
+    are_files: Counter[bool] = field(default_factory=Counter)
+    """Of some values, how many hold or name a file. The length of those says nothing of what they become."""
 
     def add(self, column: Column) -> None:
         if isinstance(column, Fixed):
@@ -48,6 +54,7 @@ class Field:
             sized = [v for v in values if isinstance(v, str | bytes | list) or (isinstance(v, np.ndarray) and v.ndim)]
             self.lengths.append(np.fromiter(map(len, sized), np.int64, len(sized)))
             self.paddable |= any(isinstance(value, list | np.ndarray) for value in sized)
+            self.are_files.update(_is_file(value) for value in sized[:_VALUES_JUDGED] if len(value))
 
     def report(self, rows: int, batch_size: int) -> dict[str, Any]:
         """The field's entry in the report, given how many rows were read in all."""
@@ -55,12 +62,19 @@ class Field:
         if any(kind.startswith("list of") for kind in kinds):
             kinds = [kind for kind in kinds if kind != "list"]  # those were empty
         lengths = np.concatenate([np.zeros(0, np.int64), *self.lengths])
+        described = _describe(lengths, batch_size) if len(lengths) else None
+        if described and self.are_files[True] > self.are_files[False]:
+            described |= {"padding": None, "padding_bucketed": None}
         return {
             "type": " or ".join(kinds[:3] + ["others"] * (len(kinds) > 3)) or "null",
             "nulls": self.types["null"],
             "missing": rows - self.types.total(),
-            "lengths": _describe(lengths, batch_size) if len(lengths) else None,
+            "lengths": described,
         }
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, bytes) or (isinstance(value, str) and len(value) < 4096 and bool(_PATH.fullmatch(value)))
 
 
 def _padding(lengths: Indices, batch_size: int) -> float:
@@ -102,4 +116,4 @@ def preview(value: Any, depth: int = 0) -> Any:
         return f"<{len(value):,} bytes: {value[:12].hex(' ')}{' ...' * (len(value) > 12)}>"
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return text[:_SHOWN_LETTERS] + "..." if len(text := str(value)) > _SHOWN_LETTERS else text
+    return text[:_SHOWN_LETTERS] + "..." if len(text := without_secrets(str(value))) > _SHOWN_LETTERS else text

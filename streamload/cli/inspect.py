@@ -18,6 +18,7 @@ from streamload.data.columns import Ragged
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Rows
 from streamload.formats.selection import entry_to_read
+from streamload.formats.tar.file import KEY
 
 _READ_BYTES = 200_000_000
 _OPENED_SHARDS = 200
@@ -156,6 +157,7 @@ def inspect(source: ReadArguments, as_json: bool, shown: int, batch_size: int, e
     if as_json:
         print_json(report)
         return
-    varied = [name for name, field in fields.items() if field["lengths"] and field["lengths"]["padding"] > 0]
+    varied = [name for name, field in fields.items() if field["lengths"] and field["lengths"]["padding"]]
+    varied = [name for name in varied if name != KEY]
     arrays = [name for name in varied if survey.fields[name].paddable]
     _print(report, arrays or sorted(varied, key=lambda name: fields[name]["lengths"]["mean"])[-1:], batch_size)

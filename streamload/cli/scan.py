@@ -5,18 +5,19 @@ import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streamload.cli.source import ReadArguments
 from streamload.data.columns import MISSING
+from streamload.dataset.read import read
 from streamload.errors import FieldError
-from streamload.formats.discovery.discover import discover
-from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.reader import FormatReader, Rows, Shard
 from streamload.formats.selection import entry_to_read, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.sources.shards import ShardSource
 from streamload.storage.file import Entry, File
-from streamload.storage.store import Session, Store
+from streamload.storage.store import Session
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +44,9 @@ class OpenShard:
 class Scan:
     """Opens and decodes shards with blocking calls, while an event loop on another thread serves the store."""
 
-    def __init__(self, shards: list[Shard], options: ReadOptions, session: Session, loop: asyncio.AbstractEventLoop):
-        self.shards, self._options, self._session, self._loop = shards, options, session, loop
+    def __init__(self, source: ShardSource, session: Session, loop: asyncio.AbstractEventLoop):
+        self.shards, self.store, self.options = source.shards, source.store, source.options
+        self._session, self._loop = session, loop
         self._seen: dict[str, None] = {}
 
     def file(self, entry: Entry) -> File:
@@ -52,7 +54,7 @@ class Scan:
 
     def open(self, shard: Shard) -> OpenShard:
         file = self.file(entry_to_read(shard))
-        return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self._options), file, shard)
+        return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self.options), file, shard)
 
     def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:
         """Decoded rows, each time with the share of the shard that is done."""
@@ -62,14 +64,14 @@ class Scan:
             with closing(shard.reader.chunks(number, shard.file)) as chunks:
                 for chunk in chunks:
                     rows = chunk.decode()
-                    rows.columns = selected(shard.stored, rows, self._options)
+                    rows.columns = selected(shard.stored, rows, self.options)
                     self._seen.update(dict.fromkeys(rows.columns))
                     yield rows, (done + chunk.end * unit.size) / total if total else 1.0
             done += unit.size
 
     def check_columns(self) -> None:
         """Raises if no row so far had a column that was asked for. Formats without a schema cannot tell earlier."""
-        if missing := [name for name in self._options.columns or () if name not in self._seen]:
+        if missing := [name for name in self.options.columns or () if name not in self._seen]:
             raise FieldError(f"no row has the column {missing[0]!r}; `streamload inspect` without --columns lists them")
 
 
@@ -84,27 +86,21 @@ def samples(rows: Rows) -> list[dict[str, Any]]:
 @contextmanager
 def scanning(source: ReadArguments, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
     """Finds the shards and connects to their store. With `slices`, one long sequence comes as several rows."""
-    store = Store(source.storage, source.cache)
-    shards = discover(source.paths, store, source.format, source.split)
-    options = ReadOptions(
-        columns=source.columns,
-        skip=skip,
-        allow_pickle=source.allow_pickle,
-        limits=source.limits,
-        slices=(1, 0) if slices else None,
-    )
+    stored = read(**vars(source), on_error="skip" if skip else "raise").branches[0].source
+    assert isinstance(stored, ShardSource)
+    stored = replace(stored, options=replace(stored.options, slices=(1, 0) if slices else None))
     started: Future[tuple[Session, asyncio.AbstractEventLoop]] = Future()
     finished: Future[None] = Future()
 
     async def serve() -> None:
-        async with store.connect() as session:
+        async with stored.store.connect() as session:
             started.set_result((session, asyncio.get_running_loop()))
             await asyncio.wrap_future(finished)
 
     thread = threading.Thread(target=lambda: asyncio.run(serve()), name="streamload-scan", daemon=True)
     thread.start()
     try:
-        yield Scan(shards, options, *started.result())
+        yield Scan(stored, *started.result())
     finally:
         finished.set_result(None)
         thread.join(5)

@@ -21,6 +21,7 @@ class ReadArguments:
     format: str | None
     split: str | None
     columns: tuple[str, ...] | None
+    csv: dict[str, Any] | None
     cache: str | None
     storage: dict[str, Any] | None
     allow_pickle: bool
@@ -41,6 +42,19 @@ def _settings(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:
     return settings
 
 
+def _csv(pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Also takes the forms that need no quotes in a shell: `names=a,b`, `types=id:str,n:int` and `separator=\\t`."""
+    settings = _settings("--csv", pairs)
+    if isinstance(names := settings.get("names"), str):
+        settings["names"] = names.split(",")
+    if isinstance(types := settings.get("types"), str):
+        types = dict(item.rpartition(":")[::2] for item in types.split(","))
+    if isinstance(types, dict):
+        known = {kind.__name__: kind for kind in (str, int, float, bool)}
+        settings["types"] = {name: known.get(str(kind), kind) for name, kind in types.items()}
+    return settings | ({"separator": "\t"} if settings.get("separator") == "\\t" else {})
+
+
 def _limits(pairs: tuple[str, ...]) -> Limits:
     settings = _settings("--limit", pairs)
     if unknown := settings.keys() - vars(Limits()).keys():
@@ -59,8 +73,9 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
             metavar="NAME",
             help=f"The shards' format, where their names do not tell it: {', '.join(READERS)}.",
         ),
-        click.option("--split", metavar="NAME", help="Read this split of a folder, such as train."),
+        click.option("--split", metavar="NAME", help="Read this split of a folder, such as train, or all of them."),
         click.option("--columns", "-c", multiple=True, metavar="A,B", help="Read these fields only."),
+        click.option("--csv", multiple=True, metavar="KEY=VALUE", help="For CSV: names, separator, quote or types."),
         click.option("--storage", multiple=True, metavar="KEY=VALUE", help="A store's option, such as endpoint=URL."),
         click.option("--cache", metavar="FOLDER", help="Keep remote shards in this folder."),
         click.option("--limit", multiple=True, metavar="KEY=VALUE", help="Move a limit: sample, nesting or window."),
@@ -77,6 +92,7 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
                     format=options.pop("format"),
                     split=options.pop("split"),
                     columns=tuple(name for names in options.pop("columns") for name in names.split(",")) or None,
+                    csv=_csv(options.pop("csv")) or None,
                     cache=options.pop("cache"),
                     storage=_settings("--storage", options.pop("storage")) or None,
                     allow_pickle=options.pop("allow_pickle"),

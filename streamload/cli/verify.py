@@ -1,15 +1,17 @@
 """`streamload verify`."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
+from os.path import split
 
 import click
 
 from streamload.cli.scan import Scan, scanning
 from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import FAILED, counted, print_json, progress, say
-from streamload.errors import FieldError, ShardError, StorageError
+from streamload.errors import DeniedError, FieldError, NotFoundError, ShardError, StorageError
+from streamload.formats.mds import file as mds
 from streamload.formats.reader import Shard
 from streamload.formats.written.checksums import CheckedReader
 
@@ -26,7 +28,25 @@ class _Finding:
     errors: list[str] = field(default_factory=list)
 
 
-def _check(scan: Scan, shard: Shard, advance: Callable[[float], None], before: int) -> _Finding:
+def _mds_records(scan: Scan) -> dict[str, mds.ListedShard]:
+    """What `index.json` says of each MDS shard, also of one that was given by name or by a glob."""
+    records = {}
+    indexes: dict[str, dict[str | None, mds.ListedShard]] = {}
+    for shard in (each for each in scan.shards if each.reader in (mds.MdsReader, mds.PackedMdsReader)):
+        folder, name = split(shard.entry.name)
+        if not shard.info and folder not in indexes:
+            index, indexes[folder] = scan.store.sibling(shard.entry, "index.json"), {}
+            with suppress(NotFoundError, DeniedError):
+                listed = mds.parse_index(index.name, scan.store.read(index)) or []
+                indexes[folder] = {own: each for each in listed for own in (each.raw, each.packed)}
+        if record := shard.info or indexes[folder].get(name):
+            records[shard.entry.name] = record
+    return {name: each for name, each in records.items() if each.raw_hashes or each.packed_hashes}
+
+
+def _check(
+    scan: Scan, shard: Shard, listed: mds.ListedShard | None, advance: Callable[[float], None], before: int
+) -> _Finding:
     """Reads a whole shard, and notes what is wrong with it. `before` is the number of shards checked already."""
     finding = _Finding(shard.entry.name)
     try:
@@ -37,6 +57,8 @@ def _check(scan: Scan, shard: Shard, advance: Callable[[float], None], before: i
                 finding.bad_samples += len(rows.skipped)
                 finding.errors += rows.skipped[: _LISTED - len(finding.errors)]
                 advance(before + share)
+        if listed:
+            mds.check_hashes(opened.file, listed, scan.options)
     except (ShardError, StorageError) as error:
         finding.errors.append(str(error))
     except FieldError as error:
@@ -51,19 +73,22 @@ def _check(scan: Scan, shard: Shard, advance: Callable[[float], None], before: i
 def verify(source: ReadArguments, as_json: bool) -> None:
     """Read everything, and list each damaged shard.
 
-    Shards that streamload wrote are also compared with their checksums. Exits with 1 if anything is damaged.
+    Shards that streamload wrote, and MDS shards, are also compared with their checksums. Exits with 1 on any damage.
 
     \b
     Example:
       streamload verify 's3://corpus/train-{000..127}.tar'
     """
     with scanning(source, skip=True, slices=True) as scan, progress("Verifying", len(scan.shards)) as advance:
-        findings = [_check(scan, shard, advance, index) for index, shard in enumerate(scan.shards)]
+        hashed = _mds_records(scan)
+        findings = [
+            _check(scan, shard, hashed.get(shard.entry.name), advance, index) for index, shard in enumerate(scan.shards)
+        ]
     damaged = [finding for finding in findings if finding.errors]
     rows = sum(finding.rows for finding in findings)
     if rows and not damaged:
         scan.check_columns()
-    checked = sum(issubclass(shard.reader, CheckedReader) for shard in scan.shards)
+    checked = sum(issubclass(shard.reader, CheckedReader) or shard.entry.name in hashed for shard in scan.shards)
     if as_json:
         totals = {"ok": not damaged, "shards": len(findings), "rows": rows, "with_checksums": checked}
         print_json(totals | {"damaged": list(map(asdict, damaged))})

@@ -12,8 +12,8 @@ from streamload.data.measure import By, check_by
 from streamload.dataset.late_checks import check_decoders_fields
 from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
-from streamload.errors import StreamloadError
-from streamload.formats.discovery.discover import discover
+from streamload.errors import StreamloadError, brief, printable
+from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import ReadOptions
 from streamload.media.decoder import Decoder
@@ -21,6 +21,7 @@ from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
+from streamload.storage import local
 from streamload.storage.store import Store
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
@@ -28,7 +29,7 @@ from streamload.transforms.map import Map
 from streamload.transforms.offsets import OffsetWindows, checked_offsets
 from streamload.transforms.split import Split
 from streamload.transforms.windows import checked_windows
-from streamload.writing.folder import has_shards
+from streamload.writing.folder import check_replaceable
 from streamload.writing.writer import Writer
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -48,7 +49,7 @@ class Dataset(Recipe):
             ".".join([f"<{branch.source!r}>", *(each.identity() for each in branch.transforms)])
             for branch in self.branches
         )
-        return f"Dataset({', '.join(parts)}){self._fields()}"
+        return f"Dataset({printable(', '.join(parts))}){self._fields()}"
 
     def _fields(self) -> str:
         """The lines of `repr` that show the first sample's fields. To iterate a user's iterable may change it."""
@@ -57,7 +58,7 @@ class Dataset(Recipe):
         try:
             first = list(samples(self, most=1, timeout=_SECONDS_FOR_REPR))
         except Exception as error:
-            return f"\n  its first sample cannot be shown: {error!r}"
+            return f"\n  its first sample cannot be shown: {printable(repr(error))}"
         return outline(first[0]) if first else "\n  it has no sample"
 
     def __iter__(self) -> Iterator[Any]:
@@ -128,19 +129,19 @@ class Dataset(Recipe):
         self._check_it_ends("saved")
         if (kind := kind_of(os.fspath(folder))) and "format" not in writer_options:
             raise ValueError(
-                f"save writes a folder of shards, not a file such as {folder}; give a folder, and format={kind!r}"
+                f"save writes a folder of shards, not a file such as {printable(folder)}; give a local folder, and "
+                f"format={kind!r}"
             )
-        if "overwrite" not in writer_options and has_shards(folder):
-            raise FileExistsError(
-                f"{folder} has shards already: read it, or give overwrite=True. With several ranks, save on one"
-            )
+        if writer_options.get("overwrite"):
+            check_replaceable(folder, (shard for each in self.branches for shard in getattr(each.source, "shards", ())))
         with Writer(folder, **writer_options) as writer, closing(samples(self)) as found:
             for sample in found:
                 writer.write(sample)
         if not writer.rows:
             raise StreamloadError(f"the data set has no sample, so nothing was saved in {folder}")
         store = Store(None, None)
-        shards = discover(list(map(str, writer.shards)), store, None)
+        maker = ShardMaker(store, None)  # Not `read`, which refuses the folder while another writer is adding to it.
+        shards = (replace(maker.shard(local.entry(str(path))), name=path.name) for path in writer.shards)
         return Dataset((Branch(ShardSource(tuple(shards), store, ReadOptions())),))
 
     def map(
@@ -195,11 +196,13 @@ class Dataset(Recipe):
         """
         if not isinstance(decoders, Mapping):
             raise TypeError(
-                f"decode takes a dict from field to decoder, such as {{'jpg': Image()}}, not {decoders!r:.60}"
+                f"decode takes a dict from field to decoder, such as {{'jpg': Image()}}, not {brief(decoders)}"
             )
         for name in arguments.fields("decoders", list(decoders)):
             if not isinstance(decoders[name], Decoder):
-                raise TypeError(f"the decoder for {name!r} must be Audio(), Image() or Video(), not {decoders[name]!r}")
+                raise TypeError(
+                    f"the decoder for {name!r} must be Audio(), Image() or Video(), not {brief(decoders[name])}"
+                )
         skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
         check_decoders_fields(self, decoders.values())
         return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))

@@ -1,81 +1,154 @@
 """One writer's part in a folder that others may be writing too."""
 
 import os
-import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from streamload.errors import ShardError
+from streamload.errors import ShardError, StreamloadError, printable
+from streamload.formats.discovery.names import kind_of
+from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
-from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Record
-
-_OWNED = re.compile(rf"\.?{SHARD_NAME.pattern}(?:\.tmp)?|{re.escape(UNFINISHED)}(\d+)")
-
-
-def _owner(name: str) -> int | None:
-    """The number of the writer that made a file."""
-    return int(match[1] or match[2]) if (match := _OWNED.fullmatch(name)) else None
-
-
-def has_shards(folder: str | os.PathLike[str]) -> bool:
-    """Whether a writer has left shards, or its mark, in a folder."""
-    return any(_owner(path.name) is not None for path in Path(folder).expanduser().glob("*"))
+from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Manifest, Record, owner
 
 
 class WrittenFolder:
-    """One writer's claim on a folder: a number that its files carry, and a mark that stays until `finish`."""
+    """One writer's claim on a folder: a number that its files carry, and a mark that stays until `finish`.
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self._path, self._overwrite = path, overwrite
+    A writer that replaces shards hides its mark and its files until it finishes, so that readers see the old data.
+    """
+
+    def __init__(self, path: Path, overwrite: bool | None) -> None:
+        self._path = path
         self._records: list[Record] = []
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".streamload.lock")
         with self._lock:
-            names = [*os.listdir(path), *([] if overwrite else (record.name for record in self._recorded()))]
-            self.number = 1 + max((owner for owner in map(_owner, names) if owner is not None), default=-1)
-            self._mark = path / f"{UNFINISHED}{self.number:03d}"
+            names = self._owned()
+            with suppress(*[ShardError] if overwrite else []):
+                names += [record.name for record in self._stored().records]
+            visible = [name for name in names if not name.startswith(".")]
+            if visible and overwrite is None:
+                raise FileExistsError(printable(_taken(path, visible)))
+            self.number = 1 + max(map(owner, names), default=-1)
+            self._overwrite, self._replaces = overwrite, bool(overwrite and (names or (path / MANIFEST).exists()))
+            self._mark = path / f"{'.' * self._replaces}{UNFINISHED}{self.number:03d}"
             self._mark.touch()
 
-    def _recorded(self) -> list[Record]:
+    def _owned(self) -> list[str]:
+        """The files that any writer has made, with the marks last."""
+        names = (name for name in os.listdir(self._path) if owner(name) >= 0)
+        return sorted(names, key=lambda name: (UNFINISHED in name, name))
+
+    def _stored(self) -> Manifest:
         path = self._path / MANIFEST
-        return manifest.parse(str(path), path.read_bytes()) if path.exists() else []
+        return manifest.parse(str(path), path.read_bytes()) if path.exists() else Manifest()
+
+    def _store(self, records: list[Record], ignored: list[str]) -> None:
+        hidden = self._path / f".{MANIFEST}.tmp"
+        writers = 1 + max([self.number, *map(owner, self._owned())])
+        with hidden.open("wb") as file:
+            file.write(manifest.serialise(Manifest(sorted(records, key=lambda r: owner(r.name)), ignored, writers)))
+            file.flush()
+            os.fsync(file.fileno())
+        hidden.replace(self._path / MANIFEST)
+
+    def _hidden(self, name: str) -> Path:
+        return self._path / f".{name}.tmp"
 
     def next_shard(self, suffix: str) -> tuple[str, Path]:
         """The next shard's name, and the hidden path at which it is written."""
         name = f"part-{self.number:03d}-{len(self._records):05d}{suffix}"
-        return name, self._path / f".{name}.tmp"
+        return name, self._hidden(name)
 
     @property
     def published(self) -> list[Path]:
         return [self._path / record.name for record in self._records]
 
-    def publish(self, hidden: Path, record: Record) -> None:
-        """Gives a finished shard its name, and keeps its record for the manifest."""
-        hidden.replace(self._path / record.name)
+    def publish(self, record: Record) -> None:
+        """Keeps a finished shard's record for the manifest, and gives it its name unless it has to wait for that."""
+        with self._lock:
+            self._renew_claim()
+            if not self._replaces:
+                self._hidden(record.name).replace(self._path / record.name)
         self._records.append(record)
 
-    def finish(self, complete: bool) -> None:
-        """Records the shards that were published. Earlier data is replaced only once the new is complete."""
-        replacing = complete and self._overwrite
-        with self._lock:
-            try:
-                records = self._recorded()
-            except ShardError:
-                if not replacing:
-                    raise
-                records = []
-            kept = [record for record in records if not (replacing and self._is_earlier(record.name))]
-            hidden = self._path / f".{MANIFEST}.tmp"
-            with hidden.open("wb") as file:
-                file.write(manifest.serialise(sorted(kept + self._records, key=lambda each: _owner(each.name) or 0)))
-                file.flush()
-                os.fsync(file.fileno())
-            hidden.replace(self._path / MANIFEST)
-            for name in filter(self._is_earlier, os.listdir(self._path)) if replacing else ():
-                (self._path / name).unlink()
-            if complete:
-                self._mark.unlink(missing_ok=True)
+    def _renew_claim(self) -> None:
+        """Raises if a later writer has removed this one's files, or has done the overwriting in its place."""
+        if not self._mark.exists() and (self._overwrite or not all(map(Path.exists, self.published))):
+            raise StreamloadError(
+                f"a later Writer with overwrite=True has replaced what this one wrote to {self._path}. "
+                "Give overwrite=False to writers that share a folder"
+            )
+        self._mark.touch()
 
-    def _is_earlier(self, name: str) -> bool:
-        return (owner := _owner(name)) is not None and owner < self.number
+    def finish(self) -> None:
+        """Records the shards, and takes the mark away."""
+        with self._lock:
+            self._renew_claim()
+            if self._replaces:
+                self._replace()
+            else:
+                self._add()
+            self._mark.unlink(missing_ok=True)
+
+    def abandon(self) -> None:
+        """Leaves the old data as it was, or else the folder marked as unfinished, with its whole shards recorded."""
+        with self._lock:
+            if self._replaces:
+                for name in self._owned():
+                    if owner(name) == self.number and name.startswith("."):
+                        (self._path / name).unlink()
+            elif self._mark.exists():
+                self._add()
+
+    def _add(self) -> None:
+        stored = self._stored()
+        records = [record for record in stored.records if owner(record.name) != self.number] + self._records
+        self._store(records, [name for name in stored.ignored if owner(name) != self.number])
+
+    def _replace(self) -> None:
+        """Swaps the shards. Wherever it is cut off, the manifest tells readers to take all the old or all the new."""
+        old = [name for name in self._owned() if owner(name) < self.number]
+        if not self._records and any(map(SHARD_NAME.fullmatch, old)):
+            raise StreamloadError(f"there is no sample, so nothing was saved, and {self._path} keeps its old shards")
+        stored = Manifest()
+        with suppress(ShardError):  # A damaged manifest keeps readers out by itself.
+            stored = self._stored()
+            self._store(stored.records, stored.ignored + [record.name for record in self._records])
+        for record in self._records:
+            self._hidden(record.name).replace(self._path / record.name)
+        records = self._records + [record for record in stored.records if owner(record.name) > self.number]
+        later = [name for name in stored.ignored if owner(name) > self.number]
+        self._store(records, later + list(filter(SHARD_NAME.fullmatch, old)))
+        for name in old:
+            (self._path / name).unlink(missing_ok=True)
+        self._store(records, later)
+
+
+def check_replaceable(folder: str | os.PathLike[str], inputs: Iterable[Shard]) -> None:
+    """Raises if data is to overwrite its own folder, and shards of it would stay there to be read beside their copy."""
+    target = Path(folder).expanduser().resolve()
+    for entry in (shard.entry for shard in inputs if not shard.entry.remote):
+        parent, name = Path(entry.url).parent.resolve(), os.path.basename(entry.url)
+        stays = parent.is_relative_to(target) and (parent != target or owner(name) < 0)
+        if stays and kind_of(name) in ("arrow", "parquet", "jsonl", "tar", "mds"):
+            raise ValueError(
+                f"overwriting replaces only the shards that a Writer made in this very folder, so {printable(folder)} "
+                f"would hold the samples of {printable(entry.name)} twice; write to another folder"
+            )
+
+
+def _taken(path: Path, names: list[str]) -> str:
+    """Why a folder with these files of other writers is refused."""
+    if marks := [name for name in names if name.startswith(UNFINISHED)]:
+        return (
+            f"{path} is unfinished: the Writer of part-{owner(marks[0]):03d}-* is still running, or failed. Give "
+            "overwrite=True to write it again, or overwrite=False to each of several writers that share it"
+        )
+    return (
+        f"{path} has shards already: read it, or give overwrite=True to replace them or overwrite=False to add to "
+        "them. With several ranks, save on one"
+    )

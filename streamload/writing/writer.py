@@ -1,13 +1,14 @@
 """Writes samples to a folder of shards."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from streamload.arguments import byte_size, choice, flag
-from streamload.errors import FieldError, StreamloadError
+from streamload.errors import FieldError, StreamloadError, brief
 from streamload.formats.tar.file import KEY
 from streamload.formats.written.field_types import NULL, FieldType, frozen, merged
 from streamload.writing import tar_members
@@ -21,8 +22,8 @@ _LARGEST_SAMPLE = 2**31 - 2 * _BATCH_BYTES
 class Writer:
     """Writes samples to shards in an open format, which `read(folder)` gives back in the same order.
 
-    Several writers, in any processes, may share a folder: each adds its own shards. Until all have closed without an
-    error, the folder is unfinished and `read` refuses it.
+    Several writers, in any processes, may share a folder with `overwrite=False`: each adds its own shards. Until all
+    have closed without an error, the folder is unfinished and `read` refuses it.
 
     Args:
         folder: A local folder, made if it is missing.
@@ -30,7 +31,8 @@ class Writer:
         shard_size: The size of a shard's samples before compression.
         compression: "zstd", another that the format has, or None. By default tar is not compressed, JSONL has zstd,
             and Arrow and Parquet have zstd where it saves at least a fifth.
-        overwrite: On closing, remove what earlier writers left in the folder. Otherwise this adds to it.
+        overwrite: By default, a folder that has shards or an open writer is refused. `True` replaces the shards on
+            closing, and until then they are read as before. `False` adds to them.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Writer:
         format: str = "arrow",
         shard_size: int | str = "256MB",
         compression: str | None = "default",
-        overwrite: bool = False,
+        overwrite: bool | None = None,
     ) -> None:
         self._format = WRITERS[choice("format", format, *WRITERS)]
         self._shard_size = byte_size("shard_size", shard_size)
@@ -48,9 +50,10 @@ class Writer:
         if codec not in self._format.compressions:
             raise ValueError(f"compression for {format} must be one of {list(self._format.compressions)}")
         self._compression, self._suffix = compression, self._format.suffix + self._format.compressions[codec]
-        if "://" in os.fspath(folder):
+        if re.search(r"://|^\w\w+:/", os.fspath(folder)):  # A Path makes one slash of a URL's two.
             raise ValueError("folder must be local; upload it once it is written")
-        self._folder = WrittenFolder(Path(folder).expanduser().absolute(), flag("overwrite", overwrite))
+        overwrite = None if overwrite is None else flag("overwrite", overwrite)
+        self._folder = WrittenFolder(Path(folder).expanduser().absolute(), overwrite)
         self.rows = 0
         """The samples taken so far."""
         self._types: dict[str, FieldType] = {}
@@ -83,7 +86,7 @@ class Writer:
         if self._closed:
             raise ValueError("this Writer is closed")
         if not isinstance(sample, Mapping) or not all(isinstance(name, str) for name in sample):
-            raise TypeError(f"a sample is a dict with strings as keys, not {sample!r:.60}")
+            raise TypeError(f"a sample is a dict with strings as keys, not {brief(sample)}")
         if not sample:
             raise FieldError(f"row {self.rows} has no fields")
         stored, size = self._packed(sample) if self._format is TarWriter else self._typed(sample)
@@ -109,11 +112,12 @@ class Writer:
     def close(self) -> None:
         """Writes what is left and the manifest."""
         if self._failed:
-            raise StreamloadError("this Writer failed earlier, so its folder stays unfinished")
+            raise StreamloadError("this Writer failed earlier, so it cannot finish its folder")
         if not self._closed:
             self.next_shard()
+            with self._writing():
+                self._folder.finish()
             self._closed = True
-            self._folder.finish(complete=True)
 
     def _refusal(self, name: str, cause: object) -> FieldError:
         return FieldError(f"cannot write the field {name!r} of row {self.rows}: {cause}")
@@ -184,11 +188,11 @@ class Writer:
         if self._shard is not None:
             name, shard = self._shard
             shard.close()
-            self._folder.publish(Path(shard.path), shard.record(name))
+            self._folder.publish(shard.record(name))
             self._shard, self._shard_bytes, self._fields_by_key = None, self._batch_bytes, {}
 
     def _abandon(self) -> None:
-        """Deletes the open shard and records the finished ones. The folder stays marked as unfinished."""
+        """Deletes the open shard, and gives up the folder."""
         self._closed = True
         with suppress(OSError, StreamloadError):  # the error that brought us here matters more
             if self._shard is not None:
@@ -196,4 +200,5 @@ class Writer:
                     self._shard[1].close()
                 finally:
                     Path(self._shard[1].path).unlink(missing_ok=True)
-            self._folder.finish(complete=False)
+        with suppress(OSError, StreamloadError):
+            self._folder.abandon()

@@ -47,6 +47,24 @@ def test_inspect_reports_fields_rows_and_the_padding_that_bucketing_saves(corpus
     assert "49.5% shuffled, 0.0% with BucketSampler('tokens')" in run("inspect", corpus).stdout
 
 
+@pytest.mark.parametrize("path", ["clips/{}.flac", "my clip {}.wav", "s3://b/{}", "feats.ark:{}", "a/b/{}"])
+def test_inspect_does_not_advise_bucketing_by_the_letters_of_a_path(tmp_path, path):
+    rows = [{"audio": path.format(str(row) * 20), "text": "Hi. " * (1 + row % 2)} for row in range(200)]
+    manifest = saved(tmp_path, "a.jsonl", jsonl(rows))
+    shown = run("inspect", manifest).stdout
+    assert "BucketSampler('text')" in shown and "BucketSampler('audio')" not in shown
+    assert report("inspect", manifest)["fields"]["audio"]["lengths"]["padding_bucketed"] is None
+
+
+def test_the_commands_take_the_options_of_csv(tmp_path):
+    path, expected = saved(tmp_path, "a.csv", b'007\t"Go\n008\ton\n'), {"id": "007", "text": '"Go'}
+    plain = ["names=id,text", "types=id:str", "separator=\\t", "quote=null"]
+    for settings in (plain, ['names=["id", "text"]', 'types={"id": "str"}', *plain[2:]]):
+        assert report("inspect", path, *(f"--csv={each}" for each in settings))["samples"][0] == expected
+    assert report("bench", path, *(f"--csv={each}" for each in plain))["rows"] == 2
+    assert "'names'" in run("verify", path, "--csv", "colour=blue", code=2).stderr
+
+
 def test_inspect_estimates_what_it_did_not_read(corpus, monkeypatch):
     monkeypatch.setattr(sys.modules[inspect_command.callback.__module__], "_READ_BYTES", 1)
     for shard in range(1, 4):
@@ -123,6 +141,15 @@ def test_convert_touches_existing_data_only_when_asked(corpus, tmp_path):
     assert load(out) == SAMPLES * 2
     run("convert", out, out, "--overwrite", "--columns", "id", "--to", "parquet")
     assert load(out) == [{"id": row} for row in range(256)] * 2
+
+
+def test_convert_keeps_the_old_data_if_it_has_nothing_to_put_there(corpus, tmp_path):
+    run("convert", corpus, out := tmp_path / "out")
+    for name, data in {"bad.parquet": b"oops", "bad.jsonl": b"oops\n", "empty.jsonl": b""}.items():
+        failed = run("convert", saved(tmp_path, name, data), out, "--overwrite", "--skip-damaged", code=1)
+        assert "nothing was saved" in failed.stderr
+        assert load(out) == SAMPLES
+    assert "twice" in run("convert", corpus, corpus, "--overwrite", code=2).stderr
 
 
 def test_convert_stops_at_damage_or_lists_it(corpus, tmp_path):

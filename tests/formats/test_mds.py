@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 import struct
@@ -5,8 +6,10 @@ import struct
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 
 import streamload as sl
+from tests.cli.test_commands import report
 from tests.formats.shards import COMPRESSORS, exact, load, mds, saved
 
 PACKERS = {
@@ -18,13 +21,24 @@ PACKERS = {
 }
 
 
+HASHES = {name: getattr(hashlib, name) for name in hashlib.algorithms_guaranteed if "shake" not in name}
+HASHES |= {name: getattr(xxhash, name) for name in xxhash.algorithms_available}
+
+
+def digests(data):
+    return {name: function(data).hexdigest() for name, function in HASHES.items()}
+
+
 def write_folder(folder, shards, suffix=""):
     """Shards by name, each a list of integers."""
     listed = []
     for name, ids in shards.items():
         data = mds({"id": "int"}, [{"id": struct.pack("<q", each)} for each in ids], {"id": 8})
-        saved(folder, name + suffix, PACKERS[suffix](data) if suffix else data)
-        files = {"raw_data": {"basename": name, "bytes": len(data)}, "zip_data": suffix and {"basename": name + suffix}}
+        saved(folder, name + suffix, packed := PACKERS[suffix](data) if suffix else data)
+        files = {
+            "raw_data": {"basename": name, "bytes": len(data), "hashes": digests(data)},
+            "zip_data": suffix and {"basename": name + suffix, "hashes": digests(packed)},
+        }
         listed.append({"format": "mds", "samples": len(ids), **files})
     saved(folder, "index.json", json.dumps({"version": 2, "shards": listed}).encode())
 
@@ -34,6 +48,21 @@ def test_the_index_gives_order_and_length(tmp_path, suffix):
     write_folder(tmp_path, {"b.mds": [0, 1], "a.mds": [2]}, suffix)
     assert load(tmp_path) == load(tmp_path / "index.json") == [{"id": 0}, {"id": 1}, {"id": 2}]
     assert len(sl.Loader(tmp_path, batch_size=1)) == 3
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_verify_compares_every_stored_hash(tmp_path, suffix):
+    write_folder(tmp_path, {"a.mds": [0, 1], "b.mds": [2]}, suffix)
+    assert report("verify", tmp_path)["with_checksums"] == 2
+    sound = (tmp_path / "index.json").read_text()
+    cases = [("raw_data", name, tmp_path) for name in (["md5"] if suffix else [*HASHES, "unknown"])]
+    shards = tmp_path if suffix in (".br", ".snappy") else tmp_path / "*.mds*"
+    for part, name, path in [*cases, ("zip_data" if suffix else "raw_data", "xxh64", shards)]:
+        index = json.loads(sound)
+        index["shards"][1][part]["hashes"][name] = "0" * 16
+        (tmp_path / "index.json").write_text(json.dumps(index))
+        [damaged] = report("verify", path, code=1)["damaged"]
+        assert damaged["shard"].endswith(f"b.mds{suffix}") and name in damaged["errors"][0]
 
 
 def test_merged_indexes_and_unpacked_copies_count_once(tmp_path):

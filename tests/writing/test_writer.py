@@ -1,7 +1,6 @@
 import datetime
 import decimal
 import json
-import os
 import subprocess
 import sys
 import tarfile
@@ -165,18 +164,21 @@ def test_wrong_arguments_leave_no_folder(tmp_path, options):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_second_writer_adds_unless_it_is_asked_to_overwrite(tmp_path):
+def test_a_second_writer_must_say_whether_it_adds_or_replaces(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     write(tmp_path, numbered(3))
-    assert load(write(tmp_path, numbered(3, 5))) == numbered(5)
+    with pytest.raises(FileExistsError, match=r"has shards already.*overwrite=True.*overwrite=False"):
+        write(tmp_path, numbered(3))
+    assert load(write(tmp_path, numbered(3, 5), overwrite=False)) == numbered(5)
     assert load(write(tmp_path, numbered(7, 9), overwrite=True, format="jsonl")) == numbered(7, 9)
     assert len(shards(tmp_path)) == 1
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def test_several_writers_share_a_folder(tmp_path):
+    options = {"shard_size": 64, "overwrite": False}
     with ThreadPoolExecutor(6) as threads:
-        list(threads.map(lambda start: write(tmp_path, numbered(start, 120, 6), shard_size=64), range(6)))
+        list(threads.map(lambda start: write(tmp_path, numbered(start, 120, 6), **options), range(6)))
     assert sorted(sample["id"] for sample in load(tmp_path)) == list(range(120))
     assert len(json.loads((tmp_path / "_streamload.json").read_text())["shards"]) == len(shards(tmp_path))
 
@@ -189,22 +191,17 @@ def test_a_killed_process_leaves_whole_shards_in_an_unfinished_folder(tmp_path):
         "os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
-    write(tmp_path, numbered(10, 11))
+    with pytest.raises(FileExistsError, match=r"is unfinished.*overwrite=True") as caught:
+        sl.wrap(numbered(1)).save(tmp_path)
+    assert "read it" not in str(caught.value)
+    write(tmp_path, numbered(10, 11), overwrite=False)
     with pytest.raises(sl.StreamloadError, match=r"unfinished.*part-000-"):
         load(tmp_path)
+    (mark := tmp_path / "_streamload.unfinished-000").unlink()
     assert load(tmp_path / "*.arrow", columns=["id"]) == [*numbered(3), {"id": 10}]
+    mark.touch()
     assert load(write(tmp_path, numbered(2), overwrite=True)) == numbered(2)
     assert not list(tmp_path.glob(".*.tmp"))
-
-
-def test_a_failed_overwrite_keeps_the_old_data(tmp_path):
-    write(tmp_path, numbered(3))
-    with pytest.raises(ZeroDivisionError):
-        write(tmp_path, ({"id": 1 // row} for row in (1, 0)), overwrite=True)
-    with pytest.raises(sl.StreamloadError, match=r"delete _streamload\.unfinished-001"):
-        load(tmp_path)
-    os.remove(tmp_path / "_streamload.unfinished-001")
-    assert load(tmp_path) == numbered(3)
 
 
 def test_a_full_disk_never_gives_a_finished_folder(tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """Folders that say what their shards are: those of `Writer`, of MosaicML Streaming and of Hugging Face datasets."""
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import orjson
 
-from streamload.errors import StreamloadError
+from streamload.errors import NotFoundError, StreamloadError
 from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.hub import DATASET_DICT, saved_splits
@@ -30,17 +32,25 @@ def checked(entry: Entry, record: Record) -> Shard:
     return Shard(entry, checking, record.rows, info=(reader, record), checksums=record.checksums)
 
 
-def mds_shard(entry: Entry, rows: int | None = None, size: int | None = None) -> Shard:
-    return Shard(entry, mds.PackedMdsReader if mds.is_packed(entry.name) else mds.MdsReader, rows, info=size)
+def mds_shard(entry: Entry, listed: mds.ListedShard | None = None) -> Shard:
+    reader = mds.PackedMdsReader if mds.is_packed(entry.name) else mds.MdsReader
+    return Shard(entry, reader, listed.rows if listed else None, info=listed)
 
 
 def refuse_unfinished(mark: Entry) -> None:
     """Raises the error for a folder that still has a writer's mark."""
-    folder, number = os.path.dirname(mark.name), mark.name.rpartition(UNFINISHED)[2]
+    folder, number = os.path.dirname(mark.name) or ".", mark.name.rpartition(UNFINISHED)[2]
     raise StreamloadError(
         f"{folder} is unfinished: the Writer of part-{number}-* is still running, or failed. Write it again with "
-        f"overwrite=True, or delete {UNFINISHED}{number} to read what is there"
+        f"overwrite=True, or delete {UNFINISHED}{number} to accept that samples are missing"
     )
+
+
+def refuse_unfinished_matches(pattern: str, store: Store) -> None:
+    """Raises if a glob looks into an unfinished folder, though that may have no shard yet for it to match."""
+    if re.search(r"[*?\[{]", folders := os.path.dirname(pattern)):
+        with suppress(NotFoundError):
+            refuse_unfinished(store.list(f"{folders}/{UNFINISHED}*")[0].entries[0])
 
 
 def named_index(entry: Entry, store: Store) -> list[Shard] | None:
@@ -99,11 +109,11 @@ def _listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> lis
     data = store.read(index)
     with as_damage(index.name):
         if kind == MANIFEST:
-            return [checked(find(record.name), record) for record in manifest.parse(index.name, data)]
+            return [checked(find(record.name), record) for record in manifest.parse(index.name, data).records]
         if kind == "index.json":
             if (listed := mds.parse_index(index.name, data)) is None:
                 return None
-            return [mds_shard(find(each.raw, each.packed), each.rows, each.size) for each in listed]
+            return [mds_shard(find(each.raw, each.packed), each) for each in listed]
         return _hugging_face(orjson.loads(data), find)
 
 

@@ -1,16 +1,19 @@
 """MosaicML Streaming's MDS shards: a count, the samples' offsets, the columns in JSON, and the samples."""
 
-from collections.abc import Generator, Sequence
+import hashlib
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import orjson
 import pyarrow as pa
+import xxhash
 
 from streamload.data.columns import Indices
 from streamload.errors import ShardError
-from streamload.formats.compression import named_codec
+from streamload.formats.compression import bursts, named_codec
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size, damaged, select
 from streamload.formats.mds import values as mds_values
@@ -32,6 +35,9 @@ class ListedShard:
     rows: int
     size: int
     """Its bytes before compression."""
+    raw_hashes: dict[str, str]
+    """The digests of those bytes, by algorithm."""
+    packed_hashes: dict[str, str]
 
 
 def parse_index(name: str, data: bytes) -> list[ListedShard] | None:
@@ -50,6 +56,8 @@ def parse_index(name: str, data: bytes) -> list[ListedShard] | None:
                 shard["zip_data"] and str(shard["zip_data"]["basename"]),
                 int(shard["samples"]),
                 int(shard["raw_data"]["bytes"]),
+                dict(shard["raw_data"].get("hashes") or {}),
+                dict((shard["zip_data"] or {}).get("hashes") or {}),
             )
             for shard in index["shards"]
         ]
@@ -117,7 +125,7 @@ def is_packed(name: str) -> bool:
 
 
 class PackedMdsReader(FormatReader):
-    """A shard that is compressed as a whole. `Shard.info` is its size before compression, where an index tells it."""
+    """A shard that is compressed as a whole. `Shard.info` is its `ListedShard`, where an index has one."""
 
     tag = "compressed mds"
 
@@ -127,10 +135,10 @@ class PackedMdsReader(FormatReader):
         if self._codec and shard.info is None:
             raise ShardError(f"{file.name} cannot be read without its index.json; give their folder")
         unit = whole_stream(file, options)
-        self.units = [replace(unit, held=2 * shard.info) if self._codec else unit]
+        self.units = [replace(unit, held=2 * shard.info.size) if self._codec else unit]
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
-        with as_damage(file.name, pa.ArrowException), Content(self._unpacked(file), self._options) as content:
+        with as_damage(file.name, pa.ArrowException), self._content(file) as content:
             content.fill(8)
             content.fill(size := _head_size(content.peek(8)))
             head = _Head(file.name, content.take(size), self._shard, self._options)
@@ -142,13 +150,40 @@ class PackedMdsReader(FormatReader):
                     raise ValueError("its samples do not end where it ends")
                 yield Chunk(share, partial(head.decode, data, first, last) if last else partial(Rows, {}, np.arange(0)))
 
-    def _unpacked(self, file: File) -> File:
-        """The file to stream from. Brotli and Snappy are unpacked whole, as pyarrow cannot stream them."""
-        if not self._codec:
-            return file
-        if not 0 <= self._shard.info < 1 << 32:
-            raise ValueError("index.json gives it an impossible size")
-        return _Unpacked(file.name, pa.decompress(file.read(0, file.size), self._shard.info, self._codec, asbytes=True))
+    def _content(self, file: File) -> Content:
+        return Content(_unpacked(file, self._shard.info), self._options)
+
+
+def _unpacked(file: File, listed: ListedShard) -> File:
+    """The file to stream from. Brotli and Snappy are unpacked whole, as pyarrow cannot stream them."""
+    if not (codec := _WHOLE_CODECS.get(file.name.rpartition(".")[2])):
+        return file
+    if not 0 <= listed.size < 1 << 32:
+        raise ValueError("index.json gives it an impossible size")
+    return _Unpacked(file.name, pa.decompress(file.read(0, file.size), listed.size, codec, asbytes=True))
+
+
+def check_hashes(file: File, listed: ListedShard, options: ReadOptions) -> None:
+    """Reads a whole shard, and raises unless it has every hash that its index gives, packed and unpacked."""
+    with as_damage(file.name, pa.ArrowException):
+        with closing(file.stream()) as stored:
+            _compare(file.name, stored, listed.packed_hashes if is_packed(file.name) else listed.raw_hashes)
+        if is_packed(file.name) and listed.raw_hashes:
+            with closing(bursts(_unpacked(file, listed), options)) as unpacked:
+                _compare(file.name, (data for data, _ in unpacked), listed.raw_hashes)
+
+
+def _compare(name: str, pieces: Iterable[Bytes], digests: dict[str, str]) -> None:
+    if unknown := digests.keys() - hashlib.algorithms_available - set(xxhash.algorithms_available):
+        raise ShardError(f"{name} cannot be checked: index.json has a hash of an unknown kind, {min(unknown)!r}")
+    hashes = {
+        kind: getattr(xxhash, kind)() if kind in xxhash.algorithms_available else hashlib.new(kind) for kind in digests
+    }
+    for piece in pieces if hashes else ():
+        for each in hashes.values():
+            each.update(piece)
+    if wrong := [kind for kind, each in hashes.items() if each.hexdigest() != digests[kind]]:
+        raise damaged(name, f"its {wrong[0]} hash differs from that in index.json")
 
 
 class _Unpacked(File):

@@ -15,6 +15,7 @@ MANIFEST = "_streamload.json"
 UNFINISHED = "_streamload.unfinished-"
 VERSION = 1
 SHARD_NAME = re.compile(r"part-(\d{3,})-\d{5,}\.(?:arrow|parquet|jsonl|tar)(?:\.zst|\.gz)?")
+_OWNED = re.compile(rf"\.?(?:{SHARD_NAME.pattern}(?:\.tmp)?|{re.escape(UNFINISHED)}(\d+))")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +34,23 @@ class Record:
     """For JSON Lines, the fields that hold arrays or bytes, as `FieldType.to_json` gives them."""
 
 
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """What a folder's manifest holds."""
+
+    records: list[Record] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    """Shards in the folder that are not its data, while an overwrite moves the new ones in and the old ones out."""
+    writers: int = 0
+    """No writer had this number or a higher one, which tells a reader that cannot list where to look for marks."""
+
+
 def checksum(data: Bytes) -> str:
     """The low half of the XXH3-64, as eight hex digits."""
     return xxhash.xxh3_64_hexdigest(data)[8:]
 
 
-def parse(name: str, data: bytes) -> list[Record]:
+def parse(name: str, data: bytes) -> Manifest:
     with as_damage(name, AttributeError):
         stored = orjson.loads(data)
         if stored["version"] != VERSION:
@@ -50,10 +62,16 @@ def parse(name: str, data: bytes) -> list[Record]:
         records = [Record(**each) for each in stored["shards"]]
         if not all(SHARD_NAME.fullmatch(record.name) for record in records):
             raise ValueError("it lists a file that is not named as shards are")
-        return records
+        return Manifest(records, list(map(str, stored.get("ignored", ()))), int(stored.get("writers", 0)))
 
 
-def serialise(records: list[Record]) -> bytes:
-    shards = [{key: value for key, value in asdict(record).items() if value} for record in records]
-    head = f'{{"version": {VERSION}, "checksum": "{checksum(orjson.dumps(shards))}", "shards": [\n'
-    return head.encode() + b",\n".join(map(orjson.dumps, shards)) + b"\n]}\n"
+def serialise(manifest: Manifest) -> bytes:
+    shards = [{key: value for key, value in asdict(record).items() if value} for record in manifest.records]
+    head = {"version": VERSION, "checksum": checksum(orjson.dumps(shards)), "writers": manifest.writers}
+    head |= {"ignored": manifest.ignored} if manifest.ignored else {}
+    return orjson.dumps(head)[:-1] + b', "shards": [\n' + b",\n".join(map(orjson.dumps, shards)) + b"\n]}\n"
+
+
+def owner(name: str) -> int:
+    """The number of the writer that made a shard or a mark, hidden or not. It is -1 for any other file."""
+    return int(match[1] or match[2]) if (match := _OWNED.fullmatch(name)) else -1
