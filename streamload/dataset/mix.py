@@ -8,6 +8,7 @@ from streamload.data.measure import By, check_by
 from streamload.dataset.dataset import Dataset
 from streamload.dataset.late_checks import check_measured
 from streamload.dataset.wrap import as_dataset
+from streamload.errors import brief
 from streamload.recipe import Branch
 from streamload.transforms.weigh import Weigh
 
@@ -53,7 +54,7 @@ def mix(
 def _in_order(datasets: Any, weights: Any) -> tuple[Sequence[str | None], Sequence[Any], Sequence[Any]]:
     """The names, the data sets and the weights, as lists of the same length."""
     if not isinstance(datasets, list | tuple | Mapping):
-        raise TypeError(f"datasets must be a list of data sets, or a dict from name to data set, not {datasets!r:.80}")
+        raise TypeError(f"datasets must be a list of data sets, or a dict from name to data set, not {brief(datasets)}")
     if not isinstance(datasets, Mapping):
         if isinstance(weights, Mapping):
             raise TypeError("weights is a dict, so datasets must be one too, with the same names")

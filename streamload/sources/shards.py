@@ -11,6 +11,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array, Indices
+from streamload.errors import printable
 from streamload.formats.lerobot import Robot
 from streamload.formats.reader import ReadOptions, Shard, Unit
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
@@ -44,7 +45,7 @@ class ShardSource(Source):
     sharded: bool = False
 
     def __repr__(self) -> str:
-        return f"{len(self.shards)} shards from {self.shards[0].entry.name}"
+        return f"{len(self.shards)} shards from {printable(self.shards[0].entry.name)}"
 
     def reader(self, settings: ReadSettings) -> "ShardReader":
         return ShardReader(self, settings)
@@ -149,7 +150,8 @@ class ShardReader(SizedReader):
         self._lanes = settings.most_lanes
 
     def describe(self, shard: int, row: int) -> str:
-        number, name = row if row >= 0 else self._catalog.row_at(shard, ~row), self._shards[shard].entry.name
+        number = row if row >= 0 else self._catalog.row_at(shard, ~row)
+        name = printable(self._shards[shard].entry.name)
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
 
     def is_numbered(self, rows: Indices) -> bool:

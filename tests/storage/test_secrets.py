@@ -159,6 +159,7 @@ def test_a_urls_secrets_are_used_but_never_shown(host, tmp_path, caplog, monkeyp
     shown += [run("convert", manifest, url, "--json", code=2).output]
     for mistake in [
         lambda: sl.wrap(url),
+        lambda: sl.mix(url, weights=[1]),
         lambda: sl.Writer(url),
         lambda: sl.Writer(Path(url)),
         lambda: sl.read(Path(url)),
@@ -185,5 +186,13 @@ def test_control_characters_from_data_are_shown_escaped(tmp_path, caplog):
     data = sl.read(path, on_error="skip")
     assert len(list(sl.Loader(data, batch_size=1, collate=list))) == 1
     assert caplog.messages
-    for text in [str(damaged.value), str(unknown.value), *repr(data).split("\n"), *caplog.messages]:
+    with pytest.raises(KeyError) as own:
+        list(data.map(lambda row: row[0]))
+    for text in [
+        str(damaged.value),
+        str(unknown.value),
+        *repr(data).split("\n"),
+        *caplog.messages,
+        *own.value.__notes__,
+    ]:
         assert text.isprintable()
