@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # A Path makes one slash of a URL's two. Azure's `container@account` is no login, and a password may hold a slash.
-_LOGIN = re.compile(r"(https?:/+)[^/?\s]*@|(\w://)[^/:\s]*:(?:[^/\s]*|(?!\d*/)\S*)@", re.IGNORECASE)
+_LOGIN = re.compile(r"(https?:/+)[^/?\s]*@|(\w://)[^/:\s]*:(?:[^/\s]*|(?!\d*/)\S{0,256})@", re.IGNORECASE)
 _QUERY = re.compile(r"(https?:/[^?\n]{1,2048}|\w://[^?\s]{1,2048}(?=\?\S*=))\?\S*[^\s'\")\],:;]", re.IGNORECASE)
 
 

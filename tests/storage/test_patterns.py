@@ -34,7 +34,7 @@ def test_a_link_to_a_folder_above_gives_no_file_twice(tree):
     assert load(tree / "**" / "c.jsonl") == [{"id": 2}]
 
 
-@pytest.mark.parametrize("pattern", ["", "*/*.jsonl", "**/*.jsonl", "*/*/*.jsonl"])
+@pytest.mark.parametrize("pattern", ["", "**", "*/*.jsonl", "**/*.jsonl", "*/*/*.jsonl"])
 @pytest.mark.parametrize("filesystem", [None, fsspec.filesystem("file")], ids=["local", "fsspec"])
 def test_a_folder_that_may_not_be_read_is_an_error(tree, monkeypatch, pattern, filesystem):
     def scandir(path, real=os.scandir):
