@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +59,12 @@ class _Warnings(logging.Handler):
         say(record.getMessage(), err=True)
 
 
+def _with_flags(message: str) -> str:
+    """A message's advice on the arguments of `read`, in the words of the command line."""
+    message = re.sub(r'(?<= )split=(?:"(\w+)"|(?=[ ,.]|$))', lambda found: f"--split {found[1] or ''}".strip(), message)
+    return message + " (here --csv, as in names=a,b or types=a:str or quote=null)" * (" csv=" in message)
+
+
 @contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
     """Turns what can go wrong in a command into a line and an exit code."""
@@ -73,7 +80,7 @@ def reporting(as_json: bool) -> Iterator[None]:
     except BrokenPipeError:  # click ends quietly on this
         raise
     except (StreamloadError, ValueError, TypeError, OSError, ImportError) as error:
-        say(f"Error: {error}", err=True)
+        say(f"Error: {_with_flags(str(error))}", err=True)
         if as_json:
             print_json({"error": printable(error)})
         mistaken = isinstance(error, NotFoundError | FieldError | ValueError | TypeError)

@@ -65,6 +65,14 @@ def test_the_commands_take_the_options_of_csv(tmp_path):
     assert "'names'" in run("verify", path, "--csv", "colour=blue", code=2).stderr
 
 
+def test_several_splits_need_a_choice_in_the_commands_own_words(tmp_path):
+    for name in ("train", "test"):
+        saved(tmp_path, f"{name}.jsonl", jsonl(SAMPLES[:2]))
+    refusal = run("verify", tmp_path, code=2).stderr
+    assert all(part in refusal for part in ("train", "test", "--split all")) and "split=" not in refusal
+    assert [report("verify", tmp_path, "--split", name)["rows"] for name in ("test", "all")] == [2, 4]
+
+
 def test_inspect_estimates_what_it_did_not_read(corpus, monkeypatch):
     monkeypatch.setattr(sys.modules[inspect_command.callback.__module__], "_READ_BYTES", 1)
     for shard in range(1, 4):
