@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,36 @@ from streamload.storage.file import Entry
 EPISODE, TASK, TASK_NUMBER, _TIME = "episode_index", "task", "task_index", "timestamp"
 INFO = "meta/info.json"
 _MICROSECONDS = 1_000_000
+_DEPTH_CODES = 1 << 12
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How a depth camera's codes stand for distances: in even steps of the metres, or of their shifted logarithm.
+
+    The names and the defaults are those of LeRobot.
+    """
+
+    depth_min: float = 0.01
+    depth_max: float = 10.0
+    shift: float = 3.5
+    use_log: bool = True
+
+    @cached_property
+    def millimetres(self) -> Array:
+        """For each code. They are whole numbers up to 65,535, as LeRobot's are."""
+        near, far, shift = self.depth_min, self.depth_max, self.shift if self.use_log else 0
+        numbers = all(isinstance(each, int | float) for each in (near, far, shift, self.use_log))
+        if not (numbers and near < far and (near + shift > 0 or not self.use_log)):
+            raise ValueError(f"{INFO} gives its camera {self}, which is no range of distances: correct it there")
+        metres = (np.geomspace if self.use_log else np.linspace)(near + shift, far + shift, _DEPTH_CODES) - shift
+        return np.asarray(np.rint(1000 * metres).clip(0, 65535), np.float32)
+
+
+class DepthTimes(np.ndarray[Any, np.dtype[np.float64]]):
+    """The seconds of frames in the video of a depth camera."""
+
+    depth: Depth
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +67,8 @@ class Robot:
     tasks: dict[int, str] = field(default_factory=dict)
     episode_starts: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The rows at which episodes begin, by the path of a file of steps below the folder."""
+    depths: dict[int, Depth] = field(default_factory=dict)
+    """For the videos of depth cameras, by their keys."""
 
     def starts_in(self, entry: Entry) -> tuple[int, ...] | None:
         """The rows at which episodes begin in a file of steps, if the metadata knows that file."""
@@ -77,7 +110,11 @@ class Robot:
             return None
         if (value[..., 0] != value.item(0)).any():
             raise ValueError(f"its window reaches into another video; give windows by={EPISODE!r}")
-        return self.videos[value.item(0)], np.asarray(value[..., 1] / _MICROSECONDS)
+        times = np.asarray(value[..., 1] / _MICROSECONDS)
+        if depth := self.depths.get(value.item(0)):
+            times = times.view(DepthTimes)
+            times.depth = depth
+        return self.videos[value.item(0)], times
 
 
 def camera_starts(

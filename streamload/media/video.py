@@ -11,8 +11,10 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
+from streamload.formats.lerobot import DepthTimes
 from streamload.media.crops import Crop, resize
 from streamload.media.decoder import Decode, Decoder, Encoded, require
+from streamload.media.frames import Orientation, depth_codes, has_fast_planes, nearest, rgb_planes
 from streamload.media.video_file import Miscounted, VideoFile
 from streamload.storage.file import File
 
@@ -25,6 +27,8 @@ _OPEN_FILES, _OPEN_BYTES = 64, 1 << 29
 
 class Video(Decoder):
     """Decodes a video to uint8 RGB `[time, channels, height, width]`, upright, for `Dataset.decode`.
+
+    A LeRobot depth camera gives one channel of float32 millimetres instead, which scaling never blends.
 
     Args:
         frames: How many frames to give; all by default. Alone, they are spread evenly from the first to the last.
@@ -93,8 +97,9 @@ class Video(Decoder):
         if not times.size or not np.isfinite(times).all():
             raise ValueError(f"the times of a camera's frames must be finite numbers, not {times}")
         distinct, places = np.unique(times.ravel(), return_inverse=True)
+        depths = encoded.times.depth.millimetres if isinstance(encoded.times, DepthTimes) else None
         with files.borrow(encoded) as file, file.store_errors():
-            clip = self._convert(file, file.at(distinct.tolist()), places, rng)
+            clip = self._convert(file, file.at(distinct.tolist()), places, rng, depths)
         return clip.reshape(times.shape + clip.shape[1:])
 
     def _clip(self, file: VideoFile, rng: np.random.Generator | None) -> Array:
@@ -129,45 +134,51 @@ class Video(Decoder):
             raise ValueError(f"it lasts {seconds:g} seconds, more than max_seconds={self.max_seconds:g}")
 
     def _convert(
-        self, file: VideoFile, frames: Iterator["VideoFrame"], places: Array, rng: np.random.Generator | None
+        self,
+        file: VideoFile,
+        frames: Iterator["VideoFrame"],
+        places: Array,
+        rng: np.random.Generator | None,
+        depths: Array | None = None,
     ) -> Array:
-        """Converts each frame once. `places` says for each row of the result which of the frames it shows."""
+        """Converts each frame once. `places` says for each row of the result which of the frames it shows.
+
+        For a depth camera, `depths` has the millimetres for each code.
+        """
         rows: dict[int, list[int]] = {}
         for row, number in enumerate(places.tolist()):
             rows.setdefault(number, []).append(row)
         for number, frame in enumerate(frames):
             if number == 0:
                 # A stream may change its size midway. Later frames are scaled to that of the first.
-                height, width, turns = frame.height, frame.width, round(frame.rotation / 90) % 4
-                upright = (width, height) if turns % 2 else (height, width)
+                height, width, orientation = frame.height, frame.width, Orientation.of(frame)
+                upright = (width, height) if orientation.swapped else (height, width)
                 box = self._crop.box(*upright, rng)
                 size = self._crop.size or upright
-                self._check_bytes(len(places), size)
-                clip = np.empty((len(places), 3, *size), np.uint8)
+                channels, dtype = (3, np.dtype(np.uint8)) if depths is None else (1, depths.dtype)
+                self._check_bytes(len(places), size, channels * dtype.itemsize)
+                clip = np.empty((len(places), channels, *size), dtype)
             row, *repeats = rows[number]
-            if self._crop.size is None and not turns and _is_plain(frame, height, width):
-                planes = file.reformatter.reformat(frame, format="gbrp", threads=1).planes
-                for channel, plane in zip((1, 2, 0), planes, strict=True):
-                    clip[row, channel] = np.asarray(plane).reshape(height, -1)[:, :width]
+            if depths is not None:
+                # To blend depths would put points between an object and what lies behind it.
+                codes = nearest(box.cut(orientation.upright(depth_codes(frame, height, width))), size)
+                clip[row] = depths.take(codes, mode="clip").transpose(2, 0, 1)
+            elif self._crop.size is None and (frame.height, frame.width) == (height, width) and has_fast_planes(frame):
+                for channel, plane in enumerate(rgb_planes(frame, file.reformatter)):
+                    clip[row, channel] = orientation.upright(plane)
             else:
                 pixels = file.reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-                clip[row] = resize(box.cut(np.rot90(pixels, turns)), self._crop.size).transpose(2, 0, 1)
+                clip[row] = resize(box.cut(orientation.upright(pixels)), self._crop.size).transpose(2, 0, 1)
             if repeats:
                 clip[repeats] = clip[row]
         return clip
 
-    def _check_bytes(self, frames: int, size: tuple[int, int]) -> None:
-        if (needed := frames * 3 * size[0] * size[1]) > self.max_bytes:
+    def _check_bytes(self, frames: int, size: tuple[int, int], pixel_bytes: int = 3) -> None:
+        if (needed := frames * pixel_bytes * size[0] * size[1]) > self.max_bytes:
             raise ValueError(
                 f"its {frames} frames would take {needed} bytes, more than max_bytes={self.max_bytes}: "
                 "ask for fewer `frames` or a smaller `size`"
             )
-
-
-def _is_plain(frame: "VideoFrame", height: int, width: int) -> bool:
-    """Whether FFmpeg converts it straight to planes of the same values, three times as fast as by way of RGB rows."""
-    even = height % 2 == 0 and width % 2 == 0
-    return frame.format.name == "yuv420p" and even and (frame.height, frame.width) == (height, width)
 
 
 class _OpenFiles:

@@ -121,3 +121,76 @@ def test_a_web_server_need_not_list_the_folder(root):
         data = sl.read(f"{server.url}/{root.name}/").select(CAMERA).windows({CAMERA: [-1, 0]})
         assert shown(data) == HISTORIES
         assert shown(data.take(10)) == HISTORIES[:10]
+
+
+def film_depth(root, pixel_format="gray12le", **feature):
+    """Makes the camera one of depth, with random frames of 16 x 24 codes, and returns those for each step."""
+    codes = np.random.default_rng(0).integers(0, 4096, (30, 16, 24), np.uint16)
+    codes[:, 0, :2] = 0, 4095
+    for number, frames in enumerate([codes[:11], codes[11:]]):
+        with av.open(root / f"videos/{CAMERA}/chunk-000/file-00{number}.mp4", "w") as file:
+            options = {"g": "2", "preset": "ultrafast", "x265-params": "lossless=1:log-level=none:pools=none"}
+            stream = file.add_stream("libx265", FPS, options, width=24, height=16, pix_fmt=pixel_format)
+            for frame in [*(av.VideoFrame.from_ndarray(each, "gray12le") for each in frames), None]:
+                file.mux(stream.encode(frame))
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"][CAMERA] |= feature
+    (root / "meta/info.json").write_text(json.dumps(info))
+    return codes[:, None] / 4095
+
+
+def frames_of(data, **options):
+    return torch.cat([batch[CAMERA] for batch in sl.Loader(data.decode({CAMERA: sl.Video(**options)}), batch_size=8)])
+
+
+RANGE = {"is_depth_map": True, "video.depth_min": 0.2, "video.depth_max": 3, "video.shift": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("feature", "metres"),
+    [
+        ({"info": RANGE | {"video.use_log": True}}, lambda share: 1.2 * (4 / 1.2) ** share - 1),
+        ({"info": RANGE | {"video.use_log": False}}, lambda share: 0.2 + 2.8 * share),
+        ({"info": {"video.is_depth_map": True}}, lambda share: 3.51 * (13.5 / 3.51) ** share - 3.5),
+        ({"video_info": {"video.is_depth_map": True}}, lambda share: 3.51 * (13.5 / 3.51) ** share - 3.5),
+    ],
+)
+def test_a_depth_camera_gives_millimetres(root, tmp_path, feature, metres):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    expected = 1000 * metres(film_depth(copy, **feature))
+    found = frames_of(sl.read(copy))
+    assert (found.dtype, found.shape) == (torch.float32, (30, 1, 16, 24))
+    assert np.abs(found.numpy() - expected).max() <= 0.501
+
+
+def test_depths_take_windows_and_crops_and_are_never_blended(root, tmp_path):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    film_depth(copy, info=RANGE)
+    data = sl.read(copy)
+    whole = frames_of(data)
+    assert torch.equal(frames_of(data.take(20).windows({CAMERA: [-1, 0]})), whole[torch.tensor(HISTORIES[:20])])
+    assert torch.equal(frames_of(data, size=16), whole[..., 4:20])
+    assert torch.equal(frames_of(data, size=(8, 12)), whole[..., 1::2, 1::2])
+    cropped = frames_of(data, size=20, crop="random")
+    assert cropped.shape == (30, 1, 20, 20)
+    assert all(torch.isin(part, frame).all() for part, frame in zip(cropped, whole, strict=True))
+    assert [row[CAMERA].shape for row in sl.read([copy, root]).decode({CAMERA: sl.Video()})][29:31] == [
+        (1, 16, 24),
+        (3, 16, 16),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "info", "message"),
+    [
+        ("yuv420p", {}, "marked as a depth map, whose frames are gray12le .* but one is yuv420p"),
+        ("gray12le", {"video.shift": -0.2}, "no range of distances"),
+        ("gray12le", {"video.depth_max": "far"}, "no range of distances"),
+    ],
+)
+def test_depths_that_are_not_understood_are_refused_once_decoded(root, tmp_path, pixel_format, info, message):
+    copy = shutil.copytree(root, tmp_path / "copy")
+    film_depth(copy, pixel_format, info=RANGE | info)
+    assert len(list(sl.read(copy))) == 30
+    with pytest.raises(sl.ShardError, match=message):
+        frames_of(sl.read(copy))

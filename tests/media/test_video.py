@@ -9,7 +9,9 @@ from functools import cache
 import av
 import numpy as np
 import pytest
+import torch
 
+import streamload as sl
 from streamload.errors import StreamloadError
 from streamload.media import video, video_file
 from streamload.media.decoder import Encoded
@@ -32,15 +34,16 @@ KINDS = [
 
 
 @cache
-def make(codec="h264", container="mp4", count=50, *, start=0, uneven=False, turn=0, flags=None):
+def make(codec="h264", container="mp4", count=50, *, start=0, uneven=False, matrix=None, flags=None):
     """A drifting texture of 64 x 96 pixels at 25 frames a second."""
     out, rng = io.BytesIO(), np.random.default_rng(0)
     texture = rng.integers(0, 256, (16, 24 + count, 3), np.uint8).repeat(4, 0).repeat(4, 1)
     stamps = start + np.cumsum([0, *(rng.integers(1, 5, count) if uneven else [1] * count)])
     with av.open(out, "w", format=container, options=dict([flags]) if flags else {}) as file:
         stream = file.add_stream(CODECS[codec][0], 25, options=CODECS[codec][1], width=96, height=64)
-        if turn:
-            stream.set_display_rotation(turn)
+        if matrix:
+            a, b, c, d = (round(each * 65536) for each in matrix)
+            stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
         for number in range(count):
             frame = av.VideoFrame.from_ndarray(texture[:, number : number + 96].copy())
             frame.pts, frame.time_base = int(stamps[number]), Fraction(1, 25)
@@ -123,10 +126,87 @@ def test_a_short_video_repeats_frames():
     assert np.array_equal(decode(data, frames=6), plain(data)[[0, 0, 1, 1, 2, 2]])
 
 
-@pytest.mark.parametrize("turn", [90, 180, -90])
-def test_a_rotated_video_is_upright(turn):
-    data = make(count=3, turn=turn)
-    assert np.array_equal(decode(data), np.rot90(plain(data), turn // 90, (2, 3)))
+def noise(codec, pixel_format, height, width, *, colours=(2, 0), options=None):
+    """Two frames of random pixels. `colours` are FFmpeg's numbers for the matrix and the range."""
+    out, rng = io.BytesIO(), np.random.default_rng(0)
+    with av.open(out, "w", format="matroska") as file:
+        stream = file.add_stream(codec, 25, options=options, width=width, height=height, pix_fmt=pixel_format)
+        stream.codec_context.colorspace, stream.codec_context.color_range = colours
+        for pixels in rng.integers(0, 256, (2, height, width, 3), np.uint8):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    return out.getvalue()
+
+
+def loaded(data, **options):
+    return next(iter(sl.wrap([{"mp4": data}]).decode({"mp4": sl.Video(**options)})))["mp4"]
+
+
+def scaled(clip, size):
+    return torch.nn.functional.interpolate(torch.tensor(clip.copy()), size, mode="bilinear", antialias=True).numpy()
+
+
+def test_every_column_is_right_at_any_width():
+    for width in [*range(2, 50, 2), 360, 854, 1080, 1366]:
+        data = noise("libx264", "yuv420p", 6, width)
+        assert np.array_equal(decode(data), plain(data)), width
+    data = noise("libx264", "yuv420p", 480, 854, options={"preset": "ultrafast"})
+    assert np.array_equal(loaded(data), plain(data))
+
+
+@pytest.mark.parametrize(
+    "pixel_format", ["yuv420p", "yuv422p", "yuv444p", "yuv420p10le", "yuva420p", "gray", "gray12le", "bgr0"]
+)
+def test_pixels_are_ffmpegs_at_any_size_and_in_any_colours(pixel_format):
+    rng = np.random.default_rng(0)
+    for height, width in [(1, 1), (2, 1), (2, 17), (3, 32), (8, 23), (10, 40), *rng.integers(4, 70, (4, 2)).tolist()]:
+        for colours in [(2, 0), (1, 1), (1, 2), (6, 2), (9, 1)]:
+            data = noise("ffv1", pixel_format, height, width, colours=colours, options={"level": "1"})
+            every = plain(data)
+            assert np.array_equal(decode(data), every), (height, width, colours)
+        side = min(height, width)
+        top, left = (height - side) // 2, (width - side) // 2
+        middle = every[..., top : top + side, left : left + side]
+        for size in (side, 7, 80):
+            assert np.abs(decode(data, size=size).astype(int) - scaled(middle, size)).max() <= 1
+
+
+def test_interlaced_frames_are_ffmpegs():
+    data = noise("libx264", "yuv420p", 36, 54, options={"x264-params": "interlaced=1"})
+    assert np.array_equal(decode(data), plain(data))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "turns", "mirrored"),
+    [
+        ((1, 0, 0, 1), 0, False),
+        ((0, -1, 1, 0), 1, False),
+        ((-1, 0, 0, -1), 2, False),
+        ((0, 1, -1, 0), 3, False),
+        ((-1, 0, 0, 1), 0, True),
+        ((0, -1, -1, 0), 1, True),
+        ((1, 0, 0, -1), 2, True),
+        ((0, 1, 1, 0), 3, True),
+        ((0.001, 2, -2, 0.001), 3, False),
+    ],
+)
+def test_a_turned_or_mirrored_video_is_upright(matrix, turns, mirrored):
+    data = make(count=3, matrix=matrix)
+    shown = np.rot90(plain(data), turns, (2, 3))[..., :: -1 if mirrored else 1]
+    assert np.array_equal(loaded(data), shown)
+    assert np.array_equal(decode(data, times=np.array(0.04)), shown[1])
+    assert np.array_equal(decode(data, size=64), shown[..., 16:80, :] if turns % 2 else shown[..., 16:80])
+    stored_upright = io.BytesIO()
+    with av.open(stored_upright, "w", format="matroska") as file:
+        stream = file.add_stream("ffv1", 25, width=shown.shape[3], height=shown.shape[2], pix_fmt="bgr0")
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(shown[0].transpose(1, 2, 0).copy())), *stream.encode()])
+    options = {"frames": 1, "size": (20, 24), "crop": "random"}
+    assert np.array_equal(decode(data, **options), decode(stored_upright.getvalue(), **options))
+
+
+def test_a_video_that_is_turned_by_another_angle_is_refused():
+    with pytest.raises(sl.ShardError, match="turns it by 30 degrees, and only right angles"):
+        loaded(make(count=3, matrix=(0.866, -0.5, 0.5, 0.866)))
 
 
 @pytest.mark.parametrize(("matrix", "red", "blue"), [(1, 0.2126, 0.0722), (6, 0.299, 0.114)])
@@ -213,6 +293,14 @@ def test_a_truncated_file_is_an_error(container):
     data = make("h264", container)
     with pytest.raises(ValueError, match=r"truncated|damaged"):
         decode(data[: len(data) * 2 // 3], frames=1)
+
+
+def test_a_broadcast_that_ends_inside_a_packet_is_an_error():
+    for flags in (None, ("mpegts_m2ts_mode", "1")):
+        data = make("hevc", "mpegts", 5, flags=flags)
+        assert len(decode(data)) == 5
+        with pytest.raises(ValueError, match="truncated: it ends inside a packet"):
+            decode(data[:-1000])
 
 
 def test_a_truncated_file_with_its_index_first_is_an_error(tmp_path):

@@ -1,7 +1,7 @@
 """LeRobot folders, whose steps lie in `data/` beside tables of episodes, tasks and statistics."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamload.data.columns import Indices
 from streamload.errors import DeniedError, NotFoundError, StreamloadError
 from streamload.formats.discovery.roots import Files, is_hidden
-from streamload.formats.lerobot import EPISODE, INFO, TASK, TASK_NUMBER, Robot, camera_starts
+from streamload.formats.lerobot import EPISODE, INFO, TASK, TASK_NUMBER, Depth, Robot, camera_starts
 from streamload.storage.file import Entry
 from streamload.storage.store import Listing, Store
 from streamload.storage.urls import Url, is_url
@@ -83,10 +83,13 @@ def _robot(info: dict[str, Any], files: Files, store: Store) -> Robot:
     episodes = pa.concat_tables([_table(each, store) for each in tables], promote_options="permissive").sort_by(EPISODE)
     cameras: dict[str, Indices] = {}
     videos: dict[int, Entry] = {}
+    depths: dict[int, Depth] = {}
     for camera in (key for key, feature in features.items() if feature["dtype"] == "video"):
         seconds = episodes[f"videos/{camera}/from_timestamp"].to_numpy()
         cameras[camera], own = camera_starts(_files(episodes, f"videos/{camera}"), seconds, partial(video, camera))
         videos |= own
+        if depth := _depth(features[camera]):
+            depths |= dict.fromkeys(own, depth)
     lengths: dict[str, list[int]] = {}
     for (chunk, file), length in zip(_files(episodes, "data"), episodes["length"].to_pylist(), strict=True):
         lengths.setdefault(info["data_path"].format(chunk_index=chunk, file_index=file), [0]).append(length)
@@ -97,7 +100,16 @@ def _robot(info: dict[str, Any], files: Files, store: Store) -> Robot:
         # The text is pandas' index, which has a name only in later versions.
         texts = table[TASK if TASK in table.column_names else "__index_level_0__"]
         tasks = dict(zip(table[TASK_NUMBER].to_pylist(), texts.to_pylist(), strict=True))
-    return Robot(name, info["fps"], episodes[EPISODE].to_numpy(), cameras, videos, tasks, starts)
+    return Robot(name, info["fps"], episodes[EPISODE].to_numpy(), cameras, videos, tasks, starts, depths)
+
+
+def _depth(feature: dict[str, Any]) -> Depth | None:
+    """The meaning of a camera's codes, if it has LeRobot's mark for depth, or one of its two older ones."""
+    info, older = feature.get("info") or {}, feature.get("video_info") or {}
+    if not (info.get("is_depth_map") or info.get("video.is_depth_map") or older.get("video.is_depth_map")):
+        return None
+    given = {each.name: info.get(f"video.{each.name}") for each in fields(Depth)}
+    return Depth(**{name: value for name, value in given.items() if value is not None})
 
 
 def _below_root(info: Entry, path: str, store: Store) -> Entry:
