@@ -1,17 +1,16 @@
 """Speech recognition from a manifest of audio files, in batches of at most 20 seconds.
 
 Give it a JSONL manifest with `audio_filepath` and `text`, and `offset` and `duration` for parts of long files. Without
-one it uses the telephone prompts of Debian's asterisk-core-sounds-en and asterisk-core-sounds-en-wav.
+one it makes up recordings, in which each letter is a tone.
 """
 
-import gzip
 import json
-import re
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 
 import streamload as sl
@@ -27,9 +26,11 @@ def spell(sample):
 
 
 def batches(manifest):
-    audio = sl.Audio(rate=16_000, offset="offset", duration="duration", root=manifest.parent)
+    speech = sl.read(manifest)
+    part = {name: name for name in ("offset", "duration") if name in speech.head(1)[0]}
+    audio = sl.Audio(rate=16_000, root=manifest.parent, **part)
     return sl.Loader(
-        sl.read(manifest).map(spell).decode({"audio_filepath": audio}),
+        speech.map(spell).decode({"audio_filepath": audio}),
         sampler=sl.BucketSampler(sl.duration("audio_filepath"), max_tokens=20.0),
         collate={"audio_filepath": sl.Pad(lengths=True), "letters": sl.Pad(lengths=True)},
         shuffle=True,
@@ -57,18 +58,20 @@ def train(loader):
     print(f"loss fell from {np.mean(losses[:5]):.2f} to {np.mean(losses[-5:]):.2f}, in {len(losses)} batches")
 
 
-def list_prompts(manifest):
-    """Writes a manifest of the short spoken prompts. The transcripts of tones are in brackets."""
-    sounds = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
-    transcripts = gzip.decompress(Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz").read_bytes())
+def write_recordings(manifest, rate=8000):
+    """Writes flac files of one to five words, and their manifest."""
+    rng, words = np.random.default_rng(0), ["please", "hold", "the", "line", "and", "dial", "your", "number", "again"]
     with manifest.open("w") as file:
-        for name, text in re.findall(r"^([\w/-]+): (\w.{,40})$", transcripts.decode(), re.MULTILINE):
-            if (path := sounds / f"{name}.wav").exists():
-                print(json.dumps({"audio_filepath": str(path), "text": text}), file=file)
+        for number in range(600):
+            text = " ".join(rng.choice(words, rng.integers(1, 6)))
+            pitches = np.repeat([120 * ALPHABET.index(c) for c in text], rng.integers(400, 1000, len(text)))
+            sound = 0.3 * np.sin(2 * np.pi * pitches.cumsum() / rate) + rng.normal(0, 0.02, len(pitches))
+            soundfile.write(manifest.with_name(f"{number}.flac"), sound, rate)
+            print(json.dumps({"audio_filepath": f"{number}.flac", "text": text}), file=file)
     return manifest
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        train(batches(Path(sys.argv[1]) if sys.argv[1:] else list_prompts(Path(folder, "prompts.jsonl"))))
+        train(batches(Path(sys.argv[1]) if sys.argv[1:] else write_recordings(Path(folder, "manifest.jsonl"))))
