@@ -1,14 +1,19 @@
 import gc
 import time
+import warnings
 import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from streamload.kernels import extension
 from tests.support import THOROUGH, loader_threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+# Without a compiler the tests run on numpy, and this warning would fail whichever of them made the first loader.
+with warnings.catch_warnings(action="ignore"):
+    extension.warn_once_if_missing()
 
 
 def pytest_collection_modifyitems(config, items):

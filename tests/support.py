@@ -14,11 +14,15 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 import zstandard
 
+from streamload.kernels import extension
+
 THOROUGH = bool(os.environ.get("STREAMLOAD_THOROUGH"))
 FORMATS = ["parquet", "arrow", "arrows", "jsonl", "jsonl.zst", "jsonl.gz", "tar", "tar.zst"]
+needs_kernel = pytest.mark.skipif(not extension.available(), reason="needs the native kernel, and so a C compiler")
 
 
 def samples(count, longest=20):

@@ -14,6 +14,7 @@ from streamload.formats.parquet import file as parquet
 from streamload.formats.parquet import lists as parquet_lists
 from streamload.kernels import extension
 from tests.formats.shards import chunks, decoded, exact, shard_at
+from tests.support import needs_kernel
 
 
 def table_of(lengths, widths, dtype, distinct):
@@ -60,6 +61,7 @@ def list_columns(draw):
     return pa.table([array], schema=pa.schema([pa.field("x", array.type, draw(st.booleans()))]))
 
 
+@needs_kernel
 @settings(max_examples=80)
 @given(
     table=list_columns(),
@@ -86,6 +88,7 @@ def test_rows_equal_pyarrows_without_its_help(tmp_path_factory, table, compressi
         assert exact(decoded(shard_at(path), block_bytes=block_bytes)) == exact(expected)
 
 
+@needs_kernel
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [False, True])
 def test_a_huge_row_of_bytes_takes_little_more_memory_than_its_own_size(tmp_path, version, dictionary):
@@ -125,6 +128,7 @@ def test_a_changed_byte_in_any_page_gives_pyarrows_rows_or_an_error(tmp_path, mo
     assert compared > 50
 
 
+@needs_kernel
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("widths", [(), (80,), (26,)])
 def test_a_file_with_default_settings_needs_no_fallback(tmp_path, monkeypatch, widths, version):

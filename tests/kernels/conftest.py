@@ -1,9 +1,10 @@
 import pytest
 
 from streamload.kernels import extension
+from tests.support import needs_kernel
 
 
-@pytest.fixture(params=["native", "numpy"])
+@pytest.fixture(params=[pytest.param("native", marks=needs_kernel), "numpy"])
 def kernel(request, monkeypatch):
     """Runs a test on the extension, and again as in an installation without a compiler."""
     if request.param == "numpy":

@@ -1,4 +1,6 @@
 import itertools
+import shutil
+import sysconfig
 
 import numpy as np
 import pytest
@@ -9,11 +11,13 @@ from streamload.kernels import extension, reference
 from streamload.kernels.spans import CastError, cast
 from tests.kernels.floats import by_torch, hard_float32, same_bits
 
+COMPILER = (sysconfig.get_config_var("CC") or "cl").split()[0]
 HALVES = [np.dtype(np.float16), BFLOAT16]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 DTYPES = [*INTEGERS, *HALVES, *map(np.dtype, ["float32", "float64", "bool", "complex64"])]
 
 
+@pytest.mark.skipif(not shutil.which(COMPILER), reason=f"needs {COMPILER}")
 def test_the_native_kernel_is_built():
     assert extension.available(), "pytest imports the checkout, so build the extension there: pip install -e ."
 

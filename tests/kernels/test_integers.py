@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from streamload.kernels import extension, reference
 from streamload.kernels.integers import join_integer_lists, parse_integer_lines
+from tests.support import needs_kernel
 
 LITERALS = [b'{"id": ', b', "tokens": [', b"]}"]
 INTEGERS = st.integers(-9, 60_000) | st.integers(-(10**19), 10**19)
@@ -18,6 +19,7 @@ def parsed(function, text, lines):
     return (values[: counts.sum()].tolist(), counts.tolist()) if sound else None
 
 
+@needs_kernel
 @settings(max_examples=600)
 @given(
     rows=st.lists(st.tuples(INTEGERS, st.lists(INTEGERS, max_size=5)), min_size=1, max_size=3),
@@ -40,6 +42,7 @@ def test_each_field_becomes_a_column(kernel):
     assert (ids.tolist(), tokens.tolist()) == ([[7], [0]], [[1, -20], [999999999999999999]])
 
 
+@needs_kernel
 def test_the_extension_never_writes_more_integers_than_there_is_room_for():
     values, counts = np.empty(2, np.int64), np.empty(2, np.int64)
     assert not extension.native.parse_integer_lines(b'{"id": 7, "tokens": [1, 2]}', LITERALS, b", ", values, counts)
@@ -53,6 +56,7 @@ def test_lists_are_joined_only_if_they_hold_nothing_but_python_integers(kernel, 
     assert join_integer_lists([[1, 2], [], [odd]], lengths) is None
 
 
+@needs_kernel
 @pytest.mark.parametrize("below", [False, True])
 def test_hashes_agree_with_numpy(below):
     numbers = np.append(np.arange(-50, 1000), [-(2**63), 2**63 - 1])

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamload.kernels import extension
+from tests.support import needs_kernel
 
 
 def varint(number):
@@ -50,6 +51,7 @@ def exactly(data):
     return np.frombuffer(data, np.uint8).copy()
 
 
+@needs_kernel
 @settings(max_examples=500)
 @given(case=runs(st.integers(1, 7)), below=st.integers(0, 5), room=st.sampled_from([0, 3, 2000]))
 def test_low_levels_are_found_or_the_damage_is(case, below, room):
@@ -65,6 +67,7 @@ def test_low_levels_are_found_or_the_damage_is(case, below, room):
     assert list(zip(places[:found].tolist(), levels[:found].tolist(), strict=True)) == low[:room]
 
 
+@needs_kernel
 @settings(max_examples=500)
 @given(case=runs(st.integers(0, 32)), dtype=st.sampled_from(["u1", "u2", "u4", "u8"]), step=st.integers(1, 300))
 def test_indices_are_looked_up_in_any_steps_or_the_damage_is_found(case, dtype, step):

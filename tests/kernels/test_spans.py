@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from streamload.data.columns import BFLOAT16, Ragged
 from streamload.kernels import extension, reference
 from streamload.kernels.spans import CastError, copy_spans, joined_bytes
+from tests.support import needs_kernel
 
 CASTS = [("int32", "int64"), ("uint16", "int32"), ("float32", "float16"), ("float64", BFLOAT16), ("bool", "bool")]
 CASTS += [("uint8", "uint8"), ("int64", "float32"), (BFLOAT16, BFLOAT16)]
@@ -79,6 +80,7 @@ def test_a_span_is_refused_exactly_if_it_leaves_its_buffers(rows, step):
     assert isinstance(got, tuple) if sound else "outside its buffer" in got
 
 
+@needs_kernel
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

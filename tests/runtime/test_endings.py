@@ -114,7 +114,8 @@ next(kept)
 
 def start(code):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-W", "error", "-c", code], text=True, **pipes)
+    filters = ["-Werror", "-Wignore:streamload's native kernel is not built"]
+    return subprocess.Popen([sys.executable, *filters, "-c", code], text=True, **pipes)
 
 
 def test_the_interpreter_exits_quietly_in_the_middle_of_a_pass_and_a_forked_child_gets_an_error():
