@@ -14,9 +14,10 @@ import xxhash
 from streamload import arguments
 from streamload.data.columns import Array
 from streamload.dataset.dataset import Dataset, Path
+from streamload.errors import printable_errors
 from streamload.formats.discovery import splits
 from streamload.formats.discovery.classes import apart_from_classes, class_names
-from streamload.formats.discovery.roots import printable_errors, shown, some
+from streamload.formats.discovery.roots import shown, some
 from streamload.formats.discovery.samples import Group, find_samples
 from streamload.formats.discovery.splits import Membership
 from streamload.recipe import Branch

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import compress
 
 from streamload.arguments import choice
-from streamload.errors import NotFoundError, StorageError
+from streamload.errors import NotFoundError, StorageError, printable_errors
 from streamload.formats.discovery import lerobot, partitions, series, splits, tables
 from streamload.formats.discovery.folders import FolderSearch, Found
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import READERS, Format, kind_of
-from streamload.formats.discovery.roots import Root, parts, printable_errors, shown, some
+from streamload.formats.discovery.roots import Root, parts, shown, some
 from streamload.formats.reader import Shard
 from streamload.storage.store import Listing, Store
 

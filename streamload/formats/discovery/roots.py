@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from streamload.errors import StreamloadError
 from streamload.storage.file import Entry
 from streamload.storage.store import Listing
 from streamload.storage.urls import Url, is_url
@@ -32,17 +30,6 @@ def some(names: Iterable[str], most: int = 5) -> str:
     """The first few names, for a message."""
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
-
-
-@contextmanager
-def printable_errors() -> Iterator[None]:
-    """Escapes control characters in errors, since the names of files and splits come from strangers."""
-    try:
-        yield
-    except (StreamloadError, ValueError) as error:
-        if len(error.args) == 1 and not (text := str(error)).isprintable():
-            error.args = ("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text),)
-        raise
 
 
 def is_hidden(name: str) -> bool:
