@@ -65,8 +65,8 @@ def _name_in_mix(config: Config, index: int, path: str) -> str | None:
     """See `ReadSettings.name_in_mix`. A map that the other sources lack may be there to make this one fit them."""
     name, dot, member = path.partition(".")
     for each in config.data.branches[index].transforms:
-        shared = all(each in branch.transforms for branch in config.data.branches)
-        if isinstance(each, Map) and not (each.filters or shared):
+        maps = isinstance(each, Map) and not each.filters
+        if maps and not all(each in branch.transforms for branch in config.data.branches):
             return None
         if isinstance(each, Select) and not {name, name + dot + member} & set(each.fields):
             return None

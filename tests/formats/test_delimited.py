@@ -110,10 +110,11 @@ def test_a_table_may_be_empty(tmp_path, data):
         (b"Who,,,What,\na,b,c,d,e\n1,2,3,4,5\n", "title"),
         (b"3,a\n4,b\n", "no header"),
         (b"a;b\n1,5;2\n", "'1,5' in the column 'a'"),
+        ("a;b\n1\xa0234,5;2\n".encode(), "234,5' in the column 'a'"),
         (b"a,b\r1,2\r", "carriage returns"),
         ("a,b\n1,2\n".encode("utf-16"), "UTF-16"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_would_be_misread_is_refused_even_when_skipping(tmp_path, data, cause):
     with pytest.raises(sl.ShardError, match=rf"a\.csv.*{cause}"):

@@ -19,7 +19,7 @@ from streamload.formats.arrow.buffers import numbers, texts
 _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,39})")
 _FLOAT = re.compile(r"-?(?:(?:0|[1-9][0-9]{0,39})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _NOT_FINITE = re.compile(r"-?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_DECIMAL_COMMA = re.compile(r"-?[0-9][0-9.]*,[0-9]+")
+_DECIMAL_COMMA = re.compile(r"-?[0-9][0-9. \u00a0\u202f]*,[0-9]+")
 NULLS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", r"\N"])
 BOOLS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _EXACT_IN_A_FLOAT = 1 << 53
