@@ -1,15 +1,17 @@
 """An open recording of any format. libsndfile reads what it can count exactly, and FFmpeg reads the rest."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from itertools import chain
-from typing import Any, BinaryIO, Protocol
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, Protocol
 
 import numpy as np
 
 from streamload.data.columns import Array
+from streamload.media import framing
 from streamload.media.decoder import Encoded
 
 _BLOCK = 1 << 20
@@ -17,16 +19,16 @@ _BLOCK = 1 << 20
 _WARM_UP_SECONDS = 2
 """A lossy codec's output depends on the packets before, so decoding begins this much early."""
 _UNKNOWN_LENGTH = 1 << 62
-_STREAMED_SIZE = 0x7F000000
+_LIBSNDFILE_STARTS = b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"FORM", b"NIST", b".snd", b"caff"
+_STREAMED_SIZES = range(0x7F000000, 0x80001000), range(0xFF000000, 1 << 32)
 """Programs that write to a pipe cannot go back to the header, and leave a size near 2 GiB or 4 GiB in it."""
 _SHORT_CHUNK = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _SHORT_RF64 = re.compile(r"frame count (\d+) does not match value from 'ds64' chunk of (\d+)")
-_LARGEST_OGG_PAGE = 65307
 _LONGEST_VORBIS_PAGE = 255 * 2048
 """In samples. libsndfile's seek can miss inside the last page."""
 _LONGEST_ENCODER_DELAY = 8192
-_MP3_TAGS = 4096
-"""The room for tags after the last frame of an mp3."""
+_ROUNDING_SECONDS, _JITTER_SECONDS = 0.002, 0.1
+"""By so much the time of a sound's first packet may be off, and that of a later one."""
 
 
 class Recording(Protocol):
@@ -55,7 +57,16 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
         raise ValueError("the file is empty")
     with ExitStack() as stack:
         file = stack.enter_context(encoded.open())
-        if _suits_libsndfile(file, encoded.size):
+        start, head = framing.head(file)
+        suits_libsndfile = head.startswith(_LIBSNDFILE_STARTS)
+        if head.startswith(b"OggS"):
+            if len(links := framing.ogg_links(encoded, file)) > 1:
+                yield _Chain([stack.enter_context(open_recording(link)) for link in links])
+                return
+            suits_libsndfile = framing.has_one_ogg_stream(head)
+        elif head.startswith(b"\xff") and (counted := framing.counted_mp3(encoded, file, start, head)):
+            suits_libsndfile, encoded, file = True, counted, file if counted is encoded else counted.open()
+        if suits_libsndfile:
             file.seek(0)
             try:
                 sound = stack.enter_context(_sequential_sound_file()(encoded.path or file))
@@ -63,8 +74,8 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
                 sound = None  # FFmpeg knows more codecs, and names the fault if it does not know this one.
             if sound is not None:
                 _check_chunk(sound.extra_info)
-                if 0 < sound.frames < _UNKNOWN_LENGTH:
-                    yield _Libsndfile(sound)
+                if _is_read_rightly(sound):
+                    yield _Libsndfile(sound, framing.ogg_channel_order(head, sound.channels))
                     return
         file.seek(0)
         try:
@@ -75,38 +86,17 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
             raise ValueError(f"it is not audio, or is damaged or truncated: {error.strerror}") from error
 
 
-def _suits_libsndfile(file: BinaryIO, size: int) -> bool:
-    """Whether libsndfile may know the format, and would not have to guess the length."""
-    start, head = 0, file.read(64)
-    while head.startswith(b"ID3") and len(head) >= 10:
-        start += 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
-        file.seek(start)
-        head = file.read(64)
-    if head.startswith(b"OggS"):
-        _check_last_page(file, size)
-    if head.startswith(b"\xff"):
-        # Only a Xing header with counts of frames and bytes tells an mp3's length. Joined files keep the first one's.
-        if not (xing := re.search(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", head, re.DOTALL)):
-            return False
-        declared = int.from_bytes(xing[1], "big")
-        if declared > size:
-            raise ValueError(f"it is truncated: its header has {declared:,} bytes, and the file has {size:,}")
-        return size - start <= declared + _MP3_TAGS
-    return head.startswith((b"RIFF", b"RIFX", b"RF64", b"riff", b"fLaC", b"OggS", b"FORM", b"NIST", b".snd", b"caff"))
-
-
-def _check_last_page(file: BinaryIO, size: int) -> None:
-    """Ogg has no length in its header, but its last page is marked as such."""
-    file.seek(max(0, size - 2 * _LARGEST_OGG_PAGE))
-    tail = file.read()
-    page = tail[max(0, tail.rfind(b"OggS\0")) :]
-    if len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
-        raise ValueError("it is truncated: its last Ogg page is missing")
+def _is_read_rightly(sound: Any) -> bool:
+    """libsndfile guesses the length of an mp3 inside a wav, and leaves ALAC's surround channels in Apple's order."""
+    is_guessed = sound.subtype.startswith("MPEG") and sound.format != "MP3"
+    is_unordered = sound.subtype.startswith("ALAC") and sound.channels > 2
+    return bool(0 < sound.frames < _UNKNOWN_LENGTH) and not is_guessed and not is_unordered
 
 
 def _check_chunk(log: str) -> None:
     """libsndfile shortens a chunk of samples to what the file has, and says so only in its log."""
-    if (found := _SHORT_CHUNK.search(log)) and int(found[2]) + 1 < int(found[1]) < _STREAMED_SIZE:
+    found = _SHORT_CHUNK.search(log)
+    if found and int(found[2]) + 1 < int(found[1]) and not any(int(found[1]) in each for each in _STREAMED_SIZES):
         raise ValueError(f"it is truncated: its header has {found[1]} bytes of samples, and the file has {found[2]}")
     if (found := _SHORT_RF64.search(log)) and int(found[1]) < int(found[2]):
         raise ValueError(f"it is truncated: its header has {found[2]} samples, and the file has {found[1]}")
@@ -123,8 +113,8 @@ def _sequential_sound_file() -> Any:
 class _Libsndfile:
     """A recording whose header has its exact length, and in which a seek finds the exact sample."""
 
-    def __init__(self, sound: Any) -> None:
-        self._sound, self.rate, self.slack = sound, int(sound.samplerate), 0
+    def __init__(self, sound: Any, order: list[int] | None) -> None:
+        self._sound, self._order, self.rate, self.slack = sound, order, int(sound.samplerate), 0
         self.length: int | None = sound.frames
 
     def count(self) -> int:
@@ -144,54 +134,120 @@ class _Libsndfile:
             if place:
                 sound.seek(place)
             while place < stop and len(block := sound.read(min(stop - place, most), "float32", True)):
-                yield block[max(0, start - place) :]
+                yield block[max(0, start - place) :, self._order or slice(None)]
                 place += len(block)
         except soundfile.LibsndfileError as error:
             raise ValueError(f"it is damaged or truncated: {error.error_string}") from error
 
 
+class _Chain:
+    """Recordings that follow each other in one file."""
+
+    def __init__(self, links: list[Recording]) -> None:
+        self._links, self.rate, self.slack = links, links[0].rate, 0
+        self.length: int | None = None
+        if others := [link.rate for link in links if link.rate != self.rate]:
+            raise ValueError(f"its sample rate changes from {self.rate} to {others[0]}")
+
+    def count(self) -> int:
+        return sum(link.count() for link in self._links)
+
+    def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
+        place = 0
+        for link in self._links:
+            if stop is not None and place >= stop:
+                return
+            # A link that does not state its length is decoded from its start, to learn it.
+            skipped = min(max(0, start - place), link.length or 0)
+            end = link.length if stop is None else min(stop - place, link.length or stop)
+            first, place = place, place + skipped
+            for block in link.blocks(skipped, end) if skipped != end else ():
+                yield block[max(0, start - place) :]
+                place += len(block)
+            if link.length and end and place - first < end:
+                raise ValueError("it is damaged: one of its parts is shorter than its last page says")
+
+
 class _FFmpeg:
-    """The first audio stream of a container. It is decoded from its start, since a seek would not be exact."""
+    """The first audio stream of a container. It is decoded from its start, since a seek would not be exact.
+
+    Beside a picture, its time begins with the first frame, and it is silent wherever it has no packets.
+    """
 
     def __init__(self, container: Any) -> None:
+        from av.stream import Disposition
+
         if not container.streams.audio or not container.streams.audio[0].codec_context:
             raise ValueError("it has no audio stream of a known codec")
         self._container, self._stream = container, container.streams.audio[0]
         stream = self._stream
         stream.codec_context.thread_count = 1
-        self.rate, self.slack = int(stream.rate), _LONGEST_ENCODER_DELAY
+        self.rate = int(stream.rate)
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
+        self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))
+        pictures = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+        self._follows_picture = bool(pictures) and pictures[0].start_time is not None
+        first = pictures[0] if self._follows_picture else stream
+        self._origin = float((first.start_time or 0) * first.time_base)
         # The durations of other containers may be guesses from the bit rate, as may that of an mp4 in fragments.
         is_indexed = "mp4" in container.format.name and stream.frames and stream.duration
-        self.length: int | None = round(stream.duration * stream.time_base * self.rate) if is_indexed else None
+        self.length = max(0, self._place((stream.start_time or 0) + stream.duration)) if is_indexed else None
+
+    def _place(self, ticks: int) -> int:
+        return round((float(ticks * self._stream.time_base) - self._origin) * self.rate)
 
     def count(self) -> int:
         if self.length is not None:
             return self.length
-        ticks = sum(packet.duration or 0 for packet in self._packets())
-        return round(float(ticks * self._stream.time_base * self.rate))
+        ticks, end, tick = 0, None, self._stream.time_base
+        for packet in self._packets():
+            ticks += packet.duration or 0
+            end = end if packet.pts is None else packet.pts + (packet.duration or 0)
+        # Durations that were rounded, as Matroska's are to milliseconds, do not add up to the whole.
+        if end is not None and (self._follows_picture or tick * self.rate > 1):
+            return max(0, self._place(end))
+        return round(float(ticks * tick * self.rate))
 
     def _packets(self) -> Iterator[Any]:
         packets: Iterator[Any] = self._container.demux(self._stream)
-        if self._container.format.name != "mp3":
-            return packets
-        # The tags of joined files come as packets, which the decoder would refuse.
-        return (packet for packet in packets if not bytes(packet).startswith((b"ID3", b"TAG", b"APETAGEX")))
+        is_bare = self._container.format.name in ("mp3", "wav") and self._stream.codec_context.name.startswith("mp")
+        return framing.mp3_frames(packets) if is_bare else packets
 
-    def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
+    def _frames(self) -> Iterator[tuple[int, Any]]:
+        """Each decoded frame, after how much later it is due than the samples before it would have it."""
+        count, delay = 0, 0
+        for frame in chain.from_iterable(packet.decode() for packet in self._packets()):
+            if frame.sample_rate != self.rate:
+                raise ValueError(f"its sample rate changes from {self.rate} to {frame.sample_rate}")
+            if self._follows_picture and frame.pts is not None:
+                late = self._place(frame.pts) - count - delay
+                if late > _JITTER_SECONDS * self.rate if count else abs(late) > _ROUNDING_SECONDS * self.rate:
+                    delay += late
+            yield delay, frame
+            count += frame.samples
+
+    def _placed(self) -> Iterator[tuple[int, Any]]:
+        """Frames of floats, after the place of each."""
         import av
 
-        # This only changes the type of the samples, and joins frames so that few pass through Python.
-        to_float, place = av.AudioResampler("fltp", frame_size=1 << 15), 0
-        for decoded in chain(chain.from_iterable(packet.decode() for packet in self._packets()), [None]):
-            if decoded is not None and decoded.sample_rate != self.rate:
-                raise ValueError(f"its sample rate changes from {self.rate} to {decoded.sample_rate}")
-            for frame in to_float.resample(decoded):
-                if place + frame.samples > start:
-                    buffers: Sequence[Any] = frame.planes  # PyAV's types do not say that they are buffers.
-                    planes = np.stack([np.frombuffer(plane, np.float32, frame.samples) for plane in buffers])
-                    yield planes.T[max(0, start - place) : None if stop is None else stop - place]
-                place += frame.samples
-                if stop is not None and place >= stop:
-                    return
+        count = 0
+        for delay, run in groupby(self._frames(), itemgetter(0)):
+            # This only changes the type of the samples, and joins frames so that few pass through Python.
+            to_float = av.AudioResampler("flt", frame_size=1 << 15)
+            for frame in chain.from_iterable(map(to_float.resample, chain(map(itemgetter(1), run), [None]))):
+                yield count + delay, frame
+                count += frame.samples
+
+    def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
+        stop = _UNKNOWN_LENGTH if stop is None else stop
+        for place, frame in self._placed():
+            channels = frame.layout.nb_channels
+            while (silent := min(place - start, stop - start, _BLOCK // channels)) > 0:
+                yield np.zeros((silent, channels), np.float32)
+                start += silent
+            if start < (end := min(stop, place + frame.samples)):
+                yield frame.to_ndarray().reshape(-1, channels)[start - place : end - place].copy()
+                start = end
+            if start >= stop:
+                return
