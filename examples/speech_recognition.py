@@ -20,6 +20,8 @@ ALPHABET, WINDOW, HOP = "_ 'abcdefghijklmnopqrstuvwxyz", 400, 320
 
 def spell(sample):
     return {
+        "offset": None,
+        "duration": None,
         **sample,
         "letters": np.array([ALPHABET.index(c) for c in sample["text"].lower() if c in ALPHABET[1:]], int),
     }

@@ -1,25 +1,25 @@
 """Encoded recordings to float32 samples."""
 
 import os
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
-from streamload.media.decoder import Decode, Decoder, Encoded, require
-from streamload.media.recordings import Recording, open_recording
+from streamload.media.decoder import Decoder, Encoded, require
+from streamload.media.lhotse import Cut
+from streamload.media.recordings import open_recording
 
 
 class Audio(Decoder):
     """Decodes wav, flac, mp3, ogg, opus or m4a, whatever the file's name, to float32 with a full scale of 1.
 
     Args:
-        rate: The sample rate to resample to. By default each recording keeps its own, with a warning if they differ.
+        rate: The sample rate to resample to. By default each recording keeps its own, and a batch must have one.
         mono: Gives `[time]`, the mean of the channels. False gives `[time, channels]`.
+        channel: The one channel to take, from 0, or the field that names it. A missing or null field takes all.
         offset: The seconds to skip, or the field that has them. A missing or null field skips nothing.
         duration: The most seconds to take, or the field that has them. A missing or null field takes the rest.
         root: The folder or URL that relative paths start from.
@@ -31,6 +31,7 @@ class Audio(Decoder):
         *,
         rate: int | None = None,
         mono: bool = True,
+        channel: int | str | None = None,
         offset: float | str | None = None,
         duration: float | str | None = None,
         root: str | os.PathLike[str] | None = None,
@@ -40,78 +41,81 @@ class Audio(Decoder):
         require("soundfile", "soxr", "av")
         self.rate = arguments.optional_integer("rate", rate)
         self.mono = arguments.flag("mono", mono)
+        self.channel = channel if isinstance(channel, str | None) else _channel("channel", channel)
         self.offset = offset if isinstance(offset, str) else _seconds("offset", offset, {})
         self.duration = duration if isinstance(duration, str) else _seconds("duration", duration, {})
         self.max_seconds = arguments.number("max_seconds", max_seconds)
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(option for option in (self.offset, self.duration) if isinstance(option, str))
+        return tuple(option for option in (self.channel, self.offset, self.duration) if isinstance(option, str))
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
-        return self._decode(encoded, fields)[0]
+        return self.decode_with_rate(encoded, fields)[0]
 
-    @contextmanager
-    def running(self) -> Iterator[Decode]:
-        rates: dict[int, None] = {}
-
-        def decode(encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
-            samples, rate = self._decode(encoded, fields)
-            if self.rate is None and len(rates) < 2 and rate not in rates:
-                rates[rate] = None
-                if len(rates) > 1:
-                    low, *_, high = sorted(rates)
-                    warnings.warn(
-                        f"the recordings differ in sample rate, as {low} and {high} Hz, which a batch does not show; "
-                        "Audio(rate=) resamples them to one",
-                        stacklevel=1,
-                    )
-            return samples
-
-        yield decode
-
-    def _decode(self, encoded: Encoded, fields: Mapping[Any, Any]) -> tuple[Array, int]:
-        """The samples, and the recording's own rate."""
+    def decode_with_rate(self, encoded: Encoded, fields: Mapping[Any, Any]) -> tuple[Array, int]:
+        """The samples, and their rate. `fields[Cut]` has what a manifest of Lhotse's says about the file."""
         import soxr
 
+        cut = fields.get(Cut) or Cut(self.channels(fields))
         with open_recording(encoded) as recording:
-            rate, (start, stop) = recording.rate, self._span(recording, recording.length, fields)
+            own_rate = recording.rate * cut.speed
+            rate = self.rate or cut.rate or recording.rate
+            start, stop = self._span(own_rate, recording.length, fields)
             if recording.length is not None and stop is not None:
-                self._check_limit((stop - start) / rate)
+                self._check_limit((stop - start) / own_rate)
             parts, count, resampler = [], 0, None
             for block in recording.blocks(start, stop):
                 count += len(block)
-                self._check_limit(count / rate)
+                self._check_limit(count / own_rate)
+                block = _take_channels(block, cut.channels)
                 part = np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
-                if resampler is None and self.rate not in (None, rate):
-                    resampler = soxr.ResampleStream(rate, self.rate, 1 if self.mono else block.shape[1])
+                if resampler is None and rate != own_rate:
+                    resampler = soxr.ResampleStream(own_rate, rate, 1 if self.mono else block.shape[1])
                 parts.append(part if resampler is None else resampler.resample_chunk(part))
         if recording.length is not None and stop is not None and start + count < stop - recording.slack:
-            raise ValueError(f"it is truncated: its header has {recording.length / rate:g} seconds, but it ends sooner")
+            seconds = recording.length / recording.rate
+            raise ValueError(f"it is truncated: its header has {seconds:g} seconds, but it ends sooner")
         if not count:
-            raise ValueError(f"it has no samples from {start / rate:g} seconds on" if start else "it has no samples")
+            raise ValueError("it has no samples" + f" from {start / own_rate:g} seconds on" * bool(start))
         if resampler is not None:
             parts.append(resampler.resample_chunk(parts[0][:0], last=True))
         # A view would keep alive what was decoded before the offset.
-        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts), rate
+        samples = parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
+        if fields.get(Cut) and (duration := _seconds("duration", self.duration, fields)):
+            # Lhotse gives a cut exactly the samples that it states, however the speed and the rate have rounded.
+            stated = round(duration * rate)
+            if 0 < abs(stated - len(samples)) <= 1 + rate / own_rate < len(samples):
+                samples = samples.take(np.arange(stated), 0, mode="clip")
+        return samples if cut.gain == 1 else samples * np.float32(cut.gain), rate
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:
-            start, stop = self._span(recording, recording.count(), fields)
+            rate: float = recording.rate * (fields.get(Cut) or Cut()).speed
+            start, stop = self._span(rate, recording.count(), fields)
         assert stop is not None
-        return (stop - start) / recording.rate
+        return (stop - start) / rate
 
-    def _span(self, recording: Recording, length: int | None, fields: Mapping[Any, Any]) -> tuple[int, int | None]:
+    def channels(self, fields: Mapping[Any, Any]) -> list[int] | None:
+        """The channels that `channel` names. A field may have a list of them."""
+        if not isinstance(self.channel, str):
+            return None if self.channel is None else [self.channel]
+        value: Any = fields.get(self.channel)
+        if _is_null(value):
+            return None
+        return [_channel(f"the channel in the field {self.channel!r}", each) for each in np.ravel(value).tolist()]
+
+    def _span(self, rate: float, length: int | None, fields: Mapping[Any, Any]) -> tuple[int, int | None]:
         """The first sample that is wanted, and the one after the last if that is known."""
         offset, duration = _seconds("offset", self.offset, fields), _seconds("duration", self.duration, fields)
-        start = round((offset or 0) * recording.rate)
-        stop = None if duration is None else start + max(1, round(duration * recording.rate))
+        start = round((offset or 0) * rate)
+        stop = None if duration is None else start + max(1, round(duration * rate))
         if length is None:
             return start, stop
         if not length:
             raise ValueError("it has no samples")
         if start >= length:
-            raise ValueError(f"it has no samples from {offset:g} seconds on: it ends at {length / recording.rate:g}")
+            raise ValueError(f"it has no samples from {offset:g} seconds on: it ends at {length / rate:g}")
         return start, length if stop is None else min(stop, length)
 
     def _check_limit(self, seconds: float) -> None:
@@ -119,14 +123,29 @@ class Audio(Decoder):
             raise ValueError(f"it is longer than Audio(max_seconds={self.max_seconds:g}): at least {seconds:g} seconds")
 
 
+def _is_null(value: object) -> bool:
+    """A column of numbers has NaN for null."""
+    return value is None or (isinstance(value, float | np.floating) and bool(np.isnan(value)))
+
+
 def _seconds(name: str, option: object, fields: Mapping[Any, Any]) -> float | None:
-    """The seconds that an option gives, itself or through a field. A column of numbers has NaN for null."""
+    """The seconds that an option gives, itself or through a field."""
     value, allow_zero = option, name == "offset"
     if isinstance(option, str):
         name, value = f"the {name} in the field {option!r}", fields.get(option)
-        if isinstance(value, float | np.floating) and np.isnan(value):
-            return None
+        value = None if _is_null(value) else value
     return None if value is None else arguments.number(name, value, allow_zero=allow_zero)
+
+
+def _channel(name: str, value: Any) -> int:
+    """A column of integers with nulls comes as floats."""
+    return arguments.integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum=0)
+
+
+def _take_channels(block: Array, channels: list[int] | None) -> Array:
+    if channels and max(channels) >= block.shape[1]:
+        raise ValueError(f"it has no channel {max(channels)}: it has {block.shape[1]}, which count from 0")
+    return block[:, channels] if channels else block
 
 
 def _mean_of_channels(block: Array) -> Array:

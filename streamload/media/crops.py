@@ -25,6 +25,14 @@ class Box(NamedTuple):
         """A view of this part of a `[height, width, ...]` array."""
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
+    def scaled(self, down: float, across: float) -> "Box":
+        """The same part of the picture at another size."""
+        top, left = round(self.top * down), round(self.left * across)
+        bottom, right = round((self.top + self.height) * down), round((self.left + self.width) * across)
+        return Box(
+            min(top, max(0, bottom - 1)), min(left, max(0, right - 1)), max(1, bottom - top), max(1, right - left)
+        )
+
 
 class Crop:
     """A decoder's `size` and `crop`, checked. `size` is None or `(height, width)`."""
@@ -63,12 +71,17 @@ def _middle(height: int, width: int, ratio: float) -> Box:
     return Box((height - high) // 2, (width - wide) // 2, high, wide)
 
 
+def dense(pixels: Array) -> Array:
+    """The array as torch takes it. Numpy calls one contiguous even if an axis of length 1 has been reversed."""
+    return np.require(pixels, requirements=("C", "W")).reshape(-1).reshape(pixels.shape)
+
+
 def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
     """Scales uint8 `[height, width, channels]` with an antialiased bilinear filter. It may return the array itself."""
     if size is None or pixels.shape[:2] == size:
         return pixels
     # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first axis
     # too, which numpy would leave at 0.
-    dense = torch.from_numpy(np.require(pixels, requirements=("C", "W"))).unsqueeze(0).permute(0, 3, 1, 2)
-    scaled = torch.nn.functional.interpolate(dense, size, mode="bilinear", antialias=True)
+    tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
+    scaled = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)
     return np.transpose(scaled.numpy()[0], (1, 2, 0))

@@ -80,6 +80,10 @@ class Decoder(ABC):
         """`decode` for one pass, which may keep files open. A worker may still be inside it when the pass ends."""
         yield self.decode
 
+    def join(self, members: list[Array]) -> Array | list[Array]:
+        """The value for a list of encoded ones: one array, or a list where they have no shape in common."""
+        return np.stack(members) if len({member.shape for member in members}) == 1 else members
+
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         """The duration of what `decode` would give, from as little of the file as tells it."""
         raise TypeError(f"{type(self).__name__} has no duration")

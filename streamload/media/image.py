@@ -3,37 +3,39 @@
 import io
 import os
 import re
+import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
-from streamload.media.crops import Box, Crop, resize
+from streamload.media.crops import Box, Crop, dense, resize
 from streamload.media.decoder import Decoder, Encoded, require
+from streamload.media.masks import Pairing, Picture, Shape, Turn
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows more, but some of them run other programs."""
 _JPEG_START = b"\xff\xd8\xff"
-_JPEG_COLORS = {"RGB": "RGB", "RGBA": "RGBA", "L": "GRAY"}
 _JPEG_DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 """Libjpeg's complaints that mean lost pixels. Pillow would fill those with grey."""
-_OVERSAMPLING = 1.5
-"""A JPEG is decoded at a smaller scale only while so many pixels are left for each of the result's, along each side."""
+_OVERSAMPLING, _FEWEST_PIXELS = 1.5, 128
+"""A JPEG is decoded at a smaller scale only while each side keeps so many pixels for each of the result's, and so many
+in all, since the crop then moves to the nearest whole one."""
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
+    1: Turn(),
+    2: Turn(False, 1, -1),
+    3: Turn(False, -1, -1),
+    4: Turn(False, -1, 1),
+    5: Turn(True, 1, 1),
+    6: Turn(True, 1, -1),
+    7: Turn(True, -1, -1),
+    8: Turn(True, -1, 1),
 }
-"""For each EXIF orientation: whether to swap the axes, and then the step along the rows and along the columns."""
-_UPRIGHT = (False, 1, 1)
 
 
 class Image(Decoder):
@@ -44,7 +46,8 @@ class Image(Decoder):
         crop: `"center"` cuts the largest middle part of the result's shape. `"random"` is a random resized crop, of
             8% to 100% of the area and a shape between 3:4 and 4:3.
         flip: Mirror half of the images from left to right, at random.
-        mode: `"RGB"`, `"RGBA"`, `"L"` for grey, or `"P"` for a mask, whose stored numbers are never blended.
+        mode: `"RGB"`, `"RGBA"`, `"L"` for grey, or `"P"` for a mask, which gets the crop and the turn of its
+            sample's image. A mask's numbers are never blended or scaled: 16 bits give uint16, and 32 give int32.
         root: The folder or URL that relative paths start from.
         max_pixels: A larger image is refused before it is decoded.
     """
@@ -69,22 +72,45 @@ class Image(Decoder):
     def random(self) -> bool:
         return self._crop.random or self._flip
 
+    @property
+    def is_mask(self) -> bool:
+        return self._mode == "P"
+
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
-        data = bytes(encoded.read())
-        box = None
+        return self.decode_paired(encoded, rng, None)
+
+    def decode_paired(self, encoded: Encoded, rng: np.random.Generator | None, pairing: Pairing | None) -> Array:
+        """`pairing` has the sample's other images and masks."""
+        data, size, pixels = bytes(encoded.read()), self._crop.size, None
         if shape := self._common_jpeg_shape(data):
             # Parsing all the metadata costs a tenth of the decoding, so it is done only where it can matter.
-            turn = _turn(_open(data)) if _may_be_turned(data) else _UPRIGHT
-            height, width = shape[::-1] if turn[0] else shape
-            box = self._crop.box(height, width, rng)
-            pixels = self._decode_jpeg(data, shape, turn, box)
-        if not shape or pixels is None:
-            pixels = self._decode_any(data)
-            pixels = (box or self._crop.box(pixels.shape[0], pixels.shape[1], rng)).cut(pixels)
-        pixels = (_nearest if self._mode == "P" else resize)(pixels, self._crop.size)
+            stated = _turn(_open(data)) if _may_be_turned(data) else None
+        else:
+            pixels, stated = self._decode_any(data)
+            shape = pixels.shape[0], pixels.shape[1]
+        turn, frame = stated or Turn(), None
+        if pairing:
+            turn, frame = pairing.place(Picture(shape, stated, size is not None), is_mask=self.is_mask)
+        height, width = turn.of(shape)
+        frame = frame if frame and size else (height, width)
+        box = self._crop.box(*frame, rng)
+        if self.is_mask and pixels is not None:
+            pixels = _nearest(_turned(pixels, turn), box, frame, size)
+        else:
+            if frame != (height, width):
+                box = box.scaled(height / frame[0], width / frame[1])
+            box = _as_stored(box, turn, height, width)
+            pixels = resize(
+                _turned(self._decode_jpeg(data, box, turn) if pixels is None else box.cut(pixels), turn), size
+            )
         if self._flip and rng is not None and rng.random() < 0.5:
             pixels = pixels[:, ::-1]
-        return np.require(pixels.transpose(2, 0, 1), requirements=("C", "W"))
+        return dense(pixels.transpose(2, 0, 1))
+
+    def join(self, members: list[Array]) -> Array | list[Array]:
+        if members or not self._crop.size:
+            return super().join(members)
+        return np.empty((0, len(self._mode), *self._crop.size), np.uint8)
 
     def _check_pixels(self, height: int, width: int) -> None:
         if height * width > self._max_pixels:
@@ -93,11 +119,11 @@ class Image(Decoder):
                 "Image(max_pixels=) raises the limit"
             )
 
-    def _common_jpeg_shape(self, data: bytes) -> tuple[int, int] | None:
+    def _common_jpeg_shape(self, data: bytes) -> Shape | None:
         """The stored height and width, if this is a JPEG that simplejpeg decodes to Pillow's colours."""
         import simplejpeg
 
-        if not data.startswith(_JPEG_START) or self._mode not in _JPEG_COLORS:
+        if not data.startswith(_JPEG_START) or self.is_mask:
             return None
         try:
             height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
@@ -106,31 +132,89 @@ class Image(Decoder):
         self._check_pixels(height, width)
         return None if colors in ("CMYK", "YCCK") else (height, width)
 
-    def _decode_jpeg(self, data: bytes, shape: tuple[int, int], turn: tuple[bool, int, int], box: Box) -> Array | None:
-        """The box of the upright image, at a smaller scale if it is large. None for a harmless flaw in the file."""
+    def _decode_jpeg(self, data: bytes, box: Box, turn: Turn) -> Array:
+        """A box of the stored pixels, at a smaller scale if it is large."""
+        import PIL.Image
         import simplejpeg
 
-        size = self._crop.size
-        spare = min(box.height / size[0], box.width / size[1]) / _OVERSAMPLING if size else 1
-        shrink = next((each for each in (8, 4, 2) if each <= spare and 8 * each <= min(shape)), 1)
-        least = {"min_height": -(-shape[0] // shrink), "min_width": -(-shape[1] // shrink)} if shrink > 1 else {}
-        try:
-            pixels = simplejpeg.decode_jpeg(data, _JPEG_COLORS[self._mode], **least)
-        except ValueError as error:
-            if _JPEG_DAMAGE.search(str(error)):
-                raise ValueError(f"the JPEG is truncated or damaged: {error}") from None
-            return None
-        pixels = _turned(pixels, turn)
-        top, left = round(box.top / shrink), round(box.left / shrink)
-        return pixels[top : round((box.top + box.height) / shrink), left : round((box.left + box.width) / shrink)]
+        height, width, stored, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        sides = turn.of(self._crop.size) if self._crop.size else (height, width)
+        spare = min(own / max(_OVERSAMPLING * side, _FEWEST_PIXELS) for own, side in zip(box[2:], sides, strict=True))
+        shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
+        least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
+        # Libjpeg's grey is not Pillow's where colours are strong.
+        colors = self._mode if self._mode != "L" else "GRAY" if stored == "Gray" else "RGB"
+        if (pixels := _strict_jpeg(data, colors, **least)) is None:
+            return box.cut(self._decode_any(data)[0])
+        pixels = box.scaled(1 / shrink, 1 / shrink).cut(pixels)
+        if self._mode == "L" and colors == "RGB":
+            return np.atleast_3d(np.asarray(PIL.Image.fromarray(pixels).convert("L")))
+        return pixels
 
-    def _decode_any(self, data: bytes) -> Array:
-        """The whole upright image, or an animation's first frame, as `[height, width, channels]`."""
+    def _decode_any(self, data: bytes) -> tuple[Array, Turn | None]:
+        """The whole image, or an animation's first frame, as stored `[height, width, channels]`, and its turn."""
+        import PIL.Image
+        import PIL.ImageFile
+
         image = _open(data)
         self._check_pixels(image.height, image.width)
-        image.load()  # This turns a TIFF upright and removes its orientation, so it comes first.
-        turn = _turn(image)
-        return _turned(np.atleast_3d(np.asarray(_converted(image, self._mode))), turn)
+        # The header of a PGM has the number that Pillow stretches to its full range.
+        top = image.tile[0].args[-1] if image.format == "PPM" and image.tile[0].codec_name != "raw" else None
+        turn = _turn(image) if image.format == "TIFF" else None
+        if image.format == "TIFF":
+            # Pillow would apply the process's limit on pixels as it makes room for them.
+            image.im = PIL.Image.new(image.mode, (turn or Turn()).of(image.size), None).im
+        _load(image)
+        if image.format == "PNG" and (PIL.ImageFile.LOAD_TRUNCATED_IMAGES or data[-8:-4] != b"IEND"):
+            _open(data).verify()  # Only its checksums tell the pixels from what has filled up a cut file.
+        if image.format == "JPEG":
+            _check_jpeg(data, image)
+        pixels = np.atleast_3d(_numbers(image, top) if self.is_mask else np.asarray(_converted(image, self._mode)))
+        if image.format != "TIFF":
+            return pixels, _turn(image)
+        # Pillow has turned it already.
+        return _turned(pixels[:: turn.down, :: turn.across], Turn(turn.swap)) if turn else pixels, turn
+
+
+def _strict_jpeg(data: bytes, colors: str, **least: int) -> Array | None:
+    """The pixels. None for a rare kind of JPEG, or if libjpeg's first complaint is about a harmless flaw."""
+    import simplejpeg
+
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(data, colors, **least)
+    except ValueError as error:
+        if _JPEG_DAMAGE.search(str(error)):
+            raise ValueError(f"the JPEG is truncated or damaged: {error}") from None
+        return None
+    return pixels
+
+
+def _check_jpeg(data: bytes, image: Any) -> None:
+    """Pillow takes a JPEG that ends too soon for whole, if only it has its end marker."""
+    if _strict_jpeg(data, "CMYK" if image.mode == "CMYK" else "GRAY", min_height=1, min_width=1) is not None:
+        return
+    # If all the pixels are there, more bytes before the end marker change none of them.
+    end = data.find(b"\xff\xd9", data.find(b"\xff\xda", _jpeg_header_size(data)))
+    _load(longer := _open(data[:end] + b"\x5a\xc3\x96" * 64 + data[end:]))
+    if longer.tobytes() != image.tobytes():
+        raise ValueError("the JPEG is truncated or damaged: it ends before its last pixels")
+
+
+def _load(image: Any) -> None:
+    """Decodes it, and refuses to run out of bytes even where a program has set Pillow's `LOAD_TRUNCATED_IMAGES`."""
+    read = image.load_read if image.format == "PNG" else None  # Its pixels lie in chunks.
+
+    def read_or_raise(size: int) -> bytes:
+        with suppress(IndexError, struct.error):
+            if found := (read or image.fp.read)(size):
+                return bytes(found)
+        raise ValueError(f"the {image.format} is truncated")
+
+    image.load_read = read_or_raise
+    try:
+        image.load()
+    finally:
+        del image.load_read  # It refers to the image, which would then wait for the garbage collector.
 
 
 def _open(data: bytes) -> Any:
@@ -147,37 +231,59 @@ def _open(data: bytes) -> Any:
                 return opener(io.BytesIO(data), "")
             except (SyntaxError, OSError) as error:
                 raise ValueError(f"the {name} is truncated or damaged: {error}") from None
+            except PIL.Image.DecompressionBombError as error:
+                raise ValueError(f"{error} For a {name}, PIL.Image.MAX_IMAGE_PIXELS raises that limit") from None
     raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}; it begins with {data[:16]!r}")
+
+
+def _jpeg_header_size(jpeg: bytes) -> int:
+    """Where the first scan begins, or the first flaw before it."""
+    end = 2
+    while jpeg[end : end + 1] == b"\xff" and jpeg[end + 1 : end + 2] not in (b"\xda", b"\xff"):
+        end += 2 + int.from_bytes(jpeg[end + 2 : end + 4], "big")
+    return end
 
 
 def _may_be_turned(jpeg: bytes) -> bool:
     """Whether the segments before the pixels mention an orientation."""
-    end = 2
-    while jpeg[end : end + 1] == b"\xff" and jpeg[end + 1 : end + 2] not in (b"\xda", b"\xff"):
-        end += 2 + int.from_bytes(jpeg[end + 2 : end + 4], "big")
+    end = _jpeg_header_size(jpeg)
     head = jpeg[:end] if jpeg.startswith(b"\xff\xda", end) else jpeg
     return b"Exif\0\0" in head or b"tiff:Orientation" in head
 
 
-def _turn(image: Any) -> tuple[bool, int, int]:
+def _turn(image: Any) -> Turn | None:
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG), _UPRIGHT)
+        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
     except Exception:  # Pillow raises many kinds for damaged metadata, and viewers show such an image as it is stored.
-        return _UPRIGHT
+        return None
 
 
-def _turned(pixels: Array, turn: tuple[bool, int, int]) -> Array:
-    swap, down, across = turn
-    return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+def _turned(pixels: Array, turn: Turn) -> Array:
+    return (pixels.swapaxes(0, 1) if turn.swap else pixels)[:: turn.down, :: turn.across]
+
+
+def _as_stored(box: Box, turn: Turn, height: int, width: int) -> Box:
+    """Where a box of the upright image, which has this height and width, lies among the stored pixels."""
+    top = box.top if turn.down > 0 else height - box.top - box.height
+    left = box.left if turn.across > 0 else width - box.left - box.width
+    return Box(*turn.of((top, left)), *turn.of((box.height, box.width)))
+
+
+def _numbers(mask: Any, top: object) -> Array:
+    """A mask's stored numbers."""
+    if mask.mode not in ("P", "L", "1", "I") and not mask.mode.startswith("I;16"):
+        raise ValueError(f"mode='P' needs a palette or a grey image of integers, and this one is {mask.mode}")
+    numbers = np.asarray(mask)
+    dtype = np.dtype(np.uint8 if mask.mode == "1" else numbers.dtype).newbyteorder("=")
+    dtype = np.dtype(np.uint16) if (mask.format, mask.mode) == ("PPM", "I") else dtype
+    if isinstance(top, int) and mask.mode != "1":
+        numbers = np.rint(numbers * (top / np.iinfo(dtype).max))
+    return numbers.astype(dtype, copy=False)
 
 
 def _converted(image: Any, mode: str) -> Any:
     import PIL.Image
 
-    if mode == "P":
-        if image.mode not in ("P", "L", "1"):
-            raise ValueError(f"mode='P' needs a palette or 8-bit grey image, and this one is {image.mode}")
-        return np.asarray(image).astype(np.uint8) if image.mode == "1" else image
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip the values.
     elif image.mode in ("I", "F"):
@@ -187,8 +293,9 @@ def _converted(image: Any, mode: str) -> Any:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _nearest(pixels: Array, size: tuple[int, int] | None) -> Array:
-    """Like `resize`, but each pixel is the one nearest to its centre."""
+def _nearest(pixels: Array, box: Box, frame: Shape, size: Shape | None) -> Array:
+    """Cuts a box, which was chosen on a picture of the shape `frame`. Each pixel is the one nearest to its centre."""
     for axis, side in enumerate(size or ()):
-        pixels = pixels.take((2 * np.arange(side) + 1) * pixels.shape[axis] // (2 * side), axis)
+        centres = 2 * side * box[axis] + (2 * np.arange(side) + 1) * box[2 + axis]
+        pixels = pixels[(slice(None),) * axis + (centres * pixels.shape[axis] // (2 * side * frame[axis]),)]
     return pixels

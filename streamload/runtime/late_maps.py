@@ -11,9 +11,11 @@ from streamload.data.groups import Group
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
 from streamload.errors import ShardError, StreamloadError
+from streamload.runtime.decode_checks import check_fields, check_skipped
 from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
-from streamload.transforms.decode import DecodeRunner
+from streamload.transforms.decode import DecodeRunner, pair_masks
+from streamload.transforms.decode_batch import DecodeBatch
 
 
 class Mapped(NamedTuple):
@@ -79,15 +81,15 @@ def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
     """For a pass that has no batch to give: raises if that is because no file could be decoded."""
     for chain in stream.chains:
         for mapper in chain.late_mappers:
-            if isinstance(mapper, DecodeRunner) and (message := mapper.watch(context).all_skipped()):
-                raise ShardError(message)
+            if isinstance(mapper, DecodeRunner) and mapper.watch(context).skipped_all:
+                raise ShardError(mapper.watch(context).report())
 
 
 async def _map_plan(
     context: PassContext, stream: RankStream, epoch: int, pool: PlannedPool, number: int, *, counted: bool
 ) -> Block:
     rows = pool.rows_for_late_maps(number)
-    mapped = await map_rows(context, stream, epoch, rows, counted=counted)
+    mapped = await map_rows(context, stream, epoch, rows, counted=counted, pool=pool)
     if len(rows) == len(mapped) == 1 and rows.samples and mapped.samples:  # It may be a batch sampler's batch.
         (before,), (after,) = rows.samples, mapped.samples
         if isinstance(before, Group) and isinstance(after, list) and len(before) == len(after):
@@ -98,25 +100,48 @@ async def _map_plan(
 async def keeps_a_row(context: PassContext, epoch: int, pool: PlannedPool, number: int) -> bool:
     """Whether a plan gives a batch. It runs no late map after the last that can leave rows out."""
     rows = pool.rows_for_late_maps(number)
-    return bool(len(await map_rows(context, pool.stream, epoch, rows, counted=False, only_to_count=True)))
+    return bool(len(await map_rows(context, pool.stream, epoch, rows, counted=False, only_to_count=True, pool=pool)))
 
 
 async def map_rows(
-    context: PassContext, stream: RankStream, epoch: int, rows: Block, *, counted: bool, only_to_count: bool = False
+    context: PassContext,
+    stream: RankStream,
+    epoch: int,
+    rows: Block,
+    *,
+    counted: bool,
+    only_to_count: bool = False,
+    pool: PlannedPool | None = None,
 ) -> Block:
-    """Runs the late maps. In a mix, each source has its own, so the rows are mapped source by source."""
-    sources, blocks = rows.origin[:, SOURCE], []
+    """Runs the late maps. In a mix, each source has its own, so the rows are mapped source by source.
+
+    With a `pool`, the rows are one of its batches.
+    """
+    sources, blocks, batch = rows.origin[:, SOURCE], [], DecodeBatch()
     for source in np.unique(sources).tolist():
         block = rows.take(np.flatnonzero(sources == source)) if len(stream.chains) > 1 else rows
         mappers = list(stream.chains[source].late_mappers)
+        pair_masks([mapper for mapper in mappers if isinstance(mapper, DecodeRunner)])
         while only_to_count and mappers and mappers[-1].transform.keeps_rows:
             mappers.pop()
-        for mapper in mappers:
-            block, skipped, filtered = await mapper.apply(context, epoch, block)
+        for place, mapper in enumerate(mappers):
+            count = len(block)
+            if isinstance(mapper, DecodeRunner):
+                await check_fields(context, stream, epoch, mapper, block, pool.rows.block if pool else rows)
+                block, skipped, filtered = await mapper.apply(context, epoch, block, batch)
+                await check_skipped(context, stream, epoch, mapper, source, place)
+            else:
+                block, skipped, filtered = await mapper.apply(context, epoch, block)
+            if len(block) + len(skipped) + filtered != count:
+                batch.lose_track(source)
             if counted:
                 context.counters.skip(skipped)
                 context.counters.add("filtered", filtered)
         blocks.append(block)
+    if pool is not None:
+        batch.check_rates(stream.describe)
+    for (source, name, _), rates in batch.rates.items():
+        stream.chains[source].decoder_of(name)[0].watch(context).saw_rates(name, rates)
     joined = join(blocks)
     order_is_known = len(blocks) > 1 and len(joined) == len(rows)
     return joined.take(np.argsort(np.argsort(sources, kind="stable"))) if order_is_known else joined

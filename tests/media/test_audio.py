@@ -1,6 +1,9 @@
 """Recordings as people save them, against the libraries' own whole decodes."""
 
+import gzip
 import io
+import json
+from fractions import Fraction
 from functools import cache
 
 import av
@@ -26,6 +29,7 @@ FFMPEG = {
     "mp3": ("mp3", "libmp3lame", {}),
     "bare mp3": ("mp3", "libmp3lame", {"write_xing": "0"}),
     "m4a": ("ipod", "aac", {}),
+    "mp3 in wav": ("wav", "libmp3lame", {}),
 }
 STREAMED = {"streamed 0": b"\0" * 4, "streamed -1": b"\xff" * 4}
 KINDS = [*LIBSNDFILE, *FFMPEG, *STREAMED]
@@ -66,7 +70,7 @@ def test_a_recording_gives_its_samples_and_its_duration(kind):
     whole = decode(data, mono=False)
     assert whole.dtype == np.float32
     assert Audio().seconds(Encoded(data), {}) == len(whole) / rate
-    if kind == "bare mp3":  # Nothing in it tells the encoder's delay.
+    if kind in ("bare mp3", "mp3 in wav"):  # Nothing in it tells the encoder's delay.
         whole = whole[1105 : 1105 + SECONDS * rate]
     assert whole.shape == (SECONDS * rate, channels)
     assert np.abs(whole - signal(rate, channels)).mean() < 0.03
@@ -124,6 +128,148 @@ def test_the_limit_is_on_the_seconds_that_are_taken(kind):
 def test_bad_seconds_name_their_field():
     with pytest.raises(ValueError, match="the offset in the field 'start' must be finite and not negative"):
         decode(recording("flac")[0], {"start": -1.0}, offset="start")
+
+
+def encoded(container, codec, samples, layout, sound_at=0.0, picture_at=None, hole=(0, 0)):
+    """A file at 48 kHz, with a picture if that has a start. The packets in the `hole` are left out."""
+    with av.open(file := io.BytesIO(), "w", container) as out:
+        sound, packets = out.add_stream(codec, 48000, layout=layout), []
+        if picture_at is not None:
+            video = out.add_stream("libvpx" if container in ("webm", "ogg") else "libx264", 10, width=16, height=16)
+            for number in range(15):
+                picture = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")
+                picture.pts, picture.time_base = number + round(10 * picture_at), Fraction(1, 10)
+                packets += video.encode(picture)
+            packets += video.encode(None)
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
+        frame.sample_rate, frame.pts, frame.time_base = 48000, round(sound_at * 48000), Fraction(1, 48000)
+        own = [*sound.encode(frame), *sound.encode(None)]
+        packets += [each for each in own if not hole[0] <= each.pts * each.time_base < hole[1]]
+        out.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
+def seconds(data, **options):
+    return Audio(**options).seconds(Encoded(data), {})
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp4", "aac"), ("matroska", "aac"), ("webm", "libopus"), ("mpegts", "aac"), ("ogg", "libopus")],
+)
+def test_sound_keeps_its_time_beside_a_picture(container, codec):
+    samples = signal(48000, 1)[:48000] * (np.arange(48000)[:, None] >= 36000)
+    for sound_at, picture_at, hole in [(0.5, 0, (0, 0)), (0, 0.3, (0, 0)), (0, 0, (0.2, 0.5)), (0.5, None, (0, 0))]:
+        if picture_at is None and container == "ogg":
+            continue
+        data = encoded(container, codec, samples, "mono", sound_at, picture_at, hole)
+        whole, shift = decode(data), 0 if picture_at is None else sound_at - picture_at
+        near = 0.025 if picture_at is None else 0.003  # Without a picture, nothing may tell the encoder's delay.
+        assert np.argmax(np.abs(whole) > 0.1) / 48000 == pytest.approx(0.75 + shift, abs=near)
+        assert seconds(data) == pytest.approx(len(whole) / 48000, abs=0.003) == pytest.approx(1 + shift, abs=0.03)
+        assert np.array_equal(decode(data, offset=0.25, duration=0.4), whole[12000:31200])
+
+
+@pytest.mark.parametrize("layout", ["mono", "3.0", "quad", "5.0", "5.1", "6.1", "7.1"])
+def test_channels_and_values_are_ffmpegs(layout):
+    samples = signal(48000, channels := av.AudioLayout(layout).nb_channels)[:4801]
+    soundfile.write(vorbis := io.BytesIO(), samples, 48000, "VORBIS", format="OGG")
+    kinds = [("ogg", "libopus"), ("flac", "flac"), ("ipod", "aac"), ("aiff", "pcm_s24be"), ("matroska", "pcm_u8")]
+    kinds += [("caf", "alac")] * (layout == "5.1") + [("wav", "pcm_f64le")]
+    for data in [vorbis.getvalue(), *(encoded(*kind, samples, layout) for kind in kinds)]:
+        with av.open(io.BytesIO(data)) as container:
+            to_float = av.AudioResampler("flt")
+            frames = [frame for each in container.decode(audio=0) for frame in to_float.resample(each)]
+        expected = np.concatenate([frame.to_ndarray().reshape(-1, channels) for frame in frames])[:4000]
+        np.testing.assert_allclose(decode(data, mono=False)[:4000], expected, atol=2e-3)
+
+
+def test_one_channel_is_taken_by_its_number_or_a_field():
+    data = recording("extensible")[0]
+    whole, rows = decode(data, mono=False), [{"a": data, "c": 4}, {"a": data, "c": None}]
+    assert np.array_equal(decode(data, channel=0, mono=False), whole[:, :1])
+    one, mean = (sample["a"] for sample in sl.wrap(rows).decode({"a": Audio(channel="c")}))
+    assert np.array_equal(one, whole[:, 4]) and np.array_equal(mean, decode(data))
+    with pytest.raises(ValueError, match="no channel 6: it has 6"):
+        decode(data, channel=6)
+    with pytest.raises(ValueError, match="channel must be at least 0"):
+        Audio(channel=-1)
+
+
+@pytest.mark.parametrize("kind", ["vorbis", "opus"])
+def test_a_chained_ogg_file_is_all_its_parts(kind, tmp_path):
+    data, rate, channels = recording(kind)
+    soundfile.write(short := io.BytesIO(), signal(rate, channels)[:rate] / 2, rate, kind.upper(), format="OGG")
+    parts = [data, data, short.getvalue(), data]
+    (tmp_path / "a.ogg").write_bytes(chain := b"".join(parts))
+    whole = np.concatenate([decode(part) for part in parts])
+    assert np.array_equal(decode(chain), whole) and seconds(chain) == 16
+    spans = [(4, 2), (5, 1), (9.5, 2), (12, None), (15, 9)]
+    rows = [{"a": tmp_path / "a.ogg", "from": offset, "for": duration} for offset, duration in spans]
+    for sample in sl.wrap(rows).decode({"a": Audio(offset="from", duration="for")}):
+        expected = whole[round(sample["from"] * rate) :][: sample["for"] and sample["for"] * rate]
+        np.testing.assert_allclose(sample["a"], expected, atol=1e-4)
+    soundfile.write(slower := io.BytesIO(), np.zeros(800), 8000, kind.upper(), format="OGG")
+    for damaged, cause in [(data + slower.getvalue(), "rate changes"), (data[:-900] + data, "truncated")]:
+        with pytest.raises(ValueError, match=cause):
+            decode(damaged)
+
+
+@pytest.mark.parametrize("kind", ["mp3", "bare mp3"])
+def test_padding_and_tags_after_an_mp3_change_nothing(kind):
+    data, tag = recording(kind)[0], b"TAG" + b"a" * 125
+    art, whole = b"APETAGEX" + np.random.default_rng(0).bytes(100_000), decode(data)
+    for tail in (bytes(100), bytes(20_000), tag, bytes(9000) + tag, art + tag):
+        assert np.array_equal(decode(data + tail), whole) and seconds(data + tail) == seconds(data)
+        assert len(decode(data + tail + data)) >= 2 * SECONDS * 16000
+
+
+FILE = "recording.sources.0.source"
+
+
+@pytest.fixture
+def cut(tmp_path):
+    """Reads one cut of Lhotse's, of a recording whose channels 0 and 1 are in one file, and 2 in another."""
+    soundfile.write(tmp_path / "a.wav", signal(8000, 3)[:, :2], 8000, "FLOAT")
+    soundfile.write(tmp_path / "b.wav", signal(8000, 3)[:, 2], 8000, "FLOAT")
+
+    def read(transforms=(), rate=8000, source="file", **changes):
+        files = {"a.wav": [0, 1], "b.wav": [2]}
+        sources = [{"type": source, "channels": own, "source": str(tmp_path / name)} for name, own in files.items()]
+        recording = {"sources": sources, "sampling_rate": rate}
+        recording |= {"transforms": [{"name": name, "kwargs": {"factor": factor}} for name, factor in transforms]}
+        row = {"start": 1.5, "duration": 2.0, "channel": 1, "recording": recording, "type": "MonoCut"} | changes
+        row = {name: value for name, value in row.items() if value is not None}
+        (tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+        return sl.read(tmp_path / "cuts.jsonl.gz").decode({FILE: sl.Audio(offset="start", duration="duration")})
+
+    return read
+
+
+@pytest.mark.parametrize("channel", [0, 1, 2, [0, 1]])
+@pytest.mark.parametrize(("speed", "gain", "rate"), [(1, 1, 8000), (1.1, 1, 8000), (0.9, 0.5, 22050)])
+def test_a_cut_of_lhotses_has_its_channel_speed_volume_and_rate(cut, channel, speed, gain, rate):
+    data = cut([("Speed", speed), ("Volume", gain), ("Resample", None)], rate, channel=channel)
+    (batch,) = sl.Loader(data, sampler=sl.BucketSampler(sl.duration(FILE), max_tokens=2.001))
+    time = (1.5 + np.arange(2 * rate)[:, None] / rate) * speed
+    expected = gain * 0.4 * np.sin(2 * np.pi * time * (100 + 30 * time + 50 * np.ravel(channel))).mean(1)
+    np.testing.assert_allclose(batch[FILE][0, 200:-200], expected[200:-200], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"transforms": [("Tempo", 1.1)]}, "Tempo.*save_audios"),
+        ({"source": "command"}, "'command'.*save_audios"),
+        ({"channel": [1, 2]}, r"2 files.*channel="),
+        ({"channel": 3}, "no channel 3"),
+        ({"channel": None}, "channel is gone"),
+        ({"type": "MixedCut", "recording": None, "start": None}, "MixedCut.*save_audios"),
+    ],
+)
+def test_a_cut_that_only_lhotse_can_read_is_refused(cut, options, cause):
+    with pytest.raises(sl.ShardError, match=cause):
+        list(cut(**options))
 
 
 def test_a_budget_may_be_a_float():

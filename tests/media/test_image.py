@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import PIL.ImageOps
 import pytest
 import torch
@@ -135,12 +136,110 @@ def test_about_half_are_flipped():
     assert flipped + kept == 60 and 20 < flipped < 40
 
 
+@pytest.mark.parametrize("lenient", [False, True])
 @pytest.mark.parametrize(("format", "stored", "options"), KINDS)
-def test_a_truncated_file_is_an_error(format, stored, options):
+def test_a_truncated_file_is_an_error(format, stored, options, lenient, monkeypatch):
+    monkeypatch.setattr(PIL.ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
     data = saved(picture().convert(stored), format, **options)
-    for length in (0, 1, 20, len(data) // 2):
+    cuts = [data[:length] for length in (0, 1, 20, len(data) // 2)]
+    if format == "JPEG":  # With its end marker, also behind a harmless flaw.
+        cuts += [end := data[: len(data) * 2 // 3] + data[-2:], end.replace(b"\xff\xda", b"\0\0\xff\xda", 1)]
+    if format == "PNG":
+        cuts += [data[:-100] + data[-12:], data[:-100] + bytes(100)]
+    for cut in cuts:
         with pytest.raises(sl.ShardError, match="cannot decode field 'image' of item 0"):
-            list(sl.wrap([{"image": data[:length]}]).decode({"image": Image()}))
+            list(sl.wrap([{"image": cut}]).decode({"image": Image()}))
+
+
+def turned(orientation):
+    (exif := PIL.Image.Exif())[0x0112] = orientation
+    return exif
+
+
+def test_any_size_turn_and_crop_of_a_jpeg_gives_pillows_pixels():
+    rng = np.random.default_rng(0)
+    shapes = [(2, 1), (1, 2), (1, 1), (3, 17), (33, 7), (2001, 9), (65, 64), (531, 777)]
+    for seed in range(240):
+        stored, mode = ["RGB", "RGB", "L"][rng.integers(3)], ["RGB", "L", "RGBA"][rng.integers(3)]
+        options = {"subsampling": seed % 3, "exif": turned(1 + seed // 8 % 8), "quality": 95}
+        data = saved(picture(*shapes[seed % 8]).convert(stored), "JPEG", **options)
+        size = [None, (1, 1), (5, 1), (1, 2), (8, 8), (24, 48)][rng.integers(6)]
+        crop = "random" if size and rng.integers(2) else "center"
+        upright = PIL.ImageOps.exif_transpose(reopened(data)).convert(mode)
+        top, left, height, width = Crop(size, crop).box(upright.height, upright.width, np.random.default_rng(seed))
+        expected = upright.crop((left, top, left + width, top + height))
+        expected = expected.resize(size[::-1], PIL.Image.BILINEAR) if size else expected
+        pixels = torch.from_numpy(decoded(data, seed, size=size, crop=crop, mode=mode)).numpy()
+        assert np.abs(pixels.astype(int) - np.atleast_3d(expected)).max() <= (5 if size else 0)
+
+
+RANDOM = {"size": 32, "crop": "random", "flip": True}
+
+
+def pair(orientation=1, mask_size=(120, 80), drawn_upright=False, **mask_options):
+    """An image of 120 by 80 stored pixels that is white where its mask is 1."""
+
+    def inside(size):
+        return PIL.Image.fromarray(np.uint8(np.asarray(picture(*size).convert("L")) > 128))
+
+    image, mask = saved(inside((120, 80)).point([0] + [255] * 255), "JPEG", exif=turned(orientation)), inside(mask_size)
+    if drawn_upright:
+        mask = PIL.ImageOps.exif_transpose(reopened(saved(mask, "PNG", exif=turned(orientation))))
+    return sl.wrap([{"image": image, "mask": saved(mask, "PNG", **mask_options)}] * 12)
+
+
+def in_steps(data, steps, options):
+    decoders = {"image": Image(mode="L", **options), "mask": Image(mode="P", **options)}
+    for names in steps:
+        data = data.decode({name: decoders[name] for name in names.split()}).map(dict)
+    return next(iter(sl.Loader(data, batch_size=12)))
+
+
+@pytest.mark.parametrize("options", [RANDOM, {"size": 32}])
+@pytest.mark.parametrize("steps", [["mask image"], ["image", "mask"], ["mask", "image"]])
+def test_a_mask_stays_on_its_image(steps, options):
+    pairs = [pair(), pair(mask_size=(61, 41)), pair(mask_size=(240, 160)), pair(6, drawn_upright=True)]
+    pairs += [pair(3, exif=turned(3)), pair(3, drawn_upright=True, exif=turned(1))]
+    if steps[0] != "mask":
+        pairs += [pair(6), pair(5, (60, 40)), pair(8, exif=turned(1))]
+    for data in pairs:
+        batch = in_steps(data, steps, options)
+        assert ((batch["image"] > 127) == (batch["mask"] == 1)).float().mean((1, 2, 3)).min() > 0.9
+        assert len(batch["mask"].unique(dim=0)) == (12 if options is RANDOM else 1)
+
+
+def test_a_mask_that_cannot_be_placed_is_refused():
+    for data, steps, cause in [
+        (pair(3), ["image mask"], "drawn before or after.*EXIF orientation"),
+        (pair(mask_size=(80, 80)), ["image", "mask"], "80 by 80 and its image is 120 by 80"),
+        (pair(6), ["mask", "image"], "give both to one decode"),
+    ]:
+        with pytest.raises(sl.ShardError, match=cause):
+            in_steps(data, steps, RANDOM)
+    first = pair().map(lambda row: row | {"view": row["image"]}).decode({"image": Image(**RANDOM)})
+    views = first.decode({"view": Image(**RANDOM)})
+    assert not any(np.array_equal(row["image"], row["view"]) for row in views)
+    halved = first.map(lambda batch: {name: column[1::2] for name, column in batch.items()}, batched=True)
+    for data in (views, halved):
+        with pytest.raises(sl.FieldError, match=r"give (it|both) to (the|one) decode"):
+            list(data.decode({"mask": Image(mode="P", **RANDOM)}))
+
+
+def test_a_masks_numbers_come_unchanged():
+    numbers = np.array([[0, 1, 255], [256, 999, 1000]])
+    files = [saved(PIL.Image.fromarray(numbers.astype(np.uint16)), format) for format in ("PNG", "TIFF", "PPM")]
+    files += [saved(PIL.Image.fromarray(numbers.astype(kind)), "TIFF") for kind in (">u2", "i4")]
+    for data in [*files, b"P5 3 2 1000\n" + numbers.astype(">u2").tobytes()]:
+        (batch,) = sl.Loader(sl.wrap([{"mask": data}]).decode({"mask": Image(mode="P", size=(4, 6))}), batch_size=1)
+        assert batch["mask"][0, 0, ::2, ::2].tolist() == numbers.tolist()
+
+
+def test_a_list_of_images_may_be_empty_or_of_several_sizes():
+    large, small = saved(picture(), "PNG"), saved(picture(8, 4), "PNG")
+    data = sl.wrap([{"images": each} for each in ([], [large, small], [small])])
+    (batch,) = sl.Loader(data.decode({"images": Image()}), batch_size=3)
+    assert [[each.shape for each in row] for row in batch["images"]] == [[], [(3, 64, 96), (3, 4, 8)], [(3, 4, 8)]]
+    assert [row["images"].shape for row in data.decode({"images": Image(size=5)})] == [(n, 3, 5, 5) for n in (0, 2, 1)]
 
 
 def test_errors_give_the_cause():
@@ -163,7 +262,10 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 def test_pillows_own_limit_does_not_apply(monkeypatch):
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 10)
-    assert decoded(saved(picture(), "PNG"), max_pixels=96 * 64).shape == (64, 96, 3)
+    tiffs = [saved(picture(), "TIFF", compression=each, exif=turned(3)) for each in ("raw", "tiff_lzw")]
+    for data in [saved(picture(), "PNG"), *tiffs]:
+        assert decoded(data, max_pixels=96 * 64).shape == (64, 96, 3)
+    assert PIL.Image.MAX_IMAGE_PIXELS == 10
 
 
 @pytest.mark.parametrize(

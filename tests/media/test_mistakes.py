@@ -54,27 +54,45 @@ def test_a_sampler_is_said_to_run_before_late_steps(by):
         list(by_length(data.map(lambda sample: {"audio": sample["a"]}), by))
 
 
-def test_an_offset_that_was_removed_is_an_error_and_one_that_is_never_seen_a_warning(manifest):
+def test_an_offset_that_no_sample_has_is_an_error(manifest):
     data, cut = manifest([{}] * 5 + [{"offset": 0.005}]), {"path": sl.Audio(offset="offset")}
     for without in (data.select("path"), data.rename({"offset": "start"}), data.select("path").filter(bool)):
         with pytest.raises(ValueError, match="reads the field 'offset'"):
             without.decode(cut)
     assert [batch["path"].shape[1] for batch in sl.Loader(data.decode(cut), batch_size=1)] == [80] * 5 + [40]
     assert len(data.select("path").map(lambda row: row | {"offset": 0.005}).decode(cut).head(1)[0]["path"]) == 40
-    loader = sl.Loader(data.decode({"path": sl.Audio(offset="ofset")}), batch_size=2)
-    with pytest.warns(UserWarning, match="'ofset'.*the samples have 'path', 'offset'") as caught:
-        list(loader), list(loader)
-    assert len(caught) == 1
+    for option in ("offset", "duration", "channel"):
+        mistyped = data.decode({"path": sl.Audio(**{option: "ofset"})})
+        for first in (mistyped, sl.Loader(mistyped, batch_size=2)):
+            with pytest.raises(sl.FieldError, match=r"'ofset', but the samples have 'path', 'offset'"):
+                next(iter(first))
 
 
-def test_skipping_every_file_is_not_silent(caplog):
-    lost = sl.wrap([{"a": "nowhere.wav"}] * 3).decode({"a": sl.Audio()}, on_error="skip")
-    for steps in (None, 2):
+def test_an_offset_may_be_far_into_a_source_or_in_another_source_of_a_mix():
+    whole, part, cut = {"a": wav()}, {"a": wav(), "offset": 0.005}, {"a": sl.Audio(offset="offset")}
+    assert len(sl.wrap([whole] * 3000 + [part]).decode(cut).head(1)[0]["a"]) == 80
+    together = sl.mix([sl.wrap([whole] * 2), sl.wrap([part] * 2)], weights=[1, 1]).decode(cut)
+    assert sorted(len(sample["a"]) for sample in together) == [40, 40, 80, 80]
+    apart = sl.mix([sl.wrap([each] * 2).decode(dict(cut)) for each in (whole, part)], weights=[1, 1])
+    for data in (apart, sl.wrap(iter([whole] * 2)).decode(cut)):
+        with pytest.raises(sl.FieldError, match="reads the field 'offset'"):
+            list(sl.Loader(data, batch_size=4))
+
+
+def test_skipping_every_file_of_a_source_is_an_error():
+    def skipping(rows):
+        return sl.wrap(rows).decode({"a": sl.Audio()}, on_error="skip")
+
+    bad, good = {"a": "nowhere.wav"}, {"a": wav()}
+    lost, rank = skipping([bad] * 4), sl.Ranks(rank=0, world_size=2, uneven="exact")
+    mixed = sl.mix([lost, skipping([good] * 4)], weights=[1, 1])
+    loaders = [sl.Loader(lost, batch_size=2, **options) for options in ({}, {"steps": 2}, {"ranks": rank})]
+    for each in (lost, *loaders, sl.Loader(mixed, batch_size=2), skipping(iter([bad] * 1100))):
         with pytest.raises(sl.ShardError, match=r"skipped every sample.*root="):
-            list(sl.Loader(lost, batch_size=2, steps=steps))
-    assert "root=" in caplog.messages[0]
-    with pytest.warns(UserWarning, match="skipped every sample"):
-        assert list(lost) == []
+            list(each)
+    assert len(list(loader := sl.Loader(skipping([bad] * 70 + [good]), batch_size=2))) == 1
+    assert loader.stats().skipped == 70
+    assert list(sl.Loader(skipping([bad, good]), batch_size=1, ranks=rank)) == []
 
 
 def test_fields_that_are_not_decoded_are_typed_as_without_decode(manifest):
@@ -120,8 +138,15 @@ def test_clips_that_differ_are_told_how_to_be_normalized(other):
         list(sl.Loader(clips, batch_size=2, collate={"a": sl.Stack(normalize=(0.5, 0.5))}))
 
 
-def test_different_rates_draw_one_warning():
-    data = sl.wrap([{"a": wav(rate)} for rate in (8000, 48000, 16000)])
+def test_different_rates_in_one_batch_are_an_error():
+    rows = [{"a": wav(rate), "rate": rate} for rate in (8000, 48000) * 2]
+    data = sl.wrap(rows).decode({"a": sl.Audio()}, on_error="skip")
+    mixed = sl.mix([sl.wrap([row]).decode({"a": sl.Audio()}) for row in rows[:2]], weights=[1, 1])
+    listed = sl.wrap([{"a": [wav(8000), wav(48000)]}]).decode({"a": sl.Audio()})
+    for each in (data, mixed, listed):
+        with pytest.raises(sl.FieldError, match=r"8000 and 48000 Hz in one batch.*Audio\(rate=\)"):
+            list(sl.Loader(each, batch_size=2))
     with pytest.warns(UserWarning, match="8000 and 48000 Hz") as caught:
-        list(sl.Loader(data.decode({"a": sl.Audio()}), batch_size=1, workers=1))
-    assert len(caught) == 1 and len(list(data.decode({"a": sl.Audio(rate=8000)}))) == 3
+        assert len(list(sl.Loader(data, sampler=sl.GroupSampler("rate", batch_size=2)))) == 2
+    assert len(caught) == 1
+    assert len(list(sl.Loader(sl.wrap(rows).decode({"a": sl.Audio(rate=8000)}), batch_size=2))) == 2
