@@ -170,6 +170,12 @@ def test_sound_keeps_its_time_beside_a_picture(container, codec):
         assert np.array_equal(decode(data, offset=0.25, duration=0.4), whole[12000:31200])
 
 
+def test_a_truncated_webm_is_an_error():
+    data = encoded("webm", "libopus", signal(48000, 1)[:48000], "mono")
+    with pytest.raises(ValueError, match="truncated"):
+        decode(data[: len(data) // 2])
+
+
 @pytest.mark.parametrize("layout", ["mono", "3.0", "quad", "5.0", "5.1", "6.1", "7.1"])
 def test_channels_and_values_are_ffmpegs(layout):
     samples = signal(48000, channels := av.AudioLayout(layout).nb_channels)[:4801]
