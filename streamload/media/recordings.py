@@ -75,7 +75,8 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
                 sound = None  # FFmpeg knows more codecs, and names the fault if it does not know this one.
             if sound is not None:
                 _check_chunk(sound.extra_info)
-                if _is_read_rightly(sound):
+                is_guessed = sound.subtype.startswith("MPEG") and sound.format != "MP3"  # An mp3 inside a wav.
+                if 0 < sound.frames < _UNKNOWN_LENGTH and not is_guessed:
                     yield _Libsndfile(sound, framing.ogg_channel_order(head, sound.channels))
                     return
         file.seek(0)
@@ -87,13 +88,6 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
             yield _FFmpeg(stack.enter_context(container))
         except av.FFmpegError as error:
             raise ValueError(f"it is not audio, or is damaged or truncated: {error.strerror}") from error
-
-
-def _is_read_rightly(sound: Any) -> bool:
-    """libsndfile guesses the length of an mp3 inside a wav, and leaves ALAC's surround channels in Apple's order."""
-    is_guessed = sound.subtype.startswith("MPEG") and sound.format != "MP3"
-    is_unordered = sound.subtype.startswith("ALAC") and sound.channels > 2
-    return bool(0 < sound.frames < _UNKNOWN_LENGTH) and not is_guessed and not is_unordered
 
 
 def _check_chunk(log: str) -> None:
