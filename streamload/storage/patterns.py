@@ -79,26 +79,26 @@ async def match(pattern: Url, service: Service, get: Get) -> list[Entry]:
     parts = spell(pattern.path).split("/")
     if exact := [item for item in found if item.path == pattern.path]:
         return _entries(pattern, exact)
-    return _entries(pattern, [item for item in found if _matches(spell(item.path).split("/"), parts)])
+    return _entries(pattern, [item for item in found if matches(spell(item.path).split("/"), parts)])
 
 
 def hides(pattern: str, path: str) -> bool:
     """Whether a path that another library's glob has matched is one that ours passes over, for a leading dot."""
-    return "/." in f"/{path}" and not _matches(path.strip("/").split("/"), pattern.strip("/").split("/"))
+    return "/." in f"/{path}" and not matches(path.strip("/").split("/"), pattern.strip("/").split("/"))
 
 
-def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+def matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     """Whether a path's names match a glob's parts. As on disk, a wildcard does not match a leading dot."""
     if not names or not parts:
         return not names and not parts
     hidden = names[0].startswith(".")
     if parts[0] == "**":
-        if len(parts) > 1 and _matches(names, parts[1:]):
+        if len(parts) > 1 and matches(names, parts[1:]):
             return True
-        return not hidden and ((len(names) == len(parts) == 1) or _matches(names[1:], parts))
+        return not hidden and ((len(names) == len(parts) == 1) or matches(names[1:], parts))
     if hidden and not parts[0].startswith("."):
         return False
-    return fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
+    return fnmatchcase(names[0], parts[0]) and matches(names[1:], parts[1:])
 
 
 def _entries(url: Url, found: Sequence[ListedObject]) -> list[Entry]:

@@ -1,65 +1,10 @@
 """Folders as other tools leave them."""
 
-import json
-
 import pytest
 
 import streamload as sl
 from tests.formats.layouts import found, made, names
 from tests.formats.shards import saved
-
-OLD, NEW = (f"city=a%20b/part-00000-{digit * 8}-1111-2222-3333-444444444444-c000.snappy.parquet" for digit in "01")
-
-
-def commit(table, number, *actions):
-    saved(table, f"_delta_log/{number:020}.json", "\n".join(map(json.dumps, actions)).encode())
-
-
-def file(action, name, **more):
-    return {action: {"path": name.replace("%", "%25"), **more}}
-
-
-def test_a_delta_table_is_read_only_while_all_its_files_are_live(tmp_path):
-    table = made(tmp_path / "table", OLD, NEW)
-    commit(table, 0, {"metaData": {"configuration": {}}}, file("add", OLD))
-    commit(table, 1, file("add", NEW))
-    assert names(table) == names(table / "*/*.parquet") == [OLD, NEW]
-    commit(table, 2, file("remove", OLD))
-    for path in (tmp_path, table, table / "*/*.parquet", table / "city=a%20b"):
-        with pytest.raises(sl.StreamloadError, match=r"table is a Delta table.*00000000-1111.*file_uris"):
-            names(path)
-    assert [shard.partition for shard in found(table / NEW)] == [(("city", "a b"),)]
-    (table / OLD).unlink()
-    assert names(table) == [NEW]
-
-
-@pytest.mark.parametrize(
-    ("number", "action", "message"),
-    [
-        (0, file("add", NEW, deletionVector={"cardinality": 1}), "marks rows as deleted"),
-        (0, {"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "other names"),
-        (0, {"commitInfo": {}}, "file_uris"),
-        (0, [], "cannot be read"),
-        (7, file("add", NEW), "file_uris"),
-    ],
-)
-def test_a_delta_table_whose_files_may_not_be_its_rows_is_refused(tmp_path, number, action, message):
-    commit(made(tmp_path, NEW), number, action)
-    with pytest.raises(sl.StreamloadError, match=message):
-        names(tmp_path)
-
-
-def test_an_iceberg_table_is_read_only_while_all_its_files_are_live(tmp_path):
-    def version(number, live):
-        table = {"current-snapshot-id": 5, "snapshots": [{"snapshot-id": 5, "summary": {"total-data-files": live}}]}
-        saved(tmp_path, f"metadata/v{number}.metadata.json", json.dumps(table).encode())
-
-    made(tmp_path, "data/id_bucket=0/a.parquet", "data/id_bucket=1/a.parquet", "metadata/snap-5.avro")
-    version(9, "2")
-    assert [shard.partition for shard in found(tmp_path)] == [(), ()]
-    version(10, "1")
-    with pytest.raises(sl.StreamloadError, match=r"Iceberg table.*plan_files"):
-        names(tmp_path)
 
 
 @pytest.mark.parametrize(

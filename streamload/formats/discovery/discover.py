@@ -6,12 +6,14 @@ from itertools import compress
 
 from streamload.arguments import choice
 from streamload.errors import NotFoundError, StorageError, printable_errors
-from streamload.formats.discovery import lerobot, partitions, series, splits, tables
+from streamload.formats.discovery import lerobot, partitions, series, splits
 from streamload.formats.discovery.folders import FolderSearch, Found
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import READERS, Format, kind_of
 from streamload.formats.discovery.roots import Root, parts, shown, some
+from streamload.formats.discovery.tables import Tables
 from streamload.formats.reader import Shard
+from streamload.formats.tables.file import TableFileReader
 from streamload.storage.store import Listing, Store
 
 
@@ -22,17 +24,17 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
         choice("format", format, *READERS)
     if not paths:
         raise NotFoundError("no path was given")
-    maker = ShardMaker(store, format)
-    search = FolderSearch(store, maker, format, split)
+    maker, tables = ShardMaker(store, format), Tables(store)
+    search = FolderSearch(store, maker, tables, format, split)
     found: list[Found] = []
     named: list[Found] = []
     searched: list[tuple[list[Found], str]] = []  # the shards of each folder or glob, and the name of its root
     for path in paths:
         told = []
-        for listing in _listings(path, store, format):
+        for listing in tables.pinned(path) or _listings(path, store, format):
             root = Root.of(path, listing)
             if listing.kind == "named":
-                shards = [shard for entry in listing.entries for shard in maker.named(entry)]
+                shards = [tables.named(shard) for entry in listing.entries for shard in maker.named(entry)]
                 group = [Found(shard, root.name(shard.entry)) for shard in shards]
                 named += group
             else:
@@ -42,10 +44,11 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
             found += group
         if split is None:
             splits.refuse_several(told, shown(path))
-    _place_named(named, store)
+    _place_named(named)
     # The types come from all the shards, so that the splits agree in them.
     for each, partition in zip(found, partitions.typed([each.folders for each in found]), strict=True):
-        each.shard = replace(each.shard, name=each.name, partition=partition)
+        in_table = each.shard.reader is TableFileReader  # Its log has told its partition.
+        each.shard = replace(each.shard, name=each.name, partition=each.shard.partition if in_table else partition)
     wanted = set(map(id, found))
     if split is not None:
         groups = [named, *(group for group, _ in searched)]
@@ -70,7 +73,7 @@ def _listings(path: str, store: Store, format: Format) -> list[Listing]:
         return store.list(path + ".bin")  # Megatron names a data set by its prefix
 
 
-def _place_named(named: list[Found], store: Store) -> None:
+def _place_named(named: list[Found]) -> None:
     """Finds the splits and partitions of the files that were given by name, which have no root but what they share."""
     if not named:
         return
@@ -78,6 +81,6 @@ def _place_named(named: list[Found], store: Store) -> None:
     memberships = splits.by_name([root.name(each.shard.entry) for each in named])
     folders = [partitions.innermost(parts(each.shard.entry.name)[:-1]) for each in named]
     # A lone `lr=0.1/` above the files is more likely the name of a run than a partition.
-    partitioned = len(set(folders)) > 1 or (folders[0] and tables.delta_log(named[0].shard.entry, store))
+    partitioned = len(set(folders)) > 1
     for each, membership, above in zip(named, memberships, folders, strict=True):
         each.membership, each.folders = membership, above if partitioned else ()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from streamload.errors import NotFoundError, StreamloadError
 from streamload.formats.delimited import CsvReader
-from streamload.formats.discovery import card, hub, lerobot, splits, tables
+from streamload.formats.discovery import card, hub, lerobot, splits
 from streamload.formats.discovery.indexes import refuse_unfinished, split_off_indexed
 from streamload.formats.discovery.leftovers import refuse_records
 from streamload.formats.discovery.maker import ShardMaker
@@ -14,6 +14,7 @@ from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, Format, kind_of
 from streamload.formats.discovery.roots import Files, Root, is_hidden, shown, some
 from streamload.formats.discovery.selection import PLAIN, choose
 from streamload.formats.discovery.splits import Membership
+from streamload.formats.discovery.tables import Tables
 from streamload.formats.reader import Shard
 from streamload.formats.written.manifest import UNFINISHED
 from streamload.storage.store import Listing, Store
@@ -28,8 +29,6 @@ class Found:
     membership: Membership = splits.NO_SPLIT
     folders: tuple[str, ...] = ()
     """The folders above it that may be partitions."""
-    partitioned: bool = True
-    """Whether folders such as `label=0/` stand for fields that the shard lacks."""
     pattern: str = "*"
     """The glob that picked it."""
 
@@ -40,17 +39,35 @@ class FolderSearch:
 
     store: Store
     maker: ShardMaker
+    tables: Tables
     format: Format
     split: str | None
 
     def find(self, listing: Listing, path: str) -> list[Found]:
+        wants_tables = self.format in (None, "parquet") or callable(self.format)
+        live, rest = self.tables.split_off(listing, path) if wants_tables else (None, listing)
+        if live is None:
+            return self._find_files(listing, path)
+        root = Root.of(path, listing)
+        found = [Found(shard, shard.name or root.name(shard.entry)) for shard in live]
+        for each in found if callable(self.format) else ():
+            [each.shard] = self.maker.chosen([each.shard.entry], whole_folder=False)
+        beside = {name: entry for entry in rest.entries if not is_hidden(name := root.name(entry))}
+        if choose(beside, self.format, shown(path), strict=True):
+            found += self._find_files(rest, path)
+        if not found:
+            raise NotFoundError(f"{shown(path)} lies in a table, and has none of its live files")
+        found.sort(key=lambda each: each.name)
+        _tell_by_name(found)
+        return found
+
+    def _find_files(self, listing: Listing, path: str) -> list[Found]:
         root, where = Root.of(path, listing), shown(path)
         if listing.kind == "folder":
             found = self._in_folder(listing, where)
         else:
             # `*` asks for what a folder gives, and `part-*` for each of its matches.
             chosen = self._choose(_visible_matches(listing, root), where, bool(where.rpartition("/")[2].strip("*.")))
-            tables.check_parts(chosen.values(), self.store)
             shards = self.maker.chosen(list(chosen.values()), whole_folder=False)
             found = [Found(shard, pattern=where) for shard in shards]
         if not found:
@@ -60,7 +77,7 @@ class FolderSearch:
             raise NotFoundError(f"no shard in {where}, which has {names}. {advice}")
         for each in found:
             each.name = root.name(each.shard.entry)
-            if each.partitioned and "=" in each.name:
+            if "=" in each.name:
                 each.folders = tuple(each.name.split("/")[:-1])
         if not any(each.membership for each in found):
             _tell_by_name(found)
@@ -75,13 +92,8 @@ class FolderSearch:
             root = Root(root.depth + snapshot.count("/"))
             files = {name.removeprefix(snapshot): entry for name, entry in files.items() if name.startswith(snapshot)}
         files, steps = lerobot.keep_steps(files, self.store, None if self.split == splits.ALL else self.split)
-        # Iceberg stores every column in its files, and its folders may be named for a hash or a day.
-        unpartitioned = tuple(tables.check_folder(files, self.store))
         found = self._shards(files, root, where)
-        if not any("_delta_log/" in name for name in files):
-            tables.check_parts([each.shard.entry for each in found], self.store)
         for each in found:
-            each.partitioned = not each.name.startswith(unpartitioned)
             if each.name in steps:
                 each.shard = replace(each.shard, lerobot=steps[each.name])
         return found

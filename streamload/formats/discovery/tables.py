@@ -1,144 +1,198 @@
-"""Tables whose folders keep the files of deleted or unfinished writes. They are read only if every file is live."""
+"""Finds the table that a file belongs to. A table's folder also holds deleted and unfinished writes."""
 
+import importlib
 import os
 import re
-import sys
-from bisect import bisect_left
-from collections.abc import Iterable
-from typing import NoReturn
-from urllib.parse import unquote
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
 
-import orjson
-
-from streamload.errors import DeniedError, NotFoundError, StreamloadError
-from streamload.formats.discovery.partitions import innermost
-from streamload.formats.discovery.roots import Files, is_hidden, parts, some
+from streamload.errors import DeniedError, NotFoundError, StorageError, StreamloadError
+from streamload.formats.discovery.partitions import is_partition
+from streamload.formats.discovery.roots import Files, Root, is_hidden, parts, shown
+from streamload.formats.parquet.file import ParquetReader
+from streamload.formats.reader import Shard
+from streamload.formats.tables.file import LiveFile, TableFileReader
+from streamload.storage import local, patterns
 from streamload.storage.file import Entry
-from streamload.storage.store import Store
-from streamload.storage.urls import Url
+from streamload.storage.store import Listing, Store
+from streamload.storage.urls import Url, is_url
 
 _MARK = re.compile(
     r"/(?:(?P<Delta>_delta_log/)|(?P<Iceberg>metadata/[^/]*\.metadata\.json(\.gz)?$)|(?P<Hudi>\.hoodie/)"
     r"|(?P<Lance>_versions/[^/]*\.manifest$)|(?P<Paimon>snapshot/snapshot-\d+$)"
     r"|(?P<DuckLake>ducklake-[^/]*-delete\.parquet$)|(?P<Spark>_temporary/\d+/))"
 )
-_LIVE_FILES = {
-    "Delta": "deltalake.DeltaTable(folder).file_uris()",
-    "Iceberg": "[task.file.file_path for task in table.scan().plan_files()], from pyiceberg",
-}
-_A = {"Delta": "a Delta", "Iceberg": "an Iceberg"}
-_COMMIT = re.compile(r"\d{20}\.json")
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}.*\.parquet$")
-_MOST_REMOTE_COMMITS = 100
+_ABSOLUTE = re.compile(r"/|[\w+]+:/")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*$")
 
 
-def check_folder(files: Files, store: Store) -> list[str]:
-    """Raises if a table in the folder has files that are not its rows. Returns the folders of Iceberg tables."""
-    marks: dict[tuple[str, str], list[Entry]] = {}
-    for name, entry in files.items():
-        if (match := _MARK.search("/" + name)) and not is_hidden(table := name[: match.start()]):
-            marks.setdefault((table, str(match.lastgroup)), []).append(entry)
-    ordered = sorted(files) if marks else []
-    for (table, tool), entries in marks.items():
-        below = ordered[bisect_left(ordered, table) : bisect_left(ordered, table + chr(sys.maxunicode))]
-        inside = [name[len(table) :] for name in below]
-        data = [name for name in inside if name.endswith(".parquet") and not is_hidden(name)]
-        folder = _above(files[table + inside[0]].name, inside[0].count("/") + 1)
-        if tool == "Delta":
-            _check_delta(folder, entries, data, store)
-        elif tool == "Iceberg":
-            _check_iceberg(folder, entries, data, store)
-        elif tool != "Spark":
-            raise StreamloadError(
-                f"{folder} is a {tool} table, as {entries[0].name} shows, and its files are not just its rows. "
-                f"Export it to Parquet with {tool}, or give its live files by name"
-            )
-        elif "_SUCCESS" not in inside:
-            raise StreamloadError(
-                f"{folder} is unfinished: it has _temporary and no _SUCCESS, so the Spark job is still running, or "
-                "failed. Write it again, or delete _temporary to read what is there"
-            )
-    return [table for table, tool in marks if tool == "Iceberg"]
+@dataclass(frozen=True, eq=False)
+class _Table:
+    folder: str
+    """Its absolute path or URL, with a slash at the end."""
+    live: dict[str, LiveFile]
+    """By their names below the folder."""
+    outside: dict[Entry, LiveFile]
+
+    def name(self, entry: Entry) -> str:
+        return "/".join(parts(entry.url)[len(_names(self.folder)) :])
 
 
-def check_parts(entries: Iterable[Entry], store: Store) -> None:
-    """Does the same for files of a glob or a partition, whose Delta log lies outside their listing."""
-    tables: dict[str, Files] = {}
-    for entry in entries:
-        if _UUID.search(entry.name):  # Delta names its files so, which saves most folders the request.
-            place = entry.name if entry.remote else entry.url
-            path = parts(place)
-            levels = len(innermost(path[:-1])) + 1
-            folder = _above(place, levels)
-            tables.setdefault(folder, {})["/".join(path[-levels:])] = entry
-    for folder, data in tables.items():
-        if log := delta_log(next(iter(data.values())), store):
-            _check_delta(folder, log, list(data), store)
+class Tables:
+    """The Delta and Iceberg tables that one call of `read` meets. Those of other tools are refused."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._tables: dict[str, _Table] = {}
+        self._owner, self._probe = cache(self._find_owner), cache(self._look_for)
+
+    def pinned(self, path: str) -> list[Listing]:
+        """If the path is an Iceberg table's metadata file, the table's folder without its other versions."""
+        if not (mark := _MARK.search("/" + path)) or mark.lastgroup != "Iceberg":
+            return []
+        [listing], own = self._store.list(path[: mark.start()] or "."), mark[0]
+        entries = [each for each in listing.entries if each.name.endswith(own) or ".metadata.json" not in each.name]
+        return [replace(listing, entries=entries)] if any(each.name.endswith(own) for each in entries) else []
+
+    def named(self, shard: Shard) -> Shard:
+        """A file that was given by name is read even if it is not live, as it may be of an older version."""
+        asks = shard.reader is ParquetReader and not Url.parse(shard.entry.url).is_web
+        table = self._table_of(shard.entry) if asks else None
+        live = table and table.live.get(table.name(shard.entry))
+        return _shard(shard.entry, live) if live else shard
+
+    def split_off(self, listing: Listing, path: str) -> tuple[list[Shard] | None, Listing]:
+        """The live files of the tables in or above a listing, or None without a table, and the files beside those."""
+        listed = ""
+        if listing.kind == "folder" and listing.entries:
+            root, first = Root.above(listing.root), listing.entries[0]
+            listed = _folder_above(first, root.name(first))
+            self._open_marked({root.name(entry): entry for entry in listing.entries})
+        inside: defaultdict[_Table, Files] = defaultdict(dict)
+        rest, shards = [], []
+        for entry in listing.entries:
+            if table := self._table_of(entry, listed):
+                inside[table][table.name(entry)] = entry
+            else:
+                rest.append(entry)
+        for table, files in inside.items():
+            for name in sorted(table.live.keys() - files.keys()):
+                if self._would_list(table.folder, name, listed, path):
+                    raise NotFoundError(f"{name} is a live file of the table {_shown(table.folder)}, and is missing")
+            shards += [_shard(entry, table.live[name]) for name, entry in files.items() if name in table.live]
+            if listed and table.folder.startswith(listed):
+                above = "".join(f"{name}/" for name in _names(table.folder)[len(_names(listed)) :])
+                for entry, live in table.outside.items():
+                    shards.append(replace(_shard(entry, live), name=above + parts(entry.name)[-1]))
+        return shards if inside else None, replace(listing, entries=rest)
+
+    def _would_list(self, folder: str, name: str, listed: str, path: str) -> bool:
+        """Whether a file below a folder would be in the listing of the folder `listed`, or else of a glob."""
+        own = [*_names(folder), *name.split("/")]
+        if listed:
+            return own[: len(above := _names(listed))] == above
+        return patterns.matches(own, parts(self._store.entry(path).url))
+
+    def _table_of(self, entry: Entry, listed: str = "") -> _Table | None:
+        # Both tools put a UUID into their files' names, which spares most remote folders the requests.
+        probes = entry.name.endswith(".parquet") and (not entry.remote or bool(_UUID.search(entry.name)))
+        if not probes and not self._tables:
+            return None
+        return self._owner(os.path.dirname(entry.url), entry.remote, listed if probes else None)
+
+    def _find_owner(self, folder: str, remote: bool, listed: str | None) -> _Table | None:
+        """The nearest table at or above a folder. Unless `listed` is None, logs are looked for outside that folder."""
+        child = ""
+        while not folder.endswith((":", "/", os.sep)):
+            own, name = folder + ("/" if remote else os.sep), os.path.basename(folder)
+            if listed is not None and not (listed and own.startswith(listed)) and not (remote and is_partition(name)):
+                for log in ["_delta_log/", "metadata/"] if child == "data" else ["_delta_log/"]:
+                    self._probe(own, log, remote)
+            if own in self._tables:
+                return self._tables[own]
+            folder, child = os.path.dirname(folder), name
+        return None
+
+    def _look_for(self, folder: str, log: str, remote: bool) -> None:
+        listings = []
+        # A web server need not list folders, and a URL may be too short to name one.
+        with suppress(StorageError if Url.parse(folder).is_web else NotFoundError, DeniedError, ValueError):
+            listings = self._store.list(folder + log) if remote or os.path.isdir(folder + log) else []
+        for listing in listings:
+            self._open_marked({log + Root.above(listing.root).name(entry): entry for entry in listing.entries})
+
+    def _open_marked(self, files: Files) -> None:
+        """Opens each table whose log is among a folder's files."""
+        marks: dict[tuple[str, str], str] = {}
+        for name in files:
+            if (match := _MARK.search("/" + name)) and not is_hidden(prefix := name[: match.start()]):
+                marks.setdefault((prefix, str(match.lastgroup)), name)
+        for (prefix, tool), mark in sorted(marks.items()):
+            folder = _folder_above(files[mark], mark.removeprefix(prefix))
+            if tool in ("Delta", "Iceberg"):
+                own = {name.removeprefix(prefix): entry for name, entry in files.items() if name.startswith(prefix)}
+                self._tables[folder] = self._tables.get(folder) or self._open(tool, folder, own)
+            elif tool != "Spark":
+                raise StreamloadError(
+                    f"{_shown(folder)} is a {tool} table, as {files[mark].name} shows, and its files are not just its "
+                    f"rows. Export it to Parquet with {tool}, or give its live files by name"
+                )
+            elif prefix + "_SUCCESS" not in files:
+                raise StreamloadError(
+                    f"{_shown(folder)} is unfinished: it has _temporary and no _SUCCESS, so the Spark job is still "
+                    "running, or failed. Wait for it, or write the folder again"
+                )
+
+    def _open(self, tool: str, folder: str, files: Files) -> _Table:
+        def read(name: str) -> bytes:
+            if name not in files:
+                raise NotFoundError(f"{name} belongs to the {tool} table {_shown(folder)}, and is missing")
+            return self._store.read(files[name])
+
+        try:
+            module = importlib.import_module(f"streamload.formats.tables.{tool.lower()}")
+        except ImportError as error:
+            message = f"to read the {tool} table {_shown(folder)}, pip install 'streamload[{tool.lower()}]'"
+            raise ImportError(message) from error
+        table = _Table(folder, {}, {})
+        try:
+            for path, live in sorted(module.live_files(files, read).items()):
+                if not _ABSOLUTE.match(path):
+                    table.live[path] = live
+                elif (entry := self._elsewhere(path, folder)).url.startswith(folder):
+                    table.live[table.name(entry)] = live
+                else:
+                    table.outside[entry] = live
+        except StreamloadError:
+            raise
+        except Exception as error:  # The libraries have many kinds of error for a log that they do not accept.
+            advice = "" if isinstance(error, LookupError) else ". Export its rows to Parquet, and read that"
+            raise StreamloadError(f"cannot read the {tool} table {_shown(folder)}: {error}{advice}") from error
+        return table
+
+    def _elsewhere(self, path: str, folder: str) -> Entry:
+        """The file at an absolute path. A log must not lead to another host, or from a remote table to this disk."""
+        entry = self._store.entry(re.sub(r"^s3[an]:", "s3:", re.sub(r"^file:/+", "/", path)))
+        if entry.remote != is_url(folder) or (entry.remote and Url.parse(entry.url)[:2] != Url.parse(folder)[:2]):
+            raise ValueError(f"its file {entry.name} lies in another store")
+        return entry if entry.remote else local.entry(entry.url)
 
 
-def delta_log(entry: Entry, store: Store) -> list[Entry]:
-    """The log of the Delta table that a file belongs to, or nothing."""
-    if not _UUID.search(entry.name) or Url.parse(entry.name).is_web:
-        return []
-    try:
-        path = _above(entry.url, len(innermost(parts(entry.url)[:-1])) + 1) + "/_delta_log/"
-        return [each for listing in store.list(path) for each in listing.entries]
-    except (NotFoundError, DeniedError):
-        return []
+def _shard(entry: Entry, live: LiveFile) -> Shard:
+    return Shard(entry, TableFileReader, info=live, partition=live.partition)
 
 
-def _above(path: str, levels: int) -> str:
-    for _ in range(levels):
-        path = os.path.dirname(path)
-    return path
+def _shown(folder: str) -> str:
+    return shown(folder)[:-1]
 
 
-def _check_delta(folder: str, log: list[Entry], data: list[str], store: Store) -> None:
-    commits = [entry for entry in log if _COMMIT.fullmatch(os.path.basename(entry.name))]
-    numbers = [int(os.path.basename(entry.name)[:20]) for entry in commits]
-    if not commits or numbers != list(range(len(commits))) or (log[0].remote and len(commits) > _MOST_REMOTE_COMMITS):
-        _refuse("Delta", folder, "its _delta_log does not readily tell which files are live")
-    live = set()
-    try:
-        for commit in commits:
-            for action in map(orjson.loads, store.read(commit).splitlines()):
-                if added := action.get("add"):
-                    live.add(unquote(added["path"]))
-                    if added.get("deletionVector"):
-                        _refuse_files("Delta", folder, "marks rows as deleted inside its files")
-                elif removed := action.get("remove"):
-                    live.discard(unquote(removed["path"]))
-                settings = (action.get("metaData") or {}).get("configuration") or {}
-                if settings.get("delta.columnMapping.mode", "none") != "none":
-                    _refuse_files("Delta", folder, "stores its columns under other names")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        _refuse("Delta", folder, f"its _delta_log cannot be read ({error})")
-    if dead := [name for name in data if name not in live]:
-        _refuse("Delta", folder, f"its _delta_log does not count {some(dead, 1)} among the live files")
+def _names(folder: str) -> list[str]:
+    return parts(folder + "_")[:-1]
 
 
-def _check_iceberg(folder: str, versions: list[Entry], data: list[str], store: Store) -> None:
-    try:
-        latest = max(versions, key=lambda entry: int(re.split(r"[-.]", os.path.basename(entry.name))[0].lstrip("v")))
-        table = orjson.loads(store.read(latest))
-        [summary] = [
-            each["summary"] for each in table["snapshots"] if each["snapshot-id"] == table["current-snapshot-id"]
-        ]
-        live, deletions = int(summary["total-data-files"]), int(summary.get("total-delete-files", 0))
-    except (ValueError, LookupError, TypeError):
-        _refuse("Iceberg", folder, "its metadata does not readily tell which files are live")
-    if deletions:
-        _refuse_files("Iceberg", folder, "keeps deleted rows in its files")
-    if live != len(data):
-        _refuse("Iceberg", folder, f"its metadata counts {live} live files where there are {len(data)}")
-
-
-def _refuse(tool: str, folder: str, why: str) -> NoReturn:
-    raise StreamloadError(
-        f"{folder} is {_A[tool]} table, and {why}, so deleted rows could come back. "
-        f"Give read() the list of live files: {_LIVE_FILES[tool]}"
-    )
-
-
-def _refuse_files(tool: str, folder: str, why: str) -> NoReturn:
-    raise StreamloadError(f"{folder} is {_A[tool]} table that {why}. Export it to Parquet with {tool}, and read that")
+def _folder_above(entry: Entry, name: str) -> str:
+    """The folder below which an entry has this name, with a slash at the end."""
+    separator = "/" if entry.remote else os.sep
+    return entry.url.rsplit(separator, name.count("/") + 1)[0] + separator

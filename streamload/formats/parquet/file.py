@@ -66,8 +66,7 @@ class ParquetReader(FormatReader):
             footer.open(pa.BufferReader(b""), metadata=self._metadata, **self._pyarrow_options)
             schema = footer.schema_arrow
             self._conventions = Conventions(self._metadata, schema.names, options)
-            chosen = select(file.name, [*schema.names, *self._conventions.indexes], options)
-            self._names = [name for name in chosen if name not in self._conventions.indexes]
+            self._names = self._choose(schema, shard.info)
             check_schema([field for field in schema if field.name in self._names], options.limits)
             paths = footer.column_paths
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
@@ -77,6 +76,11 @@ class ParquetReader(FormatReader):
             self._int96 = doubtful_leaves(self._metadata, self._leaf_names, self._pyarrow_options)
             self._index(file, row_groups(stored), len(paths))
             self._lists = self._list_columns()
+
+    def _choose(self, stored: Any, info: Any) -> list[str]:
+        """The columns of the file's schema that are to be decoded."""
+        chosen = select(self._name, [*stored.names, *self._conventions.indexes], self._options)
+        return [name for name in chosen if name not in self._conventions.indexes]
 
     def _list_columns(self) -> dict[int, ListColumn]:
         """The columns that the native kernel may decode, by the index of their leaf."""
