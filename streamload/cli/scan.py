@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamload.cli.source import ReadArguments
+from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING
 from streamload.dataset.read import read
 from streamload.errors import FieldError
-from streamload.formats.reader import FormatReader, Rows, Shard
+from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.selection import entry_to_read, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.sources.column_types import ColumnTypes
 from streamload.sources.shards import ShardSource
 from streamload.storage.file import Entry, File
 from streamload.storage.store import Session
@@ -48,6 +50,8 @@ class Scan:
         self.shards, self.store, self.options = source.shards, source.store, source.options
         self._session, self._loop = session, loop
         self._seen: dict[str, None] = {}
+        self._types = ColumnTypes(self.shards, self.options, ())
+        self._numbers = {id(shard): number for number, shard in enumerate(self.shards)}
 
     def file(self, entry: Entry) -> File:
         return asyncio.run_coroutine_threadsafe(self._session.open(entry), self._loop).result()
@@ -55,6 +59,10 @@ class Scan:
     def open(self, shard: Shard) -> OpenShard:
         file = self.file(entry_to_read(shard))
         return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self.options), file, shard)
+
+    def _reader(self, number: int, options: ReadOptions | None) -> tuple[FormatReader, File]:
+        file = self.file(entry_to_read(self.shards[number]))
+        return open_reader(self.shards[number], file, (), options or self.options), file
 
     def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:
         """Decoded rows, each time with the share of the shard that is done."""
@@ -66,6 +74,10 @@ class Scan:
                     rows = chunk.decode()
                     rows.columns = selected(shard.stored, rows, self.options)
                     self._seen.update(dict.fromkeys(rows.columns))
+                    if len(rows.numbers):
+                        block = Block(origins(0, 0, rows.numbers, 0), dict(rows.columns.items()), form=dict)
+                        place = self._numbers[id(shard.stored)]
+                        self._types.check(place, shard.reader.types(shard.file), block, self._reader)
                     yield rows, (done + chunk.end * unit.size) / total if total else 1.0
             done += unit.size
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamload import arguments
 from streamload.dataset.dataset import Dataset, OnError, Path
+from streamload.errors import printable
 from streamload.formats.delimited import CsvOptions, CsvReader
 from streamload.formats.discovery.discover import discover
 from streamload.formats.function import FormatFunction, PortableFunction
@@ -82,7 +83,9 @@ def read(
     shards = discover([os.fspath(path) for path in listed], store, format, split)
     if csv:
         if not any(issubclass(shard.reader, CsvReader) for shard in shards):
-            raise ValueError(f'csv= is given, but {shards[0].entry.name} is not read as CSV or TSV; add format="csv"')
+            raise ValueError(
+                f'csv= is given, but {printable(shards[0].entry.name)} is not read as CSV or TSV; add format="csv"'
+            )
         shards = [
             replace(shard, info=(shard.info or CsvOptions()).updated(csv))
             if issubclass(shard.reader, CsvReader)

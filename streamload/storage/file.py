@@ -49,6 +49,8 @@ class Listing:
     """A folder's listing holds everything below it, hidden files too."""
     root: str = ""
     """For a folder, the start that its entries' names share."""
+    folders: Sequence[Entry] = ()
+    """For a folder, those below it that the store lists by themselves, so that an empty one is known."""
 
 
 class File(ABC):

@@ -90,8 +90,10 @@ class Filesystem:
             return Listing([self.entry(path, info.get("size"))], "named")
         if info:
             self._check_readable(f"{glob.escape(path.rstrip('/'))}/**/*")
-            entries, root = self._entries(self._call("find", path, detail=True)), self._name(path)
-            return Listing(entries, "folder", root if root.endswith("/") else root + "/")
+            found, root = self._call("find", path, withdirs=True, detail=True), self._name(path)
+            below = (name for name in found if name.strip("/") != path.strip("/"))
+            folders = [self.entry(name) for name in below if found[name].get("type") == "directory"]
+            return Listing(self._entries(found), "folder", root if root.endswith("/") else root + "/", folders)
         if glob.has_magic(path):
             self._check_readable(path)
             found = self._entries(self._call("glob", path, detail=True))

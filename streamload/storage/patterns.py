@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from braceexpand import braceexpand
 
 from streamload.errors import printable
-from streamload.storage.file import Entry
+from streamload.storage.file import Entry, Listing
 from streamload.storage.services.service import Get, ListedObject, Service
 from streamload.storage.urls import Url
 
@@ -66,8 +66,11 @@ def folder_of(url: Url) -> Url:
     return url.at(url.path.rstrip("/") + "/" if url.path else "")
 
 
-async def walk(folder: Url, service: Service, get: Get) -> list[Entry]:
-    return _entries(folder, await service.list(get, folder, recursive=True))
+async def walk(folder: Url, service: Service, get: Get) -> Listing:
+    found = await service.list(get, folder, recursive=True)
+    marks = (folder.at(item.path) for item in found if item.path.endswith("/"))
+    folders = [Entry(str(mark), mark.name, remote=True) for mark in marks]
+    return Listing(_entries(folder, found), "folder", folder.name, folders)
 
 
 async def match(pattern: Url, service: Service, get: Get) -> list[Entry]:

@@ -205,8 +205,8 @@ class Store:
             folder = patterns.folder_of(url)
             # The right to read an object does not bring the right to list.
             with suppress(*((NotFoundError, DeniedError) if kind == "either" else ())):
-                if entries := await patterns.walk(folder, service, get):
-                    return Listing(entries, "folder", folder.name)
+                if (listing := await patterns.walk(folder, service, get)).entries:
+                    return listing
         if kind in ("named", "either"):
             return Listing([_named(url)], "named")
         raise NotFoundError(f"no file matches {url.name}")

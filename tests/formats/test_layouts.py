@@ -69,6 +69,10 @@ def test_a_lerobot_folder_gives_its_steps(tmp_path):
     assert names(tmp_path) == [f"arm/{steps}"]
     with pytest.raises(ValueError, match="read the folder data"):
         names(root / "**/*.parquet")
+    saved(root, "meta/info.json", b'{"codebase_version": "v3.0", "splits": {"train": "0:2", "test": "2:3"}}')
+    assert names(root, split="all") == [steps]
+    with pytest.raises(sl.StreamloadError, match="splits the data by episodes"):
+        names(root)
     saved(root, "meta/info.json", b'{"codebase_version": "v2.1"}')
     with pytest.raises(sl.StreamloadError, match=r"LeRobot v2\.1.*arm/data"):
         names(root)

@@ -70,7 +70,8 @@ def test_a_class_without_files_keeps_its_index(tmp_path, label):
 def test_a_remote_class_without_files_keeps_its_index(tmp_path):
     filesystem = pytest.importorskip("fsspec").filesystem("file")
     made(tmp_path, ["ant/1.jpg", "bee/.gitkeep", "cow/1.jpg"])
-    assert labelled(tmp_path, filesystem=filesystem) == (("ant", "bee", "cow"), [0, 2])
+    (tmp_path / "bug").mkdir()
+    assert labelled(tmp_path, filesystem=filesystem) == (("ant", "bee", "bug", "cow"), [0, 3])
 
 
 def test_splits_may_lie_within_the_classes(tmp_path):

@@ -90,6 +90,14 @@ def test_save_returns_its_own_shards_while_another_writer_is_open(tmp_path):
         assert list(sl.wrap(NEW).save(tmp_path, overwrite=False, shard_size=1)) == NEW
 
 
+def test_a_glob_sees_an_unfinished_folder_that_has_no_shard_yet(tmp_path):
+    write(tmp_path / "a", OLD)
+    with sl.Writer(tmp_path / "b"):
+        for pattern in ("*/*.arrow", "**/*.arrow"):
+            with pytest.raises(sl.StreamloadError, match="b is unfinished"):
+                sl.read(tmp_path / pattern)
+
+
 def test_an_unfinished_folder_is_refused_however_it_is_named(tmp_path):
     folder = write(tmp_path / "out", OLD, shard_size=1)
     empty = sl.Writer(folder, overwrite=False)

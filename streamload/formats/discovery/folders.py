@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from streamload.errors import NotFoundError, StreamloadError
 from streamload.formats.delimited import CsvReader
 from streamload.formats.discovery import card, hub, lerobot, splits
-from streamload.formats.discovery.indexes import refuse_unfinished, split_off_indexed
+from streamload.formats.discovery.indexes import refuse_unfinished, refuse_unfinished_matches, split_off_indexed
 from streamload.formats.discovery.leftovers import refuse_records
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, Format, kind_of
@@ -69,6 +69,8 @@ class FolderSearch:
             # `*` asks for what a folder gives, and `part-*` for each of its matches.
             chosen = self._choose(_visible_matches(listing, root), where, bool(where.rpartition("/")[2].strip("*.")))
             shards = self.maker.chosen(list(chosen.values()), whole_folder=False)
+            if any(shard.checksums for shard in shards):  # Beside a Writer's shards, a folder may have none yet.
+                refuse_unfinished_matches(path, self.store)
             found = [Found(shard, pattern=where) for shard in shards]
         if not found:
             names = some(sorted((root.name(entry) for entry in listing.entries), key=is_hidden)) or "nothing"
@@ -91,7 +93,7 @@ class FolderSearch:
         if snapshot := hub.snapshot_folder(files, where):
             root = Root(root.depth + snapshot.count("/"))
             files = {name.removeprefix(snapshot): entry for name, entry in files.items() if name.startswith(snapshot)}
-        files, steps = lerobot.keep_steps(files, self.store, None if self.split == splits.ALL else self.split)
+        files, steps = lerobot.keep_steps(files, self.store, self.split)
         found = self._shards(files, root, where)
         for each in found:
             if each.name in steps:

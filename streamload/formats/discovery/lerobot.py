@@ -39,10 +39,10 @@ def keep_steps(files: Files, store: Store, split: str | None) -> tuple[Files, di
                 f"{folder} is a LeRobot {version} data set, and only v3 is read. Convert it with LeRobot's script, "
                 f"or read {folder}data for its steps alone"
             )
-        if split is not None and len(info.get("splits") or ()) > 1:
+        if split != "all" and len(info.get("splits") or ()) > 1:
             raise StreamloadError(
                 f"{entry.name} splits the data by episodes ({info['splits']}); "
-                "filter on episode_index in place of split="
+                'give split="all", and filter on episode_index'
             )
         own = {name.removeprefix(root): each for name, each in files.items() if name.startswith(root)}
         try:

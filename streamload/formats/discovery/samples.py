@@ -93,7 +93,8 @@ def find_samples(paths: Iterable[str], store: Store, may_be_local: bool, labelle
                 if listing.kind == "named":
                     named += listing.entries
                 elif listing.kind == "folder":
-                    group.add(_samples(_visible(_described(listing.entries, root)), group))
+                    folders = [(url, name.rstrip("/") + "/") for url, name in _described(listing.folders, root)]
+                    group.add(_samples(_visible([*folders, *_described(listing.entries, root)]), group))
                 else:
                     group.add(_described(listing.entries, root))
                     if labelled and not listing.entries[0].remote:
