@@ -38,6 +38,7 @@ class Stats:
         filtered: Samples that a filter left out.
         dropped: Samples that `"drop"` or a sampler left out.
         repeated: Samples given again by `"fill"`, a mix or a balanced draw.
+        truncated: Samples in those batches that `too_long="cut"`, or `Pad`'s `length` or `max_length`, has cut.
         by_source: The same as `sources`, as plain dicts that JSON and a checkpoint can hold.
     """
 
@@ -52,6 +53,7 @@ class Stats:
     filtered: int
     dropped: int
     repeated: int
+    truncated: int = 0
     by_source: dict[str | int, dict[str, Any]] = field(default_factory=dict)
 
     @property
@@ -81,7 +83,7 @@ class Stats:
                 f"{self.batches:,} batches, {self.rows:,} rows ({rate:,.0f} a second), {self.bytes / 1e6:,.1f} MB read",
                 f"waiting {self.waiting:.1%} of {self.seconds:.2f} s, padding {self.padding:.1%}",
                 f"skipped {self.skipped:,}, filtered {self.filtered:,}, "
-                f"dropped {self.dropped:,}, repeated {self.repeated:,}",
+                f"dropped {self.dropped:,}, repeated {self.repeated:,}, truncated {self.truncated:,}",
                 *self._source_lines(),
                 f"{'stage':<{width}}  busy (s)",
                 *(f"{name:<{width}}  {seconds:8.3f}" for name, seconds in stages),
@@ -129,7 +131,7 @@ class Counters:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._busy: defaultdict[str, float] = defaultdict(float)
-        self.batches = self.rows = self.repeated = 0
+        self.batches = self.rows = self.repeated = self.truncated = 0
         self.waited = self._seconds = 0.0
         self._started: float | None = None
 
@@ -185,6 +187,7 @@ class Counters:
             filtered=counts["filtered"],
             dropped=counts["dropped"],
             repeated=self.repeated + counts["repeated"],
+            truncated=self.truncated,
             by_source=self._source_stats(),
         )
 

@@ -25,7 +25,6 @@ from streamload.data import measure
 from streamload.data.block import Block, Key
 from streamload.data.columns import MISSING, Array, Fixed, Objects
 from streamload.errors import FieldError
-from streamload.stats import log
 from streamload.transforms.infer_dtypes import infer
 
 Rules: TypeAlias = dict[Key, "Rule | Rules | None"]
@@ -88,7 +87,9 @@ class Collate:
             order = np.lexsort((-lengths[job.rows], np.repeat(np.arange(len(job.counts)), job.counts)))
             job.rows = job.rows[order]
             unsort = np.argsort(order) - np.repeat(job.bounds[:-1], job.counts)
-            outputs = {**build(job), "unsort": job.delivery.send_array(unsort, [(count,) for count in job.counts])}
+            if "unsort" in (outputs := build(job)):
+                raise FieldError("sort_by adds 'unsort', which the batch has already; rename that, or set it to None")
+            outputs["unsort"] = job.delivery.send_array(unsort, [(count,) for count in job.counts])
             return self.shape(outputs, form, len(job.counts))
 
         return assemble
@@ -159,25 +160,24 @@ def bind_field(name: Key, rules: Rules, fields: Fields) -> Builder | None:
 
 
 def _stable_names(present: list[Key], rules: Rules, fields: Fields) -> list[Key]:
-    """The fields of the epoch's first pool, so that a batch's keys never change."""
+    """All fields that the epoch has had so far, so that a batch never loses a key."""
     marker = fields.prefix + NAME
-    earlier = {path[len(marker) :]: kind for path, kind in fields.layout.items() if path.startswith(marker)}
-    if not earlier:
-        fields.layout.update({f"{marker}{name}": type(name).__name__ for name in present})
-        return present
+    known = {path[len(marker) :]: kind for path, kind in fields.layout.items() if path.startswith(marker)}
     for name in present:
-        if str(name) not in earlier and name not in rules:
-            fields.layout[f"{marker}{name}"] = "left out"
-            log.warning("field %r is left out, as earlier batches lacked it; name it in columns= to have it", name)
-    by_text = {str(name): name for name in present}
-    kept = [(text, kind) for text, kind in earlier.items() if kind != "left out"]
-    return [by_text.get(text, int(text) if kind == "int" else text) for text, kind in kept]
+        # Earlier rows lacked it, so it is a list, as in one pool with them. A stored layout may call it "left out".
+        if known and known.get(str(name), "left out") == "left out" and name not in rules:
+            fields.layout[fields.path(name)] = LIST
+        fields.layout[f"{marker}{name}"] = type(name).__name__
+    earlier: list[Key] = [int(text) if kind == "int" else text for text, kind in known.items() if kind != "left out"]
+    by_text = {str(name): name for name in [*earlier, *present]}
+    return list(by_text.values())
 
 
 def _bind_default(name: Key, fields: Fields) -> Builder:
     """Binds a field that has no rule: as a list, a nested structure, a stack or a padded tensor."""
     column, earlier = fields.typed(name), fields.layout.get(fields.path(name))
-    if earlier == LIST:
+    absent = fields.late and isinstance(column, Objects) and all(value is MISSING for value in column.values)
+    if earlier == LIST or (earlier and absent):
         return List().bind(name, fields)
     if earlier == PLAIN_LIST:
         return _bind_plain_list(name, fields)

@@ -13,13 +13,14 @@ from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
+from streamload.collate.widths import Widths
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
 from streamload.data.dtypes import numpy_dtype
 from streamload.data.groups import Group
 from streamload.errors import FieldError
 from streamload.kernels.spans import CastError, cast
-from streamload.samplers.plan import Packing
+from streamload.samplers.plan import SEGMENT_FIELDS, Packing
 from streamload.samplers.sampler import Sampler
 from streamload.transforms.infer_dtypes import infer
 
@@ -37,7 +38,7 @@ class Collator:
         self, collate: Any, sampler: Sampler, floats: torch.dtype | None, *, late_maps: bool, batched_items: bool
     ) -> None:
         self._sampler_name, self._needs, self._floats = type(sampler).__name__, sampler.needs(), floats
-        self._late_maps, self._batched_items = late_maps, batched_items
+        self._sampler, self._late_maps, self._batched_items = sampler, late_maps, batched_items
         self._function: Callable[[list[Any]], Any] | None = None
         if isinstance(collate, Rule):  # A rule alone is for samples that are bare values.
             collate = {0: collate}
@@ -48,6 +49,7 @@ class Collator:
                 raise TypeError(f"collate must be a dict of rules, a Collate or a function, not {collate!r}")
             self._function, collate = collate, Collate()
         self._collate: Collate = collate
+        self.padding = Widths(collate.rules, late_maps=late_maps)
         self.runs_user_code = late_maps or bool(self._function) or _has(collate.rules, Function)
         measures = self._needs.measures
         self._samples_are_seen = (
@@ -58,7 +60,6 @@ class Collator:
             or any(map(callable, (collate.sort_by, *measures)))
         )
         """A user's code gets the samples after they were read, so they must stay as they are until then."""
-        self._warned: set[str] = set()
         self._concatenates = _has(collate.rules, Concat)
         if self._needs.packs:
             self._check_packing(self._needs.packs)
@@ -67,6 +68,8 @@ class Collator:
         collate = self._collate
         if self._late_maps:
             raise ValueError(f"{self._sampler_name} needs the final lengths, so it cannot follow a late map")
+        if taken := [name for name in (*packed, *self._needs.keeps) if name in SEGMENT_FIELDS]:
+            raise ValueError(f"{self._sampler_name} makes the field {taken[0]!r} itself; rename the samples' own")
         simple = all(
             rule is None or (name in packed and type(rule) is Pad and not rule.cuts and not rule.added(name))
             for name, rule in collate.rules.items()
@@ -130,13 +133,12 @@ class Collator:
 
         For `empty`, see `Fields`.
         """
-        fields = Fields(block, describe, layout, self._floats, self._warned, set() if empty is None else empty)
+        fields = Fields(block, describe, layout, self._floats, self._late_maps, set() if empty is None else empty)
         if self._batched_items:
             return lambda job: [self._item(job, fields, index) for index in range(len(job.counts))]
         if packed:
             rules = self._collate.rules
-            pads = {name: rule for name, rule in rules.items() if isinstance(rule, Pad)}
-            build = bind_packed(packed, self._needs.keeps, pads, replace(fields, block=block.by_field(describe)))
+            build = bind_packed(packed, self._sampler, rules, replace(fields, block=block.by_field(describe)))
             return lambda job: self._collate.shape(
                 {name: values for name, values in build(job).items() if rules.get(name, True)}, dict, len(job.counts)
             )
@@ -146,7 +148,7 @@ class Collator:
         """Notes in `layout` the types of these fields, if they have none yet. Returns the fields that it covers."""
         if self._function or self._batched_items or not names:
             return []
-        fields = Fields(block, describe, layout, self._floats, self._warned, empty)
+        fields = Fields(block, describe, layout, self._floats, self._late_maps, empty)
         rules = {block.key(name): rule for name, rule in self._collate.rules.items()}
         for name in names:
             # A rule for a member is only resolved with the whole batch.
@@ -171,7 +173,7 @@ class Collator:
         block = Block(origin, samples=item, nested=True)
         inner = Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.counters)
         (batch,) = self._bind_samples(replace(fields, block=block, layout={}))(inner)
-        job.members[index] = origin[inner.rows]
+        job.members[index], job.cut[index] = origin[inner.rows], inner.cut.sum()
         return batch
 
 

@@ -15,8 +15,8 @@ from streamload.transforms.infer_dtypes import is_shapeless, is_untyped
 Layout: TypeAlias = dict[str, str]
 """What each field became in the epoch's earlier pools: a dtype and number of axes, `NESTED`, or a kind of list."""
 LIST, PLAIN_LIST, NESTED = "list", "plain list", "nested"
-
-
+IGNORED_LABEL = -100
+"""The class that torch's losses pass over."""
 NAME = "?"
 """In a layout's keys, this comes before the name of a field that the batches have."""
 _SHAPE = "[]"
@@ -47,8 +47,8 @@ class Fields:
     describe: Describe
     layout: Layout
     floats: torch.dtype | None
-    warned: set[str]
-    """The fields about which the loader has warned."""
+    late: bool
+    """The block is one batch after late steps, and no whole pool."""
     empty: set[str]
     """It gets the fields that have only empty values, and no type from earlier batches."""
     prefix: str = ""
@@ -58,6 +58,11 @@ class Fields:
 
     def path(self, name: Key) -> str:
         return f"{self.prefix}{name}"
+
+    def is_labels(self, name: Key) -> bool:
+        """Whether the field has a name under which models take their targets."""
+        names = dict(enumerate(getattr(self.block.form, "_fields", ())))
+        return str(names.get(name, name)).rpartition(".")[2] in ("labels", "shift_labels")  # type: ignore[arg-type]
 
     def typed(self, name: Key) -> Column:
         """A field's column. If all its values are empty, they get the dtype and the axes that it had before."""

@@ -1,35 +1,44 @@
 """The fields of a packed batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streamload.collate.fields import LIST, Fields
+from streamload.collate.fields import IGNORED_LABEL, LIST, Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job, List
 from streamload.data.block import Key
-from streamload.data.columns import Indices, Ragged
+from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
-from streamload.kernels.spans import copy_spans
+from streamload.kernels.spans import concatenated, copy_spans
+from streamload.samplers.pack import PackSampler
 from streamload.samplers.plan import aligned
+from streamload.samplers.sampler import Sampler
 
-IGNORED_LABEL = -100
+_MASK, _POSITIONS = "attention_mask", "position_ids"
 
 
-def bind_packed(names: Sequence[Key], keep: Sequence[Key], rules: dict[Key, Pad], fields: Fields) -> Builder:
+def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any], fields: Fields) -> Builder:
     """The builder of packed batches of the fields `names`. A rule may set a field's pad value and dtype."""
-    columns = {name: as_ragged(name, fields) for name in names}
-    pads = {name: rules.get(name) or Pad() for name in columns}
-    if "labels" in pads and not pads["labels"].has_value:
-        pads["labels"] = Pad(value=IGNORED_LABEL, dtype=pads["labels"].dtype)
-    dtypes = {}
+    keep = sampler.needs().keeps
+    eos, cuts = (sampler.eos, not sampler.split) if isinstance(sampler, PackSampler) else (None, False)
+    if rules.get(_MASK, True):
+        _check_unpacked(_MASK, fields, "is not all ones, so padding would be packed as tokens; tokenise without it")
+    if rules.get(_POSITIONS, True) and _POSITIONS not in names:
+        _check_unpacked(_POSITIONS, fields, "is not 0, 1, 2 and so on, as the batch's would be; name it in by")
+    # Given any mask, transformers lets the samples of a row see each other.
+    columns = {name: as_ragged(name, fields) for name in names if name != _MASK}
+    fillings: dict[Key, tuple[np.dtype[Any], float]] = {}
     for name, column in columns.items():
+        pad, is_labels = rules.get(name) or Pad(), fields.is_labels(name)
         # `cross_entropy` takes no other integers.
-        stored = np.dtype(np.int64) if name == "labels" and column.dtype.kind in "biu" else column.dtype
-        dtypes[name] = pads[name].padded_dtype(name, fields, stored, 1 + len(column.element_shape))
+        widens = (is_labels or name == _POSITIONS) and column.dtype.kind in "biu"
+        stored = np.dtype(np.int64) if widens else column.dtype
+        dtype, value = pad.filling(name, fields, stored, 1 + len(column.element_shape))
+        fillings[name] = dtype, IGNORED_LABEL if is_labels and not pad.has_value else value
     kept = [_bind_kept(name, fields) for name in keep]
 
     def build(job: Job) -> dict[Key, list[Any]]:
@@ -44,22 +53,34 @@ def bind_packed(names: Sequence[Key], keep: Sequence[Key], rules: dict[Key, Pad]
         _check_segments(job, starts, lengths, padded, slots, area, length)
         job.counters.add("real elements", int(lengths.sum()))
         job.counters.add("elements", total)
-        outputs: dict[Key, list[Any]] = {}
-        for name, column in columns.items():
-            spans = column.take(job.rows)
-            if (beyond := starts + lengths > spans.lengths).any():
-                raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
-            spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
-            buffer = job.delivery.buffer((total, *spans.element_shape), dtypes[name])
-            job.copy(name, fields, spans, slots, buffer.array, pads[name].value)
-            if name == "labels":
-                buffer.array[slots] = IGNORED_LABEL
-            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.element_shape)] * count)
         borders = np.unique(np.concatenate([slots, slots + padded, np.arange(0, total + 1, length)]))
         sizes = np.diff(borders)
-        buffer = job.delivery.buffer((total,), positions.dtype)
-        copy_spans(Ragged.from_spans(positions, np.zeros_like(sizes), sizes), borders[:-1], buffer.array)
-        outputs["position_ids"] = job.delivery.send(buffer, [shape] * count)
+        counted = Ragged.from_spans(positions, np.zeros_like(sizes), sizes)
+        outputs: dict[Key, list[Any]] = {}
+        at_eos = slots[:0]
+        for name, column in columns.items():
+            spans, (dtype, fill) = column.take(job.rows), fillings[name]
+            if (beyond := starts + lengths > spans.lengths).any():
+                raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
+            if cuts:
+                job.cut |= lengths < spans.lengths
+            spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
+            buffer = job.delivery.buffer((total, *spans.element_shape), dtype)
+            job.copy(name, fields, spans, slots, buffer.array, fill)
+            if eos is not None and name == names[0]:
+                at_eos = (lasts := slots + lengths - 1)[buffer.array[lasts] == eos]
+            if name == _POSITIONS and not spans.element_shape:
+                if not (rules.get(name) and rules[name].has_value):  # Padding counts up, as it does without them.
+                    buffer.array[:] = concatenated(counted, dtype)
+                    job.copy(name, fields, spans, slots, buffer.array)
+                _check_apart(buffer.array, slots, length, job, fields)
+            elif fields.is_labels(name):  # Nothing is predicted from another document.
+                buffer.array[at_eos if str(name).endswith("shift_labels") else slots] = IGNORED_LABEL
+            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.element_shape)] * count)
+        if _POSITIONS not in outputs:
+            buffer = job.delivery.buffer((total,), positions.dtype)
+            copy_spans(counted, borders[:-1], buffer.array)
+            outputs[_POSITIONS] = job.delivery.send(buffer, [shape] * count)
         firsts = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
         totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(firsts)]
         longest = np.maximum.reduceat(sizes, firsts[:-1]).tolist()
@@ -80,6 +101,30 @@ def bind_packed(names: Sequence[Key], keep: Sequence[Key], rules: dict[Key, Pad]
         return outputs
 
     return build
+
+
+def _check_unpacked(name: str, fields: Fields, problem: str) -> None:
+    """Raises if a sample's own mask or positions say anything that the packed batch would not."""
+    if (column := (fields.block.columns or {}).get(name)) is None:
+        return
+    if isinstance(column, Objects):  # In a mix, some samples may lack the field.
+        column = Objects([[] if value is None or value is MISSING else value for value in column.values])
+    spans = as_ragged(name, replace(fields, block=replace(fields.block, columns={name: column}), layout={}))
+    values = concatenated(spans, spans.dtype).T
+    if (odd := np.nonzero(values != (1 if name == _MASK else ranges(0 * spans.lengths, spans.lengths)))[-1]).size:
+        row = int(np.searchsorted(spans.lengths.cumsum(), odd.min(), "right"))
+        raise fields.error(name, row, f"it {problem}, or leave it out with select")
+
+
+def _check_apart(positions: Array, slots: Indices, length: int, job: Job, fields: Fields) -> None:
+    """Raises if samples' own positions run on from one segment into the next."""
+    if (joined := (positions[slots] == positions[slots - 1] + 1) & (slots % length > 0)).any():
+        raise fields.error(
+            _POSITIONS,
+            job.rows[np.argmax(joined)],
+            "it counts on from the segment before it, so a model would let the two see each other; "
+            "begin each at 0, or leave the field out of by",
+        )
 
 
 def _bind_kept(name: Key, fields: Fields) -> Builder:

@@ -1,7 +1,6 @@
 """Padding, with masks and lengths."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -10,14 +9,15 @@ import numpy as np
 import torch
 
 from streamload import arguments
-from streamload.collate.fields import Fields
+from streamload.collate.fields import IGNORED_LABEL, Fields
 from streamload.collate.rules import Builder, Job, Rule, check_dtype
 from streamload.data.block import Key
-from streamload.data.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype
+from streamload.data.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, is_floating
 from streamload.data.dtypes import as_array, numpy_dtype
 from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast, holds
+from streamload.samplers.plan import aligned
 from streamload.transfer.delivery import Buffer, host_tensors
 from streamload.transforms.infer_dtypes import as_arrays, infer
 
@@ -53,11 +53,12 @@ class Pad(Rule):
     """Pads arrays to the longest in the batch.
 
     Args:
-        value: What to pad with. A value that the dtype cannot hold is an error.
+        value: What to pad with. A value that the dtype cannot hold is an error. By default it is 0, but -100 for
+            integers named `labels` or `shift_labels`, which become int64 if they are unsigned.
         length: Pad or cut to this size. With several axes, sizes may be given for each.
         max_length: Cut to this size.
         multiple: Round the padded size up to a multiple of this.
-        side: Where the padding goes. Cutting always keeps the start.
+        side: Where the padding goes. Cutting always keeps the start, and is counted in `Stats.truncated`.
         axes: The sample's ragged axis, or several.
         dtype: The field's dtype, which wins over the loader's.
         mask: The name of a bool field to add, true on real steps.
@@ -115,39 +116,38 @@ class Pad(Rule):
         lengths = f"{name}_lengths" if self.lengths is True else self.lengths
         return [each for each in (self.mask, lengths) if each]
 
-    def padded_dtype(self, name: Key, fields: Fields, stored: np.dtype[Any], axes: int) -> np.dtype[Any]:
-        dtype = fields.dtype(name, stored, axes, self.dtype)
-        if not holds(dtype, self.value):
+    def filling(self, name: Key, fields: Fields, stored: np.dtype[Any], axes: int) -> tuple[np.dtype[Any], float]:
+        """The field's dtype in the batch, and its pad value."""
+        dtype, value = fields.dtype(name, stored, axes, self.dtype), self.value
+        # Floats are no classes, and no loss passes over -100 among them.
+        if not self.has_value and fields.is_labels(name) and not (is_floating(stored) and is_floating(dtype)):
+            value = IGNORED_LABEL
+            dtype = dtype if self.dtype or holds(dtype, value) else np.dtype(np.int64)
+        if not holds(dtype, value):
             raise FieldError(
-                f"field {fields.path(name)!r} is {dtype.name}, which cannot hold the pad value {self.value}; "
+                f"field {fields.path(name)!r} is {dtype.name}, which cannot hold the pad value {value}; "
                 "give Pad another value or a dtype"
             )
-        return dtype
+        return dtype, value
+
+    def widths(self, lengths: Indices, index: int) -> Indices:
+        """The sizes to which these lengths are cut and padded, along the axis `axes[index]`."""
+        if fixed := self._length[index]:
+            return np.full_like(lengths, fixed)
+        return aligned(np.minimum(lengths, self._max_length[index] or 2**62), self._multiple[index] or 1)
 
     def bind(self, name: Key, fields: Fields) -> Builder:
         if self.axes != (0,):
             column = fields.typed(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())
         spans = as_ragged(name, fields)
-        if name == "labels" and not (self.has_value or self.added(name) or fields.path(name) in fields.warned):
-            self._warn_of_padded_labels(fields, spans)
         return self._bind_spans(name, fields, spans.dtype, spans.element_shape, lambda job: spans.take(job.rows))
-
-    def _warn_of_padded_labels(self, fields: Fields, labels: Ragged) -> None:
-        pads = labels.lengths.min() < labels.lengths.max() or self.cuts or self._multiple != [1]
-        if pads and labels.dtype.kind in "iu":
-            fields.warned.add(fields.path("labels"))
-            warnings.warn(
-                "the field 'labels' is padded with 0, which a loss takes for a real class. Give "
-                "collate={'labels': Pad(value=-100)}, or Pad(value=0) if that is what you want",
-                stacklevel=1,
-            )
 
     def _bind_spans(
         self, name: Key, fields: Fields, stored: np.dtype[Any], element_shape: Shape, select: Callable[[Job], Ragged]
     ) -> Builder:
         """The builder for rows that are ragged in their first axis alone. It pads a whole job in one copy."""
-        dtype = self.padded_dtype(name, fields, stored, 1 + len(element_shape))
+        dtype, fill = self.filling(name, fields, stored, 1 + len(element_shape))
         fields.note_shape(name, element_shape)
 
         def build(job: Job) -> dict[Key, list[Any]]:
@@ -158,7 +158,7 @@ class Pad(Rule):
             slots = ends - (spans.lengths if self._left else row_widths)
             buffer = _buffer(job, (int(ends[-1]), *element_shape), dtype)
             mask = _buffer(job, (int(ends[-1]),), _BOOL) if self.mask else None
-            job.copy(name, fields, spans, slots, buffer.array, self.value, mask.array if mask else None)
+            job.copy(name, fields, spans, slots, buffer.array, fill, mask.array if mask else None)
             shapes = [
                 (count, width, *element_shape) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)
             ]
@@ -168,7 +168,7 @@ class Pad(Rule):
 
     def _bind_axes(self, name: Key, fields: Fields, values: list[Any]) -> Builder:
         """The builder for rows that are ragged in other axes, or in several. It pads them one by one."""
-        arrays = as_arrays([_rectangular(value, self.value) for value in values] if self.axes == (0, 1) else values)
+        arrays = as_arrays(list(map(_rectangular, values)) if self.axes == (0, 1) else values)
         if arrays is None or len({array.ndim for array in arrays}) > 1:
             fields.refuse(name, Objects(values), tuple(range(64)))
         ndim = arrays[0].ndim
@@ -180,7 +180,7 @@ class Pad(Rule):
         sizes = np.array([array.shape for array in arrays])
         if (np.delete(sizes != sizes[0], axes, axis=1)).any():
             fields.refuse(name, Objects(arrays), tuple(axes))
-        dtype = self.padded_dtype(name, fields, arrays[0].dtype, ndim)
+        dtype, fill = self.filling(name, fields, arrays[0].dtype, ndim)
         fields.note_shape(name, tuple(0 if axis in axes else size for axis, size in enumerate(arrays[0].shape))[1:])
 
         def build(job: Job) -> dict[Key, list[Any]]:
@@ -189,9 +189,10 @@ class Pad(Rule):
             padded[:, axes] = widths
             shapes = [(count, *shape) for count, shape in zip(job.counts, padded.tolist(), strict=True)]
             buffer = _buffer(job, (sum(map(math.prod, shapes)),), dtype)
-            buffer.array[:] = self.value
+            buffer.array[:] = fill
+            holes = _jagged(values, job, axes)
             targets = (target for batch in _views(buffer.array, shapes) for target in batch)
-            for row, target, kept in zip(job.rows.tolist(), targets, lengths.tolist(), strict=True):
+            for index, (row, target, kept) in enumerate(zip(job.rows.tolist(), targets, lengths.tolist(), strict=True)):
                 source, place = [slice(None)] * ndim, [slice(None)] * ndim
                 for axis, size in zip(axes, kept, strict=True):
                     source[axis] = slice(size)
@@ -200,7 +201,9 @@ class Pad(Rule):
                     target[tuple(place)] = cast(arrays[row][tuple(source)], dtype)
                 except CastError as error:
                     raise fields.error(name, row, str(error)) from None
-            mask = self._axes_mask(job, lengths, widths, _jagged(values, job, axes)) if self.mask else None
+                if index in holes:
+                    target[tuple(place)][~holes[index][tuple(map(slice, kept))]] = fill
+            mask = self._axes_mask(job, lengths, widths, holes) if self.mask else None
             return self._outputs(name, job, buffer, shapes, mask, lengths, widths)
 
         return build
@@ -209,10 +212,11 @@ class Pad(Rule):
         """Each row's kept lengths, and each batch's padded ones, by axis."""
         if self.cuts:
             limits = [fixed or most or 2**62 for fixed, most in zip(self._length, self._max_length, strict=True)]
+            job.cut |= (lengths > limits).any(axis=1)
             lengths = np.minimum(lengths, limits)
         widths = np.maximum.reduceat(lengths, job.bounds[:-1], axis=0)
-        for axis, (fixed, factor) in enumerate(zip(self._length, self._multiple, strict=True)):
-            widths[:, axis] = fixed or -(-widths[:, axis] // (factor or 1)) * (factor or 1)
+        for index in range(len(self.axes)):
+            widths[:, index] = self.widths(widths[:, index], index)
         job.counters.add("real elements", int((lengths if len(self.axes) == 1 else lengths.prod(axis=1)).sum()))
         job.counters.add("elements", int(widths.prod(axis=1) @ job.counts))
         return lengths, widths
@@ -306,13 +310,13 @@ def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> list[Any]:
     return job.delivery.send(transposed, swapped)
 
 
-def _rectangular(value: Any, fill: float) -> Any:
-    """A list of arrays of unequal length, such as a document's sentences, as one padded array."""
+def _rectangular(value: Any) -> Any:
+    """A list of arrays of unequal length, such as a document's sentences, as one array with zeros in its holes."""
     if not isinstance(value, list) or as_array(value) is not None or not (rows := as_arrays(value)):
         return value
     if len({row.shape[1:] if row.ndim else None for row in rows}) > 1:
         return value
-    dense = np.full((len(rows), max(map(len, rows)), *rows[0].shape[1:]), fill, rows[0].dtype)
+    dense = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), rows[0].dtype)
     for target, row in zip(dense, rows, strict=True):
         target[: len(row)] = row
     return dense
@@ -321,8 +325,8 @@ def _rectangular(value: Any, fill: float) -> Any:
 def _jagged(values: list[Any], job: Job, axes: list[int]) -> dict[int, Array]:
     """The masks of the job's rows that `_rectangular` padded."""
     masks = {}
-    for index, row in enumerate(job.rows.tolist()):
-        if axes == [0, 1] and isinstance(values[row], list) and as_array(values[row]) is None:
+    for index, row in enumerate(job.rows.tolist() if axes == [0, 1] else ()):
+        if isinstance(values[row], list) and as_array(values[row]) is None:
             lengths = np.array([len(member) for member in values[row]])
             masks[index] = np.arange(lengths.max()) < lengths[:, None]
     return masks

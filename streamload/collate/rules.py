@@ -40,6 +40,12 @@ class Job:
     batch_first: bool = True
     members: dict[int, Indices] = field(default_factory=dict)
     """For each batch that was made from a row that is a list of samples: their origins, in the batch's order."""
+    cut: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """For each row, how many samples it has of which a field was cut short. Only a list of samples has several."""
+
+    def __post_init__(self) -> None:
+        if not len(self.cut):
+            self.cut = np.zeros(len(self.rows), np.int64)
 
     def split(self, values: list[Any]) -> list[list[Any]]:
         """Cuts a list with a value for each row into a list for each batch."""

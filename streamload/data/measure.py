@@ -1,7 +1,7 @@
 """Reads what `by=` names from a block: a length or a group for each row."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence, Sized
+import re
+from collections.abc import Callable, Mapping, Sequence, Set, Sized
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -9,11 +9,19 @@ import numpy as np
 
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged
+from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
 
 By: TypeAlias = Key | Callable[[Any], Any]
 """A field, a dotted path into one, or a function of the sample."""
-_SHAPES_LOOKED_AT, _LONG_AXIS = 16, 64
+_LOOKED_AT, _LONG_AXIS = 16, 64
+_ENOUGH_ROWS = 4
+"""Fewer may well be equally long by chance."""
+_FILE_NAME = re.compile(
+    r".{1,1000}\.(wav|flac|mp3|ogg|opus|m4a|aac|sph|jpe?g|png|webp|tiff?|bmp|gif|mp4|mkv|webm|avi|mov|"
+    r"np[yz]|pth?|pkl|h5|safetensors|bin|ark|nii|dcm|txt|json)(\.gz)?([?#:]\S*)?",
+    re.IGNORECASE,
+)
 
 
 def check_by(by: object) -> By:
@@ -43,14 +51,14 @@ def _length(value: Any, axis: int) -> Any:
         return value
     if not axis:
         return len(value)
-    shape = _shape(value)
+    shape = shape_of(value)
     return shape[axis] if -len(shape) <= axis < len(shape) else value
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def shape_of(value: Any) -> tuple[int, ...]:
     """The shape of an array, or of nested lists by their first members."""
     if isinstance(value, list | tuple):
-        return len(value), *(_shape(value[0]) if value else ())
+        return len(value), *(shape_of(value[0]) if value else ())
     return (len(value),) if isinstance(value, str | bytes) else tuple(getattr(value, "shape", ()))
 
 
@@ -59,26 +67,55 @@ def lengths(block: Block, by: By, describe: Describe, axis: int = 0) -> Array:
     if not len(block):
         return np.empty(0, np.int64)
     column = _values(block, by, describe)
-    found = _lengths(column, block, by, describe, axis)
-    if not axis and found[0] == found[-1] and (found == found[0]).all():
-        _warn_of_a_longer_axis(column, by)
+    found = column_lengths(column, block, by, describe, axis)
+    constant = found[0] == found[-1] and bool((found == found[0]).all())
+    if (constant or isinstance(column, Objects)) and (doubt := _doubt(column, block, by, axis, constant=constant)):
+        raise FieldError(f"{_name(by)} gives no length for {describe(block.origin[0])}: {doubt}")
     return found
 
 
-def _warn_of_a_longer_axis(column: Column, by: By) -> None:
-    """Warns if rows that are all equally long look like `[channels, time]`, so that this length says nothing."""
-    some = column.take(np.unique(np.linspace(0, len(column) - 1, _SHAPES_LOOKED_AT).astype(np.int64)))
+def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -> str | None:
+    """Why the values cannot have been meant as sequences to measure, going by a few of them."""
+    rows = np.arange(0, len(column), -(-len(column) // _LOOKED_AT))
+    some = column.take(rows)
     values = some.views() if isinstance(some, Ragged) else some.values
-    shapes = sorted({_shape(value) for value in values}, reverse=True)
-    if len(shapes[0]) > 1 and (len(shapes) > 1 or (shapes[0][0] <= 2 and max(shapes[0][1:]) >= _LONG_AXIS)):
-        warnings.warn(
-            f"{_name(by)} counts as {shapes[0][0]} long in every row, since its first axis is measured, and its shapes "
-            "have a longer one. If that is the length, give BucketSampler(axis=-1), or by= a function",
-            stacklevel=1,
+    first, always = values[0], constant and len(column) >= _ENOUGH_ROWS
+    if all(isinstance(value, str) and _FILE_NAME.fullmatch(value) for value in values):
+        return (
+            f"{first!r:.80} is a file's name, whose letters say nothing of its content; measure a stored length, or "
+            "decode the field and give a sampler sl.duration(field)"
         )
+    shapes = sorted(set(map(shape_of, values)), reverse=True)
+    shape, numbers = shapes[0], as_array(first)
+    hides_length = len(shape) > 1 and (len(shapes) > 1 or (shape[axis] <= 2 and max(shape) >= _LONG_AXIS))
+    if always and hides_length and numbers is not None:
+        return (
+            f"along axis {axis}, every row counts as {shape[axis]} long, though one has the shape {shape}; give "
+            "BucketSampler the axis that is the length, such as axis=-1, or give by= a function that returns the number"
+        )
+    if not callable(by):
+        return None
+    # Such as `(seconds, letters)`. A short sequence that the sample itself has may well be its tokens.
+    few = not isinstance(first, str | bytes) and bool(shape_of(first)) and 0 < len(first) <= 3
+    fractions = few and numbers is not None and numbers.ndim == 1 and numbers.dtype.kind == "f"
+    record = isinstance(first, tuple) or fractions or (few and always and not isinstance(first[0], str))
+    if isinstance(first, bool | np.bool_ | Set) or (
+        constant and record and not _holds(block.take(rows[:1]).to_samples()[0], first)
+    ):
+        return f"it is {first!r:.80}; return one number, such as the seconds or the len() of a sequence"
+    return None
 
 
-def _lengths(column: Column, block: Block, by: By, describe: Describe, axis: int) -> Array:
+def _holds(sample: Any, value: Any) -> bool:
+    """Whether a value is equal to the sample, or to one of its members at any depth."""
+    if type(sample) is type(value) and np.array_equal(sample, value):
+        return True
+    members = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, tuple) else ()
+    return any(_holds(member, value) for member in members)
+
+
+def column_lengths(column: Column, block: Block, by: By, describe: Describe, axis: int) -> Array:
+    """Like `lengths`, for the values of `by`, and without asking whether they were meant to be measured."""
     if isinstance(column, Ragged) or (isinstance(column, Fixed) and column.values.ndim > 1):
         shape = (0, *column.element_shape) if isinstance(column, Ragged) else column.values.shape[1:]
         if not -len(shape) <= axis < len(shape):
@@ -102,8 +139,23 @@ def _lengths(column: Column, block: Block, by: By, describe: Describe, axis: int
         paths = [f"{key}" if callable(by) else f"{by}.{key}" for key in values[row]]
         value = f"a dict; measure one of its members, which are {', '.join(map(repr, paths))}"
     elif isinstance(values[row], Sized):
-        value = f"of the shape {_shape(values[row])}, without an axis {axis}"
+        value = f"of the shape {shape_of(values[row])}, without an axis {axis}"
     raise FieldError(f"{_name(by)} gives no length for {describe(block.origin[row])}: it is {value}")
+
+
+def check_text_stays(before: Block, after: Block, by: Key, describe: Describe) -> None:
+    """Raises if a field that was measured as text is something else, of another length, in the same rows `after`."""
+    present = after.by_field(describe).columns or {}
+    for name in {after.key(by), str(by).partition(".")[0]} & present.keys():
+        harmless = (str, bytes, type(None), type(MISSING), *([] if name == after.key(by) else [Mapping]))
+        pairs = zip(before.column(by, describe).tolist(), present[name].tolist(), strict=True)
+        for row, (old, new) in enumerate(pairs):
+            if isinstance(old, str | bytes) and not isinstance(new, harmless) and len(old) not in shape_of(new):
+                raise FieldError(
+                    f"field {by!r} of {describe(before.origin[row])} was measured by its {len(old)} letters or bytes, "
+                    "and then a late map replaced it; measure a stored length, run the map without late=True, or give "
+                    "by= a function that estimates the length"
+                )
 
 
 def aligned_lengths(block: Block, fields: Sequence[By], describe: Describe, axis: int = 0) -> Indices:

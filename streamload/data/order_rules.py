@@ -103,6 +103,8 @@ class OrderRules:
     """A batched map gets windows of one shape as an array, and not as a list."""
     indexes_stored_rows: bool
     """A row's index in its block, and the rank that it goes to, do not depend on which others a filter keeps."""
+    budgets_padding: bool
+    """`BucketSampler` measures the axis that is padded, and `max_tokens` counts what the rules of collation add."""
 
     def block_bytes(self, pool_bytes: int, sources: int, *, mapped: bool) -> int:
         """The decoded bytes that a block aims for."""
@@ -157,6 +159,7 @@ VERSIONS = {
         most_scanned_bytes=0,
         stacks_windows_for_maps=False,
         indexes_stored_rows=False,
+        budgets_padding=False,
     ),
 }
 VERSIONS[2] = replace(
@@ -181,6 +184,7 @@ VERSIONS[2] = replace(
     stacks_windows_for_maps=True,
     indexes_stored_rows=True,
 )
+VERSIONS[3] = replace(VERSIONS[2], budgets_padding=True)
 
 
 def newest_version() -> int:

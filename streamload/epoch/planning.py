@@ -14,6 +14,7 @@ from streamload.collate.collate import Assembler
 from streamload.concurrency.context import Judge, PassContext
 from streamload.data.block import LAP, REPEAT, Block, times_before
 from streamload.data.columns import Array, Indices, ranges
+from streamload.data.measure import By
 from streamload.epoch.ledger import Ledger
 from streamload.epoch.pool_size import overdue
 from streamload.epoch.position import OpenPool
@@ -44,6 +45,8 @@ class PlannedPool:
         self.dropped = 0
         self.has_mapped_text = False
         """Text was counted for its new rows, so they are costly to make again."""
+        self.measured: list[By] = []
+        """What the sampler has taken lengths of."""
         self.layout = dict(open_pool.layout)
         self.assemble: Assembler | None = None
         """Makes its batches. It is None where late maps must run first."""
@@ -157,6 +160,8 @@ class PlannedPool:
             sliced_sources=[index for index, reader in enumerate(stream.readers) if reader.traits.sliced],
             after_maps=after_maps if stream.put_off_maps else None,
             seconds=partial(stream.seconds, context),
+            padding=stream.config.collator.padding if stream.rules.budgets_padding else None,
+            measured=self.measured,
             notes=stream.notes,
             compare=compare,
         )

@@ -27,6 +27,7 @@ class Contents:
     samples: list[int]
     repeated: list[int]
     """How many of each batch's samples are repeats."""
+    truncated: list[int]
     by_source: Array | None
     """In a mix, what each batch adds to `Counters.by_source`."""
     origins: JobOrigins

@@ -234,7 +234,7 @@ class Engine:
             in_step=self._in_step,
             resharded=start.resharded or position.reshards > 0 or start.world_size not in (0, ranks.world_size),
             ranks={ranks.rank: (step, position)},
-            late_layout=tuple(sorted((queue.late_layout or {}).items())) or start.late_layout,
+            late_layout=tuple((queue.late_layout or {}).items()) or start.late_layout,
         )
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:

@@ -68,6 +68,7 @@ class _Pass:
             counters.batches += 1
             counters.rows += contents.samples[index]
             counters.repeated += contents.repeated[index]
+            counters.truncated += contents.truncated[index]
             if contents.by_source is not None:
                 counters.by_source += contents.by_source[index]
             engine.last_batch = contents.origins, index

@@ -8,15 +8,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from streamload.collate.collate import Assembler
-from streamload.collate.fields import Layout, is_about, is_name
+from streamload.collate.fields import LIST, Layout, is_about, is_name
 from streamload.concurrency.context import PassContext
-from streamload.data.block import Block, Key
+from streamload.data.block import Block, Key, places_among
 from streamload.data.columns import MISSING, Objects
+from streamload.data.measure import check_text_stays
 from streamload.epoch.planning import PlannedPool
 from streamload.errors import FieldError
-from streamload.runtime.late_maps import map_rows
+from streamload.runtime.late_maps import Mapped, map_rows
 from streamload.runtime.schedule import Scheduled
-from streamload.runtime.untouched import untouched
+from streamload.runtime.untouched import measured_text, untouched
 
 _MOST_ROWS_AHEAD = 512
 
@@ -30,6 +31,7 @@ class LateLayout:
         self._always_empty: set[str] = set()
         self._warned = False
         self._untouched: weakref.WeakKeyDictionary[PlannedPool, list[Key]] = weakref.WeakKeyDictionary()
+        self._measured_text: list[Key] = []
 
     @contextmanager
     def turn(self) -> Iterator[asyncio.Event | None]:
@@ -41,10 +43,16 @@ class LateLayout:
         finally:
             own.set()
 
-    async def bind(self, context: PassContext, due: Scheduled, block: Block) -> Assembler:
+    async def bind(self, context: PassContext, due: Scheduled, mapped: Mapped) -> Assembler:
         """The function that makes the batch of these mapped rows. Call it in the batch's turn."""
         if due.pool not in self._untouched:
             await self._settle(context, due.pool)
+        block = mapped.block
+        if self._measured_text:
+            before = mapped.pool.rows_for_late_maps(mapped.number)
+            if (places := places_among(before.origin, block.origin)) is not None:
+                for by in self._measured_text:
+                    check_text_stays(before.take(places), block, by, due.pool.stream.describe)
         if (names := self._untouched[due.pool]) and (block := block.by_field(due.pool.stream.describe)).form is dict:
             absent = {name: Objects([MISSING] * len(block)) for name in names if name not in (block.columns or {})}
             block = replace(block, columns={**(block.columns or {}), **absent})
@@ -60,7 +68,8 @@ class LateLayout:
             return await self._bind(context, due, block, set())
         except FieldError as error:
             # A pool's rows are typed together, but a late step's cannot be. A batch that differs gets its own types.
-            earlier, self.layout = self.layout, {}
+            earlier = self.layout
+            self.layout = {key: kind for key, kind in earlier.items() if is_name(key) or kind == LIST}
             assemble = await self._bind(context, due, block, set())
             self.layout = earlier | self.layout
             if not self._warned:
@@ -75,6 +84,7 @@ class LateLayout:
         stream, layout, empty = pool.stream, dict(self.layout), set[str]()
 
         def settle() -> list[Key]:
+            self._measured_text = measured_text(pool)
             with suppress(FieldError):  # An error comes in its own batch's turn.
                 block, names = untouched(stream, pool.rows.block)
                 return stream.config.collator.settle(block, names, stream.describe, layout, empty)
@@ -92,12 +102,7 @@ class LateLayout:
         return assemble
 
     def _keep(self, layout: Layout, empty: set[str]) -> None:
-        # The names are not kept, since a field that only some samples have must not be lost to the first few.
-        self.layout = {
-            key: kind
-            for key, kind in layout.items()
-            if not is_name(key) and not any(is_about(key, each) for each in empty)
-        }
+        self.layout = {key: kind for key, kind in layout.items() if not any(is_about(key, each) for each in empty)}
 
     async def _look_ahead(self, context: PassContext, due: Scheduled, wanted: set[str]) -> None:
         """Maps other batches of the pool, until the wanted fields have shown their types."""

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+import numpy as np
+
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collate import Assembler
 from streamload.collate.rules import Job
@@ -104,7 +106,7 @@ class Pipeline:
                 mapped = await map_late(context, due.pool.stream, schedule, due)
                 if turn_before:
                     await turn_before.wait()
-                assemble = await self._late.bind(context, due, mapped.block) if mapped else None
+                assemble = await self._late.bind(context, due, mapped) if mapped else None
         if assemble is None:
             self._lose(due)
             return None
@@ -145,6 +147,7 @@ class Pipeline:
         contents = Contents(
             samples=samples,
             repeated=samples if due.repeats else plans.repeated,
+            truncated=np.add.reduceat(job.cut, job.bounds[:-1]).tolist(),
             by_source=_count_sources(due, mapped) if stream.config.data.is_mix else None,
             # Collation has put the job's rows in the order that they have in the batches.
             origins=JobOrigins(stream, block.origin, job.rows, job.counts, job.members, packings),

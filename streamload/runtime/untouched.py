@@ -1,15 +1,30 @@
-"""Finds the fields of a pool that its late steps pass on as they are."""
+"""Finds the fields of a pool that its late steps pass on as they are, and those that they must."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from streamload.data.block import SOURCE, Block, Key, join
 from streamload.data.columns import MISSING, Objects
+from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
+from streamload.errors import FieldError
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Inline
 from streamload.transforms.map import Map
+
+
+def measured_text(pool: PlannedPool) -> list[Key]:
+    """The fields whose letters or bytes the sampler or a mix has counted."""
+    found = []
+    for by in [*pool.measured, *(chain.weigh.by for chain in pool.stream.chains if chain.weigh)]:
+        if by is not None and not callable(by) and by not in found:
+            with suppress(FieldError):  # A mix's field may have been left out since.
+                column = pool.rows.block.column(by, pool.stream.describe)
+                if isinstance(column, Objects) and {str, bytes} & set(map(type, column.values)):
+                    found.append(by)
+    return found
 
 
 def untouched(stream: RankStream, rows: Block) -> tuple[Block, list[Key]]:

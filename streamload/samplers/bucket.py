@@ -52,18 +52,19 @@ class BucketSampler(Sampler):
     Args:
         by: A field, a dotted path or a function that gives a sequence, or a number that is its length.
         batch_size: The most rows in a batch.
-        max_tokens: The most that rows times the longest may be, in the unit of `by`, such as seconds. A longer sample
-            goes alone.
+        max_tokens: The most that rows times the longest may be, in the unit of `by`, such as seconds. Where `by` is a
+            field, what `Pad` and `Concat` add to it counts too. A longer sample goes alone.
         boundaries: Rising lengths that no batch straddles. A length equal to one lies in the bucket below it.
         last_batch: What becomes of a short last batch, of each bucket, when `batch_size` is the only limit.
         jitter: With `shuffle=True`, how many batches' worth of places a row may move in the sorted order, so that it
             meets other rows in each epoch. 0 sorts strictly. The default is 4, less in small pools, and 0 in a
             subclass.
-        axis: The axis that is the length, such as -1 for `[channels, time]`.
+        axis: The axis that is the length, such as -1 for `[channels, time]`. By default it is the one that the
+            field's `Pad` names, and else or before a late map the first.
     """
 
     _jitter: float | None = None
-    _axis = 0
+    _axis: int | None = None
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class BucketSampler(Sampler):
         boundaries: Sequence[float] | None = None,
         last_batch: LastBatch = "normal",
         jitter: float | None = None,
-        axis: int = 0,
+        axis: int | None = None,
     ) -> None:
         self.by = check_by(by)
         self.batch_size = arguments.optional_integer("batch_size", batch_size)
@@ -86,7 +87,7 @@ class BucketSampler(Sampler):
         self.last_batch = check_last_batch(last_batch)
         # These are private, since a subclass may have attributes of its own by these names.
         self._jitter = None if jitter is None else arguments.number("jitter", jitter, allow_zero=True)
-        self._axis = arguments.integer("axis", axis, -_MOST_AXES)
+        self._axis = arguments.optional_integer("axis", axis, -_MOST_AXES)
         if batch_size is None and max_tokens is None:
             raise ValueError("BucketSampler needs batch_size, max_tokens or both")
         if max_tokens is not None and last_batch != "normal":
@@ -95,16 +96,21 @@ class BucketSampler(Sampler):
             raise ValueError(f"boundaries must rise, not {boundaries}")
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
-        for plan in await pool.run(self._plan, pool, await pool.lengths(self.by, axis=self._axis)):
+        axis, padding = self._axis, pool.facts.padding
+        if axis is None:
+            axis = padding.axis(self.by) if padding and not callable(self.by) else 0
+        lengths = await pool.lengths(self.by, axis=axis)
+        widths = await pool._padded(self.by, axis, lengths) if self.max_tokens else lengths
+        for plan in await pool.run(self._plan, pool, lengths, widths):
             if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
                 plan.size = None
             yield plan
 
-    def _plan(self, pool: Pool, lengths: Array) -> Iterator[Plan]:
+    def _plan(self, pool: Pool, lengths: Array, widths: Array) -> Iterator[Plan]:
         buckets = members(np.searchsorted(self.boundaries, lengths)) if self.boundaries else [np.arange(len(lengths))]
         if self.max_tokens is None:
             return chain(*[self._by_rows(pool, rows, lengths) for rows in buckets])
-        return chain(*[list(self._by_tokens(pool, rows, lengths)) for rows in buckets])
+        return chain(*[list(self._by_tokens(pool, rows, lengths, widths)) for rows in buckets])
 
     def _by_rows(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
         size = self.batch_size or 1
@@ -124,9 +130,9 @@ class BucketSampler(Sampler):
         batches = zip(full_batches(ordered, size), sizes.tolist(), strict=True)
         return chain((Plan(batch, size=longest) for batch, longest in batches), short)
 
-    def _by_tokens(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
+    def _by_tokens(self, pool: Pool, rows: Indices, lengths: Array, widths: Array) -> Iterator[Plan]:
         budget, ordered = self.max_tokens or 1, _by_length(rows, lengths)
-        sizes = np.maximum(lengths[ordered], 1 if lengths.dtype.kind == "i" else 0)
+        sizes = np.maximum(widths[ordered], 1 if lengths.dtype.kind == "i" else 0)
         if self._may_jitter(pool) and len(ordered):
             # A row takes the share of a batch that it would among rows of its own length.
             shares = np.clip(sizes / budget, 1 / (self.batch_size or len(sizes)), 1)
@@ -170,7 +176,7 @@ class BucketSampler(Sampler):
     def identity(self) -> dict[str, Any]:
         return {
             "jitter": "the default" if self._jitter is None else self._jitter,
-            "axis": self._axis,
+            "axis": self._axis or 0,
             **super().identity(),
         }
 

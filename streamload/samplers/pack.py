@@ -12,14 +12,12 @@ from streamload.data.columns import Indices, ranges
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.placing import Grid
-from streamload.samplers.plan import Packing, Plan, aligned
+from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, aligned
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.transforms.documents import Documents
 
 if TYPE_CHECKING:
     from streamload.dataset.dataset import Dataset
-
-_ADDED_FIELDS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class PackSampler(Sampler):
@@ -27,7 +25,8 @@ class PackSampler(Sampler):
 
     A batch has the fields `by` and `position_ids`, each `[batch_size, length]`, and for attention kernels
     `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k` over the flattened batch. A row's padding is a
-    segment of its own. A field named `labels` is int64, with -100 on padding and at each segment's first token.
+    segment of its own. Fields named `labels` and `shift_labels` are int64, with -100 on padding, and `labels` also at
+    each segment's first token. `by` may name the samples' own `position_ids`. An `attention_mask` is left out.
 
     Args:
         by: One field, or several that are equally long in each sample.
@@ -72,7 +71,7 @@ class PackSampler(Sampler):
                 f"max_segments counts the segments of a whole batch, padding too, so it must be above batch_size="
                 f"{batch_size}, not {max_segments}"
             )
-        if taken := [name for name in self.keep if name in (*self.by, *_ADDED_FIELDS)]:
+        if taken := [name for name in self.keep if name in (*self.by, "position_ids", *SEGMENT_FIELDS)]:
             raise ValueError(f"keep names {taken[0]!r}, which a packed batch has already")
 
     def prepare(self, data: "Dataset") -> "Dataset":

@@ -10,6 +10,9 @@ from streamload.data.block import Key
 from streamload.data.columns import Indices, Ragged
 from streamload.kernels.spans import concatenated
 
+SEGMENT_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""The fields by which a packed batch tells attention kernels of its segments."""
+
 
 def aligned(lengths: Indices, align: int) -> Indices:
     """The lengths, rounded up to a multiple of `align`."""

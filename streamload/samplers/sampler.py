@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,16 @@ T = TypeVar("T")
 _ROWS_MAPPED_AT_ONCE = 256
 
 
+class Padding(Protocol):
+    """What the rules of collation will make of a field's lengths."""
+
+    def axis(self, by: Key) -> int:
+        """The one axis along which the field is padded, or else 0."""
+
+    def widths(self, block: Block, by: Key, describe: Describe, axis: int) -> Array:
+        """For each row, the most steps that it takes in a padded field that holds `by`, or 0 if no rule says."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolFacts:
     """What the built-in samplers know of a pool's loader. It is no part of the public interface."""
@@ -42,6 +52,9 @@ class PoolFacts:
     """Runs the maps that were put off until after the draw. What is measured must be their result."""
     seconds: Callable[[Block, Key], Awaitable[Array]]
     """Reads the durations of the recordings in a field."""
+    padding: Padding | None
+    measured: list[measure.By]
+    """It gets all that lengths are taken of before the late steps."""
     notes: dict[str, Any]
     """What a sampler keeps from pool to pool, for its warnings. Plans must not depend on it."""
     compare: Callable[[str, Any, Judge], None]
@@ -99,8 +112,17 @@ class Pool:
         if isinstance(by, Duration):
             with _before_late_steps():
                 return (await self.facts.seconds(self._block, by.field)).take(self._order)
+        if not self.facts.after_maps:
+            self.facts.measured.append(by)
         found = await self._measure(partial(measure.aligned_lengths, axis=axis), [by, *aligned])
         return (found[0] if len(found) == 1 else np.concatenate(found)).take(self._order)
+
+    async def _padded(self, by: measure.By, axis: int, lengths: Array) -> Array:
+        """These lengths, or more where the rules of collation make more of them."""
+        if callable(by) or not self.facts.padding:
+            return lengths
+        found = await self._measure(partial(self.facts.padding.widths, axis=axis), by)
+        return np.maximum(lengths, np.concatenate(found).take(self._order))  # type: ignore[no-any-return]
 
     async def keys(self, by: measure.By) -> tuple[Indices, list[Any]]:
         """A small integer for each row's group, and the key that each integer stands for."""

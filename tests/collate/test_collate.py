@@ -179,6 +179,7 @@ def test_an_overflow_names_field_and_row_but_infinity_passes(value, width):
         ([{"x": np.ones(1, np.uint8)}], {"x": sl.Pad(value=-100)}, "uint8.*-100"),
         ([{"x": 300}], {"x": sl.Stack(dtype=torch.uint8)}, "300 overflows uint8"),
         ([{"x": [1], "m": 1}], {"x": sl.Pad(mask="m")}, "adds 'm'"),
+        ([{"x": [1], "unsort": 1}], sl.Collate(sort_by="x"), "adds 'unsort'"),
         ([{"x": 1}, (1,)], None, "item 1 .*tuple of 1.*dict"),
     ],
 )
@@ -193,11 +194,10 @@ def test_an_error_in_a_rule_names_the_rule():
     assert "'broken'" in caught.value.__notes__[0]
 
 
-def test_dtypes_and_keys_stay_as_in_the_first_pool(caplog):
-    rows = [{"x": 0.5, "note": None}] * 40 + [{"x": 1, "note": 5, "new": 1}] * 400
+def test_dtypes_stay_as_in_the_first_pool():
+    rows = [{"x": 0.5, "note": None}] * 40 + [{"x": 1, "note": 5}] * 400
     seen = {(batch["x"].dtype, type(batch["note"]), *batch) for batch in sl.Loader(rows, batch_size=4, pool=2000)}
     assert seen == {(torch.float64, list, "x", "note")}
-    assert "'new' is left out" in caplog.text
 
 
 def test_floats_after_batches_of_integers_are_never_truncated():
@@ -244,14 +244,3 @@ def test_nulls_among_floats_become_nan_as_the_error_advises(tmp_path):
     data = sl.read(write(tmp_path, [{"x": [1.0]}, {"x": [None, 2.0]}], shards=1))
     (batch,) = sl.Loader(data.map(lambda row: np.array(row["x"], np.float32)), batch_size=2)
     torch.testing.assert_close(batch, torch.tensor([[1.0, 0.0], [torch.nan, 2.0]]), equal_nan=True)
-
-
-@pytest.mark.parametrize("collate", [None, {"labels": sl.Pad(multiple=8)}])
-def test_labels_that_are_padded_with_zero_by_default_get_one_warning(collate):
-    rows = [{"labels": [1] * (1 + i % 3)} for i in range(200)]
-    loader = sl.Loader(rows, batch_size=2, collate=collate, pool=2000)
-    with pytest.warns(UserWarning, match=r"Pad\(value=-100\)") as warned:
-        list(loader), list(loader)
-    assert len(warned) == 1
-    for quiet in (sl.Pad(value=0), sl.Pad(lengths=True)):
-        assert len(list(sl.Loader(rows, batch_size=2, collate={"labels": quiet}))) == 100

@@ -28,7 +28,7 @@ SAMPLERS = {
 @pytest.fixture(autouse=True)
 def small_rules(monkeypatch):
     sizes = {"most_mapped_text": MOST_TEXT, "largest_mapped_block": 2500, "first_costly_pool_bytes": 20_000}
-    monkeypatch.setitem(order_rules.VERSIONS, 2, replace(order_rules.VERSIONS[2], **sizes))
+    monkeypatch.setitem(order_rules.VERSIONS, order_rules.newest_version(), replace(order_rules.newest(), **sizes))
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """Bucketed batches change from epoch to epoch, and their budget measures what it should."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -80,15 +78,13 @@ def test_a_dict_has_no_length():
     [([(1, 400)] * 6, 3), ([(1, n) for n in (400, 400, 300, 300, 100, 100)], 3), ([(80, 400), (80, 800)] * 3, 5)],
 )
 @pytest.mark.parametrize("form", [np.zeros, lambda shape: np.zeros(shape).tolist()])
-def test_a_first_axis_that_is_not_the_length_is_warned_of_and_axis_mends_it(shapes, expected, form):
+def test_a_first_axis_that_is_not_the_length_is_refused_and_axis_mends_it(shapes, expected, form):
     def count(**options):
         sampler = sl.BucketSampler("x", max_tokens=800, **options)
         return len(list(sl.Loader([{"x": form(shape)} for shape in shapes], sampler=sampler, collate=list)))
 
-    with pytest.warns(UserWarning, match=r"counts as \d+ long in every row.*axis=-1"):
-        assert count() == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert count(axis=-1) == count(axis=1) == expected
+    with pytest.raises(sl.FieldError, match=r"every row counts as \d+ long.*axis=-1"):
+        count()
+    assert count(axis=-1) == count(axis=1) == expected
     with pytest.raises(sl.FieldError, match="axis 2"):
         count(axis=2)

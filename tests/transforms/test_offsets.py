@@ -104,5 +104,5 @@ def test_partial_windows_and_released_epochs_give_lists(monkeypatch):
         return {row["kind"] for row in data.map(lambda each: {"kind": [type(each["id"]).__name__]}, batched=True)}
 
     assert kinds(partial=True) == {"list"}
-    monkeypatch.delitem(order_rules.VERSIONS, 2)
+    monkeypatch.setattr(order_rules, "newest_version", lambda: 1)
     assert kinds() == {"list"}
