@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from streamload.data.columns import MISSING, Column, Indices, Objects, Ragged, compact, concatenate
-from streamload.data.copies import with_own_containers
+from streamload.data.copies import own_copies
 from streamload.errors import FieldError
 
 Key: TypeAlias = str | int
@@ -89,9 +89,9 @@ class Block:
         return self._with_columns(compact)
 
     def with_own_values(self) -> Self:
-        """With copies of the lists and dicts in each row, for a user's function that may change them in place."""
+        """With copies of its Python values, for a user's code. Typed columns give copies of their rows anyway."""
         if self.columns is None:
-            return replace(self, samples=with_own_containers(self.to_samples()))
+            return replace(self, samples=own_copies(self.to_samples()))
         return self._with_columns(_own_values)
 
     def _with_columns(self, change: Callable[[Column], Column]) -> Self:
@@ -182,7 +182,7 @@ def _member(value: Any, name: str) -> Any:
 
 
 def _own_values(column: Column) -> Column:
-    return replace(column, values=with_own_containers(column.values)) if isinstance(column, Objects) else column
+    return replace(column, values=own_copies(column.values)) if isinstance(column, Objects) else column
 
 
 def _trim(column: Column) -> Column:

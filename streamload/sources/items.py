@@ -1,6 +1,5 @@
 """Loads the items of a map-style dataset by their indices."""
 
-import warnings
 import zlib
 from collections.abc import Iterable
 from functools import partial
@@ -33,7 +32,7 @@ class ItemLoader:
         self._processes = Processes(processes, partial(load_items, items)) if processes else None
         self._has_own_thread = not (processes or settings.parallel_items or isinstance(items, IN_MEMORY))
         self._thread: DatasetThread | None = None
-        self._warns_of_tuples = _is_tensor_dataset(items)
+        self._refuses_tuples = _is_tensor_dataset(items)
         self._reuse = ReuseCheck(f"the wrapped {type(items).__name__}")
 
     def task(
@@ -51,10 +50,8 @@ class ItemLoader:
         `repeats` tells each index, or each list, apart from the times that it has come before.
         """
         keys = indices.tolist() if isinstance(indices, np.ndarray) else indices
-        if self._warns_of_tuples and keys and isinstance(keys[0], tuple):
-            self._warns_of_tuples = False
-            message = f"order= gave the tuple {keys[0]!r:.40}, which is one key; if it is a batch, give wrap(batches=)"
-            warnings.warn(message, stacklevel=1)
+        if self._refuses_tuples and keys and isinstance(keys[0], tuple):
+            raise TypeError(f"order= gave a TensorDataset the tuple {keys[0]!r:.40}; for batches, give wrap(batches=)")
         if self._has_own_thread and self._thread is None:
             self._thread = DatasetThread.of(self._items)
         group_sizes = [len(group) for group in keys] if keys and isinstance(keys[0], list) else None

@@ -56,8 +56,8 @@ class TransformChain:
         """The chain does not run these. They wait until the sampler has made its plans."""
         for number, each in enumerate(sorted(transforms, key=lambda each: each.late)):
             if isinstance(each, Map):
-                # Only values that were just decoded belong to one sample alone, and serve one call alone.
-                shared = bool(number) or each.late or not reader.traits.decodes
+                # Only values that were just decoded belong to one sample alone, and a map's are not used again.
+                shared = bool(number) or each.late or each.filters or not reader.traits.decodes
                 seed = settings.seed, number
                 rows, stacks = settings.block_rows, settings.rules.stacks_windows_for_maps
                 mapper = Mapper(each, seed, describe, rows, by_rank=by_rank, shared=shared, stacks_windows=stacks)

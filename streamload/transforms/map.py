@@ -62,7 +62,7 @@ class Mapper:
     """A `Map` as one loader runs it: in worker threads, in its own processes, or as async calls.
 
     A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
-    of each row's seed. With `shared`, others may hold the samples' lists and dicts, so the function gets copies.
+    of each row's seed. With `shared`, others may hold the samples' values, so the function gets copies.
     `stacks_windows` is the order rule `stacks_windows_for_maps`.
     """
 

@@ -136,10 +136,10 @@ def test_batches_may_be_of_any_type(kind, form):
     assert [batch[0].tolist() for batch in given] == [[[0, 1, 2], [3, 4, 5]], [[9, 10, 11]]]
 
 
-def test_a_tuple_in_order_is_a_key_with_a_warning_for_a_tensor_dataset():
+def test_batches_and_single_indices_are_not_taken_for_each_other():
     dataset = TensorDataset(torch.arange(12).reshape(4, 3))
-    with pytest.warns(UserWarning, match=r"wrap\(batches=\)"):
-        assert [item[0].item() for item in sl.Loader(sl.wrap(dataset, order=[(0, 1)]))] == [1]
+    with pytest.raises(TypeError, match=r"wrap\(batches=\)"):
+        list(sl.Loader(sl.wrap(dataset, order=[(0, 1)])))
     with pytest.raises(TypeError, match="single indices go in order="):
         list(sl.Loader(sl.wrap(dataset, batches=[0, 1])))
     with pytest.raises(ValueError, match="makes the batches"):
