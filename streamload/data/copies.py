@@ -54,12 +54,16 @@ def _copier(kind: type) -> Callable[[Any, _Seen], Any] | None:
         return _tuple if kind is tuple or hasattr(kind, "_make") else None
     if hasattr(kind, "getbands"):
         return _image
-    hashed_by_value = kind.__hash__ not in (None, object.__hash__) and not dataclasses.is_dataclass(kind)
     tools = Callable, Iterator, ModuleType, enum.Enum, random.Random, torch.utils.data.Dataset
-    if hashed_by_value or issubclass(kind, tools) or hasattr(kind, "__del__") or hasattr(kind, "__exit__"):  # type: ignore[arg-type]
+    if is_hashed_by_value(kind) or issubclass(kind, tools) or hasattr(kind, "__del__") or hasattr(kind, "__exit__"):  # type: ignore[arg-type]
         return None
     holds_values = issubclass(kind, dict | list | set | deque | bytearray | array.array)
     return _object if holds_values or kind.__dictoffset__ or hasattr(kind, "__slots__") else None
+
+
+def is_hashed_by_value(kind: Any) -> bool:
+    """Such values, like dates and paths, do not change. A frozen dataclass may still hold arrays."""
+    return kind.__hash__ not in (None, object.__hash__) and not dataclasses.is_dataclass(kind)
 
 
 def _dict(value: dict[Any, Any], seen: _Seen) -> dict[Any, Any]:

@@ -3,9 +3,12 @@
 import copy
 import math
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -15,10 +18,9 @@ import torch.utils.data
 from streamload import arguments
 from streamload.collate.rules import check_floating
 from streamload.dropin import randomness
-from streamload.dropin.draws import samplers_of
 from streamload.dropin.iterators import AsyncIterator, InProcessIterator, WorkersIterator
 from streamload.dropin.place import Place, WorkerPlace
-from streamload.dropin.progress import Progress, new_place
+from streamload.dropin.progress import Progress, generators_of, new_place
 from streamload.errors import StateError
 from streamload.stats import Stats
 from streamload.transfer.routes import Router, check_device
@@ -98,38 +100,43 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         progress, restored = self._progress, copy.deepcopy(self._progress.restored)
         progress.fetcher = None  # An iterable that was left is closed before it is iterated again.
         route = self._router.route()
+        for worker in restored.workers if restored and restored.in_epoch else ():
+            if worker.epoch not in (None, getattr(self.dataset, "epoch", None)):
+                self.dataset.set_epoch(worker.epoch)  # type: ignore[attr-defined]
         if not self.num_workers:
             return InProcessIterator(self, progress, route, restored)
         self.check_worker_number_rationality()
         return WorkersIterator(self, progress, route, restored)
 
     def __iter__(self) -> Any:
+        self._progress.end_call(self)
         if self._progress.restored:  # Workers take their place as they start.
             self._iterator = None
         return super().__iter__()
 
     def __aiter__(self) -> AsyncIterator:
-        return AsyncIterator(self)
-
-    def _generators(self) -> randomness.Generators:
-        """Those of the main process that the loader may draw from."""
-        own = {} if self.generator is None else {"generator": self.generator}
-        return {**randomness.GLOBAL, **randomness.held_by({**samplers_of(self), "dataset": self.dataset}), **own}
+        return AsyncIterator(self, self._progress)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the caller received, with the random states, as plain JSON."""
-        if (place := self._progress.restored) is None:
-            place = self._progress.current(self)
-            place.random = randomness.states_of(self._generators())
+        place = self._progress.current(self, before_last=_lightning_is_ahead(sys._getframe(1)))
+        if reason := _unsaved(place):
+            warnings.warn(f"the dataset's state is not saved, since {reason}; loading needs strict=False", stacklevel=2)
         return place.dump()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass go on from a state. It also sets the global random generators to what they were then."""
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Makes the next pass go on from a state. It also sets the global random generators to what they were then.
+
+        Args:
+            strict: If false, it goes on although samples may be lost or repeated: on another world size, where the
+                epoch begins again, without a dataset's own state, or with an iterable that gives other items now.
+        """
         place, own = Place.load(state), new_place(self)
+        if strict:
+            _check_exact(place, own)
+        else:
+            place.workers = [replace(each, trace=None, unsaved=None) for each in place.workers]
         if place.world_size != own.world_size:
-            if place.in_epoch:
-                message = f"the state is of {place.world_size} ranks, so on {own.world_size} its epoch begins again"
-                warnings.warn(message, stacklevel=2)
             place = own
         elif place.rank != own.rank:
             _keep_counts_alone(place, own)
@@ -147,7 +154,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if place.in_epoch:
             place.in_epoch = sum(each.batches for each in place.workers) < self._lightnings_limit(sys._getframe(1))
         place.arguments = own.arguments
-        randomness.set_states(self._generators(), place.random)
+        self._progress.end_call(self)
+        randomness.set_states(generators_of(self), place.random)
         self._progress.restored = place
 
     def _lightnings_limit(self, caller: FrameType) -> float:
@@ -164,6 +172,30 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck. Its one stage, `load`, is the dataset and `collate_fn`."""
         return self._progress.counters.stats()
+
+
+def _lightning_is_ahead(caller: FrameType) -> bool:
+    """Whether Lightning asks for a state while it holds a batch ahead, as it does for data without a length."""
+    callers = islice(traceback.walk_stack(caller), 4)
+    loops = [frame.f_locals.get("self") for frame, _ in callers if "lightning" in frame.f_globals.get("__name__", "")]
+    return any(getattr(getattr(loop, "_data_fetcher", None), "batches", None) for loop in loops)
+
+
+def _unsaved(place: Place) -> str | None:
+    return next((each.unsaved for each in place.workers if each.unsaved), None)
+
+
+def _check_exact(place: Place, own: Place) -> None:
+    if place.in_epoch and place.world_size != own.world_size:
+        raise StateError(
+            f"the state is from the middle of an epoch on {place.world_size} ranks, which {own.world_size} cannot "
+            "finish. To begin that epoch again, load it with strict=False. A Loader resumes on any number of ranks"
+        )
+    if reason := _unsaved(place):
+        raise StateError(
+            f"the dataset's own state was not saved, since {reason}, and only plain values, arrays and tensors are. "
+            "To go on without it, load the state with strict=False"
+        )
 
 
 def _keep_counts_alone(place: Place, own: Place) -> None:

@@ -2,10 +2,9 @@
 
 import pickle
 import time
-import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +14,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamload.dropin import randomness, safe_pickle
 from streamload.dropin.place import WorkerPlace
-from streamload.sources.own_state import StartCheck, has_state, iterate_from
+from streamload.dropin.trace import Trace
+from streamload.sources.own_state import StartCheck, has_state, iterate_from, load_for_next
 from streamload.transfer.delivery import Arrival, Delivery
 from streamload.transfer.routes import Route
 
@@ -116,8 +116,8 @@ class Fetcher:
         self._worker = info.id if info and options.in_worker else 0
         self._batches, self._ended = (place.batches, place.ended) if in_epoch else (0, False)
         self._generators = {**randomness.GLOBAL, **randomness.held_by({"dataset": dataset})}
-        self._counts = [0]
-        """The samples of the latest batch of an iterable. A list, so that torch's fetcher need not refer to ours."""
+        self._epoch = getattr(dataset, "epoch", None) if callable(getattr(dataset, "set_epoch", None)) else None
+        self._unsaved: str | None = None
         self._told: randomness.States = {}
         self.tells_every_batch = options.in_worker
         # A state from before this worker's first batch is the one that the epoch before has left.
@@ -130,19 +130,23 @@ class Fetcher:
             randomness.set_states(self._generators, place.random if sets_random else {})
             self._start = randomness.states_of(self._generators) if options.iterable and not self._batches else None
             """What an iterable without a state must begin with, to give the same batches again."""
+            shared = self._generators if options.iterable and not options.in_worker else {}
+            self._trace = Trace(shared, self._batches - passed_over)
             self._begin(safe_pickle.loads(place.own_state) if place.own_state else {}, begun)
             if sets_random and begun:  # Its `__iter__` may have drawn anew.
                 randomness.set_states(self._generators, place.random)
-            with suppress(StopIteration):
-                for _ in range(passed_over):
-                    self._inner.fetch(None if options.batch_size is None else [None] * options.batch_size)
+            indices = None if options.batch_size is None else [None] * options.batch_size
+            stored = place.trace if passed_over and not begun else None
+            self._trace.pass_over(self._inner.fetch, indices, passed_over, stored)
 
     def _begin(self, states: dict[str, Any], in_epoch: bool) -> None:
         """Makes torch's fetcher, with the dataset and its iterator in these states."""
         dataset, iterable = self._dataset, self._options.iterable
-        if "dataset" in states and not (iterable and in_epoch):
-            with suppress(AttributeError) if iterable else nullcontext():  # Its `__iter__` makes its state.
-                dataset.load_state_dict(states.pop("dataset"))
+        if "dataset" in states and not iterable:
+            dataset.load_state_dict(states["dataset"])
+        elif "dataset" in states and not in_epoch:
+            with suppress(AttributeError):  # Its `__iter__` makes its state.
+                load_for_next(dataset, states["dataset"])
         self._checked = _Checked(dataset, states if in_epoch else {}) if iterable and has_state(dataset) else None
         self._inner = self._create(self._checked or dataset)
         iterator: Any = self._checked.iterator if self._checked else getattr(self._inner, "dataset_iter", None)
@@ -151,8 +155,10 @@ class Fetcher:
         owners = {"dataset": dataset, "iterator": None if iterator is dataset else iterator}
         self.owners = {name: each for name, each in owners.items() if has_state(each)}
         """Those of the dataset and its iterator that have a state."""
-        if iterable and self._options.batch_size is not None:
-            self._inner.collate_fn = partial(_counting, self._inner.collate_fn, self._counts)
+        if iterable:
+            self._inner.collate_fn = partial(
+                self._trace.collate, self._inner.collate_fn, self._options.batch_size is not None
+            )
 
     def fetch(self, draw: tuple[int, Any]) -> Parcel:
         """The next parcel. A worker's last one is empty, and brings the state that it has at its end."""
@@ -160,7 +166,7 @@ class Fetcher:
             raise StopIteration
         (number, indices), start, options = draw, time.perf_counter(), self._options
         try:
-            batch = self._inner.fetch(indices)
+            batch = self._trace.fetch(self._inner.fetch, indices) if options.iterable else self._inner.fetch(indices)
         except StopIteration:
             if not options.iterable:
                 raise
@@ -171,9 +177,12 @@ class Fetcher:
             self._ended = True
             return Parcel(None, number, self._worker, news=self.news(), empty=True)
         self._batches, self._may_be_at_old_end = self._batches + 1, False
-        samples = 1 if options.batch_size is None else self._counts[0] if options.iterable else _size(indices)
+        samples = 1 if options.batch_size is None else self._trace.samples if options.iterable else _size(indices)
         due = self.tells_every_batch and (not options.iterable or (options.every and not self._batches % options.every))
         news = self.news() if due else self._first_news()
+        if options.iterable:
+            epoch = self._epoch if type(self._epoch) is int else None
+            news = {"random": {}, **(news or {}), "trace": self._trace.stored(), "epoch": epoch}
         return Parcel(batch, number, self._worker, samples, time.perf_counter() - start, news, route=options.route)
 
     def _first_news(self) -> dict[str, Any] | None:
@@ -187,19 +196,13 @@ class Fetcher:
             if states := {name: each.state_dict() for name, each in self.owners.items()}:
                 own_state = safe_pickle.dumps({**states, "mark": self._checked and self._checked.check.mark})
         except pickle.PicklingError as error:
-            if not self._options.iterable:
-                warnings.warn(f"the dataset's state is not saved, since {error}", stacklevel=1)
-            self.owners = {}
+            self.owners, self._unsaved = {}, None if self._options.iterable else str(error)
         if self._options.iterable and own_state is None and not ended:
             return self._first_news()
         states = randomness.states_of(self._generators) if self._options.in_worker else {}
         changed, self._told, self._start = randomness.changed(self._told, states), states, None
-        return {"random": changed, "own_state": own_state, "saved_at": self._batches, "ended": ended}
-
-
-def _counting(collate: Callable[[Any], Any], counts: list[int], samples: list[Any]) -> Any:
-    counts[0] = len(samples)
-    return collate(samples)
+        own = {"own_state": own_state, "unsaved": self._unsaved}
+        return {"random": changed, **own, "saved_at": self._batches, "ended": ended}
 
 
 def _size(indices: Any) -> int:

@@ -1,5 +1,7 @@
 """Torch's two iterators, which here take parcels and note the caller's place, and the iterator for `async for`."""
 
+import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,6 +45,8 @@ class _Receiving:
         """Runs torch's constructor, which draws a seed unless the epoch or the workers had begun before."""
         self._progress, self._route = progress, route
         self._draws = Draws(loader, restored)
+        lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+        self._may_be_ahead = lightning and isinstance(loader.dataset, IterableDataset)
         keeps_seed = restored and (restored.in_epoch or loader.persistent_workers)
         self._restored_seed = restored.base_seed if restored and keeps_seed else None
         if self._restored_seed is not None:
@@ -82,6 +86,8 @@ class _Receiving:
 
     def __next__(self) -> Any:
         since = time.perf_counter()
+        if self._may_be_ahead:
+            self._progress.before_last = self._progress.noted()
         return self.receive(self.take(), since)
 
 
@@ -154,8 +160,8 @@ class WorkersIterator(_Receiving, _MultiProcessingDataLoaderIter):  # type: igno
 class AsyncIterator:
     """One pass for an `async for` loop, under asyncio or trio. One thread does all of its waiting and loading."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        self._loader = loader
+    def __init__(self, loader: "DataLoader[Any]", progress: Progress) -> None:
+        self._loader, self._progress = loader, progress
         self._iterator: Any = None
         self._thread = ThreadPoolExecutor(1, "streamload-dataloader")
         self._coming: Future[Any] | None = None
@@ -169,6 +175,10 @@ class AsyncIterator:
         since = time.perf_counter()
         if self._ended:
             raise StopAsyncIteration
+        if self._iterator is None and self._coming is None:
+            if unfinished := self._progress.unfinished(self._loader):
+                await _finished(unfinished)
+            self._progress.call = None
         if self._iterator is None and self._loader.num_workers:  # Torch watches its workers from the main thread.
             self._iterator = iter(self._loader)
         elif self._iterator is None:
@@ -187,16 +197,27 @@ class AsyncIterator:
             iterator.leave_the_callers_thread()
         return iterator
 
-    async def _result(self, call: Any) -> Any:
+    async def _result(self, function: Callable[[], Any]) -> Any:
         """Makes a call on the thread. If the wait is cancelled, the next one takes the same result."""
-        self._coming = coming = self._coming or self._thread.submit(call)
-        loop, done = CallerLoop(), anyio.Event()
-        coming.add_done_callback(lambda _: loop.soon(done.set))
-        await done.wait()
-        self._coming = None
+        if self._coming is None:
+            call = self._progress.new_call(self._loader)
+
+            def run() -> Any:
+                call.thread = threading.current_thread()
+                return function()
+
+            self._coming = call.future = self._thread.submit(run)
+        await _finished(coming := self._coming)
+        self._coming = self._progress.call = None
         return coming.result()
 
     async def aclose(self) -> None:
         """Leaves the pass, as `break` does."""
         self._ended, self._iterator = True, None
         self._thread.shutdown(wait=False)
+
+
+async def _finished(future: Future[Any]) -> None:
+    loop, done = CallerLoop(), anyio.Event()
+    future.add_done_callback(lambda _: loop.soon(done.set))
+    await done.wait()

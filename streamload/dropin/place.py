@@ -11,7 +11,7 @@ from streamload.dropin import safe_pickle
 from streamload.dropin.randomness import States
 from streamload.errors import StateError
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -26,6 +26,12 @@ class WorkerPlace:
     saved_at: int = 0
     """After how many batches those two were taken. An iterable is passed over from there."""
     ended: bool = False
+    unsaved: str | None = None
+    """Why the state of a map-style dataset is not in `own_state`, though it has one."""
+    epoch: int | None = None
+    """That of an iterable with `set_epoch`."""
+    trace: dict[str, Any] | None = None
+    """What an iterable has given, as `Trace` stores it."""
 
 
 @dataclass
@@ -74,7 +80,7 @@ class Place:
     def load(cls, state: Any) -> "Place":
         if not isinstance(state, Mapping) or state.get("kind") != "DataLoader":
             raise StateError(f"this is not a state from streamload's DataLoader.state_dict(): {state!r:.80}")
-        if state.get("version") != VERSION:
+        if state.get("version") not in range(1, VERSION + 1):
             raise StateError(f"the state has version {state.get('version')}, and this release reads up to {VERSION}")
         try:
             stored = safe_pickle.loads(zlib.decompress(base64.b64decode(state["place"])))

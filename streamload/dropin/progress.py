@@ -1,14 +1,18 @@
 """What a `DataLoader` keeps of its latest pass. It holds no iterator, so dropping that ends the workers."""
 
 import copy
+import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from streamload.distributed.ranks import Ranks
-from streamload.dropin.draws import Draws
+from streamload.dropin import randomness
+from streamload.dropin.draws import Draws, samplers_of
 from streamload.dropin.fetching import Fetcher, Parcel
 from streamload.dropin.place import Place, WorkerPlace
 from streamload.stats import Counters
@@ -29,6 +33,22 @@ def new_place(loader: Any) -> Place:
     return Place(arguments, ranks.rank, ranks.world_size, [WorkerPlace() for _ in range(max(1, loader.num_workers))])
 
 
+def generators_of(loader: Any) -> randomness.Generators:
+    """Those of the main process that a loader may draw from."""
+    own = {} if loader.generator is None else {"generator": loader.generator}
+    return {**randomness.GLOBAL, **randomness.held_by({**samplers_of(loader), "dataset": loader.dataset}), **own}
+
+
+@dataclass
+class Call:
+    """A call on the thread of an `async for`, whose result the caller has not had. It goes on if that is cancelled."""
+
+    before: Place
+    """The caller's place, which the call may move on."""
+    future: Future[Any] | None = None
+    thread: threading.Thread | None = None
+
+
 class Progress:
     """The caller's place and the stats."""
 
@@ -39,6 +59,9 @@ class Progress:
         """A loaded state. It holds until the caller has had a batch, since a trainer may call `iter` twice."""
         self.fetcher: Fetcher | None = None
         """Without workers, and if the dataset has a state: the fetcher, which is asked only when a state is."""
+        self.call: Call | None = None
+        self.before_last: Place | None = None
+        """The place before the latest batch. It is kept only where Lightning may be reading ahead."""
         self._draws: Draws | None = None
         self._in_order = True
         self._last_received: float | None = None
@@ -101,11 +124,34 @@ class Progress:
             draws.place.own_state = draws.own_states.get(-1, draws.place.own_state)
         place.in_epoch = False
 
-    def current(self, loader: Any) -> Place:
-        """A copy of the caller's place."""
-        if self.place is None or self._draws is None:
-            return new_place(loader)
+    def current(self, loader: Any, *, before_last: bool = False) -> Place:
+        """A copy of the caller's place, or of that `before_last` batch, with the random states that belong to it."""
+        place = self.call.before if self.call else self.noted() or new_place(loader)
+        if before_last and place.in_epoch and self.before_last and not self.restored:
+            place = self.before_last
+        return replace(place, random=place.random or randomness.states_of(generators_of(loader)))
+
+    def noted(self) -> Place | None:
+        """A copy of the place that was last noted. Only a loaded one has random states."""
+        if self.restored or self.place is None or self._draws is None:
+            return self.restored
         if self.fetcher:
             self.note_worker(self.place, Parcel(None, 0, 0, news=self.fetcher.news()))
-        self.place.sampler = self._draws.place
-        return copy.deepcopy(self.place)
+        workers, sampler = [replace(each) for each in self.place.workers], replace(self._draws.place)
+        return replace(self.place, workers=workers, sampler=sampler, also_done=[*self.place.also_done], random={})
+
+    def new_call(self, loader: Any) -> Call:
+        """Without workers, the call will draw from the caller's generators, so their states are taken now."""
+        self.call = Call((self.noted() or new_place(loader)) if loader.num_workers else self.current(loader))
+        return self.call
+
+    def unfinished(self, loader: Any) -> Future[Any] | None:
+        """What a cancelled `async for` has left running with the dataset or the workers that a new pass would use."""
+        shares = loader.persistent_workers or not loader.num_workers
+        return self.call.future if self.call and shares else None
+
+    def end_call(self, loader: Any) -> None:
+        """Waits for that, unless it is what has led here."""
+        if self.call and self.call.thread is not threading.current_thread():
+            wait(filter(None, [self.unfinished(loader)]))
+            self.call = None

@@ -30,7 +30,7 @@ from streamload.sources.comparisons import (
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.items import ItemLoader, as_lists
-from streamload.sources.own_state import StartCheck, has_state, iterate_from, only_next, stand_in
+from streamload.sources.own_state import StartCheck, has_state, iterate_from, load_for_next, only_next, stand_in
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
@@ -218,7 +218,7 @@ class IterableReader(UnsizedReader):
             with suppress(AttributeError):  # Its state exists only once it is iterated.
                 self._initial_state = copy.deepcopy(self._items.state_dict())
         elif self._initial_state is not None and not snapshot and not self._ended:
-            self._items.load_state_dict(copy.deepcopy(self._initial_state))
+            load_for_next(self._items, self._initial_state)
         self._iteration, self._ended, self._ever_begun = (context.stopped, epoch, lap), False, True
         self._next, self._snapshot, _ = snapshot or Address(coordinate(lap, 0))
         self._held.clear()

@@ -2,34 +2,82 @@
 
 import copy
 import inspect
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice, repeat
 from typing import Any
 
 from streamload.errors import StateError
 
 _DEEPEST = 64
+_HUGGING_FACE = "datasets.iterable_dataset"
+_EMPTY = -1
+"""The mark of an iteration without any item."""
 
 
 def has_state(value: Any) -> bool:
-    """Whether it has both methods, and its state is not known to lose samples."""
+    """Whether it has both methods, and is no shuffled Hugging Face dataset, whose state lacks the buffered rows."""
     methods = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
-    return methods and not _has_shuffle_buffer(value, _DEEPEST)
+    return methods and not any(type(each).__name__ == "BufferShuffledExamplesIterable" for each in _parts(value))
 
 
-def _has_shuffle_buffer(value: Any, depth: int) -> bool:
-    """Whether it is, or holds, a shuffled Hugging Face `IterableDataset`, whose state leaves out the buffered rows."""
-    if type(value).__name__ == "BufferShuffledExamplesIterable":
-        return True
-    members = [each for member in getattr(value, "__dict__", {}).values() for each in _first_members(member)]
-    theirs = (each for each in members if type(each).__module__ == "datasets.iterable_dataset")
-    return depth > 0 and any(_has_shuffle_buffer(each, depth - 1) for each in theirs)
+def _parts(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """The value, and the Hugging Face objects that it holds."""
+    yield value
+    for member in getattr(value, "__dict__", {}).values() if depth else ():
+        for each in _first_members(member):
+            if type(each).__module__ == _HUGGING_FACE:
+                yield from _parts(each, depth - 1)
+
+
+def _is_hugging_faces(value: Any) -> bool:
+    return any((kind.__module__, kind.__name__) == (_HUGGING_FACE, "IterableDataset") for kind in type(value).__mro__)
 
 
 def _first_members(value: Any) -> list[Any]:
     return list(value[:_DEEPEST]) if type(value) in (list, tuple) else [value]
+
+
+def load_for_next(items: Any, state: Any) -> None:
+    """Loads the state with which an iterable is to begin a new iteration.
+
+    A Hugging Face dataset carries nothing from one to the next, and would begin each at the state's place.
+    """
+    if not _is_hugging_faces(items):
+        _history(items).loaded = True
+        items.load_state_dict(copy.deepcopy(state))
+    for each in filter(_is_hugging_faces, _parts(items)):
+        each.load_state_dict(None)
+
+
+@dataclass
+class _History:
+    """What is known of an iterable, whichever loader has it."""
+
+    first_state: Any = None
+    loaded: bool = False
+    """It has not been iterated since `load_for_next`."""
+    resumed: int | None = None
+    """The mark of its latest iteration, if that went on from a state."""
+    start: int | None = None
+    """The mark of the iteration in which that state was taken."""
+
+
+_histories: dict[int, _History] = {}
+
+
+def _history(items: Any) -> _History:
+    if (history := _histories.get(id(items))) is None:
+        history = _History()
+        with suppress(Exception):  # Its state may exist only once it is iterated.
+            history.first_state = copy.deepcopy(items.state_dict())
+        with suppress(TypeError):  # Without a weak reference, nothing can be remembered of it.
+            weakref.finalize(items, _histories.pop, id(items), None)
+            _histories[id(items)] = history
+    return history
 
 
 @contextmanager
@@ -44,7 +92,7 @@ def stand_in(items: Any) -> Iterator[Any]:
         yield other
     finally:
         if state is not None and repr(items.state_dict()) != repr(state):  # The copy shares its members.
-            items.load_state_dict(state)
+            load_for_next(items, state)
 
 
 def iterate_from(items: Any, state: Any) -> Any:
@@ -53,6 +101,8 @@ def iterate_from(items: Any, state: Any) -> Any:
     Most iterables want their state before they are iterated. One whose `__iter__` makes its state, or resets it, wants
     it afterwards.
     """
+    if _is_hugging_faces(items) and state.get("epoch", items.epoch) != items.epoch:  # It would pass over the state.
+        raise StateError(f"the state is of the dataset's epoch {state['epoch']}, so call its set_epoch with that")
     if inspect.isgeneratorfunction(type(items).__iter__):  # None of it runs before the first item.
         items.load_state_dict(copy.deepcopy(state))
         return iter(items)
@@ -72,34 +122,70 @@ def only_next(iterator: Any) -> Iterator[Any]:
 
 
 class StartCheck:
-    """Finds out if an iterable has gone back to its start in spite of a loaded state, as `self.i = 0` makes it do.
+    """Mends an iterable that goes back to its start in spite of a loaded state, or to that state in every epoch.
+
+    `self.i = 0` in `__iter__` does the first, and `range(self.loaded, n)` the second.
 
     Args:
         mark: A hash of the iterable's state after the first item of this iteration, if that is known.
     """
 
     def __init__(self, items: Any, mark: int | None = None) -> None:
-        self._items, self.mark = items, mark
+        self._items, self.mark, self._history = items, mark, _history(items)
+
+    def _begin(self, iterator: Any) -> tuple[list[Any], Iterator[Any], int]:
+        """An iteration's first item, its others, and its mark."""
+        first = list(islice(iterator := only_next(iterator), 1))
+        return first, iterator, _hash(self._items.state_dict()) if first else _EMPTY
 
     def from_start(self, iterator: Any) -> Iterator[Any]:
         """The items of a new iteration, of which it notes the mark."""
-        for item in islice(iterator := only_next(iterator), 1):
-            self.mark = _hash(self._items.state_dict())
-            yield item
+        history, (first, iterator, mark) = self._history, self._begin(iterator)
+        if mark == history.resumed:
+            first, iterator, mark = self._from_first_state(mark)
+        # A loaded state may be that of an epoch's end, which one empty iteration is allowed to finish.
+        history.resumed, history.loaded = _EMPTY if history.loaded and not first else None, False
+        if first:
+            self.mark = mark
+            yield first.pop()
             yield from iterator
+
+    def _from_first_state(self, stuck: int) -> tuple[list[Any], Iterator[Any], int]:
+        """Begins again, in the state in which the iterable was first seen."""
+        items, history, mark = self._items, self._history, stuck
+        latest = copy.deepcopy(items.state_dict())
+        if history.first_state is not None:
+            load_for_next(items, history.first_state)
+            mark = self._begin(iter(items))[2]
+            first, iterator, again = self._begin(iter(items))
+            history.loaded = False
+            if again == mark != stuck and history.start in (None, mark):
+                return first, iterator, mark
+        if stuck != _EMPTY:
+            raise StateError(
+                f"the {type(items).__name__} begins this epoch too at the state that was loaded for the last one; let "
+                "its __iter__ use a loaded state only once"
+            )
+        items.load_state_dict(latest)  # It never starts anew, and has simply run out.
+        return [], iter(()), _EMPTY
 
     def from_state(self, iterator: Any, state: Any) -> Iterator[Any]:
         """The items of an iterator from `iterate_from`. If it starts anew, they are passed over up to the state."""
-        iterator, wanted = only_next(iterator), _hash(state)
-        for item in islice(iterator, 1):
-            # A state that the first item leaves as it is tells nothing.
-            if self.mark in (None, wanted) or _hash(self._items.state_dict()) != self.mark:
-                yield item
-            elif not any(_hash(self._items.state_dict()) == wanted for _ in iterator):
-                raise StateError(
-                    f"the {type(self._items).__name__} starts anew after load_state_dict, and never gets to that state"
-                )
-            yield from iterator
+        (first, iterator, mark), wanted = self._begin(iterator), _hash(state)
+        if _is_hugging_faces(self._items):
+            load_for_next(self._items, None)
+        elif mark == _EMPTY or self.mark not in (None, mark):
+            self._history.resumed, self._history.start = mark, self.mark
+        if not first:
+            return
+        # A state that the first item leaves as it is tells nothing.
+        if self.mark in (None, wanted) or mark != self.mark:
+            yield first.pop()
+        elif not any(_hash(self._items.state_dict()) == wanted for _ in iterator):
+            raise StateError(
+                f"the {type(self._items).__name__} starts anew after load_state_dict, and never gets to that state"
+            )
+        yield from iterator
 
 
 def _hash(state: Any) -> int:

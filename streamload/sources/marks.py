@@ -1,0 +1,104 @@
+"""Tells whether two iterations of a user's iterable give the same items, though they may augment them differently."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import xxhash
+
+from streamload.data.copies import is_hashed_by_value
+from streamload.data.dtypes import as_array
+from streamload.errors import StreamloadError
+
+Marks: TypeAlias = dict[str, int]
+"""A hash of each field of an item, the same in every process. States hold these, so they must never change."""
+_LABEL = "#"
+"""It ends the name of a field that is one whole number or text, which augmentation rarely changes."""
+_MOST_MEMBERS, _SHORT_LIST, _DEEPEST, _ELEMENTS = 32, 8, 3, 1024
+_FIRST_PLACES = 256
+
+
+def marks_of(item: Any) -> Marks:
+    marks: Marks = {}
+    _mark(item, "", _DEEPEST, marks, may_label=True)
+    return marks
+
+
+def _mark(value: Any, name: str, depth: int, marks: Marks, *, may_label: bool) -> None:
+    if isinstance(value, torch.Tensor):
+        value = as_array(value) if value.is_cpu and not (value.is_nested or value.is_quantized) else None
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if isinstance(value, np.ndarray):
+        some = value.flat[:: 1 + value.size // _ELEMENTS]
+        value = ascii(list(map(_text, some))).encode() if value.dtype.hasobject else some.tobytes()
+    elif depth and (members := _members(value)):
+        # A list of one type may as well be tokens, of which augmentation changes some.
+        may_label &= not isinstance(value, list) or len(set(map(type, value))) > 1
+        for key, member in members[:_MOST_MEMBERS]:
+            _mark(member, f"{name}.{key}", depth - 1, marks, may_label=may_label)
+        return
+    name += _LABEL * (may_label and isinstance(value, int | str))
+    marks[name] = xxhash.xxh32_intdigest(value if isinstance(value, bytes) else _text(value).encode(errors="replace"))
+
+
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value)) if len(value) <= _SHORT_LIST else []
+    if dataclasses.is_dataclass(value):
+        return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
+    attributes = {} if callable(value) else getattr(value, "__dict__", {})
+    return [(key, member) for key, member in attributes.items() if not key.startswith("_")]
+
+
+def _text(value: Any, depth: int = _DEEPEST) -> str:
+    """It is empty for objects whose text may hold an address, or differ between processes."""
+    if isinstance(value, list | tuple) and depth:
+        return f"{len(value)} {[_text(each, depth - 1) for each in value[:: 1 + len(value) // _SHORT_LIST]]}"
+    if isinstance(value, str | frozenset | tuple):
+        return value if isinstance(value, str) else ""
+    return text if is_hashed_by_value(type(value)) and " at 0x" not in (text := str(value)) else ""
+
+
+def differences(first: Marks, second: Marks) -> set[str]:
+    return {name for name, _ in first.items() ^ second.items()}
+
+
+def are_other_items(differing: Set[str], varying: Iterable[str]) -> bool:
+    """Whether augmentation cannot explain the fields that differ: one is a label, or no other tells items apart."""
+    return bool(differing) and (any(name.endswith(_LABEL) for name in differing) or differing >= set(varying))
+
+
+class Places:
+    """The marks of the items at some places of an iterable, which every iteration of it must agree with.
+
+    It keeps the first places and ever fewer of the later ones: a few thousand in all.
+    """
+
+    def __init__(self) -> None:
+        self._marks: dict[int, Marks] = {}
+        self._varying: set[str] = set()
+        self._differing: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
+    def check(self, items: list[Any], first: int, what: str) -> None:
+        """Notes or compares consecutive items, from the place `first` on."""
+        step = 1 << (first // _FIRST_PLACES).bit_length()
+        for index in range(-first % step, len(items), step):
+            marks = marks_of(items[index])
+            known = self._marks.setdefault(first + index, marks)
+            # New sets, since the other side of the split may be reading these on its thread.
+            self._differing = self._differing | differences(known, marks)
+            self._varying = self._varying | differences(known, self._marks.get(0, known))
+        if are_other_items(self._differing, self._varying):
+            raise StreamloadError(
+                f"split goes by each item's place, but {what} gives other items there each time that it is iterated, "
+                "so they would be on both sides. Give split a by= that tells the items apart, or shuffle and augment "
+                "after the split"
+            )
