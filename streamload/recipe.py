@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from streamload.sources.shards import ShardSource
 from streamload.sources.source import Source
 from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline
 from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map
+from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
@@ -22,6 +24,19 @@ class Branch:
     name: str | None = None
     """Its key in a mix. The sources of a mix inside a mix share the name that the outer one gives."""
 
+    def __post_init__(self) -> None:
+        for number, each in enumerate(self.transforms):
+            if isinstance(each, Windows) and not each.along and each.span > 1 and self.has_holes(before=number):
+                raise ValueError(
+                    "a split without by= takes single rows out, so windows over rows would have holes; give it a by= "
+                    "that keeps each sequence whole, such as by='episode_index'"
+                )
+
+    def has_holes(self, before: int | None = None) -> bool:
+        """Whether a split without `by` has taken rows out, before the transform with this number."""
+        by_place = (isinstance(each, Split) and each.by is None for each in self.transforms[:before])
+        return self.source.has_holes or any(by_place)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
@@ -32,6 +47,19 @@ class Recipe:
     """When a mix ends. None if this is no mix."""
     splits: int = 0
     """How often `split` has led to it."""
+
+    def __post_init__(self) -> None:
+        names: dict[str, str] = {}
+        for branch in self.branches if self.is_mix and self.splits else ():
+            shards = branch.source.shards if isinstance(branch.source, ShardSource) else ()
+            splits = (each for each in branch.transforms if isinstance(each, Split) and each.by is None)
+            hashed = next((each.shard_names for each in splits), ())
+            for shard, name in zip(shards, hashed, strict=False):
+                if names.setdefault(shard.entry.url, name) != name:
+                    raise ValueError(
+                        f"a split without by= goes by shards' names, and this mix has {shard.entry.name} under two, so "
+                        "its rows would be on both sides; read both from the same folder, or give split a by="
+                    )
 
     @property
     def is_mix(self) -> bool:

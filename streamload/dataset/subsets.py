@@ -1,63 +1,126 @@
 """`split` and `take`. Each chooses its rows as early as it can, so that the others are not loaded or mapped."""
 
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
+from streamload.data.block import PART, ROW, join
 from streamload.data.columns import Array, Indices
+from streamload.dataset.first_samples import FirstSamples, FirstSamplesSource, order_of
 from streamload.formats.reader import Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.recipe import Branch, Recipe
-from streamload.runtime.samples import rows_by_metadata, samples, stops_after
+from streamload.runtime.samples import blocks, rows_by_metadata, stops_after
+from streamload.sources.epochs import watch_epoch
 from streamload.sources.files import FileSource
 from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
+from streamload.sources.live import LiveSource
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
-from streamload.storage.file import Entry
-from streamload.storage.store import Store
+from streamload.sources.source import Source
 from streamload.transforms.decode import Decode
-from streamload.transforms.kinds import is_random
+from streamload.transforms.inline import Inline
+from streamload.transforms.kinds import Transform, is_early_map, is_random
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
 R = TypeVar("R", bound=Recipe)
+_PROBED_ROWS = 64
 _DATA_FOLDER = re.compile(r"^data/(?=[^/]*-\d+-of-\d+[^/]*$)")
 
 
 def split_branch(branch: Branch, split: Split) -> Branch:
     """One side of a source."""
     source, transforms = branch.source, branch.transforms
+    over_rows = [number for number, each in enumerate(transforms) if isinstance(each, Windows) and not each.along]
+    after_windows = max(over_rows, default=-1) + 1
     if split.by is not None:
         place = len(transforms)
         while place and (transforms[place - 1].late or isinstance(transforms[place - 1], Weigh)):
             place -= 1
+        if over_rows and all(isinstance(each, Inline) for each in transforms[after_windows:place]):
+            split = replace(split, windows=cast("Windows", transforms[after_windows - 1]))
+        if not split.is_part:
+            _refuse_random_keys(Branch(source, transforms[:place]), split)
         return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
 
     # Windows over rows need all the rows. Before any other transform, a row's side is the same as after it.
-    over_rows = [number for number, each in enumerate(transforms) if isinstance(each, Windows) and not each.along]
-    place = max(over_rows, default=-1) + 1
+    place = after_windows
     if any(isinstance(each, Map) and each.batched and not each.filters for each in transforms[:place]):
         raise ValueError("after a batched map and windows, a sample has no stored row to go by; give split a by=")
+    if place:
+        _refuse_shifting_rows(source, transforms[:place])
     if isinstance(source, SequenceSource) and source.order is None and not place:
         keys = source.items.keys if isinstance(source, FileSource) else None
         subset = split.identity(), partial(_on_one_side, split, keys)
         return replace(branch, source=replace(source, subsets=(*source.subsets, subset)))
-    if isinstance(source, IterableSource) and source.dataset is None and _may_reorder(source.items):
-        message = f"split goes by the place of {source!r}, which has set_epoch; if that changes their order, give by="
-        warnings.warn(message, stacklevel=3)
     if isinstance(source, ShardSource):
         if not place and _has_a_sample_in_each_file(source):
             return replace(branch, source=_split_files(source, split))
         split = replace(split, shard_names=tuple(map(_hashed_name, source.shards)))
-    return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
+    return replace(branch, source=_by_place(source), transforms=(*transforms[:place], split, *transforms[place:]))
+
+
+def _leak(cause: str, other_way: str) -> ValueError:
+    return ValueError(
+        f"{cause}, so a split without by= would put the same rows on both sides. Give by= a field or function whose "
+        f"values must stay together, such as an id or an episode{other_way}"
+    )
+
+
+def _refuse_shifting_rows(source: Source, transforms: Sequence[Transform]) -> None:
+    """For samples that go by their place, or their first row: each row must be in one, and always in the same."""
+    if any(isinstance(each, Windows) and each.overlaps for each in transforms):
+        raise _leak("these windows overlap", ", and split before windows")
+    if any(isinstance(each, Map) and each.random and each.filters for each in transforms):
+        raise _leak("a random filter keeps other rows in each epoch", ", or filter after the split")
+    order = order_of(source)
+    if order is not None and (watch_epoch(order) or hasattr(getattr(order, "sampler", order), "generator")):
+        raise _leak("this order= may differ in each epoch", "")
+
+
+def _by_place(source: Source) -> Source:
+    """A source whose items have no number but their place, made to check that they keep it."""
+    if isinstance(source, LiveSource) and not isinstance(source.items, AsyncIterator):
+        raise _leak("an async iterable's items have other numbers in each pass", "")
+    if not isinstance(source, IterableSource) or source.dataset is not None:
+        return source
+    for branch in source.data.branches if isinstance(source, FirstSamplesSource) else ():
+        _refuse_shifting_rows(branch.source, branch.transforms)
+    if isinstance(first := source.items, FirstSamples):
+        branches = tuple(replace(each, source=_by_place(each.source)) for each in first.data.branches)
+        return replace(source, items=replace(first, data=replace(first.data, branches=branches), split_by_place=True))
+    if watch_epoch(source.items):
+        raise _leak(f"{source!r} may have another order after each set_epoch", "")
+    return replace(source, split_by_place=not source.is_read_once)
+
+
+def _refuse_random_keys(branch: Branch, split: Split) -> None:
+    """After a random map, it compares the keys of the first rows in two epochs."""
+    is_stored = isinstance(branch.source, ShardSource | SequenceSource) and order_of(branch.source) is None
+    if not is_stored or not any(is_early_map(each) and each.random for each in branch.transforms):
+        return
+    data = Recipe(
+        (replace(branch, transforms=tuple(each for each in branch.transforms if not isinstance(each, Weigh))),)
+    )
+    keys: dict[tuple[int, ...], int] = {}
+    for epoch in (0, 1):
+        rows = join(list(blocks(data, most=_PROBED_ROWS, epoch=epoch)))
+        if not len(rows) or rows.origin[:, PART].any():  # Rows that a map has made cannot be found again.
+            return
+        found = split.hashed_keys(rows, lambda origin: f"row {origin[ROW]}").tolist()
+        if any(keys.setdefault(tuple(row), key) != key for row, key in zip(rows.origin.tolist(), found, strict=True)):
+            raise ValueError(
+                "a random map gives split's by= other values in each epoch, so the same rows would be on both sides; "
+                "split before that map"
+            )
 
 
 def _hashed_name(shard: Shard) -> str:
@@ -68,10 +131,6 @@ def _hashed_name(shard: Shard) -> str:
 def _on_one_side(split: Split, keys: Array | None, indices: Indices) -> Indices:
     """Files go by their names' `keys`, so that each keeps its side when others are added."""
     return indices[split.places(indices if keys is None else keys[indices])]
-
-
-def _may_reorder(items: Any) -> bool:
-    return hasattr(items, "set_epoch") and not isinstance(items, FirstSamples)
 
 
 def _has_a_sample_in_each_file(source: ShardSource) -> bool:
@@ -85,7 +144,7 @@ def _split_files(source: ShardSource, split: Split) -> ShardSource:
     if not shards:
         raise ValueError(
             f"a flat token file is one sample, and this split leaves one side none of the {source!r}; "
-            "hold out whole files, or split the result of .windows(...).save(folder)"
+            "hold out whole files, or save windows that do not overlap, and split those"
         )
     return replace(source, shards=shards)
 
@@ -111,7 +170,7 @@ def first_samples(data: R, count: int) -> R:
     sources = [branch.source for branch in data.branches]
     items = FirstSamples(chosen, count)
     once = any(each.is_read_once for each in sources)
-    source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources))
+    source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources), data=chosen)
     return replace(data, branches=(Branch(source, later),), stop=None)
 
 
@@ -135,51 +194,3 @@ def _index_after(data: Recipe, source: SequenceSource, count: int) -> int | None
 
 def _below(stop: int, indices: Indices) -> Indices:
     return indices[indices < stop]
-
-
-class FirstSamples:
-    """The first samples of a data set as an iterable, for where no cut in its source gives them."""
-
-    def __init__(self, data: Recipe, count: int) -> None:
-        self.data, self.count, self.epoch = data, count, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[Any]:
-        return samples(self.data, most=self.count, epoch=self.epoch)
-
-
-class FirstSamplesSource(IterableSource):
-    """A source of `FirstSamples`, which unlike other iterables is known to end."""
-
-    @property
-    def countable(self) -> bool:
-        return isinstance(self.items, FirstSamples) and all(each.source.countable for each in self.items.data.branches)
-
-    @property
-    def _stored(self) -> list[ShardSource]:
-        """The sources of shards from which the samples come."""
-        branches = self.items.data.branches if isinstance(self.items, FirstSamples) else ()
-        sources = [branch.source for branch in branches]
-        nested = [each for source in sources if isinstance(source, FirstSamplesSource) for each in source._stored]
-        return [*(source for source in sources if isinstance(source, ShardSource)), *nested]
-
-    @property
-    def store(self) -> Store | None:
-        """Media is read through the first source's store."""
-        return self._stored[0].store if self._stored else None
-
-    @property
-    def shards(self) -> tuple[Shard, ...]:
-        """Those of the first source, which tell the hosts that its store's secrets are for."""
-        return self._stored[0].shards if self._stored else ()
-
-    def locate_media(self, value: Array) -> tuple[Entry, Array | None] | None:
-        return next(filter(None, (source.locate_media(value) for source in self._stored)), None)
-
-    def __repr__(self) -> str:
-        return f"the first {self.items.count} samples" if isinstance(self.items, FirstSamples) else "the first samples"
-
-    def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "samples_taken": getattr(self.items, "count", None)}

@@ -32,6 +32,8 @@ class LoadedBlock:
     """How many rows it had before windows over rows."""
     stored_numbers: Indices | None = None
     """The ROW of each row that it had before its first transform."""
+    splits: list[tuple[Indices, Indices]] = field(default_factory=list)
+    """For windows over rows: the origins of the rows that each split has seen, and the places of those it kept."""
     regrouped: bool = False
     """Windows, documents or a batched map have made new rows of the stored ones."""
     uncast_bytes: int | None = None

@@ -8,7 +8,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
@@ -30,12 +30,14 @@ from streamload.sources.comparisons import (
 from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.items import ItemLoader, as_lists
+from streamload.sources.marks import Places
 from streamload.sources.own_state import StartCheck, has_state, iterate_from, load_for_next, only_next, stand_in
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 _RESETS = ("reset", "_reset", "seek", "rewind", "restart")
+_PROBED_ITEMS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,9 @@ class IterableSource(Source):
     """Each item is a batch's indices."""
     peeked: deque[Any] = field(default_factory=deque)
     """What `Dataset.head` has taken from an iterator. These come first when it is read."""
+    split_by_place: bool = False
+    places: Places = field(default_factory=Places)
+    """If so, what every iteration must agree with, for both sides."""
 
     def __repr__(self) -> str:
         return f"the items of a {type(self.items).__name__}"
@@ -90,6 +95,7 @@ class IterableReader(UnsizedReader):
     def __init__(self, source: IterableSource, settings: ReadSettings) -> None:
         self._items: Any = source.items
         self._peeked = source.peeked
+        self._places = source.places if source.split_by_place else None
         self._has_state = has_state(source.items)
         self._grouped, self._what = source.grouped, f"the wrapped {type(source.items).__name__}"
         self._reuse = ReuseCheck(self._what)
@@ -213,6 +219,9 @@ class IterableReader(UnsizedReader):
         # At a lap's start, a snapshot is the last one of the iteration before.
         at_start = snapshot is not None and snapshot.start == coordinate(lap, 0)
         is_there = at_start and self._ended and snapshot == Address(coordinate(lap, 0), self.carried)
+        if self._places is not None and not self._places:  # The other side may be read by another script.
+            with stand_in(self._items) if self._has_state else nullcontext(self._items) as items:
+                self._places.check(list(islice(only_next(iter(items)), _PROBED_ITEMS)), 0, self._what)
         # An object with a state may go on from where reading ahead left it, unless it is told to go back.
         if self._has_state and not self._ever_begun:
             with suppress(AttributeError):  # Its state exists only once it is iterated.
@@ -251,6 +260,8 @@ class IterableReader(UnsizedReader):
             # A generator that has raised would look finished from now on.
             self._failure = error if self.traits.once else None
             raise
+        if self._places is not None:
+            self._places.check(items, first_row, self._what)
         if not self.traits.once:
             self._held.clear()
         if not items:

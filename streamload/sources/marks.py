@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
+from streamload.data.columns import Array
 from streamload.data.copies import is_hashed_by_value
 from streamload.data.dtypes import as_array
 from streamload.errors import StreamloadError
@@ -87,7 +88,7 @@ class Places:
     def __bool__(self) -> bool:
         return bool(self._marks)
 
-    def check(self, items: list[Any], first: int, what: str) -> None:
+    def check(self, items: list[Any] | Array, first: int, what: str) -> None:
         """Notes or compares consecutive items, from the place `first` on."""
         step = 1 << (first // _FIRST_PLACES).bit_length()
         for index in range(-first % step, len(items), step):

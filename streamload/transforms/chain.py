@@ -28,6 +28,7 @@ from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map, Mapper
 from streamload.transforms.source_rows import SourceRows, hash_of_origins, stored_places
+from streamload.transforms.split import Split, gaps_in
 from streamload.transforms.weigh import Weigh, tokens_of
 from streamload.transforms.windows import WindowCarry, Windows
 
@@ -208,7 +209,8 @@ class TransformChain:
                 if task.window_carries is not None:
                     task.window_carries[number] = carry
                 consecutive = self.reader.traits.consecutive and all(each.keeps_rows for each in transforms[:number])
-                over_rows = partial(transform.over_rows, final=task.ends_shard, consecutive=consecutive)
+                gaps = gaps_in(block, loaded.splits)
+                over_rows = partial(transform.over_rows, gaps=gaps, final=task.ends_shard, consecutive=consecutive)
                 loaded.stored_rows = len(block) if loaded.stored_rows is None else loaded.stored_rows
                 loaded.block, carry = await self._run_windows(context, over_rows, block, carry)
                 after[number].set_result(carry)
@@ -216,7 +218,10 @@ class TransformChain:
 
     def _load_and_apply(self, load: Load | LoadedBlock, transform: Inline) -> LoadedBlock:
         loaded = _noted(_loaded(load))
-        if count := len(loaded.block):
+        if (count := len(loaded.block)) and isinstance(transform, Split) and self.reader.settings.row_windows:
+            loaded.splits.append((loaded.block.origin, kept := transform.rows(loaded.block, self._describe)))
+            loaded.block = loaded.block.take(kept)
+        elif count:
             loaded.block = transform.apply(loaded.block, self._describe)
             loaded.regrouped |= isinstance(transform, Documents) and len(loaded.block) != count
         return loaded

@@ -9,7 +9,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data import measure
 from streamload.data.block import PART, ROW, SHARD, Block, Describe, Key, join
-from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, ranges
+from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.formats.lerobot import EPISODE
 from streamload.transforms.windows import WindowCarry, Windows, as_elements, listed_windows
@@ -40,7 +40,7 @@ class OffsetWindows(Windows):
         return f"windows({ {name: list(offsets) for name, offsets in self.offsets} }, by={by})"
 
     def over_rows(
-        self, block: Block, carry: WindowCarry, describe: Describe, *, final: bool, consecutive: bool
+        self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
     ) -> tuple[Block, WindowCarry]:
         rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
         count = len(rows)
@@ -50,11 +50,13 @@ class OffsetWindows(Windows):
             raise FieldError(f"windows with offsets need samples that are dicts, unlike {describe(rows.origin[0])}")
         own = np.arange(max(0, len(carry.tail or ()) - self.lag), count if final else count - self.lag)
         tail = rows.take(np.arange(max(0, count - self.span + 1), count)).compacted()
-        carry = WindowCarry(tail, sure=carry.sure or len(tail) == self.span - 1)
+        gaps = carry.and_gaps(gaps)
+        carry = WindowCarry(tail, sure=carry.sure or len(tail) == self.span - 1, gaps=gaps[-len(tail) - 1 :])
         if not len(own):
             return join([]), carry
 
-        borders = np.concatenate([[0], np.flatnonzero(np.diff(self._sequences(rows, describe))) + 1, [count]])
+        begins = (np.diff(self._sequences(rows, describe)) != 0) | gaps[1:-1]
+        borders = np.concatenate([[0], np.flatnonzero(begins) + 1, [count]])
         sequence = np.searchsorted(borders, own, side="right")
         places = _Places(own, borders[sequence - 1], borders[sequence] - 1)
         columns = dict(rows.take(own).trimmed().columns or {})

@@ -1,19 +1,23 @@
 """One side of `Dataset.split`. Users' validation sets depend on these hashes, so they must never change."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from streamload.data import measure
-from streamload.data.block import ROW, SHARD, Block, Describe
+from streamload.data.block import ROW, SHARD, Block, Describe, places_among
 from streamload.data.columns import Array, Fixed, Indices
 from streamload.errors import FieldError
 from streamload.kernels.integers import places_by_hash
 from streamload.transforms.inline import Inline
+from streamload.transforms.offsets import OffsetWindows
+from streamload.transforms.windows import Windows
 
 _BITS = 64
+_NUMBER, _TEXT = "as a number", "as text or a decimal"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,10 @@ class Split(Inline):
     is_part: bool
     shard_names: tuple[str, ...] = field(default=(), repr=False)
     """By the shard's number. Wrapped data has none."""
+    windows: Windows | None = field(default=None, repr=False)
+    """With `by`: the windows over rows that its samples are."""
+    spellings: set[str] = field(default_factory=set, repr=False, compare=False)
+    """How the whole numbers among the keys were given, in any source and on either side."""
     keeps_rows = False
 
     def identity(self) -> str:
@@ -40,25 +48,70 @@ class Split(Inline):
         return places_by_hash(numbers, salt, int(self.fraction * 2**_BITS), below=self.is_part)
 
     def apply(self, block: Block, describe: Describe) -> Block:
-        if self.by is not None:
-            rows = self.places(self._hashed_values(block, self.by, describe))
-        else:
-            name = self.shard_names[block.origin.item(0, SHARD)] if self.shard_names else ""
-            rows = self.places(block.origin[:, ROW], name)
+        rows = self.rows(block, describe)
         # A few rows must not keep all of their block's memory, or a pool would hold only a few.
         return block.take(rows).compacted() if 2 * len(rows) < len(block) else block.take(rows)
 
-    @staticmethod
-    def _hashed_values(block: Block, by: measure.By, describe: Describe) -> Array:
-        if not callable(by):
-            column = block.column(by, describe)
+    def rows(self, block: Block, describe: Describe) -> Indices:
+        """The places of a block's rows that are on this side."""
+        if self.by is None:
+            name = self.shard_names[block.origin.item(0, SHARD)] if self.shard_names else ""
+            return self.places(block.origin[:, ROW], name)
+        rows, windows = self.places(self.hashed_keys(block, describe)), self.windows
+        if len(self.spellings) > 1:
+            raise FieldError(
+                f"split has met whole numbers both {_NUMBER} and {_TEXT}, near {describe(block.origin[0])}, so 7 and "
+                "'7' would be on different sides. Give by= a function that makes them one type"
+            )
+        ends = windows and (windows.by is not None or (isinstance(windows, OffsetWindows) and windows.episode_starts))
+        if windows and windows.overlaps and not ends and 0 < len(rows) < len(block):
+            raise _across_keys(block, describe)
+        return rows
+
+    def hashed_keys(self, block: Block, describe: Describe) -> Array:
+        """A number for each row's value of `by`."""
+        assert self.by is not None
+        if not callable(self.by):
+            column = block.column(self.by, describe)
             if isinstance(column, Fixed) and column.values.ndim == 1 and column.dtype.kind in "biu":
+                self.spellings.add(_NUMBER)
                 return column.values
-        codes, keys = measure.groups(block, by, describe)
+        codes, keys = measure.groups(block, self.by, describe)
+        self.spellings.update(filter(None, map(_spelling, keys)))
+        if type(self.windows) is Windows and not callable(self.by):  # Each key has a value for each row of a window.
+            alike = [isinstance(key, tuple) and len(set(key)) == 1 for key in keys]
+            if self.windows.overlaps and not all(alike):
+                raise _across_keys(block, describe)
+            # A partial window goes with the whole ones.
+            keys = [key[:1] * self.windows.size if same else key for key, same in zip(keys, alike, strict=True)]
         try:
             return np.fromiter(map(_number, keys), np.uint64, len(keys))[codes]
         except TypeError as error:
             raise FieldError(f"split cannot go by {error}, near {describe(block.origin[0])}") from None
+
+
+def gaps_in(block: Block, splits: list[tuple[Indices, Indices]]) -> Array:
+    """Whether splits have left out rows before each row of a block, and after its last. See `LoadedBlock.splits`."""
+    gaps = np.zeros(len(block) + 1, bool)
+    for seen, kept in splits:
+        places = kept if np.array_equal(seen[kept], block.origin) else places_among(seen, block.origin)
+        if places is not None:  # Else a map has made new rows.
+            left_out = places - np.searchsorted(kept, places)
+            gaps |= np.diff(left_out, prepend=0, append=len(seen) - len(kept)) > 0
+    return gaps
+
+
+def _across_keys(block: Block, describe: Describe) -> FieldError:
+    return FieldError(
+        f"overlapping windows near {describe(block.origin[0])} run across values of split's by=, so their rows would "
+        "be on both sides. Give windows the same by=, or split before windows"
+    )
+
+
+def _spelling(key: Any) -> str | None:
+    if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
+        return _NUMBER
+    return _TEXT if isinstance(key, str | Decimal) and str(key).isdecimal() else None
 
 
 def _number(key: Any) -> int:

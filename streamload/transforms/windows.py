@@ -1,5 +1,6 @@
 """Windows inside samples, and over consecutive rows. They are spans of the rows' own arrays, so overlap is free."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data import measure
 from streamload.data.block import PART, PARTS, ROW, Block, Describe, Key, join
-from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, ranges
+from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
 
@@ -23,6 +24,14 @@ class WindowCarry(NamedTuple):
     """How many rows that sequence has had."""
     sure: bool = True
     """False while the carry was begun in the middle of a shard and may still be wrong."""
+    gaps: Array | None = None
+    """Whether a split has left out rows before each row of the tail, and after its last."""
+
+    def and_gaps(self, gaps: Array) -> Array:
+        """The gaps of the tail, joined with those of the block that follows it."""
+        if self.gaps is None:
+            return gaps
+        return np.concatenate([self.gaps[:-1], self.gaps[-1:] | gaps[:1], gaps[1:]])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +51,11 @@ class Windows:
     def span(self) -> int:
         """How many elements lie between a window's first and last, both included."""
         return (self.size - 1) * self.dilation + 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two windows can have an element in common."""
+        return math.lcm(self.stride, self.dilation) < self.span
 
     @property
     def lag(self) -> int:
@@ -94,19 +108,21 @@ class Windows:
         return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
 
     def over_rows(
-        self, block: Block, carry: WindowCarry, describe: Describe, *, final: bool, consecutive: bool
+        self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
     ) -> tuple[Block, WindowCarry]:
         """The windows that end in this block, and the carry for the next.
 
         `final` says that the block ends its shard. With `consecutive`, a row's number tells its place in the sequence.
+        A sequence also ends at `gaps`, where a split has left out rows.
         """
         old = len(carry.tail or ())
         rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
         if not len(rows):
             return rows, carry
-        index, begins = np.arange(len(rows)), np.zeros(len(rows), bool)
+        index, gaps = np.arange(len(rows)), carry.and_gaps(gaps)
+        begins = np.append(False, gaps[1:-1])
         if self.by is not None:
-            begins[1:] = np.diff(measure.groups(rows, self.by, describe)[0]) != 0
+            begins[1:] |= np.diff(measure.groups(rows, self.by, describe)[0]) != 0
         anchored = consecutive and self.by is None
         before = int(rows.origin[0, ROW]) if anchored else carry.seen - old
         place = index - np.maximum.accumulate(np.where(begins, index, -before))
@@ -125,7 +141,8 @@ class Windows:
         seen = int(place[-1]) + 1
         tail = rows.take(index[-min(self.span, seen) :]).compacted()
         sure = carry.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
-        return replace(rows, origin=rows.origin[starts], columns=columns), WindowCarry(tail, seen, sure)
+        carry = WindowCarry(tail, seen, sure, gaps[-len(tail) - 1 :])
+        return replace(rows, origin=rows.origin[starts], columns=columns), carry
 
     def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
         """A column in which each row is a window of this column's rows."""

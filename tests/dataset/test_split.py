@@ -95,7 +95,7 @@ def test_a_batched_map_before_it_does_not_move_rows(tmp_path):
 
 
 def test_windows_over_rows_are_cut_before_it(tmp_path):
-    windows = sl.read(write(tmp_path, ROWS), columns=["id"]).windows(3)
+    windows = sl.read(write(tmp_path, ROWS), columns=["id"]).windows(3, stride=3)
     sides = [[row["id"].tolist() for row in side] for side in windows.split(0.5)]
     assert sorted(sides[0] + sides[1]) == [row["id"].tolist() for row in windows]
 
@@ -107,18 +107,6 @@ def test_flat_token_files_are_held_out_whole(tmp_path):
     assert sorted(int(row["tokens"][0]) for row in [*rest, *part]) == list(range(8))
     with pytest.raises(ValueError, match="a flat token file is one sample"):
         sl.read(tmp_path / "0.bin", format="uint16").split(0.1)
-
-
-def test_an_iterable_that_may_reorder_itself_gets_a_warning():
-    class Shuffling:
-        def __iter__(self):
-            return iter(ROWS)
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-    with pytest.warns(UserWarning, match="give by="):
-        sl.wrap(Shuffling()).split(0.1)
 
 
 def test_the_hubs_data_folder_may_be_given_or_not(tmp_path):
