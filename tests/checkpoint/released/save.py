@@ -3,34 +3,46 @@
 Run it from this repository's root, on a clean checkout of the released commit:
 
     git worktree add ../release COMMIT
-    PYTHONPATH=../release python tests/checkpoint/released/save.py 0.2.0
+    PYTHONPATH=../release python tests/checkpoint/released/save.py COMMIT
 
-That writes `tests/checkpoint/released/0.2.0.tar.xz`, which the tests find by themselves. An archive that exists is
+That writes `tests/checkpoint/released/COMMIT.tar.xz`, which the tests find by themselves. An archive that exists is
 never overwritten: it stands for checkpoints that users hold, so a test that fails on it calls for a change to the code.
 To guard new cases with an old release, save them under a new name:
 
-    PYTHONPATH=../release python tests/checkpoint/released/save.py 0.2.0-videos "a new case" "another new case"
+    PYTHONPATH=../release python tests/checkpoint/released/save.py COMMIT-videos "a new case" "another new case"
 
 The data is kept as bytes because a state holds digests of its shards, and another version of pyarrow or zstd would
 write other bytes.
 """
 
 import argparse
+import csv
+import dataclasses
+import datetime
 import gzip
 import io
 import json
+import multiprocessing
+import os
 import struct
 import subprocess
 import tarfile
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 # These are imported from beside the script, since the released checkout has a package named `tests` too.
 import cases
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
 import zstandard
+from PIL import Image
+from pyiceberg.catalog.sql import SqlCatalog
 
 import streamload as sl
 
@@ -208,10 +220,87 @@ def huge_files():
     }
 
 
+def delimited(rows, separator=","):
+    writer = csv.DictWriter(text := io.StringIO(), ["id", "group", "text"], extrasaction="ignore", delimiter=separator)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()
+
+
+def png(number):
+    Image.new("RGB", (1, 1), (*divmod(number, 256), 0)).save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()
+
+
+def layout_files(rows, texts):
+    def table(part):
+        return parquet(pa.Table.from_pylist(part), 8)
+
+    damaged = shards("damaged", "jsonl", jsonl, rows)
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: train, path: a/*}\n"
+    return {
+        **shards("csv", "csv", delimited, texts),
+        **shards("csv.gz", "csv.gz", lambda part: gzip.compress(delimited(part), mtime=0), texts),
+        **shards("tsv", "tsv", partial(delimited, separator="\t"), texts),
+        **shards("txt", "txt", lambda part: "".join(row["text"] + "\n" for row in part).encode(), texts),
+        **shards("json-array", "json", lambda part: json.dumps(part).encode(), rows),
+        **{name: data.replace(b'"group": 4,', b"oops") for name, data in damaged.items()},
+        **shards("nested", "parquet", table, [{"id": row["id"], "meta": row} for row in rows]),
+        **{f"partitions/year={2020 + at}/a.parquet": table(part) for at, part in enumerate(parts(rows, 3))},
+        "splits/train.parquet": table(rows[:300]),
+        "splits/test.parquet": table(rows[300:]),
+        "card/README.md": (card + "  - {split: test, path: b/*}\n---\n").encode(),
+        **shards("card/a", "parquet", table, rows[:300]),
+        **shards("card/b", "parquet", table, rows[300:]),
+        "documents/a.npy": npy(np.concatenate([[*row["tokens"], 0] for row in rows]).astype("<u2")),
+        "counting/a.arrow": arrow(pa.table({"id": (np.arange(300_000) % 251).astype("u1")}), 10_000),
+        **{f"pictures/{'train' if at < 200 else 'val'}/{'abc'[at % 3]}/{at}.png": png(at) for at in range(1, 240)},
+    }
+
+
+def robot_files():
+    """Sixteen episodes of 25 steps. No case decodes the camera."""
+    file = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+    info = {"codebase_version": "v3.0", "fps": 10, "total_episodes": 16, "chunks_size": 1000}
+    info |= {"data_path": f"data/{file}.parquet", "video_path": f"videos/{{video_key}}/{file}.mp4"}
+    info["features"] = {"camera": {"dtype": "video"}, "task_index": {"dtype": "int64"}}
+    episodes = [
+        {"episode_index": at, "length": 25, "data/chunk_index": 0, "data/file_index": at // 8}
+        | {"videos/camera/chunk_index": 0, "videos/camera/file_index": 0, "videos/camera/from_timestamp": 2.5 * at}
+        for at in range(16)
+    ]
+    steps = [{"index": at, "episode_index": at // 25, "timestamp": at % 25 / 10, "task_index": 0} for at in range(400)]
+    return {
+        "robot/meta/info.json": json.dumps(info).encode(),
+        "robot/meta/tasks.parquet": parquet(pa.table({"task_index": [0], "__index_level_0__": ["push"]})),
+        "robot/meta/episodes/chunk-000/file-000.parquet": parquet(pa.Table.from_pylist(episodes)),
+        "robot/videos/camera/chunk-000/file-000.mp4": b"",
+        **{
+            f"robot/data/chunk-000/file-00{at}.parquet": parquet(pa.Table.from_pylist(part), 10)
+            for at, part in enumerate(parts(steps, 2))
+        },
+    }
+
+
+def write_tables(folder, rows):
+    dated = [{**row, "day": datetime.date(2024, 1, 1 + row["group"])} for row in rows]
+    for part, dated_part in zip(parts(rows, 2), parts(dated, 2), strict=True):
+        deltalake.write_deltalake(folder / "delta", pa.Table.from_pylist(part), partition_by="group", mode="append")
+        table = pa.Table.from_pylist(dated_part)
+        deltalake.write_deltalake(folder / "delta-dates", table, partition_by="day", mode="append")
+    catalog = SqlCatalog("catalog", uri="sqlite:///:memory:")
+    catalog.create_namespace("data")
+    table = catalog.create_table("data.rows", pa.Table.from_pylist(rows).schema, location=str(folder / "iceberg"))
+    for part in parts(rows, 4):
+        table.append(pa.Table.from_pylist(part))
+
+
 def write_data(folder):
     rows = cases.rows()
     texts = [{**row, "text": f"línea {row['id']} " + "word " * (row["id"] % 13)} for row in rows]
     files = tabular_files(rows, texts) | stream_files(rows, texts) | mds_files(rows) | token_files(rows) | huge_files()
+    files |= layout_files(rows, texts) | robot_files()
+    write_tables(folder, rows)
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
@@ -234,16 +323,54 @@ def run_and_stop(case, folder, world, states):
         with case.loader(folder, rank, world, states) as loader:
             batches = iter(loader)
             before.append(case.take(batches, max(1, int(min(lengths) * case.stop))))
+            if case.skip:
+                loader.skip(case.skip)
             stopped.append(json.loads(json.dumps(loader.state_dict())))
             after.append(case.take(batches) + case.take(loader, passes=case.passes - 1))
     return before, stopped, after
 
 
-def reference(case, folder):
+def rank_of_a_group(name, folder, rank):
+    """What a rank gave before it was stopped, its state then, and what it gave after that."""
+    case, os.environ["GLOO_SOCKET_IFNAME"] = cases.CASES[name], "lo"
+    world = case.worlds[0]
+    dist.init_process_group("gloo", f"file://{folder.parent / name}", rank=rank, world_size=world)
+    with case.loader(folder, rank, world) as loader:
+        count = int(len(case.take(loader)) * case.stop)
+    with case.loader(folder, rank, world) as loader:
+        before = case.take(batches := iter(loader), count)
+        dist.barrier()
+        state = json.loads(json.dumps(loader.state_dict()))
+        dist.barrier()
+        after = case.take(batches)
+    dist.barrier()
+    dist.destroy_process_group()
+    return before, state, after
+
+
+def run_and_stop_a_group(name, folder, world):
+    with ProcessPoolExecutor(world, multiprocessing.get_context("spawn")) as ranks:
+        before, states, after = zip(*ranks.map(partial(rank_of_a_group, name, folder), range(world)), strict=True)
+    return list(before), [states[0]], list(after)
+
+
+def drop_in_reference(make):
+    torch.manual_seed(7)
+    batches = iter(loader := make())
+    for _ in range(20):
+        next(batches)
+    return {"state": json.loads(json.dumps(loader.state_dict())), "rest": list(batches)}
+
+
+def reference(name, folder):
     """The release must keep its own promises on a case, or the reference would guard a bug."""
-    states, given = None, []
-    for world in case.worlds[:-1]:
-        before, states, unbroken = run_and_stop(case, folder, world, states)
+    case, states, given = cases.CASES[name], None, []
+    runs = [case.first, dataclasses.replace(case, strict=False)] if case.first else [case] * len(case.worlds[1:])
+    for run, world in zip(runs, case.worlds[:-1], strict=True):
+        if case.grouped:
+            before, states, unbroken = run_and_stop_a_group(name, folder, world)
+        else:
+            before, states, unbroken = run_and_stop(dataclasses.replace(run, worlds=case.worlds), folder, world, states)
         given += before
     rest = case.rest(folder, states)
     if case.worlds[-1] == case.worlds[-2]:
@@ -279,11 +406,13 @@ def main():
     if unknown := set(arguments.cases) - cases.CASES.keys():
         raise SystemExit(f"there is no case {min(unknown)!r}")
     saved = {"commit": released_commit(), "cases": {}}
+    if not arguments.cases:
+        saved["drop_ins"] = {name: drop_in_reference(make) for name, make in cases.DROP_INS.items()}
     with tempfile.TemporaryDirectory() as temporary:
-        write_data(folder := Path(temporary))
+        write_data(folder := Path(temporary, "data"))
         for name in arguments.cases or cases.CASES:
             print(name, flush=True)
-            saved["cases"][name] = reference(cases.CASES[name], folder)
+            saved["cases"][name] = reference(name, folder)
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:xz") as archive:
             # This comes first, so that collecting the tests need not unpack the data.
             add(archive, "references.json", json.dumps(saved).encode())

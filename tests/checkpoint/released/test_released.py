@@ -5,7 +5,6 @@ import dataclasses
 import json
 import shutil
 import tarfile
-from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,17 +14,18 @@ from click.testing import CliRunner
 import streamload as sl
 from streamload.cli import main
 from streamload.data import order_rules
-from tests.checkpoint.released.cases import CASES, WRITER_FORMATS, WRITTEN, exact, summary
+from tests.checkpoint.released.cases import CASES, DROP_INS, WRITER_FORMATS, WRITTEN, exact, summary
 
 HERE = Path(__file__).parent
 
 
 def references_of(path):
     with tarfile.open(path) as archive:
-        return json.load(archive.extractfile(archive.next()))["cases"]
+        return json.load(archive.extractfile(archive.next()))
 
 
-RELEASES = {path.name.removesuffix(".tar.xz"): references_of(path) for path in sorted(HERE.glob("*.tar.xz"))}
+ARCHIVES = {path.name.removesuffix(".tar.xz"): references_of(path) for path in sorted(HERE.glob("*.tar.xz"))}
+RELEASES = {release: saved["cases"] for release, saved in ARCHIVES.items()}
 SAVED = [(release, name) for release, references in RELEASES.items() for name in references]
 
 
@@ -41,8 +41,8 @@ def unpacked(tmp_path_factory):
 
 
 def restore(unpacked, release, name):
-    case, folder, states = CASES[name], unpacked / release, RELEASES[release][name]["states"]
-    if case.passes == 1:
+    case, folder, states = CASES[name].upgraded(), unpacked / release, RELEASES[release][name]["states"]
+    if case.passes == 1 or states[0]["version"] > 1:
         return summary(case.rest(folder, states))
     # Later passes take the newest order rules, so the reference holds for them only where there are no newer ones.
     restored_pass = dataclasses.replace(case, passes=1)
@@ -52,39 +52,40 @@ def restore(unpacked, release, name):
         return summary(case.rest(folder, states))
 
 
-# Two tests look at each restore, and one run serves both.
-restored = cache(restore)
-
-
 def test_every_case_has_a_reference_and_every_reference_a_case():
     assert {name for _, name in SAVED} == CASES.keys()
 
 
 @pytest.mark.parametrize(("release", "name"), SAVED)
 def test_a_released_state_gives_the_samples_that_were_left(unpacked, release, name):
-    """No release may change this, even one that corrects the order."""
-    assert restored(unpacked, release, name)["samples"] == RELEASES[release][name]["samples"]
-
-
-@pytest.mark.parametrize(("release", "name"), SAVED)
-def test_a_released_state_gives_the_same_batches_in_the_same_order(unpacked, release, name):
-    got, expected = restored(unpacked, release, name), RELEASES[release][name]
-    assert got["order"] == expected["order"]
-    assert got["values"] == expected["values"]
+    got, expected = restore(unpacked, release, name), RELEASES[release][name]
+    # No release may change the samples, even one that corrects the order.
+    assert got["samples"] == expected["samples"]
+    if CASES[name].upgraded().strict:
+        assert (got["order"], got["values"]) == (expected["order"], expected["values"])
 
 
 @pytest.mark.parametrize(("release", "name"), [each for each in SAVED if CASES[each[1]].once])
 @pytest.mark.sampled(4)
 def test_a_released_state_gives_the_samples_that_were_left_under_other_sizes_too(unpacked, release, name):
-    case, reference = CASES[name], RELEASES[release][name]
+    case, reference = CASES[name].upgraded(), RELEASES[release][name]
     sampler = copy.copy(case.options["sampler"])
     if getattr(sampler, "batch_size", None):
         sampler.batch_size += 2
     options = {"shuffle": True, "seed": 7, **case.options, "sampler": sampler, "pool": 1_000_000}
     with sl.Loader(case.data(unpacked / release), ranks=sl.Ranks(0, 1), **options) as loader:
-        report = loader.load_state_dict(reference["states"], strict=False)
+        report = loader.load_state_dict(reference["states"][0] if case.grouped else reference["states"], strict=False)
         assert summary([case.take(loader)])["samples"] == reference["samples"]
     assert report[-1] == "The place in this epoch is kept exactly."
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release, saved in ARCHIVES.items() for name in saved.get("drop_ins", ())]
+)
+def test_a_released_state_of_the_drop_in_gives_the_batches_that_were_left(release, name):
+    loader, reference = DROP_INS[name](), ARCHIVES[release]["drop_ins"][name]
+    loader.load_state_dict(reference["state"])
+    assert list(loader) == reference["rest"]
 
 
 def test_a_state_of_version_1_resumes_as_it_did_when_it_was_saved():
