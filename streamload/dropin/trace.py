@@ -5,7 +5,7 @@ from typing import Any
 
 from streamload.dropin import randomness
 from streamload.errors import StateError
-from streamload.sources.marks import Marks, are_other_items, differences, marks_of
+from streamload.sources.marks import Marks, are_other_items, differences, is_label, marks_of
 
 _FIRST_BATCHES, _FIRST_SAMPLES = 4, 8
 """So many samples of the first batches are looked at, and one of each later batch. States depend on these."""
@@ -22,12 +22,13 @@ class Trace:
 
     def __init__(self, shared: randomness.Generators, batches: int) -> None:
         self._shared, self._drawn, self._after = shared, set[str](), randomness.states_of(shared)
-        self._batches = self._since = batches
-        self._begun = batches
+        self._batches = self._begun = batches
         self._random: dict[int, randomness.States] = {}
-        """What the caller had made of the generators before the first batch, and before that of `_since`."""
+        """What the caller had made of the generators before the first batch, and where the hash last began anew."""
         self._first: Marks | None = None
         self._hashes: Marks = {}
+        self._whole: Marks = {}
+        """The hashes that never begin anew."""
         self._varying: set[str] = set()
         self._latest: list[Marks] = []
         self.samples = 0
@@ -53,19 +54,16 @@ class Trace:
         for marks in self._latest:
             self._first = self._first or marks
             self._varying |= differences(self._first, marks)
-            self._hashes = self._hashes | {
-                name: (31 * self._hashes.get(name, 0) + mark) % 2**32 for name, mark in marks.items()
-            }
+            self._hashes, self._whole = _with_marks(self._hashes, marks), _with_marks(self._whole, marks)
         self._batches += 1
         return batch
 
     def _begin_anew(self, states: randomness.States) -> None:
-        self._random = {0: self._random.get(0, {}), self._batches: states}
-        self._since, self._hashes = self._batches, {}
+        self._random, self._hashes = {0: self._random.get(0, {}), self._batches: states}, {}
 
     def stored(self) -> dict[str, Any]:
         """Plain values, which later batches do not change. The keys are stored."""
-        return {"since": self._since, "random": self._random, "hashes": self._hashes}
+        return {"random": self._random, "hashes": self._hashes, "whole": self._whole}
 
     def pass_over(self, fetch: Callable[[Any], Any], indices: Any, count: int, stored: dict[str, Any] | None) -> None:
         """Fetches so many batches again. It is an error if they are not those of a stored trace."""
@@ -78,9 +76,19 @@ class Trace:
                 self.fetch(fetch, indices)
         except StopIteration:
             ended = True
-        if stored and (ended or are_other_items(differences(stored["hashes"], self._hashes), self._varying)):
+        if stored and (ended or self._differs_from(stored)):
             raise StateError(
                 "the iterable gives other items than when the state was saved, so going on would lose or repeat some. "
                 "Seed it by an epoch that set_epoch gives it, or give it a state_dict and a load_state_dict. To go on "
                 "all the same, load the state with strict=False"
             )
+
+    def _differs_from(self, stored: dict[str, Any]) -> bool:
+        # A large shuffle buffer may give the last batch again, though it has given other items before that.
+        earlier = differences(stored["whole"], self._whole)
+        was_shuffled = any(map(is_label, earlier)) and earlier >= self._varying
+        return was_shuffled or are_other_items(differences(stored["hashes"], self._hashes), self._varying)
+
+
+def _with_marks(hashes: Marks, marks: Marks) -> Marks:
+    return hashes | {name: (31 * hashes.get(name, 0) + mark) % 2**32 for name, mark in marks.items()}

@@ -69,9 +69,13 @@ def differences(first: Marks, second: Marks) -> set[str]:
     return {name for name, _ in first.items() ^ second.items()}
 
 
+def is_label(name: str) -> bool:
+    return name.endswith(_LABEL)
+
+
 def are_other_items(differing: Set[str], varying: Iterable[str]) -> bool:
     """Whether augmentation cannot explain the fields that differ: one is a label, or no other tells items apart."""
-    return bool(differing) and (any(name.endswith(_LABEL) for name in differing) or differing >= set(varying))
+    return bool(differing) and (any(map(is_label, differing)) or differing >= set(varying))
 
 
 class Places:

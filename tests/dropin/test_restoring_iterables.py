@@ -125,11 +125,16 @@ def unseeded():
 
 
 def through_a_buffer():
-    buffer = list(range(50))
-    for number in range(50, 500):
-        place = random.randrange(50)
+    buffer = list(range(5000))
+    for number in range(5000, 5100):
+        place = random.randrange(5000)
         yield buffer[place]
         buffer[place] = number
+
+
+def end_workers(iterator):
+    """Torch waits for ten seconds if the garbage collector is what ends them, as it is after an exception."""
+    iterator._shutdown_workers()
 
 
 def train(loader, steps=None):
@@ -148,10 +153,13 @@ def train(loader, steps=None):
     ],
 )
 def test_an_iterable_that_does_not_repeat_itself_is_refused(items, workers):
+    random.seed(0)
     train(loader := sl.DataLoader(Made(items), 4, num_workers=workers), 7)
     loader.load_state_dict(state := loader.state_dict())
     with pytest.raises(sl.StateError, match="gives other items than when the state was saved"):
-        list(loader)
+        list(batches := iter(loader))
+    if workers:
+        end_workers(batches)
     loader.load_state_dict(state, strict=False)
     assert list(loader)
 
@@ -165,6 +173,7 @@ def test_an_iterable_that_does_not_repeat_itself_is_refused(items, workers):
     ],
 )
 def test_draws_from_the_generators_that_the_loop_uses_too_are_no_fault(items, batch_size):
+    torch.manual_seed(0), random.seed(0)
     batches = iter(loader := sl.DataLoader(Made(items), batch_size))
     torch.rand(1)
     train(batches, 6)
@@ -234,6 +243,7 @@ def test_the_pass_after_a_cancelled_wait_is_whole_with_persistent_workers(asynch
     anyio.run(cancelled_at_the_gate, loader)
     threading.Timer(0.05, loader.dataset.open.set).start()
     given = anyio.run(indices) if asynchronously else [batch[0].tolist() for batch in loader]
+    end_workers(loader._iterator)
     assert given == [[i, i + 1] for i in range(0, 12, 2)]
 
 
