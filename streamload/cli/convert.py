@@ -13,6 +13,7 @@ from streamload.arguments import byte_size
 from streamload.cli.scan import Scan, samples, scanning
 from streamload.cli.source import ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, progress, say
+from streamload.dataset.cameras import check_storable, robots_of
 from streamload.errors import FieldError, NotFoundError, ShardError
 from streamload.formats.written.manifest import UNFINISHED
 from streamload.writing.folder import check_replaceable
@@ -107,6 +108,8 @@ def convert(
             scan.check_columns()
         if not first and skipped:
             raise ShardError(f"no sample is sound, so nothing was saved in {folder}: {skipped[0]}")
+        for _, sample in first:
+            check_storable(sample, robots_of(scan.shards), "name the other fields with --columns")
         codec = None if compression == "none" else compression
         mode = False if append else overwrite or None
         with Writer(folder, format=to, shard_size=shard_size, compression=codec, overwrite=mode) as writer:

@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeAlias
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
+from streamload.dataset.cameras import check_depth_images, check_storable, robots_of
 from streamload.dataset.late_checks import check_decoders_fields
 from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError, brief, printable
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import kind_of
-from streamload.formats.reader import ReadOptions
+from streamload.formats.reader import ReadOptions, Shard
 from streamload.media.decoder import Decoder
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
@@ -133,7 +134,10 @@ class Dataset(Recipe):
                 f"format={kind!r}"
             )
         if writer_options.get("overwrite"):
-            check_replaceable(folder, (shard for each in self.branches for shard in getattr(each.source, "shards", ())))
+            check_replaceable(folder, _shards(self))
+        for alone in (Dataset((branch,)) for branch in self.branches):
+            if (robots := robots_of(_shards(alone))) and (first := alone.head(1)):
+                check_storable(first[0], robots, "decode it before save, or leave it out with select")
         with Writer(folder, **writer_options) as writer, closing(samples(self)) as found:
             for sample in found:
                 writer.write(sample)
@@ -205,6 +209,7 @@ class Dataset(Recipe):
                 )
         skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
         check_decoders_fields(self, decoders.values())
+        check_depth_images(decoders, robots_of(_shards(self)))
         return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))
 
     def windows(
@@ -237,6 +242,10 @@ class Dataset(Recipe):
             raise ValueError("windows with offsets take only by= and pad=")
         windows = checked_offsets(size, by, pad)
         return replace(self, branches=tuple(_with_offsets(branch, windows) for branch in self.branches))
+
+
+def _shards(data: Recipe) -> Iterator[Shard]:
+    return (shard for each in data.branches for shard in getattr(each.source, "shards", ()))
 
 
 def _with_offsets(branch: Branch, windows: OffsetWindows) -> Branch:

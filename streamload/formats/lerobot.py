@@ -69,6 +69,8 @@ class Robot:
     """The rows at which episodes begin, by the path of a file of steps below the folder."""
     depths: dict[int, Depth] = field(default_factory=dict)
     """For the videos of depth cameras, by their keys."""
+    depth_images: tuple[str, ...] = ()
+    """The depth cameras that are stored as images."""
 
     def starts_in(self, entry: Entry) -> tuple[int, ...] | None:
         """The rows at which episodes begin in a file of steps, if the metadata knows that file."""

@@ -1,15 +1,19 @@
 """LeRobot v3 folders, in the layout that the `lerobot` package writes."""
 
+import io
 import json
 import shutil
 
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 import pytest
 import torch
+from click.testing import CliRunner
 from pyarrow import parquet
 
 import streamload as sl
+from streamload.cli import main
 from tests.storage.server import Server
 from tests.support import batches
 
@@ -194,3 +198,30 @@ def test_depths_that_are_not_understood_are_refused_once_decoded(root, tmp_path,
     assert len(list(sl.read(copy))) == 30
     with pytest.raises(sl.ShardError, match=message):
         frames_of(sl.read(copy))
+
+
+def test_a_camera_is_saved_only_once_it_is_decoded(root, tmp_path):
+    data = sl.read(root)
+    mixed = sl.mix([sl.wrap([{"index": 0}]), data], weights=[1, 1])
+    for each in (data, data.take(3), data.rename({CAMERA: "top"}), data.windows({CAMERA: [-1, 0]}), mixed):
+        with pytest.raises(sl.FieldError, match=r"only points into a video, .* decode it before save"):
+            each.save(tmp_path / "saved")
+    assert data.decode({CAMERA: sl.Video()}).save(tmp_path / "saved").head(1)[0][CAMERA].shape == (3, 16, 16)
+    assert data.select("index", "task").save(tmp_path / "steps").count() == 30
+    command = ["convert", str(root), str(tmp_path / "converted")]
+    assert "--columns" in CliRunner().invoke(main, command).output
+    assert CliRunner().invoke(main, [*command, "--columns", "index"]).exit_code == 0
+
+
+def test_depths_that_are_stored_as_images_are_not_made_grey(root, tmp_path):
+    copy, tiff = shutil.copytree(root, tmp_path / "copy"), io.BytesIO()
+    PIL.Image.fromarray(np.full((4, 4), 1234, np.uint16)).save(tiff, "TIFF")
+    for path in copy.glob("data/*/*"):
+        table = parquet.read_table(path)
+        parquet.write_table(table.append_column("depth", pa.array([{"bytes": tiff.getvalue()}] * len(table))), path)
+    info = json.loads((copy / "meta/info.json").read_text())
+    info["features"]["depth"] = {"dtype": "image", "info": {"is_depth_map": True}}
+    (copy / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(ValueError, match=r"depth camera, not a picture; Image\(mode='P'\)"):
+        sl.read(copy).decode({"depth": sl.Image()})
+    assert (sl.read(copy).decode({"depth": sl.Image(mode="P")}).head(1)[0]["depth"] == 1234).all()

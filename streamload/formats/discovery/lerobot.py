@@ -100,7 +100,8 @@ def _robot(info: dict[str, Any], files: Files, store: Store) -> Robot:
         # The text is pandas' index, which has a name only in later versions.
         texts = table[TASK if TASK in table.column_names else "__index_level_0__"]
         tasks = dict(zip(table[TASK_NUMBER].to_pylist(), texts.to_pylist(), strict=True))
-    return Robot(name, info["fps"], episodes[EPISODE].to_numpy(), cameras, videos, tasks, starts, depths)
+    images = tuple(key for key, feature in features.items() if feature["dtype"] == "image" and _depth(feature))
+    return Robot(name, info["fps"], episodes[EPISODE].to_numpy(), cameras, videos, tasks, starts, depths, images)
 
 
 def _depth(feature: dict[str, Any]) -> Depth | None:
