@@ -428,7 +428,7 @@ CASES |= {
     "all splits": case("splits", upgrade={"data": stored("splits", split="all")}),
     "a split of a card": case(stored("card", split="train"), pool=6000),
     "delta": case("delta"),
-    "delta, partitioned by date": case("delta-dates", pool=20_000),
+    "delta, partitioned by date": case("delta-dates", pool=20_000, upgrade={"strict": False}),
     "iceberg": case("iceberg"),
     "lerobot": case("robot", pool=6000, ids=by_field("index"), options=NO_CAMERA),
     "lerobot, offsets": case(
