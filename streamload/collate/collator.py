@@ -16,6 +16,7 @@ from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
 from streamload.collate.widths import Widths
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
+from streamload.data.copies import own_copies
 from streamload.data.dtypes import numpy_dtype
 from streamload.data.groups import Group
 from streamload.errors import FieldError
@@ -164,9 +165,9 @@ class Collator:
 
     def _item(self, job: Job, fields: Fields, index: int) -> Any:
         """The batch for an item that is one already. A list is a batch's samples, and is collated."""
-        (item,) = job.samples[index]
+        (item,) = job.block.take(job.rows[index : index + 1]).to_samples()
         if not isinstance(item, list) or not item:
-            return job.delivery.send_any(item)
+            return job.delivery.send_any(own_copies([item])[0])
         row = job.rows[index]
         stored = job.block.samples and job.block.samples[row]
         origin = stored.origin if isinstance(stored, Group) else job.block.origin[np.full(len(item), row)]

@@ -13,6 +13,7 @@ import torch
 from streamload.collate.fields import Fields
 from streamload.data.block import Block, Key
 from streamload.data.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
+from streamload.data.copies import own_copies
 from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, copy_spans
 from streamload.samplers.plan import Packing
@@ -217,7 +218,9 @@ class List(Rule):
         column = fields.column(name)
 
         def build(job: Job) -> dict[Key, list[Any]]:
-            return {name: job.split([None if value is MISSING else value for value in column.take(job.rows).tolist()])}
+            values = column.take(job.rows).tolist()
+            values = own_copies(values) if isinstance(column, Objects) else values
+            return {name: job.split([None if value is MISSING else value for value in values])}
 
         return build
 

@@ -88,7 +88,8 @@ class Dataset(Recipe):
         """`(rest, part)`, where `part` has about this fraction of the samples, in every epoch and on every rank.
 
         A sample's side follows from the seed, its shard's name and its stored row, so it stays when shards are
-        moved or added.
+        moved or added. An iterable's samples go by their place. It is an error where that would put a row on both
+        sides, as for overlapping windows or an iterable that shuffles itself.
 
         Args:
             by: Go by this field, dotted path or function, so that samples with the same value stay together.
@@ -162,7 +163,8 @@ class Dataset(Recipe):
         """Replaces each sample by what `fn` returns.
 
         Args:
-            fn: A function of a sample. It may be `async`, and then runs on the loader's own asyncio loop.
+            fn: A function of a sample, which is its own copy. It may be `async`, and then runs on the loader's own
+                asyncio loop.
             batched: `fn` takes and returns a dict of columns, and may change the number of rows.
             random: `fn` also takes a numpy `Generator`, seeded by seed, epoch, shard and stored row.
             processes: Run `fn` in so many processes, for work that holds the GIL.
@@ -229,7 +231,8 @@ class Dataset(Recipe):
             size: Or a dict from fields to offsets, as `{"state": [-1, 0], "action": range(16)}`, for one sample for
                 each row. Those fields gain a leading axis with the rows at their offsets, and others are the row's own.
             along: Cut inside these fields of each sample, and repeat the others. Without it, windows run over
-                consecutive stored rows, never across a shard, and every field gains a leading axis.
+                consecutive stored rows, never across a shard or the rows that a `split` has left out, and every field
+                gains a leading axis.
             by: Without `along`: a sequence ends where this changes, and strides restart. With offsets on a
                 LeRobot folder, it is the episode by default.
             partial: Keep one shorter window for a sequence's uncovered end.
@@ -251,15 +254,9 @@ def _shards(data: Recipe) -> Iterator[Shard]:
 def _with_offsets(branch: Branch, windows: OffsetWindows) -> Branch:
     """A branch with these windows, which on a robot's steps stay inside episodes."""
     source = branch.source
-    if isinstance(source, ShardSource) and source.robots:
-        if any(isinstance(each, Split) and each.by is None for each in branch.transforms):
-            raise ValueError(
-                "this split takes single steps out of the episodes, so windows would have holes; "
-                "give it by='episode_index', or split after windows"
-            )
-        if windows.by is None:
-            starts = tuple((shard.lerobot and shard.lerobot.starts_in(shard.entry)) or () for shard in source.shards)
-            windows = replace(windows, episode_starts=starts)
+    if isinstance(source, ShardSource) and source.robots and windows.by is None:
+        starts = tuple((shard.lerobot and shard.lerobot.starts_in(shard.entry)) or () for shard in source.shards)
+        windows = replace(windows, episode_starts=starts)
     return replace(branch, transforms=appended(branch.transforms, windows))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from streamload.data.columns import Array
 from streamload.media import framing
 from streamload.media.decoder import Encoded
-from streamload.media.video_file import _check_length
+from streamload.media.video_file import check_length
 
 _BLOCK = 1 << 20
 """The most values that are decoded at once, so that a long recording is never whole at its own rate."""
@@ -81,7 +81,7 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
                     return
         file.seek(0)
         if head[8:12] != b"WAVE":  # Its size may be one that was left by a pipe.
-            _check_length(file, encoded.size)
+            check_length(file, encoded.size)
         try:
             # A playlist must not make FFmpeg open the files or addresses that it lists.
             container = av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")

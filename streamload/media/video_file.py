@@ -47,7 +47,7 @@ class VideoFile:
         import av
 
         self._file = self._encoded.open()
-        _check_length(self._file, self._encoded.size)
+        check_length(self._file, self._encoded.size)
         # Opening decodes a frame. Decoders count their padding as pixels, so theirs is only a second line of defence.
         limit = {"max_pixels": str(min(2 * self._max_pixels + (1 << 20), (1 << 31) - 1))}
         with self.store_errors():
@@ -293,7 +293,7 @@ def _stamp(frame: "VideoFrame") -> int:
     return frame.pts
 
 
-def _check_length(file: BinaryIO, size: int) -> None:
+def check_length(file: BinaryIO, size: int) -> None:
     """Looks for a cut in Matroska, AVI and MPEG-TS, as FFmpeg takes that for the end."""
     head, stated = file.read(1024), 0
     # The packets of MPEG-TS begin with a G. Blu-ray and camcorders put four bytes before each, and DVB sixteen after.

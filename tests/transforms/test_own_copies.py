@@ -163,3 +163,10 @@ def test_tools_in_a_sample_are_shared():
     tools = io.BytesIO(), torch.nn.Linear(1, 1), TensorDataset(torch.ones(1)), object(), iter([1])
     (sample,) = sl.wrap([tools]).map(tuple)
     assert all(each is tool for each, tool in zip(sample, tools, strict=True))
+
+
+def test_a_loop_may_change_the_values_that_a_batch_lists():
+    rows = [{"x": np.ones((2, 1 + i)), "box": Plain(np.ones(1))} for i in range(4)]
+    for batch in sl.Loader(rows, batch_size=2, collate={"x": sl.List()}):
+        doubled(batch["x"][0]), doubled(batch["box"][0].x)
+    assert all(row["x"].max() == row["box"].x == 1 for row in rows)
