@@ -109,9 +109,9 @@ class Workers:
         """Waits for a job and runs it. It returns False once the thread should end."""
         # A method of its own, so that an idle thread holds no rows.
         self._tickets.get()
-        if self._stopped:
-            return False
         with self._choosing:
+            if self._stopped:
+                return False
             future, function, args = (self._urgent or self._ordinary).popleft()
         if future.cancelled():
             return True
@@ -126,7 +126,11 @@ class Workers:
 
     def stop(self) -> None:
         """Lets each thread end after its current job. Jobs that have not begun are dropped."""
-        self._stopped, self._recycler = True, None
+        with self._choosing:
+            self._stopped, self._recycler = True, None
+            # They refer to the pass, which refers to them, so their rows would wait for the garbage collector.
+            self._urgent.clear()
+            self._ordinary.clear()
         for _ in self._threads:
             self._tickets.put(None)
 

@@ -39,11 +39,11 @@ def test_windows_do_not_share_the_fields_that_they_repeat(tmp_path):
     assert batch["seen"].tolist() == [1, 1, 1]
 
 
-def test_arrays_are_not_copied_and_a_sample_may_hold_itself():
+def test_a_sample_that_holds_itself_is_copied_with_its_arrays():
     array, sample = np.zeros(3), {"list": []}
     sample["list"] += [sample, array]
     data = sl.wrap([sample], order=[0]).map(lambda own: (own["list"][0] is own, own["list"][1] is array, own is sample))
-    assert list(sl.Loader(data)) == [(True, True, False)]
+    assert list(sl.Loader(data)) == [(True, False, False)]
 
 
 @pytest.mark.parametrize("writer", ["Writer", "by hand"])
