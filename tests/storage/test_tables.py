@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamload as sl
+from tests.formats.layouts import made, names
 from tests.storage.stores import on_gcs_mock, on_nginx
 from tests.support import plain
 
@@ -224,6 +225,26 @@ def test_where_a_failed_commit_leaves_two_newest_versions_the_catalog_must_tell(
         sl.read(tmp_path / "events")
     assert rows(iceberg.metadata_location) == ROWS[1:]
     assert rows(before) == ROWS
+
+
+UUID = "00000000-1111-2222-3333-444444444444"
+
+
+@pytest.mark.parametrize(
+    ("file", "mark", "message"),
+    [
+        (f"a/{UUID}-0_1-2-3_2024.parquet", ".hoodie/hoodie.properties", "Hudi"),
+        (f"bucket-0/data-{UUID}-0.parquet", "snapshot/snapshot-1", "Paimon"),
+        (f"a/ducklake-{UUID}.parquet", f"a/ducklake-{UUID}-delete.parquet", "DuckLake"),
+        (f"k=1/part-00000-{UUID}-c000.json", "_temporary/0/task/part-1.json", "unfinished"),
+    ],
+)
+def test_other_tools_tables_are_refused_from_a_glob_or_a_part_too_but_not_by_name(tmp_path, file, mark, message):
+    made(tmp_path, file, mark)
+    for path in (tmp_path / "*/*", (tmp_path / file).parent):
+        with pytest.raises(sl.StreamloadError, match=message):
+            names(path)
+    assert len(names(tmp_path / file)) == 1
 
 
 @pytest.mark.parametrize("publish", [on_nginx, on_gcs_mock])

@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -24,6 +25,14 @@ _MARK = re.compile(
     r"|(?P<Lance>_versions/[^/]*\.manifest$)|(?P<Paimon>snapshot/snapshot-\d+$)"
     r"|(?P<DuckLake>ducklake-[^/]*-delete\.parquet$)|(?P<Spark>_temporary/\d+/))"
 )
+_LOGS = {
+    "_delta_log/": re.compile(r"\.parquet$"),
+    "metadata/": re.compile(r"\.parquet$"),
+    ".hoodie/": re.compile(r"_\d+-\d+-\d+_\d+\.parquet$"),
+    "snapshot/": re.compile(r"/bucket-\d+/"),
+    "_temporary/": re.compile(r"^/.*/part-"),
+}
+"""The folders that may lie above a glob or a partition, each with the paths of files for which it is looked for."""
 _ABSOLUTE = re.compile(r"/|[\w+]+:/")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[^/]*$")
 
@@ -59,17 +68,17 @@ class Tables:
     def named(self, shard: Shard) -> Shard:
         """A file that was given by name is read even if it is not live, as it may be of an older version."""
         asks = shard.reader is ParquetReader and not Url.parse(shard.entry.url).is_web
-        table = self._table_of(shard.entry) if asks else None
+        table = self._table_of(shard.entry, "", ("_delta_log/", "metadata/")) if asks else None
         live = table and table.live.get(table.name(shard.entry))
         return _shard(shard.entry, live) if live else shard
 
     def split_off(self, listing: Listing, path: str) -> tuple[list[Shard] | None, Listing]:
         """The live files of the tables in or above a listing, or None without a table, and the files beside those."""
-        listed = ""
+        root, listed = Root.of(path, listing), ""
         if listing.kind == "folder" and listing.entries:
-            root, first = Root.above(listing.root), listing.entries[0]
-            listed = _folder_above(first, root.name(first))
-            self._open_marked({root.name(entry): entry for entry in listing.entries})
+            listed = _folder_above(listing.entries[0], root.name(listing.entries[0]))
+        # A glob may match only some of a log, but any file of DuckLake's deletions tells enough.
+        self._open_marked({root.name(each): each for each in listing.entries if listed or "ducklake-" in each.name})
         inside: defaultdict[_Table, Files] = defaultdict(dict)
         rest, shards = [], []
         for entry in listing.entries:
@@ -95,33 +104,39 @@ class Tables:
             return own[: len(above := _names(listed))] == above
         return patterns.matches(own, parts(self._store.entry(path).url))
 
-    def _table_of(self, entry: Entry, listed: str = "") -> _Table | None:
-        # Both tools put a UUID into their files' names, which spares most remote folders the requests.
-        probes = entry.name.endswith(".parquet") and (not entry.remote or bool(_UUID.search(entry.name)))
-        if not probes and not self._tables:
+    def _table_of(self, entry: Entry, listed: str, logs: Iterable[str] = _LOGS) -> _Table | None:
+        """Its table. Those within the folder `listed` are known already, and the logs of others are looked for."""
+        # These tools put a UUID into their files' names, which spares most remote folders the requests.
+        likely = _UUID.search(entry.name) or (entry.name.endswith(".parquet") and not entry.remote)
+        if not likely and not self._tables:
             return None
-        return self._owner(os.path.dirname(entry.url), entry.remote, listed if probes else None)
+        own = tuple(log for log in logs if likely and _LOGS[log].search(entry.url))
+        return self._owner(os.path.dirname(entry.url), entry.remote, listed, own)
 
-    def _find_owner(self, folder: str, remote: bool, listed: str | None) -> _Table | None:
-        """The nearest table at or above a folder. Unless `listed` is None, logs are looked for outside that folder."""
+    def _find_owner(self, folder: str, remote: bool, listed: str, logs: tuple[str, ...]) -> _Table | None:
+        """The nearest table at or above a folder."""
         child = ""
         while not folder.endswith((":", "/", os.sep)):
             own, name = folder + ("/" if remote else os.sep), os.path.basename(folder)
-            if listed is not None and not (listed and own.startswith(listed)) and not (remote and is_partition(name)):
-                for log in ["_delta_log/", "metadata/"] if child == "data" else ["_delta_log/"]:
-                    self._probe(own, log, remote)
+            if not (listed and own.startswith(listed)) and not (remote and is_partition(name)):
+                for log in logs:
+                    if log != "metadata/" or child == "data":  # Many folders that are no table have one of that name.
+                        self._probe(own, log, remote)
             if own in self._tables:
                 return self._tables[own]
             folder, child = os.path.dirname(folder), name
         return None
 
     def _look_for(self, folder: str, log: str, remote: bool) -> None:
-        listings = []
+        if not remote and not os.path.isdir(folder + log):
+            return
+        files = {}
         # A web server need not list folders, and a URL may be too short to name one.
         with suppress(StorageError if Url.parse(folder).is_web else NotFoundError, DeniedError, ValueError):
-            listings = self._store.list(folder + log) if remote or os.path.isdir(folder + log) else []
-        for listing in listings:
-            self._open_marked({log + Root.above(listing.root).name(entry): entry for entry in listing.entries})
+            [listing] = self._store.list(folder + log)
+            files = {log + Root.above(listing.root).name(entry): entry for entry in listing.entries}
+        if log != "_temporary/" or not os.path.exists(folder + "_SUCCESS"):
+            self._open_marked(files)
 
     def _open_marked(self, files: Files) -> None:
         """Opens each table whose log is among a folder's files."""
