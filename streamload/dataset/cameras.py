@@ -10,7 +10,6 @@ from streamload.errors import FieldError
 from streamload.formats.lerobot import Robot
 from streamload.formats.reader import Shard
 from streamload.media.decoder import Decoder
-from streamload.media.image import Image
 
 
 def robots_of(shards: Iterable[Shard]) -> set[Robot]:
@@ -28,5 +27,5 @@ def check_storable(sample: Any, robots: set[Robot], way_on: str) -> None:
 def check_depth_images(decoders: Mapping[Key, Decoder], robots: set[Robot]) -> None:
     """Raises if depths that are stored as images would be scaled to 8 bits of grey."""
     for name, decoder in decoders.items():
-        if isinstance(decoder, Image) and not decoder.is_mask and any(name in each.depth_images for each in robots):
+        if decoder.role == "image" and any(name in each.depth_images for each in robots):
             raise ValueError(f"{name!r} is a depth camera, not a picture; Image(mode='P') gives its millimetres")

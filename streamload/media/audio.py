@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from streamload import arguments
+from streamload.data.block import Key
 from streamload.data.columns import Array
 from streamload.media.decoder import Decoder, Encoded, require
-from streamload.media.lhotse import Cut
+from streamload.media.lhotse import manifest_around
 from streamload.media.recordings import open_recording
+
+_CHANNELS = object()
+"""The key under which `resolve` adds to a sample's fields which of the file's channels a manifest means."""
 
 
 class Audio(Decoder):
@@ -50,17 +54,21 @@ class Audio(Decoder):
     def fields(self) -> tuple[str, ...]:
         return tuple(option for option in (self.channel, self.offset, self.duration) if isinstance(option, str))
 
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
-        return self.decode_with_rate(encoded, fields)[0]
+    def fields_around(self, name: Key) -> tuple[str, ...]:
+        manifest = manifest_around(name)
+        return manifest.fields if manifest else ()
 
-    def decode_with_rate(self, encoded: Encoded, fields: Mapping[Any, Any]) -> tuple[Array, int]:
-        """The samples, and their rate. `fields[Cut]` has what a manifest of Lhotse's says about the file."""
+    def resolve(self, name: Key, value: Any, fields: dict[Any, Any]) -> Any:
+        if manifest := manifest_around(name):
+            value, fields[_CHANNELS] = manifest.resolve(value, fields, self._channels(fields), self.rate)
+        return value
+
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
         import soxr
 
-        cut = fields.get(Cut) or Cut(self.channels(fields))
+        channels = fields.get(_CHANNELS) or self._channels(fields)
         with open_recording(encoded) as recording:
-            own_rate = recording.rate * cut.speed
-            rate = self.rate or cut.rate or recording.rate
+            own_rate, rate = recording.rate, self.rate or recording.rate
             start, stop = self._span(own_rate, recording.length, fields)
             if recording.length is not None and stop is not None:
                 self._check_limit((stop - start) / own_rate)
@@ -68,35 +76,30 @@ class Audio(Decoder):
             for block in recording.blocks(start, stop):
                 count += len(block)
                 self._check_limit(count / own_rate)
-                block = _take_channels(block, cut.channels)
+                block = _take_channels(block, channels)
                 part = np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
                 if resampler is None and rate != own_rate:
                     resampler = soxr.ResampleStream(own_rate, rate, 1 if self.mono else block.shape[1])
                 parts.append(part if resampler is None else resampler.resample_chunk(part))
         if recording.length is not None and stop is not None and start + count < stop - recording.slack:
-            seconds = recording.length / recording.rate
+            seconds = recording.length / own_rate
             raise ValueError(f"it is truncated: its header has {seconds:g} seconds, but it ends sooner")
         if not count:
             raise ValueError("it has no samples" + f" from {start / own_rate:g} seconds on" * bool(start))
         if resampler is not None:
             parts.append(resampler.resample_chunk(parts[0][:0], last=True))
+        if encoded.rates is not None:
+            encoded.rates.add(rate)
         # A view would keep alive what was decoded before the offset.
-        samples = parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
-        if fields.get(Cut) and (duration := _seconds("duration", self.duration, fields)):
-            # Lhotse gives a cut exactly the samples that it states, however the speed and the rate have rounded.
-            stated = round(duration * rate)
-            if 0 < abs(stated - len(samples)) <= 1 + rate / own_rate < len(samples):
-                samples = samples.take(np.arange(stated), 0, mode="clip")
-        return samples if cut.gain == 1 else samples * np.float32(cut.gain), rate
+        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:
-            rate: float = recording.rate * (fields.get(Cut) or Cut()).speed
-            start, stop = self._span(rate, recording.count(), fields)
+            start, stop = self._span(recording.rate, recording.count(), fields)
         assert stop is not None
-        return (stop - start) / rate
+        return (stop - start) / recording.rate
 
-    def channels(self, fields: Mapping[Any, Any]) -> list[int] | None:
+    def _channels(self, fields: Mapping[Any, Any]) -> list[int] | None:
         """The channels that `channel` names. A field may have a list of them."""
         if not isinstance(self.channel, str):
             return None if self.channel is None else [self.channel]
@@ -105,7 +108,7 @@ class Audio(Decoder):
             return None
         return [_channel(f"the channel in the field {self.channel!r}", each) for each in np.ravel(value).tolist()]
 
-    def _span(self, rate: float, length: int | None, fields: Mapping[Any, Any]) -> tuple[int, int | None]:
+    def _span(self, rate: int, length: int | None, fields: Mapping[Any, Any]) -> tuple[int, int | None]:
         """The first sample that is wanted, and the one after the last if that is known."""
         offset, duration = _seconds("offset", self.offset, fields), _seconds("duration", self.duration, fields)
         start = round((offset or 0) * rate)

@@ -1,7 +1,7 @@
-"""Chooses the part of an image or of a clip's frames that is kept, and scales it."""
+"""Turns an image or a clip's frames upright, chooses the part that is kept, and scales it."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +11,23 @@ from streamload.data.columns import Array
 
 _AREAS, _RATIOS, _ATTEMPTS = (0.08, 1.0), (3 / 4, 4 / 3), 10
 """The usual random resized crop: its share of the area, and its width over its height."""
+
+Shape: TypeAlias = tuple[int, int]
+
+
+class Turn(NamedTuple):
+    """One of the eight ways to turn and mirror a picture: its axes may swap, and each may then run backwards."""
+
+    swap: bool = False
+    down: int = 1
+    across: int = 1
+
+    def shape(self, stored: Shape) -> Shape:
+        return stored[::-1] if self.swap else stored
+
+    def upright(self, pixels: Array) -> Array:
+        """A view of a `[height, width, ...]` array."""
+        return (pixels.swapaxes(0, 1) if self.swap else pixels)[:: self.down, :: self.across]
 
 
 class Box(NamedTuple):
@@ -85,3 +102,11 @@ def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
     tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)
     return np.transpose(scaled.numpy()[0], (1, 2, 0))
+
+
+def nearest(pixels: Array, box: Box, frame: Shape, size: Shape) -> Array:
+    """Cuts and scales without blending. The box was chosen on a picture of the shape `frame`, which may be another."""
+    for axis, side in enumerate(size):
+        centres = 2 * side * box[axis] + (2 * np.arange(side) + 1) * box[2 + axis]
+        pixels = pixels.take(centres * pixels.shape[axis] // (2 * side * frame[axis]), axis)
+    return pixels

@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, TypeAlias
+from typing import Any, BinaryIO, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
+from streamload.data.block import Key
 from streamload.data.columns import Array
+from streamload.media.masks import Picture
 from streamload.storage.file import Bytes, File
 from streamload.storage.seekable import SeekableFile
 
@@ -27,6 +29,10 @@ class Encoded:
     """Its path, if it is a local file, for a library that is faster on a file that it opens itself."""
     times: Array | None = None
     """For a camera of a robot's steps: the seconds in the video of the frames that are wanted. It may have no axis."""
+    pictures: list[Picture] | None = None
+    """The images and masks of its sample that were decoded before, if the data set has masks. A picture adds itself."""
+    rates: set[int] | None = None
+    """The sample rates of its field in this batch. A recording adds its own, since an array does not show it."""
 
     @property
     def size(self) -> int:
@@ -44,7 +50,7 @@ class Encoded:
 
 
 Decode: TypeAlias = Callable[[Encoded, Mapping[Any, Any], np.random.Generator | None], Array]
-"""Takes the encoded value, the fields of its sample that `Decoder.fields` names, and a generator if it is `random`."""
+"""Takes the encoded value, the fields of its sample that the decoder asks for, and a generator if it is `random`."""
 
 
 class Decoder(ABC):
@@ -55,6 +61,10 @@ class Decoder(ABC):
 
     reads_ranges: ClassVar[bool] = False
     """A remote file is not downloaded before it is decoded."""
+    role: Literal["image", "mask"] | None = None
+    """A mask gets the random numbers of its sample's image, and is decoded after it."""
+    rate: int | None = None
+    """The sample rate that it was told to give."""
 
     def __init__(self, root: str | os.PathLike[str] | None) -> None:
         if not isinstance(root, str | os.PathLike | None):
@@ -68,8 +78,16 @@ class Decoder(ABC):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The other fields of a sample that it looks at."""
+        """The other fields of a sample that its options name. It is an error if no sample has one."""
         return ()
+
+    def fields_around(self, name: Key) -> tuple[str, ...]:
+        """More fields that it looks at, if a sample has them, when it decodes the field `name`."""
+        return ()
+
+    def resolve(self, name: Key, value: Any, fields: dict[Any, Any]) -> Any:
+        """The value to decode, if the sample's fields point to another than its own. It may add to `fields`."""
+        return value
 
     @abstractmethod
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:

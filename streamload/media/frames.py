@@ -1,10 +1,11 @@
 """Turns a video's decoded frames into pixels: upright, in RGB or as depths."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamload.data.columns import Array
+from streamload.media.crops import Turn
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -15,32 +16,20 @@ _STEP = 16
 """FFmpeg converts to planes of RGB so many columns at a time, and may leave those that remain unwritten."""
 
 
-class Orientation(NamedTuple):
-    """One of the eight ways to turn and mirror a frame: its axes may swap, and each may then run backwards."""
-
-    swapped: bool = False
-    down: int = 1
-    across: int = 1
-
-    @classmethod
-    def of(cls, frame: "VideoFrame") -> "Orientation":
-        """By the display matrix, which shows the pixel (x, y) at (ax + cy, bx + dy)."""
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-            return cls()
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-        swapped = abs(b) > abs(a)
-        if swapped:
-            a, b, c, d = c, d, a, b
-        if 100 * abs(b) > abs(d) or 100 * abs(c) > abs(a):  # Half a degree is taken for rounding.
-            raise ValueError(
-                f"its display matrix turns it by {frame.rotation} degrees, and only right angles are applied: "
-                "encode it anew with ffmpeg, which turns the pixels themselves"
-            )
-        return cls(swapped, -1 if d < 0 else 1, -1 if a < 0 else 1)
-
-    def upright(self, pixels: Array) -> Array:
-        """A view of a `[height, width, ...]` array."""
-        return (pixels.swapaxes(0, 1) if self.swapped else pixels)[:: self.down, :: self.across]
+def display_turn(frame: "VideoFrame") -> Turn:
+    """By the display matrix, which shows the pixel (x, y) at (ax + cy, bx + dy)."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return Turn()
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    swap = abs(b) > abs(a)
+    if swap:
+        a, b, c, d = c, d, a, b
+    if 100 * abs(b) > abs(d) or 100 * abs(c) > abs(a):  # Half a degree is taken for rounding.
+        raise ValueError(
+            f"its display matrix turns it by {frame.rotation} degrees, and only right angles are applied: "
+            "encode it anew with ffmpeg, which turns the pixels themselves"
+        )
+    return Turn(swap, -1 if d < 0 else 1, -1 if a < 0 else 1)
 
 
 def has_fast_planes(frame: "VideoFrame") -> bool:
@@ -75,11 +64,3 @@ def depth_codes(frame: "VideoFrame", height: int, width: int) -> Array:
             "meta/info.json"
         )
     return frame.to_ndarray()[..., None]
-
-
-def nearest(pixels: Array, size: tuple[int, int]) -> Array:
-    """Scales `[height, width, ...]` by taking the pixel that is nearest to each new one's centre."""
-    for axis, side in enumerate(size):
-        if side != pixels.shape[axis]:
-            pixels = pixels.take((2 * np.arange(side) + 1) * pixels.shape[axis] // (2 * side), axis)
-    return pixels

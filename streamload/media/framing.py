@@ -36,18 +36,26 @@ def head(file: BinaryIO) -> tuple[int, bytes]:
     return start, found
 
 
-def ogg_links(encoded: Encoded, file: BinaryIO) -> list[Encoded]:
-    """The parts of a chained Ogg file, each a file of its own. libsndfile would end after the first."""
-    # Ogg has no length in its header, but its last page is marked as such.
-    file.seek(max(0, encoded.size - 2 * _LARGEST_OGG_PAGE))
+def check_last_ogg_page(file: BinaryIO, size: int) -> None:
+    """Ogg has no length in its header, but its last page is marked as such."""
+    file.seek(max(0, size - 2 * _LARGEST_OGG_PAGE))
     tail = file.read()
     page = tail[max(0, tail.rfind(b"OggS\0")) :]
     if len(page) < 27 or not page[5] & 4 or len(page) < _page_size(page):
         raise ValueError("it is truncated: its last Ogg page is missing")
+
+
+def ogg_links(encoded: Encoded, file: BinaryIO) -> list[Encoded]:
+    """The parts of a chained Ogg file of one stream, each a file of its own. libsndfile would end after the first."""
     content = encoded.content
     starts = _known_starts(content.name, content.version, content.size) if isinstance(content, File) else []
     if not starts:
-        starts[:] = _link_starts(file, encoded.size)
+        found = []
+        for base in range(0, encoded.size, _SEARCHED_AT_ONCE):  # Serial numbers may repeat, so they do not show it.
+            file.seek(base)
+            piece = file.read(_SEARCHED_AT_ONCE + len(_FIRST_OGG_PAGE) - 1)
+            found += [base + page.start() for page in re.finditer(_FIRST_OGG_PAGE, piece)]
+        starts[:] = found
     if len(starts) < 2:
         return [encoded]
     data = encoded.read()
@@ -58,19 +66,6 @@ def ogg_links(encoded: Encoded, file: BinaryIO) -> list[Encoded]:
 def _known_starts(*file: object) -> list[int]:
     """A list in which to keep a file's links, so that it is not searched again for each part that is cut from it."""
     return []
-
-
-def _link_starts(file: BinaryIO, size: int) -> list[int]:
-    """A link begins with the first pages of all its streams. Serial numbers may repeat, so they do not show it."""
-    starts, end = [], -1
-    for base in range(0, size, _SEARCHED_AT_ONCE):
-        file.seek(base)
-        data, at = file.read(_SEARCHED_AT_ONCE + 512), -1
-        while 0 <= (at := data.find(_FIRST_OGG_PAGE, at + 1)) < _SEARCHED_AT_ONCE:
-            if base + at != end:
-                starts.append(base + at)
-            end = base + at + _page_size(data[at : at + 512])
-    return starts
 
 
 def _page_size(page: bytes) -> int:

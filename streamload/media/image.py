@@ -3,18 +3,17 @@
 import io
 import os
 import re
-import struct
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
-from streamload.media.crops import Box, Crop, dense, resize
+from streamload.media.crops import Box, Crop, Shape, Turn, dense, nearest, resize
 from streamload.media.decoder import Decoder, Encoded, require
-from streamload.media.masks import Pairing, Picture, Shape, Turn
+from streamload.media.masks import Picture, place
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Pillow knows more, but some of them run other programs."""
@@ -65,6 +64,7 @@ class Image(Decoder):
         super().__init__(root)
         self._crop, self._flip = Crop(size, crop), arguments.flag("flip", flip)
         self._mode = arguments.choice("mode", mode, "RGB", "RGBA", "L", "P")
+        self.role = "mask" if mode == "P" else "image"
         self._max_pixels = arguments.integer("max_pixels", max_pixels)
         require("simplejpeg", "PIL.Image")
 
@@ -72,37 +72,25 @@ class Image(Decoder):
     def random(self) -> bool:
         return self._crop.random or self._flip
 
-    @property
-    def is_mask(self) -> bool:
-        return self._mode == "P"
-
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
-        return self.decode_paired(encoded, rng, None)
-
-    def decode_paired(self, encoded: Encoded, rng: np.random.Generator | None, pairing: Pairing | None) -> Array:
-        """`pairing` has the sample's other images and masks."""
-        data, size, pixels = bytes(encoded.read()), self._crop.size, None
-        if shape := self._common_jpeg_shape(data):
+        data, size, stored = bytes(encoded.read()), self._crop.size, None
+        if shape := self._common_jpeg_shape(data):  # It is decoded once the crop tells at which scale.
             # Parsing all the metadata costs a tenth of the decoding, so it is done only where it can matter.
             stated = _turn(_open(data)) if _may_be_turned(data) else None
         else:
-            pixels, stated = self._decode_any(data)
-            shape = pixels.shape[0], pixels.shape[1]
-        turn, frame = stated or Turn(), None
-        if pairing:
-            turn, frame = pairing.place(Picture(shape, stated, size is not None), is_mask=self.is_mask)
-        height, width = turn.of(shape)
-        frame = frame if frame and size else (height, width)
+            stored, stated = self._decode_any(data)
+            shape = stored.shape[:2]
+        turn = stated or Turn()
+        frame = turn.shape(shape)
+        if encoded.pictures is not None:
+            turn, frame = place(Picture(shape, stated, size is not None, self.role == "mask"), encoded.pictures)
         box = self._crop.box(*frame, rng)
-        if self.is_mask and pixels is not None:
-            pixels = _nearest(_turned(pixels, turn), box, frame, size)
+        if self.role == "mask" and stored is not None:
+            pixels = nearest(turn.upright(stored), box, frame, size) if size else turn.upright(stored)
         else:
-            if frame != (height, width):
-                box = box.scaled(height / frame[0], width / frame[1])
-            box = _as_stored(box, turn, height, width)
-            pixels = resize(
-                _turned(self._decode_jpeg(data, box, turn) if pixels is None else box.cut(pixels), turn), size
-            )
+            box = _as_stored(box, frame, turn, shape)
+            part = self._decode_jpeg(data, box, turn) if stored is None else box.cut(stored)
+            pixels = resize(turn.upright(part), size)
         if self._flip and rng is not None and rng.random() < 0.5:
             pixels = pixels[:, ::-1]
         return dense(pixels.transpose(2, 0, 1))
@@ -123,7 +111,7 @@ class Image(Decoder):
         """The stored height and width, if this is a JPEG that simplejpeg decodes to Pillow's colours."""
         import simplejpeg
 
-        if not data.startswith(_JPEG_START) or self.is_mask:
+        if not data.startswith(_JPEG_START) or self.role == "mask":
             return None
         try:
             height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
@@ -138,7 +126,7 @@ class Image(Decoder):
         import simplejpeg
 
         height, width, stored, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-        sides = turn.of(self._crop.size) if self._crop.size else (height, width)
+        sides = turn.shape(self._crop.size) if self._crop.size else (height, width)
         spare = min(own / max(_OVERSAMPLING * side, _FEWEST_PIXELS) for own, side in zip(box[2:], sides, strict=True))
         shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
         least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
@@ -154,26 +142,20 @@ class Image(Decoder):
     def _decode_any(self, data: bytes) -> tuple[Array, Turn | None]:
         """The whole image, or an animation's first frame, as stored `[height, width, channels]`, and its turn."""
         import PIL.Image
-        import PIL.ImageFile
 
         image = _open(data)
         self._check_pixels(image.height, image.width)
         # The header of a PGM has the number that Pillow stretches to its full range.
         top = image.tile[0].args[-1] if image.format == "PPM" and image.tile[0].codec_name != "raw" else None
-        turn = _turn(image) if image.format == "TIFF" else None
+        applied = _turn(image) if image.format == "TIFF" else None  # Pillow turns a TIFF as it loads it.
         if image.format == "TIFF":
             # Pillow would apply the process's limit on pixels as it makes room for them.
-            image.im = PIL.Image.new(image.mode, (turn or Turn()).of(image.size), None).im
-        _load(image)
-        if image.format == "PNG" and (PIL.ImageFile.LOAD_TRUNCATED_IMAGES or data[-8:-4] != b"IEND"):
-            _open(data).verify()  # Only its checksums tell the pixels from what has filled up a cut file.
-        if image.format == "JPEG":
-            _check_jpeg(data, image)
-        pixels = np.atleast_3d(_numbers(image, top) if self.is_mask else np.asarray(_converted(image, self._mode)))
-        if image.format != "TIFF":
-            return pixels, _turn(image)
-        # Pillow has turned it already.
-        return _turned(pixels[:: turn.down, :: turn.across], Turn(turn.swap)) if turn else pixels, turn
+            image.im = PIL.Image.new(image.mode, (applied or Turn()).shape(image.size), None).im
+        _load_whole(image, data)
+        pixels = np.atleast_3d(_numbers(image, top) if self.role == "mask" else _converted(image, self._mode))
+        if applied:
+            return Turn(applied.swap).upright(pixels[:: applied.down, :: applied.across]), applied
+        return pixels, _turn(image)
 
 
 def _strict_jpeg(data: bytes, colors: str, **least: int) -> Array | None:
@@ -189,32 +171,27 @@ def _strict_jpeg(data: bytes, colors: str, **least: int) -> Array | None:
     return pixels
 
 
-def _check_jpeg(data: bytes, image: Any) -> None:
-    """Pillow takes a JPEG that ends too soon for whole, if only it has its end marker."""
-    if _strict_jpeg(data, "CMYK" if image.mode == "CMYK" else "GRAY", min_height=1, min_width=1) is not None:
-        return
-    # If all the pixels are there, more bytes before the end marker change none of them.
-    end = data.find(b"\xff\xd9", data.find(b"\xff\xda", _jpeg_header_size(data)))
-    _load(longer := _open(data[:end] + b"\x5a\xc3\x96" * 64 + data[end:]))
-    if longer.tobytes() != image.tobytes():
-        raise ValueError("the JPEG is truncated or damaged: it ends before its last pixels")
+def _load_whole(image: Any, data: bytes) -> None:
+    """Decodes it, and refuses a cut file even where a program has set Pillow's `LOAD_TRUNCATED_IMAGES`."""
+    import PIL.ImageFile
+
+    if image.format not in ("PNG", "WEBP", "AVIF"):  # The libraries for the last two notice a cut themselves.
+        image.load_read = partial(_read_more, image.fp)
+    if image.format == "PNG" and (PIL.ImageFile.LOAD_TRUNCATED_IMAGES or data[-8:-4] != b"IEND"):
+        _open(data).verify()  # Only its checksums tell the pixels from what has filled up a cut file.
+    image.load()
+    colors = "CMYK" if image.mode == "CMYK" else "GRAY"
+    if image.format == "JPEG" and _strict_jpeg(data, colors, min_height=1, min_width=1) is None:
+        # Pillow takes any JPEG with an end marker for whole. If it is, more bytes before the marker change no pixel.
+        end = data.find(b"\xff\xd9", data.find(b"\xff\xda", _jpeg_header_size(data)))
+        if _open(data[:end] + b"\x5a\xc3\x96" * 64 + data[end:]).tobytes() != image.tobytes():
+            raise ValueError("the JPEG is truncated or damaged: it ends before its last pixels")
 
 
-def _load(image: Any) -> None:
-    """Decodes it, and refuses to run out of bytes even where a program has set Pillow's `LOAD_TRUNCATED_IMAGES`."""
-    read = image.load_read if image.format == "PNG" else None  # Its pixels lie in chunks.
-
-    def read_or_raise(size: int) -> bytes:
-        with suppress(IndexError, struct.error):
-            if found := (read or image.fp.read)(size):
-                return bytes(found)
-        raise ValueError(f"the {image.format} is truncated")
-
-    image.load_read = read_or_raise
-    try:
-        image.load()
-    finally:
-        del image.load_read  # It refers to the image, which would then wait for the garbage collector.
+def _read_more(file: io.BytesIO, size: int) -> bytes:
+    if not (found := file.read(size)):
+        raise ValueError("the image is truncated")
+    return found
 
 
 def _open(data: bytes) -> Any:
@@ -258,15 +235,14 @@ def _turn(image: Any) -> Turn | None:
         return None
 
 
-def _turned(pixels: Array, turn: Turn) -> Array:
-    return (pixels.swapaxes(0, 1) if turn.swap else pixels)[:: turn.down, :: turn.across]
-
-
-def _as_stored(box: Box, turn: Turn, height: int, width: int) -> Box:
-    """Where a box of the upright image, which has this height and width, lies among the stored pixels."""
+def _as_stored(box: Box, frame: Shape, turn: Turn, stored: Shape) -> Box:
+    """Where a box, which was chosen on an upright picture of the shape `frame`, lies among the stored pixels."""
+    height, width = turn.shape(stored)
+    if frame != (height, width):
+        box = box.scaled(height / frame[0], width / frame[1])
     top = box.top if turn.down > 0 else height - box.top - box.height
     left = box.left if turn.across > 0 else width - box.left - box.width
-    return Box(*turn.of((top, left)), *turn.of((box.height, box.width)))
+    return Box(*turn.shape((top, left)), *turn.shape((box.height, box.width)))
 
 
 def _numbers(mask: Any, top: object) -> Array:
@@ -281,7 +257,7 @@ def _numbers(mask: Any, top: object) -> Array:
     return numbers.astype(dtype, copy=False)
 
 
-def _converted(image: Any, mode: str) -> Any:
+def _converted(image: Any, mode: str) -> Array:
     import PIL.Image
 
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
@@ -290,12 +266,4 @@ def _converted(image: Any, mode: str) -> Any:
         raise ValueError("the image holds signed or 32-bit numbers, which have no range to scale to uint8")
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")  # Pillow warns about any other way.
-    return image if image.mode == mode else image.convert(mode)
-
-
-def _nearest(pixels: Array, box: Box, frame: Shape, size: Shape | None) -> Array:
-    """Cuts a box, which was chosen on a picture of the shape `frame`. Each pixel is the one nearest to its centre."""
-    for axis, side in enumerate(size or ()):
-        centres = 2 * side * box[axis] + (2 * np.arange(side) + 1) * box[2 + axis]
-        pixels = pixels[(slice(None),) * axis + (centres * pixels.shape[axis] // (2 * side * frame[axis]),)]
-    return pixels
+    return np.asarray(image if image.mode == mode else image.convert(mode))

@@ -1,19 +1,8 @@
 """Keeps a mask on its image, though the two are separate files, of which only one may say how it is turned."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Shape: TypeAlias = tuple[int, int]
-
-
-class Turn(NamedTuple):
-    """An EXIF orientation: whether to swap the axes, and then the step along the rows and along the columns."""
-
-    swap: bool = False
-    down: int = 1
-    across: int = 1
-
-    def of(self, shape: Shape) -> Shape:
-        return shape[::-1] if self.swap else shape
+from streamload.media.crops import Shape, Turn
 
 
 class Picture(NamedTuple):
@@ -22,60 +11,58 @@ class Picture(NamedTuple):
     shape: Shape
     turn: Turn | None
     is_cropped: bool
+    is_mask: bool
 
     @property
     def upright(self) -> Shape:
-        return self.turn.of(self.shape) if self.turn else self.shape
+        return self.turn.shape(self.shape) if self.turn else self.shape
 
 
-class Pairing:
-    """The pictures of one sample. Of an image and its mask, the one that is decoded later follows the other."""
+def place(picture: Picture, earlier: list[Picture]) -> tuple[Turn, Shape]:
+    """How to turn a picture, and the upright shape on which to choose its crop.
 
-    def __init__(self) -> None:
-        self._images: list[Picture] = []
-        self._early_masks: list[Picture] = []
-
-    def place(self, picture: Picture, *, is_mask: bool) -> tuple[Turn, Shape]:
-        """How to turn a picture, and the upright shape on which to choose its crop."""
-        own = picture.turn or Turn()
-        others = self._images if is_mask else self._early_masks
-        if not is_mask or not others:
-            (self._early_masks if is_mask else self._images).append(picture)
-        pairs = [(other, picture) if is_mask else (picture, other) for other in others]
-        for exactly in (True, False):
-            if fits := [(turn, *pair) for pair in pairs for turn in _turns(*pair, exactly)]:
-                break
-        else:
-            if picture.is_cropped and (other := next((each for each in others if each.is_cropped), None)):
-                raise ValueError(
-                    f"it is {picture.upright[1]} by {picture.upright[0]} and its {'image' if is_mask else 'mask'} is "
-                    f"{other.upright[1]} by {other.upright[0]}, so no crop fits both; store them in one shape, or "
-                    "leave out size= and cut them in a map"
-                )
-            return own, picture.upright
-        # Threads add the pictures in any order, so that must not decide.
-        turn, image, mask = max(fits, key=lambda each: [(one.upright, one.is_cropped) for one in each[1:]])
-        if any(each[0] != turn for each in fits):
+    Of an image and its mask, the one that is decoded later follows the other, which it finds in `earlier`.
+    """
+    partners = [each for each in earlier if each.is_mask != picture.is_mask]
+    if not (picture.is_mask and partners):  # A mask that has found its image does not bind another.
+        earlier.append(picture)
+    fits = _fits(picture, partners, exactly=True) or _fits(picture, partners, exactly=False)
+    if not fits:
+        cropped = [each.upright for each in partners if each.is_cropped]
+        if picture.is_cropped and cropped:
             raise ValueError(
-                "EXIF turns the image, and the mask does not show whether it was drawn before or after that; save the "
-                "mask with an EXIF orientation: the image's, or 1 if it was drawn on the upright image"
+                f"it is {picture.upright[1]} by {picture.upright[0]} and its {'image' if picture.is_mask else 'mask'} "
+                f"is {cropped[0][1]} by {cropped[0][0]}, so no crop fits both; store them in one shape, or leave out "
+                "size= and cut them in a map"
             )
-        if is_mask:
-            return turn, image.upright if image.is_cropped else turn.of(mask.shape)
-        if turn != (mask.turn or Turn()):
+        return picture.turn or Turn(), picture.upright
+    if len({turn for turn, _ in fits}) > 1:
+        raise ValueError(
+            "EXIF turns the image, and the mask does not show whether it was drawn before or after that; save the "
+            "mask with an EXIF orientation: the image's, or 1 if it was drawn on the upright image"
+        )
+    # Threads add the pictures in any order, so that must not decide.
+    turn, partner = max(fits, key=lambda fit: (fit[1].upright, fit[1].is_cropped))
+    if not picture.is_mask:
+        if turn != (partner.turn or Turn()):
             raise ValueError("EXIF turns it, but its mask was decoded before and not turned; give both to one decode")
-        return own, mask.upright if mask.is_cropped else image.upright
+        turn = picture.turn or Turn()
+    return turn, partner.upright if partner.is_cropped and picture.is_cropped else turn.shape(picture.shape)
 
 
-def _turns(image: Picture, mask: Picture, exactly: bool) -> list[Turn]:
-    """The turns that give a mask the upright image's size, or else its proportions."""
+def _fits(picture: Picture, partners: list[Picture], *, exactly: bool) -> list[tuple[Turn, Picture]]:
+    """Each partner with the turns that give the mask the upright image's size, or else its proportions."""
+    found = []
+    for partner in partners:
+        image, mask = (partner, picture) if picture.is_mask else (picture, partner)
+        turns = [mask.turn] if mask.turn else [Turn(), image.turn or Turn()]
+        if mask.turn == Turn() and not _alike(image.upright, mask.shape, exactly):
+            turns = [image.turn or Turn()]  # Many programs call all that they save upright.
+        found += [(turn, partner) for turn in turns if _alike(image.upright, turn.shape(mask.shape), exactly)]
+    return found
 
-    def fits(turn: Turn) -> bool:
-        (height, width), (high, wide) = image.upright, turn.of(mask.shape)
-        if exactly:
-            return (height, width) == (high, wide)
-        return abs(height * wide - width * high) <= max(height, width, high, wide)  # A side may have been rounded.
 
-    if mask.turn and (mask.turn != Turn() or fits(mask.turn)):
-        return list(filter(fits, [mask.turn]))
-    return list(filter(fits, [Turn(), image.turn or Turn()]))
+def _alike(one: Shape, other: Shape, exactly: bool) -> bool:
+    if exactly:
+        return one == other
+    return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)  # A side may have been rounded.

@@ -61,12 +61,15 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
         start, head = framing.head(file)
         suits_libsndfile = head.startswith(_LIBSNDFILE_STARTS)
         if head.startswith(b"OggS"):
-            if len(links := framing.ogg_links(encoded, file)) > 1:
+            framing.check_last_ogg_page(file, encoded.size)
+            suits_libsndfile = framing.has_one_ogg_stream(head)
+            if suits_libsndfile and len(links := framing.ogg_links(encoded, file)) > 1:
                 yield _Chain([stack.enter_context(open_recording(link)) for link in links])
                 return
-            suits_libsndfile = framing.has_one_ogg_stream(head)
         elif head.startswith(b"\xff") and (counted := framing.counted_mp3(encoded, file, start, head)):
-            suits_libsndfile, encoded, file = True, counted, file if counted is encoded else counted.open()
+            suits_libsndfile = True
+            if counted is not encoded:
+                encoded, file = counted, counted.open()
         if suits_libsndfile:
             file.seek(0)
             try:
@@ -142,27 +145,22 @@ class _Chain:
 
     def __init__(self, links: list[Recording]) -> None:
         self._links, self.rate, self.slack = links, links[0].rate, 0
-        self.length: int | None = None
         if others := [link.rate for link in links if link.rate != self.rate]:
             raise ValueError(f"its sample rate changes from {self.rate} to {others[0]}")
+        if any(link.length is None for link in links):
+            raise ValueError("it is a chain of Ogg files, not all of which are Vorbis or Opus; convert it with ffmpeg")
+        self.length: int | None = self.count()
 
     def count(self) -> int:
         return sum(link.count() for link in self._links)
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
-        place = 0
+        stop = self.count() if stop is None else stop
         for link in self._links:
-            if stop is not None and place >= stop:
-                return
-            # A link that does not state its length is decoded from its start, to learn it.
-            skipped = min(max(0, start - place), link.length or 0)
-            end = link.length if stop is None else min(stop - place, link.length or stop)
-            first, place = place, place + skipped
-            for block in link.blocks(skipped, end) if skipped != end else ():
-                yield block[max(0, start - place) :]
-                place += len(block)
-            if link.length and end and place - first < end:
-                raise ValueError("it is damaged: one of its parts is shorter than its last page says")
+            length = link.count()
+            if start < length and stop > 0:
+                yield from link.blocks(max(0, start), min(stop, length))
+            start, stop = start - length, stop - length
 
 
 class _FFmpeg:
@@ -219,7 +217,8 @@ class _FFmpeg:
                 raise ValueError(f"its sample rate changes from {self.rate} to {frame.sample_rate}")
             if self._follows_picture and frame.pts is not None:
                 late = self._place(frame.pts) - count - delay
-                if late > _JITTER_SECONDS * self.rate if count else abs(late) > _ROUNDING_SECONDS * self.rate:
+                starts_apart = not count and abs(late) > _ROUNDING_SECONDS * self.rate
+                if starts_apart or late > _JITTER_SECONDS * self.rate:
                     delay += late
             yield delay, frame
             count += frame.samples
@@ -232,9 +231,10 @@ class _FFmpeg:
         for delay, run in groupby(self._frames(), itemgetter(0)):
             # This only changes the type of the samples, and joins frames so that few pass through Python.
             to_float = av.AudioResampler("flt", frame_size=1 << 15)
-            for frame in chain.from_iterable(map(to_float.resample, chain(map(itemgetter(1), run), [None]))):
-                yield count + delay, frame
-                count += frame.samples
+            for _, decoded in chain(run, [(delay, None)]):  # None flushes it.
+                for frame in to_float.resample(decoded):
+                    yield count + delay, frame
+                    count += frame.samples
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
         stop = _UNKNOWN_LENGTH if stop is None else stop

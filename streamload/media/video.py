@@ -12,9 +12,9 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array
 from streamload.formats.lerobot import DepthTimes
-from streamload.media.crops import Crop, resize
+from streamload.media.crops import Crop, nearest, resize
 from streamload.media.decoder import Decode, Decoder, Encoded, require
-from streamload.media.frames import Orientation, depth_codes, has_fast_planes, nearest, rgb_planes
+from streamload.media.frames import depth_codes, display_turn, has_fast_planes, rgb_planes
 from streamload.media.video_file import Miscounted, VideoFile
 from streamload.storage.file import File
 
@@ -151,8 +151,8 @@ class Video(Decoder):
         for number, frame in enumerate(frames):
             if number == 0:
                 # A stream may change its size midway. Later frames are scaled to that of the first.
-                height, width, orientation = frame.height, frame.width, Orientation.of(frame)
-                upright = (width, height) if orientation.swapped else (height, width)
+                height, width, turn = frame.height, frame.width, display_turn(frame)
+                upright = turn.shape((height, width))
                 box = self._crop.box(*upright, rng)
                 size = self._crop.size or upright
                 channels, dtype = (3, np.dtype(np.uint8)) if depths is None else (1, depths.dtype)
@@ -161,14 +161,14 @@ class Video(Decoder):
             row, *repeats = rows[number]
             if depths is not None:
                 # To blend depths would put points between an object and what lies behind it.
-                codes = nearest(box.cut(orientation.upright(depth_codes(frame, height, width))), size)
+                codes = nearest(turn.upright(depth_codes(frame, height, width)), box, upright, size)
                 clip[row] = depths.take(codes, mode="clip").transpose(2, 0, 1)
             elif self._crop.size is None and (frame.height, frame.width) == (height, width) and has_fast_planes(frame):
                 for channel, plane in enumerate(rgb_planes(frame, file.reformatter)):
-                    clip[row, channel] = orientation.upright(plane)
+                    clip[row, channel] = turn.upright(plane)
             else:
                 pixels = file.reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-                clip[row] = resize(box.cut(orientation.upright(pixels)), self._crop.size).transpose(2, 0, 1)
+                clip[row] = resize(box.cut(turn.upright(pixels)), self._crop.size).transpose(2, 0, 1)
             if repeats:
                 clip[repeats] = clip[row]
         return clip

@@ -1,80 +1,128 @@
-"""Tells a mistake in a `decode` from a few odd rows, by searching the source when a pass's first rows leave it open."""
+"""What the `decode` steps must agree on, and the mistakes in them that no single row shows."""
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
+import warnings
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.block import SOURCE, Block, Key
+from streamload.data.block import SOURCE, Block
 from streamload.epoch.stream import RankStream
 from streamload.errors import FieldError, ShardError
-from streamload.transforms.decode import DecodeRunner
+from streamload.transforms.decode import DecodeBatch, DecodeRunner
+from streamload.transforms.map import Map
 
 _MOST_BYTES_SEARCHED = 1 << 28
 _MOST_SKIPPED_OF_AN_ITERABLE = 1024
 _ROWS_TRIED_AT_ONCE = 32
 
 
+def pair_masks(steps: Sequence[Any]) -> None:
+    """Gives the masks of each `decode` the seed of their image. Other images keep their own, as two views need."""
+    runners = [each for each in steps if isinstance(each, DecodeRunner)]
+    masks = [each for each in runners if each.transform.has("mask")]
+    if not masks:
+        return
+    images = [each for each in runners if each.transform.has("image")]
+    leaders = [each for each in images if each.transform.has("image", random=True)]
+    followers = [each for each in masks if each.transform.has("mask", random=True) and each not in leaders]
+    if followers and len(leaders) > 1:
+        raise FieldError(
+            "several decodes crop images at random, so a mask in a decode of its own cannot tell which to follow; "
+            "give it to the decode of its image"
+        )
+    if images and any(each not in images for each in masks):
+        places = [steps.index(each) for each in images + masks]
+        between = [each.transform for each in steps[min(places) : max(places)]]
+        if any(isinstance(each, Map) and each.batched and not each.filters for each in between):
+            raise FieldError(
+                "a batched map, which may move samples, lies between the decode of an image and that of its mask; "
+                "give both to one decode"
+            )
+    for runner in runners:
+        runner.mask_seed = (leaders + followers)[0].seed if runner in followers else runner.seed
+
+
+def check_rates(context: PassContext, sources: list[DecodeBatch], *, is_batch: bool) -> None:
+    """Raises if a batch has two sample rates in a field, or in two sources. Warns if different batches do."""
+    fields = [(key, rates) for source in sources for key, rates in source.rates.items() if rates]
+    if not any(decoder.rate is None for (_, _, decoder), _ in fields):
+        return
+    groups = [rates for _, rates in fields]
+    # The sources of a mix may name their fields differently until a later step.
+    by_source = [set[int]().union(*source.rates.values()) for source in sources]
+    groups += [one | other for one, other in combinations(by_source, 2) if one.isdisjoint(other) and one and other]
+    for rates in groups:
+        if is_batch and len(rates) > 1:
+            raise FieldError(
+                f"recordings would have sample rates of {min(rates)} and {max(rates)} Hz in one batch; "
+                "Audio(rate=) resamples them to one"
+            )
+    for (runner, name, _), rates in fields:
+        seen = runner.seen(context).rates.setdefault(name, set())
+        if len(seen) < 2 <= len(both := seen | rates):
+            warnings.warn(
+                f"the recordings differ in sample rate, as {min(both)} and {max(both)} Hz, which their samples do "
+                "not show; Audio(rate=) resamples them to one",
+                stacklevel=1,
+            )
+        seen |= rates
+
+
 async def check_fields(
     context: PassContext, stream: RankStream, epoch: int, runner: DecodeRunner, block: Block, pool: Block
 ) -> None:
     """Raises if no sample has a field that a decoder names. In a mix, one source that shares the `decode` will do."""
-
-    async def search() -> None:
-        present: dict[Key, None] = dict.fromkeys(runner.notice_fields(block))
-        for source, place, other in sorted(_sharing(stream, runner), key=lambda each: each[2] is runner):
-            size = 0
-            async with aclosing(_rows(context, stream, epoch, source, place, pool)) as found:
-                while runner.unseen and size < _MOST_BYTES_SEARCHED and (rows := await anext(found, None)):
-                    size += rows.nbytes
-                    present |= dict.fromkeys(other.notice_fields(rows))
-                    runner.unseen &= other.unseen
-        if runner.unseen:
-            raise FieldError(
-                f"decode reads the field {min(runner.unseen)!r}, but the samples have {', '.join(map(repr, present))}; "
-                "name one of those, or leave the option out. If only later samples have it, let a map give the others "
-                "None in it"
-            )
-
-    if runner.unseen and len(block) and runner.notice_fields(block) and runner.unseen:
-        await _once(context, runner, "fields", search)
+    # Rows that have nothing to decode get an error that is nearer to the cause.
+    if not runner.unseen or not runner.present(block, dict(runner.transform.decoders)):
+        return
+    runner.unseen -= runner.present(block, runner.unseen)
+    present = dict.fromkeys(block.by_field(stream.describe).columns or ())
+    async with runner.seen(context).searching:
+        for source, chain in enumerate(stream.chains):
+            transforms, size = [each.transform for each in chain.late_mappers], 0
+            for place in [place for place, each in enumerate(transforms) if each is runner.transform]:
+                async with aclosing(_rows(context, stream, epoch, source, place, pool)) as found:
+                    while runner.unseen and size < _MOST_BYTES_SEARCHED and (rows := await anext(found, None)):
+                        size += rows.nbytes
+                        present |= dict.fromkeys(rows.by_field(stream.describe).columns or ())
+                        runner.unseen -= runner.present(rows, runner.unseen)
+    if runner.unseen:
+        raise FieldError(
+            f"decode reads the field {min(runner.unseen)!r}, but the samples have {', '.join(map(repr, present))}; "
+            "name one of those, keep it until after decode, or leave the option out. If only later samples have it, "
+            "let a map give the others None in it"
+        )
 
 
 async def check_skipped(
     context: PassContext, stream: RankStream, epoch: int, runner: DecodeRunner, source: int, place: int
 ) -> None:
     """Raises if `on_error="skip"` leaves nothing of a source, in any rank's share."""
-    watch = runner.watch(context)
-
-    async def search() -> None:
-        async with aclosing(_rows(context, stream, epoch, source, place + 1, None)) as found:
+    seen, seekable = runner.seen(context), stream.readers[source].traits.seekable
+    if seen.decoded or seen.skipped < (1 if seekable else _MOST_SKIPPED_OF_AN_ITERABLE):
+        return
+    async with seen.searching, aclosing(_rows(context, stream, epoch, source, place + 1, None)) as found:
+        if not seen.decoded:
             await anext(found, None)
-
-    if watch.skipped_all and (seekable := stream.readers[source].traits.seekable):
-        await _once(context, runner, "decoded", search)
-    if watch.skipped_all and (seekable or watch.rows >= _MOST_SKIPPED_OF_AN_ITERABLE):
-        raise ShardError(watch.report())
+    _refuse_if_none_decoded(context, runner)
 
 
-async def _once(
-    context: PassContext, runner: DecodeRunner, topic: str, search: Callable[[], Coroutine[Any, Any, None]]
-) -> None:
-    if topic not in (searches := runner.watch(context).searches):
-        searches[topic] = context.tasks.start(search())
-    await asyncio.shield(searches[topic])
+def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
+    """For a pass that has no batch to give: raises if that is because no file could be decoded."""
+    for chain in stream.chains:
+        for mapper in chain.late_mappers:
+            if isinstance(mapper, DecodeRunner):
+                _refuse_if_none_decoded(context, mapper)
 
 
-def _sharing(stream: RankStream, runner: DecodeRunner) -> list[tuple[int, int, DecodeRunner]]:
-    """Each source that has this `decode`, with its place among the late steps."""
-    return [
-        (source, place, each)
-        for source, chain in enumerate(stream.chains)
-        for place, each in enumerate(chain.late_mappers)
-        if isinstance(each, DecodeRunner) and each.transform is runner.transform
-    ]
+def _refuse_if_none_decoded(context: PassContext, runner: DecodeRunner) -> None:
+    seen = runner.seen(context)
+    if seen.skipped and not seen.decoded:
+        raise ShardError(f"decode has skipped every sample so far. The first: {seen.first_failure}")
 
 
 async def _rows(

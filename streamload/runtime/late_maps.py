@@ -10,12 +10,17 @@ from streamload.data.block import SOURCE, Block, join
 from streamload.data.groups import Group
 from streamload.epoch.planning import PlannedPool
 from streamload.epoch.stream import RankStream
-from streamload.errors import ShardError, StreamloadError
-from streamload.runtime.decode_checks import check_fields, check_skipped
+from streamload.errors import StreamloadError
+from streamload.runtime.decode_checks import (
+    check_fields,
+    check_rates,
+    check_skipped,
+    pair_masks,
+    refuse_if_all_was_skipped,
+)
 from streamload.runtime.schedule import Schedule, Scheduled
 from streamload.samplers.plan import PlanTable
-from streamload.transforms.decode import DecodeRunner, pair_masks
-from streamload.transforms.decode_batch import DecodeBatch
+from streamload.transforms.decode import DecodeBatch, DecodeRunner
 
 
 class Mapped(NamedTuple):
@@ -77,14 +82,6 @@ async def gives_a_batch(context: PassContext, schedule: Schedule, due: Scheduled
     )
 
 
-def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
-    """For a pass that has no batch to give: raises if that is because no file could be decoded."""
-    for chain in stream.chains:
-        for mapper in chain.late_mappers:
-            if isinstance(mapper, DecodeRunner) and mapper.watch(context).skipped_all:
-                raise ShardError(mapper.watch(context).report())
-
-
 async def _map_plan(
     context: PassContext, stream: RankStream, epoch: int, pool: PlannedPool, number: int, *, counted: bool
 ) -> Block:
@@ -117,31 +114,27 @@ async def map_rows(
 
     With a `pool`, the rows are one of its batches.
     """
-    sources, blocks, batch = rows.origin[:, SOURCE], [], DecodeBatch()
+    sources, blocks, batches = rows.origin[:, SOURCE], [], []
     for source in np.unique(sources).tolist():
         block = rows.take(np.flatnonzero(sources == source)) if len(stream.chains) > 1 else rows
         mappers = list(stream.chains[source].late_mappers)
-        pair_masks([mapper for mapper in mappers if isinstance(mapper, DecodeRunner)])
+        pair_masks(mappers)
+        batches.append(DecodeBatch())
         while only_to_count and mappers and mappers[-1].transform.keeps_rows:
             mappers.pop()
         for place, mapper in enumerate(mappers):
-            count = len(block)
             if isinstance(mapper, DecodeRunner):
                 await check_fields(context, stream, epoch, mapper, block, pool.rows.block if pool else rows)
-                block, skipped, filtered = await mapper.apply(context, epoch, block, batch)
+                block, skipped, filtered = await mapper.apply(context, epoch, block, batches[-1])
                 await check_skipped(context, stream, epoch, mapper, source, place)
             else:
                 block, skipped, filtered = await mapper.apply(context, epoch, block)
-            if len(block) + len(skipped) + filtered != count:
-                batch.lose_track(source)
             if counted:
                 context.counters.skip(skipped)
                 context.counters.add("filtered", filtered)
         blocks.append(block)
-    if pool is not None:
-        batch.check_rates(stream.describe)
-    for (source, name, _), rates in batch.rates.items():
-        stream.chains[source].decoder_of(name)[0].watch(context).saw_rates(name, rates)
+    if any(batch.rates for batch in batches):
+        check_rates(context, batches, is_batch=pool is not None)
     joined = join(blocks)
     order_is_known = len(blocks) > 1 and len(joined) == len(rows)
     return joined.take(np.argsort(np.argsort(sources, kind="stable"))) if order_is_known else joined

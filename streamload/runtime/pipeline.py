@@ -17,9 +17,10 @@ from streamload.epoch.pools import Epoch
 from streamload.epoch.starvation import Starvation
 from streamload.epoch.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, Contents, ReadyBatches
+from streamload.runtime.decode_checks import refuse_if_all_was_skipped
 from streamload.runtime.endless import EndlessSchedule
 from streamload.runtime.late_layout import LateLayout
-from streamload.runtime.late_maps import Mapped, gives_a_batch, map_late, refuse_if_all_was_skipped
+from streamload.runtime.late_maps import Mapped, gives_a_batch, map_late
 from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.prefetch import Prefetch

@@ -1,9 +1,10 @@
 """`Dataset.decode`: a late step that turns encoded media into arrays."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,16 +12,12 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
-from streamload.data.block import SOURCE, Block, Describe, Key
+from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Objects
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
-from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder
-from streamload.media.image import Image
-from streamload.media.lhotse import Cut, Manifest
+from streamload.media.masks import Picture
 from streamload.sources.source import Source
-from streamload.transforms.decode_batch import DecodeBatch
-from streamload.transforms.decode_watch import DecodeWatch
 from streamload.transforms.media_files import Media, MediaFiles
 
 _FETCHED_AT_ONCE = 64
@@ -44,13 +41,34 @@ class Decode:
     def random(self) -> bool:
         return any(decoder.random for _, decoder in self.decoders)
 
-    def images(self, *, masks: bool) -> list[Image]:
-        return [each for _, each in self.decoders if isinstance(each, Image) and each.is_mask == masks]
+    def has(self, role: str, *, random: bool = False) -> bool:
+        """Whether it decodes an `"image"` or a `"mask"`. With `random`, only one with random choices counts."""
+        return any(each.role == role and (each.random or not random) for _, each in self.decoders)
 
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
         fields = [f"{name}={type(decoder).__name__}" for name, decoder in self.decoders]
         return f"decode({', '.join([*fields, *['skip'] * self.skip])})"
+
+
+@dataclass
+class Seen:
+    """What one pass has seen of a `decode`, for the checks that no single row can make."""
+
+    decoded: int = 0
+    skipped: int = 0
+    first_failure: str = ""
+    rates: dict[Key, set[int]] = field(default_factory=dict)
+    searching: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class DecodeBatch:
+    """What the decoders note about one source's rows of a batch, over all its `decode` steps."""
+
+    def __init__(self) -> None:
+        self.pictures: dict[bytes, list[Picture]] = {}
+        """By the origin of their row."""
+        self.rates: dict[tuple[DecodeRunner, Key, Decoder], set[int]] = defaultdict(set)
 
 
 class DecodeRunner:
@@ -65,29 +83,17 @@ class DecodeRunner:
         self._files = MediaFiles(source, [decoder.root for _, decoder in transform.decoders if decoder.root])
         self._running: PerPass[list[Callable[..., Array]]] = PerPass()
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
-        self._watches: PerPass[DecodeWatch] = PerPass()
+        self._seen: PerPass[Seen] = PerPass()
         self.unseen = {name for _, decoder in transform.decoders for name in decoder.fields}
         """The fields that its decoders name, and that no row has had yet."""
 
-    def watch(self, context: PassContext) -> DecodeWatch:
-        """What this pass has seen of the rows."""
+    def seen(self, context: PassContext) -> Seen:
+        return self._seen.get(context, Seen)
 
-        def start() -> DecodeWatch:
-            context.cleanup.callback((watch := DecodeWatch()).warn)
-            return watch
-
-        return self._watches.get(context, start)
-
-    def notice_fields(self, block: Block) -> list[Key]:
-        """Takes those that these rows have out of `unseen`. It returns all their fields."""
-        block = block.by_field(self._describe)
-        for name, values in self._columns(block, list(self.unseen)).items():
-            if any(value is not MISSING for value in values):
-                self.unseen.discard(name)
-        for manifest in filter(None, (Manifest.around(name) for name, _ in self.transform.decoders)):
-            if all(map(manifest.is_mixed, self._fields(block, manifest.fields))):
-                self.unseen.clear()  # Decoding them will name the real cause.
-        return list(block.columns or ())
+    def present(self, block: Block, names: Iterable[Any]) -> set[Any]:
+        """Those of these fields that any of the rows has."""
+        columns = self._columns(block.by_field(self._describe), list(names))
+        return {name for name, values in columns.items() if any(value is not MISSING for value in values)}
 
     async def apply(
         self, context: PassContext, epoch: int, block: Block, batch: DecodeBatch | None = None
@@ -95,33 +101,26 @@ class DecodeRunner:
         """The decoded rows, and a message for each row that was skipped."""
         if not len(block):
             return block, [], 0
-        block, decoders, shared = block.by_field(self._describe), self.transform.decoders, batch or DecodeBatch()
+        block, decoders, batch = block.by_field(self._describe), self.transform.decoders, batch or DecodeBatch()
         running = self._running.get(
             context, lambda: [context.cleanup.enter_context(each.running()) for _, each in decoders]
         )
-        is_paired, rank = self.mask_seed is not None, context.rank if self._by_rank else 0
-        if is_paired and block.origin[0, SOURCE] in shared.lost and _is_random(self, True) != _is_random(self, False):
-            raise FieldError(
-                "a batched map changes the number of samples between the decode of an image and that of its mask, so "
-                "they cannot get the same crop; give both to one decode"
-            )
+        rank = context.rank if self._by_rank else 0
+        rates = [batch.rates[self, name, decoder] for name, decoder in decoders]
 
         def decode_field(index: int, media: Media, fields: Any, row: int) -> Array:
-            (name, decoder), origin, rng = decoders[index], block.origin[row], None
+            decoder, origin, rng = decoders[index][1], block.origin[row], None
             if decoder.random:
                 # Each field of a sample gets the same numbers, so that an image and its mask get the same crop.
-                seed = self.mask_seed if self.mask_seed and _is_mask(decoder) else self.seed
+                seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
                 rng = np.random.default_rng([*seed, epoch, rank, *origin.tolist()])
-            if isinstance(decoder, Audio):
-                return shared.audio(name, decoder, media.encoded(), fields, origin)
-            if isinstance(decoder, Image) and is_paired:
-                return shared.image(decoder, media.encoded(), rng, origin)
-            return running[index](media.encoded(), fields, rng)
+            pictures = batch.pictures.setdefault(origin.tobytes(), []) if self.mask_seed else None
+            return running[index](media.encoded(pictures, rates[index]), fields, rng)
 
         columns, failures = dict(block.columns or {}), dict[int, str]()
         columns |= {block.key(name): Objects([]) for name, _ in decoders}  # New fields keep this order.
         for masks in (False, True):  # A mask follows its image.
-            own = [(index, *each) for index, each in enumerate(decoders) if _is_mask(each[1]) == masks]
+            own = [(index, *each) for index, each in enumerate(decoders) if (each[1].role == "mask") == masks]
             results = await context.tasks.gather(
                 self._each_row(
                     context, block, name, decoder, partial(decode_field, index), decoder.join, decoder.reads_ranges
@@ -131,13 +130,14 @@ class DecodeRunner:
             for (_, name, _), values in zip(own, results, strict=True):
                 columns[block.key(name)] = Objects(values, block.nested)
                 failures |= {row: str(value) for row, value in enumerate(values) if isinstance(value, ShardError)}
-        self.watch(context).decoded(len(block), [*failures.values()])
+        messages, seen = list(failures.values()), self.seen(context)
+        seen.decoded += len(block) - len(messages)
+        seen.skipped += len(messages)
         block = replace(block, columns=columns)
-        return (
-            block.take(np.delete(np.arange(len(block)), list(failures))) if failures else block,
-            [*failures.values()],
-            0,
-        )
+        if messages:
+            seen.first_failure = seen.first_failure or messages[0]
+            block = block.take(np.delete(np.arange(len(block)), list(failures)))
+        return block, messages, 0
 
     async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
         """Each row's duration in a field. It is 0 for a row that will be skipped."""
@@ -167,10 +167,9 @@ class DecodeRunner:
 
         A value that is a list, as windows give, has several encoded members, whose results `combine` joins.
         """
-        block, manifest = block.by_field(self._describe), Manifest.around(name) if isinstance(decoder, Audio) else None
-        fields = self._fields(block, [*decoder.fields, *(manifest.fields if manifest else ())])
-        is_mixed = manifest and any(map(manifest.is_mixed, fields))  # Then it may be that no row has the field.
-        values = (is_mixed and self._columns(block, [name])[name]) or block.column(name, self._describe).tolist()
+        block = block.by_field(self._describe)
+        values = self._columns(block, [name])[name]
+        fields = self._fields(block, [*decoder.fields, *decoder.fields_around(name)])
         results: list[Any] = [None] * len(block)
         found: dict[int, list[Media]] = {}
 
@@ -187,9 +186,11 @@ class DecodeRunner:
         def run(rows: list[int]) -> None:
             with context.counters.timed(f"decode({name})"):
                 for row in rows:
+                    if context.stopped.is_set():
+                        return
                     media, made = None, []
                     try:
-                        for media in found[row] if not context.stopped.is_set() else ():
+                        for media in found[row]:
                             made.append(work(media, fields[row], row))
                         results[row] = combine(made) if isinstance(values[row], list) else made[0]
                     except Exception as error:
@@ -197,11 +198,11 @@ class DecodeRunner:
 
         for row, value in enumerate(values):
             try:
-                if manifest and isinstance(decoder, Audio):
-                    value, fields[row][Cut] = manifest.resolve(value, fields[row], decoder.channels(fields[row]))
+                value = decoder.resolve(name, value, fields[row])
                 if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
                     value = values[row] = []
                 if value is MISSING:
+                    block.column(name, self._describe)  # It raises if no row has the field, which is no bad file.
                     raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
                 found[row] = [
                     self._files.find(each, decoder) for each in (value if isinstance(value, list) else [value])
@@ -264,26 +265,3 @@ class DecodeRunner:
 
     def close(self) -> None:
         """Its files belong to a pass, so it holds nothing."""
-
-
-def pair_masks(runners: list[DecodeRunner]) -> None:
-    """Gives the masks of each `decode` the seed of their image. Other images keep their own, as two views need."""
-    if not any(each.transform.images(masks=True) for each in runners):
-        return
-    leaders = [each for each in runners if _is_random(each, False)]
-    for runner in runners:
-        if len(leaders) > 1 and runner not in leaders and _is_random(runner, True):
-            raise FieldError(
-                "several decodes crop images at random, so a mask in a decode of its own cannot tell which to follow; "
-                "give it to the decode of its image"
-            )
-        first = next(iter(leaders or (each for each in runners if _is_random(each, True))), runner)
-        runner.mask_seed = (runner if runner in leaders else first).seed
-
-
-def _is_random(runner: DecodeRunner, masks: bool) -> bool:
-    return any(each.random for each in runner.transform.images(masks=masks))
-
-
-def _is_mask(decoder: Decoder) -> bool:
-    return isinstance(decoder, Image) and decoder.is_mask

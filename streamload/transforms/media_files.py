@@ -13,6 +13,7 @@ import numpy as np
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.data.columns import Array
 from streamload.media.decoder import Decoder, Encoded
+from streamload.media.masks import Picture
 from streamload.sources.source import Source
 from streamload.storage.file import Bytes, Entry, File
 from streamload.storage.local import LocalFile
@@ -34,11 +35,11 @@ class Media:
     def is_remote(self) -> bool:
         return isinstance(self.content, Entry) and self.content.remote
 
-    def encoded(self) -> Encoded:
+    def encoded(self, pictures: list[Picture] | None = None, rates: set[int] | None = None) -> Encoded:
         """It opens a local file, so call it in a worker thread."""
         if isinstance(self.content, Entry):
-            return Encoded(LocalFile(self.content), self.content.url, self.times)
-        return Encoded(self.content, None, self.times)
+            return Encoded(LocalFile(self.content), self.content.url, self.times, pictures, rates)
+        return Encoded(self.content, None, self.times, pictures, rates)
 
 
 class MediaFiles:

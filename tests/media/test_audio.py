@@ -239,7 +239,7 @@ def cut(tmp_path):
     soundfile.write(tmp_path / "a.wav", signal(8000, 3)[:, :2], 8000, "FLOAT")
     soundfile.write(tmp_path / "b.wav", signal(8000, 3)[:, 2], 8000, "FLOAT")
 
-    def read(transforms=(), rate=8000, source="file", **changes):
+    def read(transforms=(), rate=8000, source="file", audio_rate=None, **changes):
         files = {"a.wav": [0, 1], "b.wav": [2]}
         sources = [{"type": source, "channels": own, "source": str(tmp_path / name)} for name, own in files.items()]
         recording = {"sources": sources, "sampling_rate": rate}
@@ -247,28 +247,31 @@ def cut(tmp_path):
         row = {"start": 1.5, "duration": 2.0, "channel": 1, "recording": recording, "type": "MonoCut"} | changes
         row = {name: value for name, value in row.items() if value is not None}
         (tmp_path / "cuts.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
-        return sl.read(tmp_path / "cuts.jsonl.gz").decode({FILE: sl.Audio(offset="start", duration="duration")})
+        audio = sl.Audio(offset="start", duration="duration", rate=audio_rate)
+        return sl.read(tmp_path / "cuts.jsonl.gz").decode({FILE: audio})
 
     return read
 
 
 @pytest.mark.parametrize("channel", [0, 1, 2, [0, 1]])
-@pytest.mark.parametrize(("speed", "gain", "rate"), [(1, 1, 8000), (1.1, 1, 8000), (0.9, 0.5, 22050)])
-def test_a_cut_of_lhotses_has_its_channel_speed_volume_and_rate(cut, channel, speed, gain, rate):
-    data = cut([("Speed", speed), ("Volume", gain), ("Resample", None)], rate, channel=channel)
+@pytest.mark.parametrize("resampled", [None, 22050])
+def test_a_cut_of_lhotses_has_its_channel_and_rate(cut, channel, resampled):
+    rate = resampled or 8000
+    data = cut([("Resample", None)] if resampled else [], rate, audio_rate=resampled, channel=channel)
     (batch,) = sl.Loader(data, sampler=sl.BucketSampler(sl.duration(FILE), max_tokens=2.001))
-    time = (1.5 + np.arange(2 * rate)[:, None] / rate) * speed
-    expected = gain * 0.4 * np.sin(2 * np.pi * time * (100 + 30 * time + 50 * np.ravel(channel))).mean(1)
+    time = 1.5 + np.arange(2 * rate)[:, None] / rate
+    expected = 0.4 * np.sin(2 * np.pi * time * (100 + 30 * time + 50 * np.ravel(channel))).mean(1)
     np.testing.assert_allclose(batch[FILE][0, 200:-200], expected[200:-200], atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"transforms": [("Tempo", 1.1)]}, "Tempo.*save_audios"),
+        *(({"transforms": [(name, 1.1)]}, f"{name}.*save_audios") for name in ("Speed", "Volume", "Tempo")),
+        ({"transforms": [("Resample", None)], "rate": 16000}, r"Audio\(rate=16000\)"),
         ({"source": "command"}, "'command'.*save_audios"),
-        ({"channel": [1, 2]}, r"2 files.*channel="),
-        ({"channel": 3}, "no channel 3"),
+        ({"channel": [1, 2]}, r"channels \[1, 2\] from one file.*channel="),
+        ({"channel": 3}, r"channels \[3\] from one file"),
         ({"channel": None}, "channel is gone"),
         ({"type": "MixedCut", "recording": None, "start": None}, "MixedCut.*save_audios"),
     ],

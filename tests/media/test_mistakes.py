@@ -57,8 +57,8 @@ def test_a_sampler_is_said_to_run_before_late_steps(by):
 def test_an_offset_that_no_sample_has_is_an_error(manifest):
     data, cut = manifest([{}] * 5 + [{"offset": 0.005}]), {"path": sl.Audio(offset="offset")}
     for without in (data.select("path"), data.rename({"offset": "start"}), data.select("path").filter(bool)):
-        with pytest.raises(ValueError, match="reads the field 'offset'"):
-            without.decode(cut)
+        with pytest.raises(sl.FieldError, match=r"reads the field 'offset'.*keep it until after decode"):
+            list(without.decode(cut))
     assert [batch["path"].shape[1] for batch in sl.Loader(data.decode(cut), batch_size=1)] == [80] * 5 + [40]
     assert len(data.select("path").map(lambda row: row | {"offset": 0.005}).decode(cut).head(1)[0]["path"]) == 40
     for option in ("offset", "duration", "channel"):
@@ -87,7 +87,8 @@ def test_skipping_every_file_of_a_source_is_an_error():
     lost, rank = skipping([bad] * 4), sl.Ranks(rank=0, world_size=2, uneven="exact")
     mixed = sl.mix([lost, skipping([good] * 4)], weights=[1, 1])
     loaders = [sl.Loader(lost, batch_size=2, **options) for options in ({}, {"steps": 2}, {"ranks": rank})]
-    for each in (lost, *loaders, sl.Loader(mixed, batch_size=2), skipping(iter([bad] * 1100))):
+    loaders += [sl.Loader(mixed, batch_size=2), sl.Loader(skipping(iter([bad] * 4)), batch_size=2)]
+    for each in (lost, *loaders, skipping(iter([bad] * 1100))):
         with pytest.raises(sl.ShardError, match=r"skipped every sample.*root="):
             list(each)
     assert len(list(loader := sl.Loader(skipping([bad] * 70 + [good]), batch_size=2))) == 1
