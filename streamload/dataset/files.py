@@ -1,9 +1,8 @@
 """`files`, which makes a data set of the paths in a folder of images, recordings or videos."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +15,9 @@ from streamload.data.columns import Array
 from streamload.dataset.dataset import Dataset, Path
 from streamload.errors import printable_errors
 from streamload.formats.discovery import splits
-from streamload.formats.discovery.classes import apart_from_classes, class_names
+from streamload.formats.discovery.classes import find_classes, forget_splits_that_are_classes
 from streamload.formats.discovery.roots import shown, some
-from streamload.formats.discovery.samples import Group, find_samples
-from streamload.formats.discovery.splits import Membership
+from streamload.formats.discovery.samples import Group, Place, find_samples
 from streamload.recipe import Branch
 from streamload.sources.files import FileList, FileSource
 from streamload.storage.cache import Cache
@@ -73,14 +71,21 @@ def files(
         arguments.choice("label", label, "parent", "top")
     if not isinstance(split, str | None):
         raise TypeError(f"split must be the name of one split, such as 'train', not {split!r}")
-    stated = None if classes is None else _checked_classes(classes, label)
+    stated = () if classes is None else _checked_classes(classes, label)
     store = Store(storage, cache, filesystem)
     with printable_errors():
         groups = find_samples(map(os.fspath, listed), store, filesystem is None, label is not None)
-        told = [apart_from_classes(each.names, each.memberships(), stated, label is not None) for each in groups]
-        chosen = _choose(groups, told, split, some(shown(os.fspath(path)) for path in listed))
-        labels, names = _labels(groups, told, chosen, label, stated) if label else (None, ())
-    items = _sorted(groups, chosen, labels)
+        for group in groups:
+            group.tell_splits()
+            if label:
+                forget_splits_that_are_classes(group.places, stated)
+            if split is None and not group.by_name:
+                splits.refuse_several(group.places, group.where)
+        if split is not None:
+            where = some(shown(os.fspath(path)) for path in listed)
+            splits.select([(group.root, group.places) for group in groups], split, where)
+        names = _classes(groups, label, stated) if label else ()
+    items = _sorted(groups, names)
     digest = xxhash.xxh3_64_hexdigest(items.keys.tobytes() + (b"" if items.labels is None else items.labels.tobytes()))
     return Files((Branch(FileSource(items, None, False, 0, store=store, digest=digest)),), classes=names)
 
@@ -97,44 +102,22 @@ def _checked_classes(classes: Iterable[str], label: str | None) -> tuple[str, ..
     return names
 
 
-def _choose(groups: list[Group], told: list[list[Membership]], split: str | None, where: str) -> list[list[bool]]:
-    """For each group, which of its places are in the split."""
-    pairs = [list(zip(group.names, own, strict=True)) for group, own in zip(groups, told, strict=True)]
-    if split is not None:
-        return splits.select(pairs, [group.root for group in groups], split, where)
-    for group, own in zip(groups, pairs, strict=True):
-        if not group.by_name:
-            splits.refuse_several(own, group.where)
-    return [[True] * len(own) for own in told]
+def _classes(groups: list[Group], label: str, stated: tuple[str, ...]) -> tuple[str, ...]:
+    found: set[str] = set()
+    for group in groups:
+        found |= find_classes(group, label, stated)
+        if stated and (unknown := {place.label for place in group.places if place.chosen}.difference(stated)):
+            raise ValueError(f"{group.where} has files in {some(sorted(unknown))}, which classes= does not list")
+    return stated or tuple(sorted(found))
 
 
-def _labels(
-    groups: list[Group],
-    told: list[list[Membership]],
-    chosen: list[list[bool]],
-    label: str,
-    stated: tuple[str, ...] | None,
-) -> tuple[list[list[int]], tuple[str, ...]]:
-    """The label of each place in each group, and the classes."""
-    owns, found = [], set()
-    for group, memberships, wanted in zip(groups, told, chosen, strict=True):
-        own, every = class_names(group.names, memberships, wanted, group.empty, label, group.where, stated=bool(stated))
-        # Files that lie directly in the folder that was given are of its class.
-        own = own if any(own) else [group.root] * len(own)
-        owns.append(own)
-        found |= every.union(compress(own, wanted))
-        if stated and (unknown := sorted(set(compress(own, wanted)).difference(stated))):
-            raise ValueError(f"{group.where} has files in {some(unknown)}, which classes= does not list")
-    numbers = {name: number for number, name in enumerate(stated or sorted(found))}
-    return [[numbers.get(name, -1) for name in own] for own in owns], tuple(numbers)
-
-
-def _sorted(groups: list[Group], chosen: list[list[bool]], labels: list[list[int]] | None) -> FileList:
-    def for_each_file(values: Sequence[Sequence[int]], dtype: type) -> Array:
-        return np.concatenate([np.array(own, dtype)[group.places] for group, own in zip(groups, values, strict=True)])
+def _sorted(groups: list[Group], classes: tuple[str, ...]) -> FileList:
+    def for_each_file(value: Callable[[Place], int], dtype: type) -> Array:
+        return np.concatenate([np.fromiter(map(value, each.places), dtype)[each.place_numbers] for each in groups])
 
     paths = pa.concat_arrays([group.paths() for group in groups])
     order = pc.sort_indices(paths).to_numpy()
-    order = order[for_each_file(chosen, bool)[order]]
-    keys = np.concatenate([group.keys for group in groups])
-    return FileList(paths.take(order), for_each_file(labels, np.int64)[order] if labels else None, keys[order])
+    order = order[for_each_file(lambda place: place.chosen, bool)[order]]
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = for_each_file(lambda place: numbers.get(place.label, -1), np.int64)[order] if classes else None
+    return FileList(paths.take(order), labels, np.concatenate([group.keys for group in groups])[order])

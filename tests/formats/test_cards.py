@@ -54,6 +54,14 @@ def test_each_file_that_a_card_names_is_read_or_is_an_error(tmp_path):
             sl.read(card(tmp_path, {"data_files": ["b.csv", path]}))
 
 
+def test_a_cards_globs_are_those_of_datasets(tmp_path):
+    made(tmp_path, "a.csv", "b/c/d.csv", "__MACOSX/a.csv", ".git/a.csv")
+    assert names(card(tmp_path, {"data_files": "**/*.csv"})) == ["a.csv", "b/c/d.csv"]
+    assert names(card(tmp_path, {"data_files": "__MACOSX/[!b].csv"})) == ["__MACOSX/a.csv"]
+    with pytest.raises(sl.StreamloadError, match="must stand alone between slashes"):
+        sl.read(card(tmp_path, {"data_files": "b/**.csv"}))
+
+
 def test_a_split_that_was_not_downloaded_matters_only_when_it_is_read(tmp_path):
     card(made(tmp_path, "a-00000-of-00009.jsonl"), {"data_files": by_split(train="a-00000-*", test="b-*")})
     assert names(tmp_path, split="train") == ["a-00000-of-00009.jsonl"]

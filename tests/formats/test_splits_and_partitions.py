@@ -84,6 +84,13 @@ def test_a_lone_train_split_can_be_chosen_and_need_not_be(tmp_path, train, other
     assert names(tmp_path) == sorted([train, *others.split()])
 
 
+def test_a_keyword_that_all_the_splits_share_picks_none(tmp_path):
+    made(tmp_path, "training_val.jsonl", "training_test.jsonl")
+    assert names(tmp_path, split="test") == ["training_test.jsonl"]
+    with pytest.raises(ValueError, match="no split 'train'"):
+        sl.read(tmp_path, split="train")
+
+
 def test_the_command_line_takes_one_split_or_all(tmp_path):
     saved(tmp_path, "in/train.jsonl", b'{"id": 0}\n')
     saved(tmp_path, "in/test.jsonl", b'{"id": 1}\n')

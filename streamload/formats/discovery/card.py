@@ -1,19 +1,26 @@
 """The `configs` of a Hugging Face data set card: which files each split has, and how they are read."""
 
+import fnmatch
+import glob
 import posixpath
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from streamload.errors import NotFoundError, StreamloadError
 from streamload.formats.delimited import CsvOptions
-from streamload.formats.discovery.roots import Files, some
+from streamload.formats.discovery.names import Format, kind_of
+from streamload.formats.discovery.roots import Files, is_hidden, some
+from streamload.formats.discovery.selection import choose
+from streamload.formats.discovery.splits import ALL
+from streamload.storage.patterns import matches
 from streamload.storage.store import Store
 
+_Picked: TypeAlias = dict[str, dict[str, str]]
+"""For each shard, its splits, and the pattern by which it is in each."""
+
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", re.S)
-_GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[[^\]]+\]|.")
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|__(?=[^/]*/))")
+_TOOLS_FOLDER = re.compile(r"(?:^|/)__[^/]*(?=/)")
 
 _KNOWN = (
     *("config_name", "default", "data_dir", "data_files", "names", "column_names", "sep", "delimiter", "quotechar"),
@@ -42,6 +49,30 @@ class Config:
     """The files that match each split's patterns. The split is "" where the names below `data_dir` are to tell it."""
     csv: CsvOptions | None
 
+    def pick(self, files: Files, store: Store, format: Format, wanted: str | None, where: str) -> _Picked:
+        """The shards among the files. Raises if one is missing from the `wanted` split."""
+        picked: _Picked = {}
+        for (split, pattern), names in self.files.items():
+            shards = {name: files[name] for name in names}
+            if glob.has_magic(pattern):
+                # Unlike a folder, a card's pattern takes in `_a.parquet`, but no tool's own files.
+                tools = (None,) if kind_of(pattern) else (None, "json")
+                visible = [name for name in names if not is_hidden(name) or (split and kind_of(name) not in tools)]
+                shards = choose({name: files[name] for name in visible}, store, format, where, asked=bool(split))
+            if not shards and (not split or wanted in (None, ALL, split)):
+                raise (StreamloadError if names else NotFoundError)(
+                    f"the card of {where} names {pattern}"
+                    + (f" for the split {split}" if split else "")
+                    + (f", which gives {some(names)} and no shard" if names else ", which is missing")
+                    + ". Fetch or unpack the shards, choose other ones with split= or a glob, or give their format="
+                )
+            for name in shards:
+                picked.setdefault(name, {})[split] = pattern
+        if not picked:
+            declared = some(dict.fromkeys(split for split, _ in self.files))
+            raise NotFoundError(f"{where} has none of the shards that its card names for the splits {declared}")
+        return picked
+
 
 def default_config(files: Files, store: Store, where: str) -> Config | None:
     """The configuration that `load_dataset` would read from a folder, or None if it has no card with any."""
@@ -64,7 +95,7 @@ def default_config(files: Files, store: Store, where: str) -> Config | None:
         config = configs[_default(configs, files, f"the {name} of {where}")]
         folder = posixpath.normpath(config.get("data_dir") or "") + "/"
         return Config(folder.removeprefix("./"), _matches(config, files), _csv_options(config))
-    except (yaml.YAMLError, re.error, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise StreamloadError(
             f"the configs in {files[name].name} cannot be read: {' '.join(str(error).split())}. "
             "Mend them, or name the shards with a glob, which reads them without the card"
@@ -99,18 +130,17 @@ def _matches(config: dict[str, Any], files: Files) -> dict[tuple[str, str], list
     for split, patterns in pairs:
         for each in [patterns] if isinstance(patterns, str) else patterns:
             pattern = posixpath.normpath(posixpath.join(config.get("data_dir") or "", each))
-            # A hidden file or folder counts only if the pattern names it so.
-            matching = filter(re.compile(_expression(pattern)).fullmatch, files)
-            hidden = len(_HIDDEN.findall(pattern))
-            found[str(split), pattern] = [name for name in matching if len(_HIDDEN.findall(name)) == hidden]
+            found[str(split), pattern] = _matching(pattern, files)
     return found
 
 
-def _expression(glob: str) -> str:
-    return "".join(
-        _WILDCARDS.get(token) or (token.replace("[!", "[^") if len(token) > 1 else re.escape(token))
-        for token in _GLOB_TOKEN.findall(glob)
-    )
+def _matching(pattern: str, files: Files) -> list[str]:
+    """As in `datasets`, a folder such as `__MACOSX` counts only if the pattern names it so."""
+    parts, tools = pattern.split("/"), len(_TOOLS_FOLDER.findall(pattern))
+    if any("**" in part and part != "**" for part in parts):
+        raise ValueError(f"in {pattern}, ** must stand alone between slashes")
+    likely = fnmatch.filter(files, pattern.replace("**/", "*"))  # It is quick, but its `*` matches a slash too.
+    return [name for name in likely if matches(name.split("/"), parts) and len(_TOOLS_FOLDER.findall(name)) == tools]
 
 
 def _csv_options(config: dict[str, Any]) -> CsvOptions | None:

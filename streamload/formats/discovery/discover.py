@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 from streamload.arguments import choice
 from streamload.errors import NotFoundError, StorageError, printable_errors
@@ -28,38 +27,34 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
     search = FolderSearch(store, maker, tables, format, split)
     found: list[Found] = []
     named: list[Found] = []
-    searched: list[tuple[list[Found], str]] = []  # the shards of each folder or glob, and the name of its root
+    groups = [("", named)]
     for path in paths:
-        told = []
-        for listing in tables.pinned(path) or _listings(path, store, format):
+        listings = tables.pinned(path) or _listings(path, store, format)
+        maker.written.refuse_unfinished(path, listings)
+        searched: list[Found] = []
+        for listing in listings:
             root = Root.of(path, listing)
             if listing.kind == "named":
                 shards = [tables.named(shard) for entry in listing.entries for shard in maker.named(entry)]
-                group = [Found(shard, root.name(shard.entry)) for shard in shards]
+                group = [Found(shard, name=root.name(shard.entry), pattern=None) for shard in shards]
                 named += group
             else:
                 group = search.find(listing, path)
-                searched.append((group, root.own_name(listing.entries[0])))
-                told += [(each.name, each.membership) for each in group]
+                groups.append((root.own_name(listing.entries[0]), group))
+                searched += group
             found += group
         if split is None:
-            splits.refuse_several(told, shown(path))
+            splits.refuse_several(searched, shown(path))
     _place_named(named)
+    if split is not None:
+        splits.select(groups, split, some(map(shown, paths)))
+    patterns = {each.shard.entry.name: each.pattern for each in found if each.chosen and each.pattern}
+    series.refuse_gaps((each.shard.entry.name for each in found), patterns)
     # The types come from all the shards, so that the splits agree in them.
     for each, partition in zip(found, partitions.typed([each.folders for each in found]), strict=True):
         in_table = each.shard.reader is TableFileReader  # Its log has told its partition.
         each.shard = replace(each.shard, name=each.name, partition=each.shard.partition if in_table else partition)
-    wanted = set(map(id, found))
-    if split is not None:
-        groups = [named, *(group for group, _ in searched)]
-        memberships = [[(each.name, each.membership) for each in group] for group in groups]
-        masks = splits.select(memberships, ["", *(own for _, own in searched)], split, some(map(shown, paths)))
-        wanted = {id(each) for group, mask in zip(groups, masks, strict=True) for each in compress(group, mask)}
-    series.refuse_gaps(
-        (each.shard.entry.name for each in found),
-        {each.shard.entry.name: each.pattern for group, _ in searched for each in group if id(each) in wanted},
-    )
-    return [each.shard for each in found if id(each) in wanted]
+    return [each.shard for each in found if each.chosen]
 
 
 def _listings(path: str, store: Store, format: Format) -> list[Listing]:
@@ -75,12 +70,10 @@ def _listings(path: str, store: Store, format: Format) -> list[Listing]:
 
 def _place_named(named: list[Found]) -> None:
     """Finds the splits and partitions of the files that were given by name, which have no root but what they share."""
-    if not named:
-        return
     root = Root.shared_by(each.shard.entry for each in named)
-    memberships = splits.by_name([root.name(each.shard.entry) for each in named])
+    splits.tell(named, (root.name(each.shard.entry) for each in named))
     folders = [partitions.innermost(parts(each.shard.entry.name)[:-1]) for each in named]
     # A lone `lr=0.1/` above the files is more likely the name of a run than a partition.
-    partitioned = len(set(folders)) > 1
-    for each, membership, above in zip(named, memberships, folders, strict=True):
-        each.membership, each.folders = membership, above if partitioned else ()
+    if len(set(folders)) > 1:
+        for each, above in zip(named, folders, strict=True):
+            each.folders = above

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from typing import TypeAlias
 
 import orjson
 
@@ -12,9 +11,6 @@ from streamload.formats.discovery.names import kind_of
 from streamload.formats.discovery.roots import Files, is_hidden, some
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
-
-Declared: TypeAlias = dict[str, list[str]]
-"""The names of each split's files."""
 
 DATASET_DICT = "dataset_dict.json"
 _SNAPSHOT = re.compile(r"(?:.*/)?snapshots/[0-9a-f]{40}/")
@@ -40,10 +36,10 @@ def saved_splits(index: Entry, store: Store) -> list[str]:
         return [str(split) for split in state.get("splits", ())] if isinstance(state, dict) else []
 
 
-def declared_splits(files: Files, store: Store, where: str) -> Declared | None:
-    """The splits of a saved `DatasetDict`, or of the cache of `load_dataset`."""
+def declared_splits(files: Files, store: Store, where: str) -> dict[str, str]:
+    """The split of each file of a saved `DatasetDict`, or of the cache of `load_dataset`."""
     if DATASET_DICT in files and (splits := saved_splits(files[DATASET_DICT], store)):
-        return {split: [name for name in files if name.startswith(f"{split}/")] for split in splits}
+        return {name: split for split in splits for name in files if name.startswith(f"{split}/")}
     infos = [posixpath.dirname(name) for name in files if name.endswith("dataset_info.json")]
     folders = {folder for folder in infos if posixpath.join(folder, "state.json") not in files}
     cached = {
@@ -51,10 +47,7 @@ def declared_splits(files: Files, store: Store, where: str) -> Declared | None:
     }
     arrows = (name for name in files if name.endswith(".arrow") and not posixpath.basename(name).startswith("cache-"))
     if not cached or any(name not in cached for name in arrows) or any(split.isdigit() for split in cached.values()):
-        return None
+        return {}
     if len(versions := sorted({posixpath.dirname(name) for name in cached})) > 1:
         raise StreamloadError(f"{where} has several cached data sets: {some(versions)}. Read one of these folders")
-    declared: Declared = {}
-    for name, split in cached.items():
-        declared.setdefault(split, []).append(name)
-    return declared
+    return cached

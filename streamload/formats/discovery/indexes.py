@@ -1,13 +1,11 @@
 """Folders that say what their shards are: those of `Writer`, of MosaicML Streaming and of Hugging Face datasets."""
 
 import os
-import re
 from collections.abc import Callable
-from contextlib import suppress
 
 import orjson
 
-from streamload.errors import NotFoundError, StreamloadError
+from streamload.errors import StreamloadError
 from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.hub import DATASET_DICT, saved_splits
@@ -17,7 +15,7 @@ from streamload.formats.mds import file as mds
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
 from streamload.formats.written.checksums import CheckedIndexedReader, CheckedReader
-from streamload.formats.written.manifest import MANIFEST, UNFINISHED, Record
+from streamload.formats.written.manifest import MANIFEST, Record
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
@@ -37,22 +35,6 @@ def mds_shard(entry: Entry, listed: mds.ListedShard | None = None) -> Shard:
     return Shard(entry, reader, listed.rows if listed else None, info=listed)
 
 
-def refuse_unfinished(mark: Entry) -> None:
-    """Raises the error for a folder that still has a writer's mark."""
-    folder, number = os.path.dirname(mark.name) or ".", mark.name.rpartition(UNFINISHED)[2]
-    raise StreamloadError(
-        f"{folder} is unfinished: the Writer of part-{number}-* is still running, or failed. Write it again with "
-        f"overwrite=True, or delete {UNFINISHED}{number} to accept that samples are missing"
-    )
-
-
-def refuse_unfinished_matches(pattern: str, store: Store) -> None:
-    """Raises if a glob looks into an unfinished folder, though that may have no shard yet for it to match."""
-    if re.search(r"[*?\[{]", folders := os.path.dirname(pattern)):
-        with suppress(NotFoundError):
-            refuse_unfinished(store.list(f"{folders}/{UNFINISHED}*")[0].entries[0])
-
-
 def named_index(entry: Entry, store: Store) -> list[Shard] | None:
     """The shards that a named file lists, if it is an index: that stands for a folder that a web server cannot list."""
     folder, name = os.path.split(entry.name)
@@ -70,7 +52,7 @@ def split_off_indexed(files: Files, store: Store) -> tuple[list[Shard], Files]:
         entry
         for name, entry in files.items()
         if (name not in rest or name.endswith(".json"))
-        and (os.path.basename(name) in INDEXES or os.path.basename(name).startswith(UNFINISHED))
+        and os.path.basename(name) in INDEXES
         and not is_hidden(os.path.dirname(name))
     ]
     if not indexes:
@@ -81,8 +63,6 @@ def split_off_indexed(files: Files, store: Store) -> tuple[list[Shard], Files]:
     # Outer folders first: a merged MDS index lists what the indexes below it list.
     for index in sorted(indexes, key=lambda entry: entry.name.replace(os.sep, "/").count("/")):
         folder, name = os.path.split(index.name)
-        if name.startswith(UNFINISHED):
-            refuse_unfinished(index)
         if folder in claimed or not (name == MANIFEST or any(INDEXES[name] in each for each in present)):
             continue
         if (found := _listed_shards(index, store, present)) is not None:

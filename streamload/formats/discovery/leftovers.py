@@ -1,6 +1,5 @@
 """Finds the files that hold samples, though their format is not that of the shards beside them."""
 
-import copy
 import re
 from contextlib import suppress
 from typing import NoReturn
@@ -11,14 +10,13 @@ from streamload.formats.discovery.names import MEDIA, kind_of
 from streamload.formats.discovery.roots import Files, some
 from streamload.formats.discovery.splits import KEYWORD, SPLIT_OF
 from streamload.storage.store import Store
-from streamload.storage.tasks import run_blocking
 
 _DIGITS = re.compile(r"\d+")
 _SUFFIXES = re.compile(r"(\.[A-Za-z][A-Za-z0-9]*)+$")
 _NO_SHARD = re.compile(r"\.(py|ipynb|sh|ya?ml|toml|log|out|err|pdf|html|pt|ckpt|pkl|index)$")
 _LAST_WORD = re.compile(r"[-_][a-z]+$")
 _RECORDS = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{[^\n]*\}\s*\n\s*\{)")
-_HEAD, _MOST_LOOKED_AT = 1 << 16, 8
+_LARGEST_SETTINGS, _MOST_LOOKED_AT = 16 << 20, 8
 
 
 def further_shards(chosen: list[str], others: list[str], format: str | None, where: str, *, asked: bool) -> set[str]:
@@ -27,44 +25,34 @@ def further_shards(chosen: list[str], others: list[str], format: str | None, whe
     Raises for such a file that cannot be read. If all the files were `asked` for, raises for any other shard too.
     """
     others = [name for name in others if not MEDIA.search(name) and not _NO_SHARD.search(name)]
-    if not chosen or not others:
-        return set()
-    stems = set(map(_stem, chosen))
+    stems = set(map(_stem, chosen)) if others else set()
     shapes = set(map(_shape, stems))
     # `0.json` and `0_meta.json` describe `0.tar`, or repeat it. Then it is not clear what `1.json` alone is.
     beside = {name for name in others if {_stem(name), _LAST_WORD.sub("", _stem(name))} & stems}
-    unclear = {_family(name) for name in beside if _DIGITS.search(_stem(name).rpartition("/")[2])}
-    others = [name for name in others if name not in beside]
-    alike = {name for name in others if _shape(_stem(name)) in shapes}
-    readable = {None, "json" if format == "jsonl" else None} if format else {*map(kind_of, alike)} - {None}
-    further = {name for name in alike if kind_of(name) in readable and _family(name) not in unclear}
-    if not format and (left := [name for name in others if name not in further and (asked or name in alike)]):
-        _refuse(chosen[0], left, where)
+    unclear = {kind_of(name) for name in beside if _DIGITS.search(_stem(name).rpartition("/")[2])}
+    alike = {name for name in others if name not in beside and _shape(_stem(name)) in shapes}
+    further = {name for name in alike if _is_readable(kind_of(name), format) and kind_of(name) not in unclear}
+    left = set(others) - beside - further if asked else alike - further
+    if chosen and left and not format:
+        _refuse(chosen[0], sorted(left), where)
     return further
 
 
-def refuse_records(chosen: Files, files: Files, store: Store, where: str) -> None:
+def refuse_records(chosen: list[str], files: Files, store: Store, where: str) -> None:
     """Raises for a `.json` beside JSON Lines that holds records too. Its name does not tell that from settings."""
-    others = [name for name in files if name.endswith(".json") and name not in chosen and not LIST.search(name)]
+    others = [name for name in files if name.endswith(".json") and not LIST.search(name)]
     if not others or not (lines := next((name for name in chosen if kind_of(name) == "jsonl"), None)):
         return
     stems = set(map(_stem, chosen))
-    others = [name for name in others if _stem(name) not in stems][:_MOST_LOOKED_AT]
+    for name in [name for name in others if _stem(name) not in stems][:_MOST_LOOKED_AT]:
+        with suppress(StorageError):  # It is no shard by its name, so it need not be readable.
+            if (files[name].size or 0) > _LARGEST_SETTINGS or _RECORDS.match(store.read(files[name])):
+                _refuse(lines, [name], where)
 
-    async def look() -> None:
-        async with copy.copy(store).connect() as session:  # A copy, as this is no pass that outdates a listing.
-            for name in others:
-                with suppress(StorageError):  # It is no shard by its name, so it need not be readable.
-                    file = await session.open(files[name])
-                    head = (0, min(_HEAD, file.size))
-                    if _RECORDS.match((await file.fetch([head])).read(*head)):
-                        records.append(name)
 
-    records: list[str] = []
-    if others:
-        run_blocking(look)
-    if records:
-        _refuse(lines, records, where)
+def _is_readable(kind: str | None, format: str | None) -> bool:
+    """Whether a file's name tells a format, or else does not gainsay the one that was given."""
+    return kind is not None if format is None else kind is None or (kind, format) == ("json", "jsonl")
 
 
 def _refuse(shard: str, others: list[str], where: str) -> NoReturn:
@@ -81,7 +69,3 @@ def _stem(name: str) -> str:
 
 def _shape(stem: str) -> str:
     return _DIGITS.sub("0", KEYWORD.sub("*", stem))
-
-
-def _family(name: str) -> tuple[str, str]:
-    return _shape(_stem(name)), name[len(_SUFFIXES.sub("", name)) :]

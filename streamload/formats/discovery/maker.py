@@ -1,26 +1,18 @@
 """Makes a shard of each chosen file: its reader, and the files and records that go with it."""
 
-import glob
 import os
-from collections import Counter
-from contextlib import suppress
 from os.path import basename, dirname
 
 from streamload.errors import DeniedError, NotFoundError, StreamloadError, printable
-from streamload.formats.discovery.indexes import checked, mds_shard, named_index, refuse_unfinished
+from streamload.formats.discovery.indexes import checked, mds_shard, named_index
 from streamload.formats.discovery.names import FOR_MEDIA, MEDIA, READERS, TOKEN_DTYPES, Format, kind_of
+from streamload.formats.discovery.written import WrittenFolders
 from streamload.formats.function import FunctionReader
 from streamload.formats.reader import Shard
-from streamload.formats.written import manifest
-from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Manifest, Record
-from streamload.storage import local
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 from streamload.storage.tasks import run_blocking
 from streamload.storage.urls import Url
-
-_MOST_WRITERS = 1024
-"""So many marks are asked for at most, since another tool may give a file a name with any number."""
 
 
 class ShardMaker:
@@ -31,17 +23,11 @@ class ShardMaker:
         self._function = format if callable(format) else None
         self._format = None if callable(format) else format
         self._has_indexes: dict[str, bool] = {}
-        self._manifests: dict[str, Manifest] = {}
-        self._records: dict[str, dict[str, Record]] = {}
-        self._named: Counter[str] = Counter()
+        self.written = WrittenFolders(store)
 
     def chosen(self, entries: list[Entry], *, whole_folder: bool) -> list[Shard]:
         """The shards for files of a folder or glob. A Megatron `.bin` and its `.idx` make one."""
-        if written := list(filter(_is_written, entries)):
-            for entry in {dirname(entry.name): entry for entry in written}.values():
-                self._check_finished(entry)
-            ignored = {(folder, name) for folder, each in self._manifests.items() for name in each.ignored}
-            entries = [entry for entry in entries if os.path.split(entry.name) not in ignored]
+        entries = [entry for entry in entries if not self.written.is_left_over(entry)]
         if self._function:
             return [self.shard(entry) for entry in entries]
         known = [(entry, kind_of(entry.name)) for entry in entries]
@@ -55,45 +41,11 @@ class ShardMaker:
 
     def named(self, entry: Entry) -> list[Shard]:
         """The shards for a file that was given by name: itself, or those that it lists if it is an index."""
-        folder, name = os.path.split(entry.name)
-        if _is_written(entry):
-            self._named[folder] += 1
-            if name in self._manifest(entry).ignored:
-                raise StreamloadError(f"{entry.name} is left over from an overwrite that was cut off; read its folder")
-        # One shard is whole by itself, but several, from braces or in a list, stand for their folder.
-        if name == MANIFEST or (_is_written(entry) and self._named[folder] == 2):
-            self._check_finished(entry)
+        if self.written.is_left_over(entry):
+            raise StreamloadError(f"{entry.name} is left over from an overwrite that was cut off; read its folder")
         if not self._function and (shards := named_index(entry, self._store)):
             return shards
         return [self.shard(entry)]
-
-    def _manifest(self, entry: Entry) -> Manifest:
-        """The manifest in a file's folder, or an empty one."""
-        if (folder := dirname(entry.name)) not in self._manifests:
-            index, found = self._store.sibling(entry, MANIFEST), Manifest()
-            with suppress(NotFoundError, DeniedError):  # the shards may have been copied, or signed for, without it
-                found = manifest.parse(index.name, self._store.read(index))
-            self._manifests[folder], self._records[folder] = found, {record.name: record for record in found.records}
-        return self._manifests[folder]
-
-    def _check_finished(self, entry: Entry) -> None:
-        """Raises if a file's folder has a writer's mark. Not every store can list, so those are asked by name."""
-        stored = self._manifest(entry)
-        if entry.remote:
-            owners = map(manifest.owner, [basename(entry.name), *self._records[dirname(entry.name)]])
-            # A writer that began after the manifest was written has taken the next number.
-            last = max(stored.writers, 1 + max(owners))
-            numbers = range(max(0, last - _MOST_WRITERS), last + 1)
-            marks = self._store.empty_files([self._store.sibling(entry, f"{UNFINISHED}{n:03d}") for n in numbers])
-        else:
-            marks = local.match(glob.escape(os.path.join(dirname(entry.name), UNFINISHED)) + "*")
-        if marks:
-            refuse_unfinished(marks[0])
-
-    def _record(self, entry: Entry) -> Record | None:
-        """The manifest's record of a shard that was given by name or by a glob, if `Writer` made it."""
-        self._manifest(entry)
-        return self._records[dirname(entry.name)].get(basename(entry.name))
 
     def shard(self, entry: Entry, indexes: dict[str, Entry] | None = None) -> Shard:
         """The shard that one file is, whatever else its folder holds."""
@@ -116,7 +68,7 @@ class ShardMaker:
             )
         if format == "mds":
             return mds_shard(entry)
-        if format == kind and _is_written(entry) and (record := self._record(entry)):
+        if format == kind and (record := self.written.record(entry)):
             return checked(entry, record)
         if format != "megatron":
             return Shard(entry, READERS[format], info=format if format in TOKEN_DTYPES else None)
@@ -151,8 +103,3 @@ class ShardMaker:
         except (NotFoundError, DeniedError):
             return False
         return True
-
-
-def _is_written(entry: Entry) -> bool:
-    """Whether a file is named as `Writer` names its shards."""
-    return "part-" in entry.name and SHARD_NAME.fullmatch(basename(entry.name)) is not None

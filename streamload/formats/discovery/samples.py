@@ -5,6 +5,7 @@ import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -30,21 +31,25 @@ _HIDDEN = re.compile(
 _DIGITS = re.compile(r"\d+")
 
 
-class Group:
-    """The samples of one folder or glob. It holds no Python object for a photo, as there may be millions.
+@dataclass(slots=True, eq=False)
+class Place(splits.Member):
+    """The files whose names tell the same about their split and class. It has the name of one of them."""
 
-    Files whose names tell the same about their split and class are in one place.
-    """
+    folders: tuple[str, ...]
+    label: str = ""
+
+
+class Group:
+    """The samples of one folder or glob. It holds no Python object for a photo, as there may be millions."""
 
     def __init__(self, where: str, *, by_name: bool = False) -> None:
         self.where, self.by_name = where, by_name
         self.root = ""
         """The name of the folder that the files are named from."""
-        self.names: list[str] = []
-        """For each place, the name of one of its files."""
+        self.places: list[Place] = []
         self.empty: list[str] = []
         """The folders that have no visible file below them."""
-        self.places, self.keys = array("i"), array("Q")
+        self.place_numbers, self.keys = array("i"), array("Q")
         self._text, self._ends = bytearray(), array("q", [0])
         self._numbers: dict[str, int] = {}
 
@@ -56,27 +61,26 @@ class Group:
             cut = name.rfind("/") + 1
             place = name[:cut] + (_DIGITS.sub("0", name[cut:]) if splits.KEYWORD.search(name, cut) else "")
             if (number := self._numbers.get(place)) is None:
-                number = self._numbers[place] = len(self.names)
-                self.names.append(name)
+                number = self._numbers[place] = len(self.places)
+                self.places.append(Place(tuple(name.split("/")[:-1]), name=name))
                 if not self.root:
                     self.root = "".join(parts(shown(path))[: -1 - name.count("/")][-1:])
-            self.places.append(number)
+            self.place_numbers.append(number)
 
     def paths(self) -> pa.Array:
         buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._text)]
         return pa.Array.from_buffers(pa.large_binary(), len(self.keys), buffers)
 
-    def memberships(self) -> list[splits.Membership]:
-        """Each place's split. The files' own names count only where their folders tell no splits apart."""
-        by_folder = splits.by_name([name[: name.rfind("/") + 1] for name in self.names])
-        if len(splits.split_names(each for each in by_folder if not each.doubtful)) > 1:
-            return by_folder
+    def tell_splits(self) -> None:
+        """The files' own names count only where their folders tell no splits apart."""
+        splits.tell(self.places, (place.name[: place.name.rfind("/") + 1] for place in self.places))
+        if len(splits.split_names(self.places)) > 1:
+            return
         # A photo may be called `test.jpg`. Photos tell splits if all have a keyword, or most are like `test_1.jpg`.
         bases = [place.rpartition("/")[2] for place in self._numbers]
-        numbered = np.array(["0" in base.rpartition(".")[0] for base in bases])[self.places]
-        if all(bases) or numbered.mean() > 0.5 or not any(map(MEDIA.search, self.names)):
-            return splits.by_name(self.names)
-        return by_folder
+        numbered = np.array(["0" in base.rpartition(".")[0] for base in bases])[self.place_numbers]
+        if all(bases) or numbered.mean() > 0.5 or not any(MEDIA.search(place.name) for place in self.places):
+            splits.tell(self.places)
 
 
 def find_samples(paths: Iterable[str], store: Store, may_be_local: bool, labelled: bool) -> list[Group]:
@@ -102,7 +106,7 @@ def find_samples(paths: Iterable[str], store: Store, may_be_local: bool, labelle
         groups.append(group)
     groups.append(Group("the list of files", by_name=True))
     groups[-1].add(_described(named, Root.shared_by(named)))
-    return [group for group in groups if group.names]
+    return [group for group in groups if group.places]
 
 
 def _described(entries: Iterable[Entry], root: Root) -> Iterator[_Found]:

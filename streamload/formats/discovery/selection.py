@@ -5,9 +5,10 @@ import re
 from typing import TypeAlias
 
 from streamload.formats.discovery.companions import refuse_companions
-from streamload.formats.discovery.leftovers import further_shards
+from streamload.formats.discovery.leftovers import further_shards, refuse_records
 from streamload.formats.discovery.names import READERS, TOKEN_DTYPES, Format, kind_of
 from streamload.formats.discovery.roots import Files
+from streamload.storage.store import Store
 
 _Kinds: TypeAlias = set[str | None]
 
@@ -29,7 +30,9 @@ _SETTINGS = re.compile(
 _CACHE_OR_METADATA = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|metadata\.(jsonl|csv|parquet)")
 
 
-def choose(files: Files, format: Format, where: str, *, strict: bool = False, asked: bool = False) -> Files:
+def choose(
+    files: Files, store: Store, format: Format, where: str, *, strict: bool = False, asked: bool = False
+) -> Files:
     """The files that are shards. `strict` leaves out those that only may be. With `asked`, none may be left out."""
     bases = {name: name.rpartition("/")[2] for name in files}
     kinds = {name: kind_of(entry.name) for name, entry in files.items()}
@@ -56,6 +59,8 @@ def choose(files: Files, format: Format, where: str, *, strict: bool = False, as
         # What was passed over is the data where nothing else is: a folder of Markdown, or a glob for `info.json`.
         pages = [name for name in files if name.endswith(".md") and not _LIKE_NOTES.match(posixpath.basename(name))]
         names = pages if callable(format) or format == "text" else settings if format in (None, "jsonl") else []
+    if format is None and not strict:
+        refuse_records(names, files, store, where)
     return {name: files[name] for name in names}
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,19 +42,35 @@ class Membership:
         return bool(self.splits or self.aliases)
 
 
-NO_SPLIT = Membership()
+NO_SPLIT, TRAIN = Membership(), Membership(("train",))
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Member:
+    """A file, by its name below the folder that was given."""
+
+    name: str = ""
+    membership: Membership = NO_SPLIT
+    chosen: bool = True
 
 
 class _Mark(NamedTuple):
-    """A keyword in the name of a file or of a folder above it."""
+    """The name of a file or a folder that has a keyword."""
 
-    keyword: str
-    split: str
     folder: str
-    part: str
-    """The name that has it, which ends in a slash for a folder."""
+    name: str
+    """It ends in a slash for a folder."""
+    keywords: tuple[str, ...]
+    split: str
+    """`train_val` is a split of its own, `train+validation`, which stands for `train` only where nothing else does."""
     words: tuple[str, ...]
-    """The other words of that name. With none, as in `test/` or `train_set-01.csv`, it plainly names a split."""
+    """Its other words. With none, as in `test/` or `train_set-01.csv`, it plainly names a split."""
+
+
+def tell(files: Sequence[Member], names: Iterable[str] | None = None) -> None:
+    """Sets the files' memberships by their own names, or by these."""
+    for each, membership in zip(files, by_name(list(names or (each.name for each in files))), strict=True):
+        each.membership = membership
 
 
 def by_name(names: Sequence[str]) -> list[Membership]:
@@ -79,17 +95,21 @@ def by_name(names: Sequence[str]) -> list[Membership]:
     return found
 
 
-def split_names(memberships: Iterable[Membership]) -> list[str]:
-    return list(dict.fromkeys(split for each in memberships for split in each.splits))
+def split_names(files: Iterable[Member]) -> list[str]:
+    """The splits that the files surely have."""
+    return list(
+        dict.fromkeys(name for each in files if not each.membership.doubtful for name in each.membership.splits)
+    )
 
 
-def refuse_several(told: Sequence[tuple[str, Membership]], where: str) -> None:
+def refuse_several(files: Sequence[Member], where: str) -> None:
     """Raises if the files of a folder or glob, for which no split was chosen, mix held-out data with other data."""
-    sure = [each for _, each in told if each and not each.doubtful]
-    if not sure or any(map(KEYWORD.search, re.findall(r"\{[^{}]*\}", where))):  # `{train,dev}` is a choice
+    names = split_names(files)
+    if not names or any(map(KEYWORD.search, re.findall(r"\{[^{}]*\}", where))):  # `{train,dev}` is a choice
         return
-    names, strays = split_names(sure), [name for name, each in told if not each]
-    if len({each.splits for each in sure}) > 1 or (strays and SPLIT_OF.get(names[0], "train") != "train"):
+    strays = [each.name for each in files if not each.membership]
+    several = len({each.membership.splits for each in files if each.membership and not each.membership.doubtful}) > 1
+    if several or (strays and SPLIT_OF.get(names[0], "train") != "train"):
         raise ValueError(
             f"{where} has the split{'s' * (len(names) > 1)} {some(names, 50)}"
             + (f", and also {some(strays)}" if strays else "")
@@ -97,31 +117,29 @@ def refuse_several(told: Sequence[tuple[str, Membership]], where: str) -> None:
         )
 
 
-def select(
-    groups: Sequence[Sequence[tuple[str, Membership]]], roots: Sequence[str], split: str, where: str
-) -> list[list[bool]]:
-    """For each folder or glob, which of its files are in the split. `roots` has the names of those folders."""
-    if split == ALL and not any(ALL in each.splits for group in groups for _, each in group):
-        return [[True] * len(group) for group in groups]
+def select(groups: Sequence[tuple[str, Sequence[Member]]], split: str, where: str) -> None:
+    """Leaves only the split's files chosen. A group is the name of a folder, and the files that were found in it."""
+    files = [each for _, group in groups for each in group]
+    if split == ALL and ALL not in split_names(files):
+        return
+    if doubtful := [each.name for each in files if each.membership.doubtful]:
+        raise ValueError(
+            f"in {where}, it is not clear that the name {some(doubtful, 1)} tells a split. "
+            "Leave out split= to read all the files, or name those that you want with a glob"
+        )
     # A folder that tells no split is all "train", unless it is one of a list such as `["train", "test"]`.
-    wholes = by_name([f"{root}/" for root in roots])
-    if len(split_names(each for each in wholes if not each.doubtful)) < 2:
-        wholes = [NO_SPLIT] * len(roots)
-    chosen, known = [], []
-    for told, whole in zip(groups, wholes, strict=True):
-        if doubtful := [name for name, each in told if each.doubtful]:
-            raise ValueError(
-                f"in {where}, it is not clear that the name {some(doubtful, 1)} tells a split. "
-                "Leave out split= to read all the files, or name those that you want with a glob"
-            )
-        group = [each for _, each in told]
-        group = group if any(group) else [whole or Membership(("train",))] * len(group)
-        names = split_names(group)
-        chosen.append([split in (each.splits if split in names else each.aliases) for each in group])
-        known += names
-    if not any(map(any, chosen)):
-        raise ValueError(f"{where} has no split {split!r}; its splits are {some(dict.fromkeys(known), 50)}")
-    return chosen
+    roots = [Member(name=f"{root}/") for root, _ in groups]
+    tell(roots)
+    are_splits = len(split_names(roots)) > 1
+    for root, (_, group) in zip(roots, groups, strict=True):
+        if not any(each.membership for each in group):
+            for each in group:
+                each.membership = root.membership if are_splits and root.membership else TRAIN
+        exact = split in split_names(group)
+        for each in group:
+            each.chosen = split in (each.membership.splits if exact else each.membership.aliases)
+    if not any(each.chosen for each in files):
+        raise ValueError(f"{where} has no split {split!r}; its splits are {some(split_names(files), 50)}")
 
 
 def _stated(name: str) -> Membership:
@@ -134,75 +152,75 @@ def _stated(name: str) -> Membership:
 
 
 def _by_keywords(names: Sequence[str]) -> list[Membership]:
-    marks = [list(_marks(name)) for name in names]
-    distinct = {mark for own in marks for mark in own}
-    alike: defaultdict[tuple[str, tuple[str, ...]], set[str]] = defaultdict(set)
+    found = [_marks(name) for name in names]
+    # Names that differ in nothing but their keywords, as `wiki_train` and `wiki_test` do, are rivals.
+    rivals: defaultdict[tuple[str, tuple[str, ...]], set[str]] = defaultdict(set)
+    for mark in set().union(*found):
+        rivals[mark.folder, mark.words].add(mark.split)
+    marks = [_deciding(own, rivals) for own in found]
+    distinct = set(filter(None, marks))
+    sure = any(len(rivals[mark.folder, mark.words]) > 1 for mark in distinct) or _are_splits(names, marks)
+    folders = {mark.split for mark in distinct if mark.name.endswith("/") and not mark.words}
+    told: dict[_Mark | None, Membership] = {}
     for mark in distinct:
-        alike[mark.folder, mark.words].add(mark.split)
-    # Names that differ in nothing but their keywords, as `wiki_train` and `wiki_test` do.
-    paired = {mark for mark in distinct if len(alike[mark.folder, mark.words]) > 1}
-    # `subset=test/` is a split beside `subset=train/`, but `env=test/` beside `env=dev/` is none.
-    values = {
-        mark for mark in distinct if "=" in mark.part and mark.part.endswith("/")
-        if mark not in paired or "train" not in alike[mark.folder, mark.words]
-    }  # fmt: skip
-    paired -= values
-    marks = [_deciding([mark for mark in own if mark not in values], paired) for own in marks]
-    sure = bool(paired) or _are_splits(names, marks)
-    # Beside `train/`, `train.csv` and `train_stats.jsonl` only describe it.
-    folders = {own[0].split for own in marks if own and own[0].part.endswith("/") and not own[0].words}
-    return [
-        NO_SPLIT
-        if not own or (own[0].split in folders and not own[0].part.endswith("/")) or (not sure and " " in own[0].part)
-        else replace(_membership(own), doubtful=not sure)
-        for own in marks
-    ]
+        depth = (mark.folder + mark.name).count("/") if mark.name.endswith("/") else 0
+        is_title = not sure and " " in mark.name
+        describes = not depth and mark.split in folders  # as `train.csv` does beside `train/`
+        if not is_title and not describes:
+            # Beside `training_test`, `training_val` does not stand for `train`.
+            shared = "+".join(rivals[mark.folder, mark.words] - {mark.split}).split("+")
+            own = [keyword for keyword in mark.keywords if SPLIT_OF[keyword] not in shared]
+            told[mark] = Membership((mark.split,), (*own, *(SPLIT_OF[each] for each in own)), depth, not sure)
+    return [told.get(mark, NO_SPLIT) for mark in marks]
 
 
 @lru_cache(maxsize=64)
-def _marks(name: str) -> tuple[_Mark, ...]:
-    """The keywords in a file's or a folder's path, from the outside in."""
-    cut = name.rfind("/", 0, -1) + 1
-    folder, part = name[:cut], name[cut:]
-    marks = list(_marks(folder)) if folder else []
-    for match in KEYWORD.finditer(part):
-        words = _words(part[: match.start()]) + _words(_SUFFIX.split(part[match.end() :])[0])
-        marks.append(_Mark(match[0].lower(), SPLIT_OF[match[0].lower()], folder, part, words))
-    return tuple(marks)
+def _marks(path: str) -> tuple[_Mark, ...]:
+    """The names with keywords in a file's or a folder's path, from the outside in."""
+    cut = path.rfind("/", 0, -1) + 1
+    folder, name = path[:cut], path[cut:]
+    above = _marks(folder) if folder else ()
+    *pieces, end = KEYWORD.split(name.lower())
+    if not (keywords := tuple(pieces[1::2])):
+        return above
+    split = "+".join(dict.fromkeys(SPLIT_OF[keyword] for keyword in keywords))
+    return (*above, _Mark(folder, name, keywords, split, _words(*pieces[::2], _SUFFIX.split(end)[0])))
 
 
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(word for word in _WORD.findall(text.lower()) if word not in _FILLERS)
+def _words(*texts: str) -> tuple[str, ...]:
+    return tuple(word for word in _WORD.findall(" ".join(texts).lower()) if word not in _FILLERS)
 
 
-def _deciding(marks: list[_Mark], paired: set[_Mark]) -> list[_Mark]:
-    """Those of a path's keywords that tell its split. `training_data/test.csv` is held out beside a `train.csv`."""
-    if pairs := [mark for mark in marks if mark in paired]:
-        return [next((mark for mark in pairs if mark.split != "train"), pairs[0])]
-    return [mark for mark in marks if mark.folder == marks[0].folder]
+def _deciding(marks: Sequence[_Mark], rivals: Mapping[tuple[str, tuple[str, ...]], set[str]]) -> _Mark | None:
+    """The name in a path that tells its split. `training_data/test.csv` is held out beside a `train.csv`."""
+    paired, lone = [], []
+    for mark in marks:
+        splits = rivals[mark.folder, mark.words]
+        # `subset=test/` is a split beside `subset=train/`, but `env=test/` beside `env=dev/` is none.
+        is_partition = "=" in mark.name and mark.name.endswith("/")
+        if len(splits) > 1 and ("train" in splits or not is_partition):
+            paired.append(mark)
+        elif not is_partition:
+            lone.append(mark)
+    held_out = [mark for mark in paired if mark.split != "train"]
+    return next(iter(held_out or paired or lone), None)
 
 
-def _membership(marks: list[_Mark]) -> Membership:
-    # `train_val` is a split of its own, which stands for `train` only where nothing else does.
-    splits = tuple(dict.fromkeys(mark.split for mark in marks))
-    depth = marks[0].folder.count("/") + 1 if marks[0].part.endswith("/") else 0
-    return Membership(("+".join(splits),), (*splits, *(mark.keyword for mark in marks)), depth)
-
-
-def _are_splits(names: Sequence[str], marks: list[list[_Mark]]) -> bool:
-    """Whether keywords that come in no pairs tell splits, and are not just words in the names of some files."""
-    found = {own[0] for own in marks if own}
-    plain = {mark for mark in found if not mark.words}
-    if not found or all(marks) or any(mark.split != "train" for mark in plain):
+def _are_splits(names: Sequence[str], marks: Sequence[_Mark | None]) -> bool:
+    """Whether keywords that have no rivals tell splits, and are not just words in the names of some files."""
+    found = set(filter(None, marks))
+    if not found or all(marks):
         return True
-    strays = (name.rpartition("/") for name, own in zip(names, marks, strict=True) if not own)
+    held_out = {mark for mark in found if mark.split != "train"}
+    plain = {mark for mark in found if not mark.words}
+    strays = (name.rpartition("/") for name, mark in zip(names, marks, strict=True) if not mark)
     bare = {(folder + slash, _words(_SUFFIX.split(base)[0])) for folder, slash, base in strays if base}
-    if any(mark.split != "train" and (mark.folder, mark.words) in bare for mark in found):
-        return True  # `corpus_test.txt` beside `corpus.txt`
+    if any(mark in plain or (mark.folder, mark.words) in bare for mark in held_out):
+        return True  # `test.txt`, or `corpus_test.txt` beside `corpus.txt`
     # Documents, photos and classes may be named for anything, and shards seldom are.
     shards = any(kind_of(name) not in (None, "text") for name in names)
-    if shards and any(not mark.part.endswith("/") or any(each.split != "train" for each in found) for mark in plain):
+    if shards and any(held_out or not mark.name.endswith("/") for mark in plain):
         return True
-    likely = {mark for mark in found if " " not in mark.part} | plain if shards else plain
+    likely = plain | {mark for mark in found if shards and " " not in mark.name}
     depth = min(mark.folder.count("/") for mark in found) + 1
     return 2 * len(likely) >= len({tuple(name.split("/")[:depth]) for name in names})
