@@ -116,7 +116,10 @@ class Fetcher:
         self._worker = info.id if info and options.in_worker else 0
         self._batches, self._ended = (place.batches, place.ended) if in_epoch else (0, False)
         self._generators = {**randomness.GLOBAL, **randomness.held_by({"dataset": dataset})}
-        self._epoch = getattr(dataset, "epoch", None) if callable(getattr(dataset, "set_epoch", None)) else None
+        epoch = getattr(dataset, "epoch", None)
+        self._epoch = epoch if type(epoch) is int and callable(getattr(dataset, "set_epoch", None)) else None
+        self._trace = Trace({} if options.in_worker else self._generators)
+        self._told_trace: object = None
         self._unsaved: str | None = None
         self._told: randomness.States = {}
         self.tells_every_batch = options.in_worker
@@ -130,8 +133,6 @@ class Fetcher:
             randomness.set_states(self._generators, place.random if sets_random else {})
             self._start = randomness.states_of(self._generators) if options.iterable and not self._batches else None
             """What an iterable without a state must begin with, to give the same batches again."""
-            shared = self._generators if options.iterable and not options.in_worker else {}
-            self._trace = Trace(shared, self._batches - passed_over)
             self._begin(safe_pickle.loads(place.own_state) if place.own_state else {}, begun)
             if sets_random and begun:  # Its `__iter__` may have drawn anew.
                 randomness.set_states(self._generators, place.random)
@@ -177,12 +178,12 @@ class Fetcher:
             self._ended = True
             return Parcel(None, number, self._worker, news=self.news(), empty=True)
         self._batches, self._may_be_at_old_end = self._batches + 1, False
-        samples = 1 if options.batch_size is None else self._trace.samples if options.iterable else _size(indices)
+        samples = 1 if options.batch_size is None else self._trace.batch_size if options.iterable else _size(indices)
         due = self.tells_every_batch and (not options.iterable or (options.every and not self._batches % options.every))
         news = self.news() if due else self._first_news()
-        if options.iterable:
-            epoch = self._epoch if type(self._epoch) is int else None
-            news = {"random": {}, **(news or {}), "trace": self._trace.stored(), "epoch": epoch}
+        if options.iterable and self._trace.stored is not self._told_trace:
+            self._told_trace = self._trace.stored
+            news = {"random": {}, **(news or {}), "trace": self._told_trace, "epoch": self._epoch}
         return Parcel(batch, number, self._worker, samples, time.perf_counter() - start, news, route=options.route)
 
     def _first_news(self) -> dict[str, Any] | None:

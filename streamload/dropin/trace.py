@@ -1,94 +1,83 @@
-"""What an iterable has given in this epoch, so that a restore which passes over it can tell if it comes again."""
+"""A few of the samples that an iterable has given, so that a restore which passes over them can tell if they repeat."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from streamload.dropin import randomness
 from streamload.errors import StateError
-from streamload.sources.marks import Marks, are_other_items, differences, is_label, marks_of
+from streamload.sources.marks import Marks, are_other_items, differing, is_label, marks_of, varying
 
-_FIRST_BATCHES, _FIRST_SAMPLES = 4, 8
-"""So many samples of the first batches are looked at, and one of each later batch. States depend on these."""
+# States depend on these.
+_SAMPLES_OF_A_BATCH, _KEPT_BATCHES = 4, 16
+_FIRST_BATCHES, _LONGEST_STEP = 8, 256
+"""It looks at each of the first batches, and then at ever fewer."""
 
 
 class Trace:
-    """A running hash of each field of an iterable's samples.
+    """The marks of some samples, from an epoch's first batch and from the latest that it has looked at.
 
     Args:
-        shared: The generators that the caller may draw from too. Where both have drawn from one, the earlier batches
-            cannot be made again with their augmentation. So the hash then begins anew, from the generators' states.
-        batches: How many batches came before.
+        shared: The generators that the caller may draw from too, between batches.
     """
 
-    def __init__(self, shared: randomness.Generators, batches: int) -> None:
-        self._shared, self._drawn, self._after = shared, set[str](), randomness.states_of(shared)
-        self._batches = self._begun = batches
-        self._random: dict[int, randomness.States] = {}
-        """What the caller had made of the generators before the first batch, and where the hash last began anew."""
-        self._first: Marks | None = None
-        self._hashes: Marks = {}
-        self._whole: Marks = {}
-        """The hashes that never begin anew."""
-        self._varying: set[str] = set()
-        self._latest: list[Marks] = []
-        self.samples = 0
-        """How many the latest batch has."""
+    def __init__(self, shared: randomness.Generators) -> None:
+        self._shared, self._batches, self._next_look = shared, 0, 0
+        self._marks: list[Marks] = []
+        self.stored: dict[str, dict[int, Any]] = {"marks": {}, "random": {}}
+        """By a batch's number: its marks, and the generators that it drew from, as they were before. These are plain
+        values, which a later batch replaces and never changes."""
+        self.batch_size = 0
+        """That of the latest batch."""
 
     def collate(self, collate: Callable[[Any], Any], batched: bool, given: Any) -> Any:
-        """Stands in for the `collate_fn`, which may change the samples or draw random numbers."""
+        """Stands in for the `collate_fn`, which may change the samples."""
         samples = given if batched else [given]
-        looked_at = _FIRST_SAMPLES if self._batches < self._begun + _FIRST_BATCHES else 1
-        self._latest, self.samples = list(map(marks_of, samples[-looked_at:])), len(samples)
+        self.batch_size = len(samples)
+        if self._batches == self._next_look:
+            self._marks = list(map(marks_of, samples[-_SAMPLES_OF_A_BATCH:]))
         return collate(given)
 
     def fetch(self, fetch: Callable[[Any], Any], indices: Any) -> Any:
-        """Fetches a batch, and notes it."""
-        if self._batches == self._begun + _FIRST_BATCHES:  # To look at the others would only cost time.
-            self._shared = {name: self._shared[name] for name in self._drawn}
-        before = randomness.states_of(self._shared)
-        batch = fetch(indices)
-        by_caller, self._after = randomness.changed(self._after, before), randomness.states_of(self._shared)
-        self._drawn |= randomness.changed(before, self._after).keys()
-        if self._drawn & by_caller.keys():
-            self._begin_anew({name: before[name] for name in self._drawn})
-        for marks in self._latest:
-            self._first = self._first or marks
-            self._varying |= differences(self._first, marks)
-            self._hashes, self._whole = _with_marks(self._hashes, marks), _with_marks(self._whole, marks)
+        """Fetches a batch, and notes it if it is one to look at."""
+        if (number := self._batches) < self._next_look:
+            batch = fetch(indices)
+        else:
+            before = randomness.states_of(self._shared)
+            batch = fetch(indices)
+            drawn = randomness.changed(randomness.states_of(self._shared), before)
+            marks, random = self.stored["marks"] | {number: self._marks}, self.stored["random"]
+            if len(marks) > _KEPT_BATCHES:
+                del marks[sorted(marks)[1]]
+            self.stored = {"marks": marks, "random": {0: random.get(0, drawn), number: drawn}}
+            self._next_look += min(1 + number // _FIRST_BATCHES, _LONGEST_STEP)
         self._batches += 1
         return batch
 
-    def _begin_anew(self, states: randomness.States) -> None:
-        self._random, self._hashes = {0: self._random.get(0, {}), self._batches: states}, {}
-
-    def stored(self) -> dict[str, Any]:
-        """Plain values, which later batches do not change. The keys are stored."""
-        return {"random": self._random, "hashes": self._hashes, "whole": self._whole}
-
     def pass_over(self, fetch: Callable[[Any], Any], indices: Any, count: int, stored: dict[str, Any] | None) -> None:
         """Fetches so many batches again. It is an error if they are not those of a stored trace."""
-        generators, ended = self._shared, False
-        try:
+        random = stored["random"] if stored else {}
+        with suppress(StopIteration):
             for number in range(count):
-                if stored and (states := stored["random"].get(number)):
-                    randomness.set_states(generators, states)
-                    self._begin_anew(states)
+                if number in random:
+                    randomness.set_states(self._shared, random[number])
                 self.fetch(fetch, indices)
-        except StopIteration:
-            ended = True
-        if stored and (ended or self._differs_from(stored)):
+        if stored and (self._batches < count or _are_other_batches(stored, self.stored["marks"])):
             raise StateError(
                 "the iterable gives other items than when the state was saved, so going on would lose or repeat some. "
                 "Seed it by an epoch that set_epoch gives it, or give it a state_dict and a load_state_dict. To go on "
                 "all the same, load the state with strict=False"
             )
 
-    def _differs_from(self, stored: dict[str, Any]) -> bool:
-        # A large shuffle buffer may give the last batch again, though it has given other items before that.
-        earlier = differences(stored["whole"], self._whole)
-        was_shuffled = any(map(is_label, earlier)) and earlier >= self._varying
-        return was_shuffled or are_other_items(differences(stored["hashes"], self._hashes), self._varying)
 
+def _are_other_batches(stored: dict[str, Any], again: dict[int, list[Marks]]) -> bool:
+    """Only the first and the last batch were made from the same random states, as the caller draws between batches.
 
-def _with_marks(hashes: Marks, marks: Marks) -> Marks:
-    return hashes | {name: (31 * hashes.get(name, 0) + mark) % 2**32 for name, mark in marks.items()}
+    The others may differ in any field that is drawn. But a large shuffle buffer may give the last batch again after
+    other items, so they must agree in something that tells items apart, or else in all their labels.
+    """
+    changes = {number: differing(marks, again.get(number, ())) for number, marks in stored["marks"].items()}
+    telling = varying(list(chain(*stored["marks"].values())))
+    in_any, in_exact = set(chain(*changes.values())), changes[0] | changes[max(changes)]
+    return are_other_items(in_exact, telling) or (any(map(is_label, in_any)) and in_any >= telling)

@@ -1,7 +1,7 @@
 """Tells whether two iterations of a user's iterable give the same items, though they may augment them differently."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,28 +21,31 @@ _MOST_MEMBERS, _SHORT_LIST, _DEEPEST, _ELEMENTS = 32, 8, 3, 1024
 _FIRST_PLACES = 256
 
 
-def marks_of(item: Any) -> Marks:
+def marks_of(value: Any, name: str = "", depth: int = _DEEPEST, *, may_label: bool = True) -> Marks:
+    if not depth or not (members := _members(value)):
+        is_whole, mark = mark_of(value)
+        return {name + _LABEL if may_label and is_whole else name: mark}
+    # A list of one type may as well be tokens, of which augmentation changes some.
+    may_label &= not isinstance(value, list) or len(set(map(type, value))) > 1
     marks: Marks = {}
-    _mark(item, "", _DEEPEST, marks, may_label=True)
+    for key, member in members[:_MOST_MEMBERS]:
+        marks |= marks_of(member, f"{name}.{key}", depth - 1, may_label=may_label)
     return marks
 
 
-def _mark(value: Any, name: str, depth: int, marks: Marks, *, may_label: bool) -> None:
+def mark_of(value: Any) -> tuple[bool, int]:
+    """Whether a value is one whole number or text, and a hash of some of it."""
     if isinstance(value, torch.Tensor):
         value = as_array(value) if value.is_cpu and not (value.is_nested or value.is_quantized) else None
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
+    if isinstance(value, list) and value and isinstance(value[0], int | float):
+        value = value if (numbers := as_array(value)) is None else numbers
     if isinstance(value, np.ndarray):
         some = value.flat[:: 1 + value.size // _ELEMENTS]
-        value = ascii(list(map(_text, some))).encode() if value.dtype.hasobject else some.tobytes()
-    elif depth and (members := _members(value)):
-        # A list of one type may as well be tokens, of which augmentation changes some.
-        may_label &= not isinstance(value, list) or len(set(map(type, value))) > 1
-        for key, member in members[:_MOST_MEMBERS]:
-            _mark(member, f"{name}.{key}", depth - 1, marks, may_label=may_label)
-        return
-    name += _LABEL * (may_label and isinstance(value, int | str))
-    marks[name] = xxhash.xxh32_intdigest(value if isinstance(value, bytes) else _text(value).encode(errors="replace"))
+        value = some.tolist() if value.dtype.hasobject else some.tobytes()
+    encoded = value if isinstance(value, bytes) else _text(value).encode(errors="replace")
+    return isinstance(value, int | str), xxhash.xxh32_intdigest(encoded)
 
 
 def _members(value: Any) -> list[tuple[Any, Any]]:
@@ -52,7 +55,9 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value)) if len(value) <= _SHORT_LIST else []
     if dataclasses.is_dataclass(value):
         return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
-    attributes = {} if callable(value) else getattr(value, "__dict__", {})
+    attributes = (
+        {} if callable(value) or isinstance(value, torch.Tensor | np.ndarray) else getattr(value, "__dict__", {})
+    )
     return [(key, member) for key, member in attributes.items() if not key.startswith("_")]
 
 
@@ -65,17 +70,23 @@ def _text(value: Any, depth: int = _DEEPEST) -> str:
     return text if is_hashed_by_value(type(value)) and " at 0x" not in (text := str(value)) else ""
 
 
-def differences(first: Marks, second: Marks) -> set[str]:
-    return {name for name, _ in first.items() ^ second.items()}
+def differing(first: Iterable[Marks], second: Iterable[Marks]) -> set[str]:
+    """The fields in which any of the first items is unlike its counterpart."""
+    return {name for one, other in zip(first, second, strict=False) for name, _ in one.items() ^ other.items()}
+
+
+def varying(items: Sequence[Marks]) -> set[str]:
+    """The fields that tell these items apart."""
+    return differing(items, items[1:])
 
 
 def is_label(name: str) -> bool:
     return name.endswith(_LABEL)
 
 
-def are_other_items(differing: Set[str], varying: Iterable[str]) -> bool:
-    """Whether augmentation cannot explain the fields that differ: one is a label, or no other tells items apart."""
-    return bool(differing) and (any(map(is_label, differing)) or differing >= set(varying))
+def are_other_items(changed: set[str], telling: set[str]) -> bool:
+    """Whether augmentation cannot explain the changed fields: one is a label, or no other tells items apart."""
+    return bool(changed) and (any(map(is_label, changed)) or changed >= telling)
 
 
 class Places:
@@ -95,12 +106,12 @@ class Places:
     def check(self, items: list[Any] | Array, first: int, what: str) -> None:
         """Notes or compares consecutive items, from the place `first` on."""
         step = 1 << (first // _FIRST_PLACES).bit_length()
-        for index in range(-first % step, len(items), step):
-            marks = marks_of(items[index])
-            known = self._marks.setdefault(first + index, marks)
-            # New sets, since the other side of the split may be reading these on its thread.
-            self._differing = self._differing | differences(known, marks)
-            self._varying = self._varying | differences(known, self._marks.get(0, known))
+        indices = range(-first % step, len(items), step)
+        found = [marks_of(items[index]) for index in indices]
+        known = [self._marks.setdefault(first + index, marks) for index, marks in zip(indices, found, strict=True)]
+        # New sets, since the other side of the split may be reading these on its thread.
+        self._differing = self._differing | differing(known, found)
+        self._varying = self._varying | varying([self._marks.get(0, {}), *known])
         if are_other_items(self._differing, self._varying):
             raise StreamloadError(
                 f"split goes by each item's place, but {what} gives other items there each time that it is iterated, "

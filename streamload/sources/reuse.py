@@ -1,15 +1,15 @@
 """Notices a source that fills one object again for each item. Reading ahead would turn all its items into the last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from streamload.errors import StreamloadError
-from streamload.sources.comparisons import describe_value, leaves
+from streamload.sources.marks import mark_of
 
-_ITEMS_CHECKED = 4
+_ITEMS_CHECKED, _DEEPEST = 4, 3
 
 
 class ReuseCheck:
@@ -27,18 +27,26 @@ class ReuseCheck:
         if not self._left:
             return item
         self._left -= 1
-        values = leaves(item)
+        values = _leaves(item)
         if self._previous:
             old, described = self._previous
-            for name, value in leaves(old).items():
+            for name, value in _leaves(old).items():
                 shared = old is item or _share_memory(value, values.get(name))
-                if shared and describe_value(value) != described.get(name):
+                if shared and mark_of(value) != described.get(name):
                     raise StreamloadError(
                         f"{self._what} has changed an item that it gave before, to make the next one. The loader holds "
                         "many items at once, so give a new dict or a copy of the array each time"
                     )
-        self._previous = (item, {name: describe_value(value) for name, value in values.items()}) if self._left else None
+        self._previous = (item, {name: mark_of(value) for name, value in values.items()}) if self._left else None
         return item
+
+
+def _leaves(value: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Any]:
+    """A sample's values by their dotted paths."""
+    if not depth or not isinstance(value, Mapping | tuple):
+        return {name: value}
+    members = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {path: leaf for key, each in members for path, leaf in _leaves(each, f"{name}.{key}", depth - 1).items()}
 
 
 def _share_memory(first: Any, second: Any) -> bool:
