@@ -1,5 +1,6 @@
 """What the pipeline reads of a data set: its sources, each with its transforms."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -23,19 +24,16 @@ class Branch:
     weight: float = 1.0
     name: str | None = None
     """Its key in a mix. The sources of a mix inside a mix share the name that the outer one gives."""
+    holes_from: int | None = None
+    """If a split without `by` has taken single rows out: the number of the first transform that misses them."""
 
     def __post_init__(self) -> None:
-        for number, each in enumerate(self.transforms):
-            if isinstance(each, Windows) and not each.along and each.span > 1 and self.has_holes(before=number):
-                raise ValueError(
-                    "a split without by= takes single rows out, so windows over rows would have holes; give it a by= "
-                    "that keeps each sequence whole, such as by='episode_index'"
-                )
-
-    def has_holes(self, before: int | None = None) -> bool:
-        """Whether a split without `by` has taken rows out, before the transform with this number."""
-        by_place = (isinstance(each, Split) and each.by is None for each in self.transforms[:before])
-        return self.source.has_holes or any(by_place)
+        later = () if self.holes_from is None else self.transforms[self.holes_from :]
+        if any(isinstance(each, Windows) and not each.along and each.span > 1 for each in later):
+            raise ValueError(
+                "a split without by= takes single rows out, so windows over rows would have holes; give it a by= "
+                "that keeps each sequence whole, such as by='episode_index'"
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,17 +47,13 @@ class Recipe:
     """How often `split` has led to it."""
 
     def __post_init__(self) -> None:
-        names: dict[str, str] = {}
-        for branch in self.branches if self.is_mix and self.splits else ():
-            shards = branch.source.shards if isinstance(branch.source, ShardSource) else ()
-            splits = (each for each in branch.transforms if isinstance(each, Split) and each.by is None)
-            hashed = next((each.shard_names for each in splits), ())
-            for shard, name in zip(shards, hashed, strict=False):
-                if names.setdefault(shard.entry.url, name) != name:
-                    raise ValueError(
-                        f"a split without by= goes by shards' names, and this mix has {shard.entry.name} under two, so "
-                        "its rows would be on both sides; read both from the same folder, or give split a by="
-                    )
+        if self.is_mix and self.splits:
+            names = {pair for branch in self.branches for pair in _hashed_names(branch)}
+            if len(dict(names)) < len(names):
+                raise ValueError(
+                    "a split without by= goes by shards' names, and this mix has a shard under two, so its rows would "
+                    "be on both sides; read both from the same folder, or give split a by="
+                )
 
     @property
     def is_mix(self) -> bool:
@@ -84,20 +78,21 @@ class Recipe:
     def without_last_maps(self) -> tuple[Self, tuple[Transform, ...]]:
         """The data set before those last transforms of all its sources that map single rows, and those transforms."""
         data, later = self, list[Transform]()
-        while len(lasts := [branch.transforms[-1] for branch in data.branches if branch.transforms]) == len(
-            data.branches
-        ):
-            if (
-                not lasts[0].keeps_rows
-                or isinstance(lasts[0], Weigh | Windows)
-                or any(each != lasts[0] for each in lasts)
-            ):
+        while all(each.transforms for each in data.branches):
+            last, *others = (each.transforms[-1] for each in data.branches)
+            if not last.keeps_rows or isinstance(last, Weigh | Windows) or any(each != last for each in others):
                 break
-            later.insert(0, lasts[0])
-            data = replace(
-                data, branches=tuple(replace(each, transforms=each.transforms[:-1]) for each in data.branches)
-            )
+            later.insert(0, last)
+            branches = (replace(each, transforms=each.transforms[:-1]) for each in data.branches)
+            data = replace(data, branches=tuple(branches))
         return data, tuple(later)
+
+
+def _hashed_names(branch: Branch) -> Iterator[tuple[str, str]]:
+    """Each shard's URL, with the name that a split goes by."""
+    for each in branch.transforms:
+        if isinstance(each, Split) and isinstance(branch.source, ShardSource):
+            yield from zip((shard.entry.url for shard in branch.source.shards), each.shard_names, strict=False)
 
 
 def appended(transforms: tuple[Transform, ...], transform: Transform) -> tuple[Transform, ...]:
@@ -105,11 +100,9 @@ def appended(transforms: tuple[Transform, ...], transform: Transform) -> tuple[T
         transform = replace(transform, late=True)
     if isinstance(transform, Windows) and any(each.late for each in transforms):
         raise ValueError("windows must come before decode or a late map, since the sampler has to see them")
-    if (
-        isinstance(transform, Windows) and transforms and isinstance(transforms[-1], Weigh)
-    ):  # Windows are formed before mixing.
-        return *transforms[:-1], transform, transforms[-1]
     last = transforms[-1] if transforms else None
+    if isinstance(transform, Windows) and isinstance(last, Weigh):  # Windows are formed before mixing.
+        return *transforms[:-1], transform, last
     if isinstance(transform, Documents) and isinstance(last, Weigh) and last.by in (None, *transform.fields):
         return *transforms[:-1], transform, last  # A mix then weighs each document, and not each stretch of a file.
     return *transforms, transform

@@ -1,6 +1,7 @@
 """`mix`, which interleaves data sets."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from streamload import arguments
@@ -9,7 +10,6 @@ from streamload.dataset.dataset import Dataset
 from streamload.dataset.late_checks import check_measured
 from streamload.dataset.wrap import as_dataset
 from streamload.errors import brief
-from streamload.recipe import Branch
 from streamload.transforms.weigh import Weigh
 
 
@@ -47,7 +47,8 @@ def mix(
             raise ValueError(f"a mix inside a mix must have the same by= and stop={which}")
         for branch in dataset.branches:
             transforms = branch.transforms if dataset.stop else (*branch.transforms, weigh)
-            branches.append(Branch(branch.source, transforms, branch.weight * share / sum(shares), name or branch.name))
+            weight = branch.weight * share / sum(shares)
+            branches.append(replace(branch, transforms=transforms, weight=weight, name=name or branch.name))
     return Dataset(tuple(branches), stop, max(each.splits for each in members))
 
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from streamload.data.block import PART, ROW, join
 from streamload.data.columns import Array, Indices
-from streamload.dataset.first_samples import FirstSamples, FirstSamplesSource, order_of
+from streamload.dataset.first_samples import FirstSamples, FirstSamplesSource
 from streamload.formats.reader import Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.recipe import Branch, Recipe
@@ -20,6 +20,7 @@ from streamload.sources.files import FileSource
 from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
 from streamload.sources.live import LiveSource
+from streamload.sources.marks import Places
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.sources.source import Source
@@ -38,78 +39,32 @@ _DATA_FOLDER = re.compile(r"^data/(?=[^/]*-\d+-of-\d+[^/]*$)")
 
 def split_branch(branch: Branch, split: Split) -> Branch:
     """One side of a source."""
-    source, transforms = branch.source, branch.transforms
-    over_rows = [number for number, each in enumerate(transforms) if isinstance(each, Windows) and not each.along]
-    after_windows = max(over_rows, default=-1) + 1
-    if split.by is not None:
-        place = len(transforms)
-        while place and (transforms[place - 1].late or isinstance(transforms[place - 1], Weigh)):
-            place -= 1
-        if over_rows and all(isinstance(each, Inline) for each in transforms[after_windows:place]):
-            split = replace(split, windows=cast("Windows", transforms[after_windows - 1]))
-        if not split.is_part:
-            _refuse_random_keys(Branch(source, transforms[:place]), split)
-        return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
-
-    # Windows over rows need all the rows. Before any other transform, a row's side is the same as after it.
-    place = after_windows
-    if any(isinstance(each, Map) and each.batched and not each.filters for each in transforms[:place]):
-        raise ValueError("after a batched map and windows, a sample has no stored row to go by; give split a by=")
-    if place:
-        _refuse_shifting_rows(source, transforms[:place])
-    if isinstance(source, SequenceSource) and source.order is None and not place:
-        keys = source.items.keys if isinstance(source, FileSource) else None
-        subset = split.identity(), partial(_on_one_side, split, keys)
-        return replace(branch, source=replace(source, subsets=(*source.subsets, subset)))
-    if isinstance(source, ShardSource):
-        if not place and _has_a_sample_in_each_file(source):
-            return replace(branch, source=_split_files(source, split))
-        split = replace(split, shard_names=tuple(map(_hashed_name, source.shards)))
-    return replace(branch, source=_by_place(source), transforms=(*transforms[:place], split, *transforms[place:]))
+    return _split_by_place(branch, split) if split.by is None else _split_by_key(branch, split)
 
 
-def _leak(cause: str, other_way: str) -> ValueError:
-    return ValueError(
-        f"{cause}, so a split without by= would put the same rows on both sides. Give by= a field or function whose "
-        f"values must stay together, such as an id or an episode{other_way}"
-    )
+def _after_windows(transforms: Sequence[Transform]) -> int:
+    """The place after the last windows over rows, or 0."""
+    places = [number + 1 for number, each in enumerate(transforms) if isinstance(each, Windows) and not each.along]
+    return max(places, default=0)
 
 
-def _refuse_shifting_rows(source: Source, transforms: Sequence[Transform]) -> None:
-    """For samples that go by their place, or their first row: each row must be in one, and always in the same."""
-    if any(isinstance(each, Windows) and each.overlaps for each in transforms):
-        raise _leak("these windows overlap", ", and split before windows")
-    if any(isinstance(each, Map) and each.random and each.filters for each in transforms):
-        raise _leak("a random filter keeps other rows in each epoch", ", or filter after the split")
-    order = order_of(source)
-    if order is not None and (watch_epoch(order) or hasattr(getattr(order, "sampler", order), "generator")):
-        raise _leak("this order= may differ in each epoch", "")
+def _split_by_key(branch: Branch, split: Split) -> Branch:
+    transforms, place = branch.transforms, len(branch.transforms)
+    while place and (transforms[place - 1].late or isinstance(transforms[place - 1], Weigh)):
+        place -= 1
+    if (after := _after_windows(transforms)) and all(isinstance(each, Inline) for each in transforms[after:place]):
+        split = replace(split, windows=cast("Windows", transforms[after - 1]))
+    if not split.is_part:  # One side's check serves both.
+        _refuse_random_keys(branch.source, transforms[:place], split)
+    return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
 
 
-def _by_place(source: Source) -> Source:
-    """A source whose items have no number but their place, made to check that they keep it."""
-    if isinstance(source, LiveSource) and not isinstance(source.items, AsyncIterator):
-        raise _leak("an async iterable's items have other numbers in each pass", "")
-    if not isinstance(source, IterableSource) or source.dataset is not None:
-        return source
-    for branch in source.data.branches if isinstance(source, FirstSamplesSource) else ():
-        _refuse_shifting_rows(branch.source, branch.transforms)
-    if isinstance(first := source.items, FirstSamples):
-        branches = tuple(replace(each, source=_by_place(each.source)) for each in first.data.branches)
-        return replace(source, items=replace(first, data=replace(first.data, branches=branches), split_by_place=True))
-    if watch_epoch(source.items):
-        raise _leak(f"{source!r} may have another order after each set_epoch", "")
-    return replace(source, split_by_place=not source.is_read_once)
-
-
-def _refuse_random_keys(branch: Branch, split: Split) -> None:
+def _refuse_random_keys(source: Source, transforms: Sequence[Transform], split: Split) -> None:
     """After a random map, it compares the keys of the first rows in two epochs."""
-    is_stored = isinstance(branch.source, ShardSource | SequenceSource) and order_of(branch.source) is None
-    if not is_stored or not any(is_early_map(each) and each.random for each in branch.transforms):
+    is_stored = isinstance(source, ShardSource | SequenceSource) and not _has_order(source)
+    if not is_stored or not any(is_early_map(each) and each.random for each in transforms):
         return
-    data = Recipe(
-        (replace(branch, transforms=tuple(each for each in branch.transforms if not isinstance(each, Weigh))),)
-    )
+    data = Recipe((Branch(source, tuple(each for each in transforms if not isinstance(each, Weigh))),))
     keys: dict[tuple[int, ...], int] = {}
     for epoch in (0, 1):
         rows = join(list(blocks(data, most=_PROBED_ROWS, epoch=epoch)))
@@ -121,6 +76,74 @@ def _refuse_random_keys(branch: Branch, split: Split) -> None:
                 "a random map gives split's by= other values in each epoch, so the same rows would be on both sides; "
                 "split before that map"
             )
+
+
+def _split_by_place(branch: Branch, split: Split) -> Branch:
+    # Windows over rows need all the rows. Before any other transform, a row's side is the same as after it.
+    source, transforms, place = branch.source, branch.transforms, _after_windows(branch.transforms)
+    if any(isinstance(each, Map) and each.batched and not each.filters for each in transforms[:place]):
+        raise ValueError("after a batched map and windows, a sample has no stored row to go by; give split a by=")
+    if place:
+        _refuse_shifting_rows(source, transforms[:place])
+    if isinstance(source, SequenceSource) and source.order is None and not place:
+        keys = source.items.keys if isinstance(source, FileSource) else None
+        subset = split.identity(), partial(_on_one_side, split, keys)
+        return replace(branch, source=replace(source, subsets=(*source.subsets, subset)), holes_from=0)
+    if isinstance(source, ShardSource):
+        if not place and _has_a_sample_in_each_file(source):
+            return replace(branch, source=_split_files(source, split))
+        split = replace(split, shard_names=tuple(map(_hashed_name, source.shards)))
+    transforms = (*transforms[:place], split, *transforms[place:])
+    return replace(branch, source=_keeping_places(source), transforms=transforms, holes_from=place)
+
+
+def _leak(cause: str, other_way: str = "") -> ValueError:
+    return ValueError(
+        f"{cause}, so a split without by= could put the same rows on both sides. Give by= a field or function whose "
+        f"values must stay together, such as an id or an episode{other_way}"
+    )
+
+
+def _refuse_shifting_rows(source: Source, transforms: Sequence[Transform]) -> None:
+    """For samples that go by their place, or their first row: each row must be in one, and always in the same."""
+    if any(isinstance(each, Windows) and each.overlaps for each in transforms):
+        raise _leak("these windows overlap", ", and split before windows")
+    if any(isinstance(each, Map) and each.random and each.filters for each in transforms):
+        raise _leak("a random filter keeps other rows in each epoch", ", or filter after the split")
+    if _has_order(source):
+        raise _leak("order= may repeat rows or move them", ", or split before take and windows")
+
+
+def _has_order(source: Source) -> bool:
+    """Whether it is a dataset that was wrapped with `order=` or `batches=`."""
+    if isinstance(source, IterableSource):
+        return source.dataset is not None
+    return isinstance(source, SequenceSource) and source.order is not None
+
+
+def _keeping_places(source: Source) -> Source:
+    """A source whose items have no number but their place, made to check that they keep it."""
+    if isinstance(source, LiveSource) and not isinstance(source.items, AsyncIterator):
+        raise _leak("an async iterable's items have other numbers in each pass")
+    if not isinstance(source, IterableSource) or _has_order(source):
+        return source
+    if isinstance(source, FirstSamplesSource):
+        for branch in source.data.branches:
+            _refuse_shifting_rows(branch.source, branch.transforms)
+        stored = [each for branch in source.data.branches for each in _stored_as(branch.source)]
+        if len(set(stored)) < len(stored):
+            raise _leak("the mix before take reads the same data twice", ", or split before take")
+    if isinstance(first := source.items, FirstSamples):
+        branches = tuple(replace(each, source=_keeping_places(each.source)) for each in first.data.branches)
+        return replace(source, items=replace(first, data=replace(first.data, branches=branches), places=Places()))
+    if watch_epoch(source.items):
+        raise _leak(f"{source!r} may have another order after each set_epoch")
+    return replace(source, split_by_place=not source.is_read_once)
+
+
+def _stored_as(source: Any) -> list[object]:
+    """What tells a source's data from that of others."""
+    return [shard.entry.url for shard in source.shards] if isinstance(source, ShardSource) else [id(source.items)]
 
 
 def _hashed_name(shard: Shard) -> str:
@@ -171,7 +194,8 @@ def first_samples(data: R, count: int) -> R:
     items = FirstSamples(chosen, count)
     once = any(each.is_read_once for each in sources)
     source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources), data=chosen)
-    return replace(data, branches=(Branch(source, later),), stop=None)
+    has_holes = any(each.holes_from is not None for each in data.branches)
+    return replace(data, branches=(Branch(source, later, holes_from=0 if has_holes else None),), stop=None)
 
 
 def _stops(data: Recipe, source: ShardSource, count: int) -> Sequence[int | None] | None:

@@ -55,10 +55,9 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value)) if len(value) <= _SHORT_LIST else []
     if dataclasses.is_dataclass(value):
         return [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
-    attributes = (
-        {} if callable(value) or isinstance(value, torch.Tensor | np.ndarray) else getattr(value, "__dict__", {})
-    )
-    return [(key, member) for key, member in attributes.items() if not key.startswith("_")]
+    if callable(value) or isinstance(value, torch.Tensor | np.ndarray):
+        return []
+    return [(key, member) for key, member in getattr(value, "__dict__", {}).items() if not key.startswith("_")]
 
 
 def _text(value: Any, depth: int = _DEEPEST) -> str:

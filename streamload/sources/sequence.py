@@ -54,10 +54,6 @@ class SequenceSource(Source):
     def __repr__(self) -> str:
         return f"{len(self.indices())} items of a {type(self.items).__name__}"
 
-    @property
-    def has_holes(self) -> bool:
-        return any(name.startswith("split(") for name, _ in self.subsets)
-
     def indices(self) -> Indices | range:
         """Those of the items that are to be loaded. Choosing them here spares loading the others."""
         if not self.subsets:

@@ -63,8 +63,7 @@ class Split(Inline):
                 f"split has met whole numbers both {_NUMBER} and {_TEXT}, near {describe(block.origin[0])}, so 7 and "
                 "'7' would be on different sides. Give by= a function that makes them one type"
             )
-        ends = windows and (windows.by is not None or (isinstance(windows, OffsetWindows) and windows.episode_starts))
-        if windows and windows.overlaps and not ends and 0 < len(rows) < len(block):
+        if windows and windows.overlaps and not _end_with_sequences(windows) and 0 < len(rows) < len(block):
             raise _across_keys(block, describe)
         return rows
 
@@ -99,6 +98,10 @@ def gaps_in(block: Block, splits: list[tuple[Indices, Indices]]) -> Array:
             left_out = places - np.searchsorted(kept, places)
             gaps |= np.diff(left_out, prepend=0, append=len(seen) - len(kept)) > 0
     return gaps
+
+
+def _end_with_sequences(windows: Windows) -> bool:
+    return windows.by is not None or (isinstance(windows, OffsetWindows) and bool(windows.episode_starts))
 
 
 def _across_keys(block: Block, describe: Describe) -> FieldError:

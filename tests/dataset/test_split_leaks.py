@@ -110,6 +110,7 @@ LEAKS = {
     "take of a repeating mix": lambda data: mixed(stop="all").take(100),
     "take of an endless mix": lambda data: mixed(stop="never").take(100).take(99),
     "take of a source twice": lambda data: twice(data).take(100),
+    "take of two filters of a source": lambda data: sl.mix([data.filter(bool), data], weights=[1, 1]).take(10),
     "take of a random filter": lambda data: data.filter(lambda row, rng: rng.random() < 0.5, random=True).take(50),
     "take of a random order": lambda data: sl.wrap(ROWS, order=RandomSampler(ROWS)).take(50),
     "take of an order with repeats": lambda data: sl.wrap(ROWS, order=[*range(20)] * 2).take(30),
@@ -131,9 +132,8 @@ def test_a_take_whose_rows_shift_with_the_epoch_is_refused():
 
 
 def test_a_take_that_holds_each_row_once_goes_by_place():
-    data = sl.wrap(ROWS)
-    noisy = data.map(lambda row, rng: {**row, "group": int(rng.integers(99))}, random=True)
-    odd, even = (noisy.filter(lambda row, rest=rest: row["id"] % 2 == rest) for rest in (0, 1))
+    noisy = sl.wrap(ROWS).map(lambda row, rng: {**row, "group": int(rng.integers(99))}, random=True)
+    odd, even = noisy.filter(lambda row: row["id"] % 2), ROWS[::2]
     for whole in (mixed(), mixed(stop="never"), sl.mix([odd, even], weights=[1, 1])):
         taken = whole.take(30)
         for side, listed in zip(taken.split(0.3), sl.wrap(list(taken)).split(0.3), strict=True):
@@ -164,6 +164,7 @@ def test_windows_over_rows_after_a_split_without_by_are_refused(tmp_path, kind):
     side = data.split(0.3)[0].take(50) if kind == "take" else data.split(0.3)[0]
     for use in (
         lambda: side.windows(3, by="episode"),
+        lambda: sl.mix([side, ROWS], weights=[1, 1]).windows(3),
         lambda: side.map(dict).windows({"id": [0, 1]}),
         lambda: sl.Loader(side, sampler=sl.SequenceSampler(3, batch_size=2)),
     ):

@@ -191,6 +191,27 @@ def test_nor_is_augmentation_that_no_seed_repeats():
     assert given + ids(loader) == list(range(30))
 
 
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_far_into_an_epoch_few_items_are_looked_at_and_a_late_change_is_noticed(batch_size):
+    class Item(dict):
+        def items(self):
+            looked_at.append(self["id"])
+            return super().items()
+
+    looked_at, order = [], list(range(4000))
+    made = Made(lambda: (Item(id=each, x=random.random()) for each in order))
+    loader = sl.DataLoader(made, batch_size, collate_fn=str)
+    train(batches := iter(loader), 1500)
+    assert len(looked_at) < 150
+    state, rest = loader.state_dict(), train(batches, 3)
+    loader.load_state_dict(state)
+    assert train(loader, 3) == rest
+    order[1000:] = reversed(order[1000:])
+    loader.load_state_dict(state)
+    with pytest.raises(sl.StateError, match="gives other items"):
+        iter(loader)
+
+
 class Gated:
     """Item 4 draws its noise and then waits, once."""
 
