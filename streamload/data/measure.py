@@ -14,7 +14,7 @@ from streamload.errors import FieldError
 
 By: TypeAlias = Key | Callable[[Any], Any]
 """A field, a dotted path into one, or a function of the sample."""
-_LOOKED_AT, _LONG_AXIS = 16, 64
+_LOOKED_AT, _LONG_AXIS, _LONGEST_RECORD = 16, 64, 3
 _ENOUGH_ROWS = 4
 """Fewer may well be equally long by chance."""
 _FILE_NAME = re.compile(
@@ -76,8 +76,7 @@ def lengths(block: Block, by: By, describe: Describe, axis: int = 0) -> Array:
 
 def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -> str | None:
     """Why the values cannot have been meant as sequences to measure, going by a few of them."""
-    rows = np.arange(0, len(column), -(-len(column) // _LOOKED_AT))
-    some = column.take(rows)
+    some = column.take(np.arange(0, len(column), -(-len(column) // _LOOKED_AT)))
     values = some.views() if isinstance(some, Ragged) else some.values
     first, always = values[0], constant and len(column) >= _ENOUGH_ROWS
     if all(isinstance(value, str) and _FILE_NAME.fullmatch(value) for value in values):
@@ -85,8 +84,8 @@ def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -
             f"{first!r:.80} is a file's name, whose letters say nothing of its content; measure a stored length, or "
             "decode the field and give a sampler sl.duration(field)"
         )
-    shapes = sorted(set(map(shape_of, values)), reverse=True)
-    shape, numbers = shapes[0], as_array(first)
+    shapes, numbers = set(map(shape_of, values)), as_array(first)
+    shape = max(shapes)
     hides_length = len(shape) > 1 and (len(shapes) > 1 or (shape[axis] <= 2 and max(shape) >= _LONG_AXIS))
     if always and hides_length and numbers is not None:
         return (
@@ -96,12 +95,12 @@ def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -
     if not callable(by):
         return None
     # Such as `(seconds, letters)`. A short sequence that the sample itself has may well be its tokens.
-    few = not isinstance(first, str | bytes) and bool(shape_of(first)) and 0 < len(first) <= 3
-    fractions = few and numbers is not None and numbers.ndim == 1 and numbers.dtype.kind == "f"
-    record = isinstance(first, tuple) or fractions or (few and always and not isinstance(first[0], str))
-    if isinstance(first, bool | np.bool_ | Set) or (
-        constant and record and not _holds(block.take(rows[:1]).to_samples()[0], first)
-    ):
+    is_record = isinstance(first, tuple)
+    if shape_of(first) and not isinstance(first, str | bytes) and 0 < len(first) <= _LONGEST_RECORD:
+        has_fractions = numbers is not None and numbers.ndim == 1 and numbers.dtype.kind == "f"
+        is_record |= has_fractions or (always and not isinstance(first[0], str))
+    is_record = is_record and constant and not _holds(block.take(np.arange(1)).to_samples()[0], first)
+    if is_record or isinstance(first, bool | np.bool_ | Set):
         return f"it is {first!r:.80}; return one number, such as the seconds or the len() of a sequence"
     return None
 
@@ -147,10 +146,11 @@ def check_text_stays(before: Block, after: Block, by: Key, describe: Describe) -
     """Raises if a field that was measured as text is something else, of another length, in the same rows `after`."""
     present = after.by_field(describe).columns or {}
     for name in {after.key(by), str(by).partition(".")[0]} & present.keys():
-        harmless = (str, bytes, type(None), type(MISSING), *([] if name == after.key(by) else [Mapping]))
         pairs = zip(before.column(by, describe).tolist(), present[name].tolist(), strict=True)
         for row, (old, new) in enumerate(pairs):
-            if isinstance(old, str | bytes) and not isinstance(new, harmless) and len(old) not in shape_of(new):
+            stays = new is None or new is MISSING or isinstance(new, str | bytes)
+            holds_it = name != after.key(by) and isinstance(new, Mapping)
+            if isinstance(old, str | bytes) and not stays and not holds_it and len(old) not in shape_of(new):
                 raise FieldError(
                     f"field {by!r} of {describe(before.origin[row])} was measured by its {len(old)} letters or bytes, "
                     "and then a late map replaced it; measure a stored length, run the map without late=True, or give "

@@ -100,9 +100,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         progress, restored = self._progress, copy.deepcopy(self._progress.restored)
         progress.fetcher = None  # An iterable that was left is closed before it is iterated again.
         route = self._router.route()
-        for worker in restored.workers if restored and restored.in_epoch else ():
-            if worker.epoch not in (None, getattr(self.dataset, "epoch", None)):
-                self.dataset.set_epoch(worker.epoch)  # type: ignore[attr-defined]
+        if restored and restored.in_epoch:
+            epoch = next((each.epoch for each in restored.workers if each.epoch is not None), None)
+            if epoch not in (None, getattr(self.dataset, "epoch", None)):
+                self.dataset.set_epoch(epoch)  # type: ignore[attr-defined]
         if not self.num_workers:
             return InProcessIterator(self, progress, route, restored)
         self.check_worker_number_rationality()

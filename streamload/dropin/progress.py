@@ -153,5 +153,6 @@ class Progress:
     def end_call(self, loader: Any) -> None:
         """Waits for that, unless it is what has led here."""
         if self.call and self.call.thread is not threading.current_thread():
-            wait(filter(None, [self.unfinished(loader)]))
+            if future := self.unfinished(loader):
+                wait([future])
             self.call = None

@@ -27,18 +27,14 @@ def has_state(value: Any) -> bool:
 def _parts(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     """The value, and the Hugging Face objects that it holds."""
     yield value
-    for member in getattr(value, "__dict__", {}).values() if depth else ():
-        for each in _first_members(member):
-            if type(each).__module__ == _HUGGING_FACE:
+    for member in getattr(value, "__dict__", {}).values():
+        for each in member[:_DEEPEST] if type(member) in (list, tuple) else [member]:
+            if depth and type(each).__module__ == _HUGGING_FACE:
                 yield from _parts(each, depth - 1)
 
 
 def _is_hugging_faces(value: Any) -> bool:
     return any((kind.__module__, kind.__name__) == (_HUGGING_FACE, "IterableDataset") for kind in type(value).__mro__)
-
-
-def _first_members(value: Any) -> list[Any]:
-    return list(value[:_DEEPEST]) if type(value) in (list, tuple) else [value]
 
 
 def load_for_next(items: Any, state: Any) -> None:
