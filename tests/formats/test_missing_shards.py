@@ -87,3 +87,10 @@ def test_json_beside_json_lines_is_passed_over_only_if_it_holds_no_records(tmp_p
     with pytest.raises(ValueError, match=r"also wiki\.json, which may hold samples"):
         sl.read(tmp_path)
     assert names(tmp_path / "{books,wiki}.json*") == ["books.jsonl", "wiki.json"]
+
+
+def test_json_beside_json_lines_that_is_too_large_for_settings_is_not_passed_over(tmp_path):
+    with (made(tmp_path, "books.jsonl") / "wiki.json").open("wb") as file:
+        file.truncate(17 << 20)
+    with pytest.raises(ValueError, match=r"also wiki\.json, which may hold samples"):
+        sl.read(tmp_path)

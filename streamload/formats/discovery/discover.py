@@ -49,7 +49,7 @@ def discover(paths: Sequence[str], store: Store, format: Format, split: str | No
     if split is not None:
         splits.select(groups, split, some(map(shown, paths)))
     patterns = {each.shard.entry.name: each.pattern for each in found if each.chosen and each.pattern}
-    series.refuse_gaps((each.shard.entry.name for each in found), patterns)
+    series.refuse_gaps([each.shard.entry.name for each in found], patterns)
     # The types come from all the shards, so that the splits agree in them.
     for each, partition in zip(found, partitions.typed([each.folders for each in found]), strict=True):
         in_table = each.shard.reader is TableFileReader  # Its log has told its partition.
@@ -71,7 +71,7 @@ def _listings(path: str, store: Store, format: Format) -> list[Listing]:
 def _place_named(named: list[Found]) -> None:
     """Finds the splits and partitions of the files that were given by name, which have no root but what they share."""
     root = Root.shared_by(each.shard.entry for each in named)
-    splits.tell(named, (root.name(each.shard.entry) for each in named))
+    splits.tell(named, [root.name(each.shard.entry) for each in named])
     folders = [partitions.innermost(parts(each.shard.entry.name)[:-1]) for each in named]
     # A lone `lr=0.1/` above the files is more likely the name of a run than a partition.
     if len(set(folders)) > 1:

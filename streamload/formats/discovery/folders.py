@@ -126,7 +126,7 @@ class FolderSearch:
             pattern = own.get(self.split or "") or next(iter(own.values()))
             found.append(Found(shard, name=name, membership=Membership(tuple(own)), pattern=pattern))
         if "" in found[0].membership.splits:
-            splits.tell(found, (each.name.removeprefix(config.data_dir) for each in found))
+            splits.tell(found, [each.name.removeprefix(config.data_dir) for each in found])
             if not any(each.membership for each in found):
                 return [replace(each, membership=splits.TRAIN) for each in found]
         return found

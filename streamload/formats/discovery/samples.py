@@ -73,7 +73,7 @@ class Group:
 
     def tell_splits(self) -> None:
         """The files' own names count only where their folders tell no splits apart."""
-        splits.tell(self.places, (place.name[: place.name.rfind("/") + 1] for place in self.places))
+        splits.tell(self.places, [place.name[: place.name.rfind("/") + 1] for place in self.places])
         if len(splits.split_names(self.places)) > 1:
             return
         # A photo may be called `test.jpg`. Photos tell splits if all have a keyword, or most are like `test_1.jpg`.

@@ -67,13 +67,13 @@ class _Mark(NamedTuple):
     """Its other words. With none, as in `test/` or `train_set-01.csv`, it plainly names a split."""
 
 
-def tell(files: Sequence[Member], names: Iterable[str] | None = None) -> None:
+def tell(files: Sequence[Member], names: Sequence[str] = ()) -> None:
     """Sets the files' memberships by their own names, or by these."""
-    for each, membership in zip(files, by_name(list(names or (each.name for each in files))), strict=True):
+    for each, membership in zip(files, _by_name(names or [each.name for each in files]), strict=True):
         each.membership = membership
 
 
-def by_name(names: Sequence[str]) -> list[Membership]:
+def _by_name(names: Sequence[str]) -> list[Membership]:
     """What the files' names tell, below the folder that was given."""
     everything = "/".join(names).lower()
     if not any(word in everything for word in (*SPLIT_OF, "-of-", "split=")):
