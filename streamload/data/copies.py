@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import enum
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,6 +25,8 @@ from streamload.data.groups import Group
 _Seen: TypeAlias = dict[int, Any]
 """The copies that were begun, by the original's id, since a value may hold itself."""
 _IMMUTABLE = frozenset({int, float, str, bytes, bool, type(None)})
+_CONTAINERS = dict, list, set, deque, bytearray, array.array
+_MANY_REFERENCES = 16
 _LARGE_BYTES = 16_000_000
 """A read-only array of this size is shared. It is usually a mapped file, of which a function wants only a piece."""
 
@@ -32,15 +35,32 @@ def own_copies(values: list[Any]) -> list[Any]:
     """The values with nothing in common with the given ones, or with each other, that could be changed in place."""
     if not any(map(_copier, set(map(type, values)))):
         return values
-    return [_copied(value, {}) for value in values]
+    return [_copied(value, {}, is_whole=True) for value in values]
 
 
-def _copied(value: Any, seen: _Seen) -> Any:
+def _copied(value: Any, seen: _Seen, *, is_whole: bool = False) -> Any:
     if (copier := _copier(type(value))) is None:  # type: ignore[arg-type]
+        return value
+    if copier is _object and not is_whole and id(value) not in seen and _is_only_referred_to(value):
         return value
     if (new := seen.get(id(value))) is None:
         new = seen[id(value)] = copier(value, seen)
     return new
+
+
+def _is_only_referred_to(value: Any) -> bool:
+    """Whether an object in a sample is no part of it, such as its corpus or its speaker.
+
+    A copy of a corpus for each sample would take for ever, and a copy of a speaker would not equal the speaker.
+    """
+    if isinstance(value, _CONTAINERS):
+        return False
+    if sys.getrefcount(value) > _MANY_REFERENCES:
+        return True
+    kind: Any = type(value)
+    if kind.__eq__ is not object.__eq__ or not kind.__dictoffset__:
+        return False
+    return {_array, _image}.isdisjoint(map(_copier, map(type, vars(value).values())))
 
 
 @lru_cache(1024)
@@ -57,7 +77,7 @@ def _copier(kind: type) -> Callable[[Any, _Seen], Any] | None:
     tools = Callable, Iterator, ModuleType, enum.Enum, random.Random, torch.utils.data.Dataset
     if is_hashed_by_value(kind) or issubclass(kind, tools) or hasattr(kind, "__del__") or hasattr(kind, "__exit__"):  # type: ignore[arg-type]
         return None
-    holds_values = issubclass(kind, dict | list | set | deque | bytearray | array.array)
+    holds_values = issubclass(kind, _CONTAINERS)
     return _object if holds_values or kind.__dictoffset__ or hasattr(kind, "__slots__") else None
 
 

@@ -55,12 +55,10 @@ class Audio(Decoder):
         return tuple(option for option in (self.channel, self.offset, self.duration) if isinstance(option, str))
 
     def fields_around(self, name: Key) -> tuple[str, ...]:
-        manifest = manifest_around(name)
-        return manifest.fields if manifest else ()
+        return manifest_around(name).fields
 
     def resolve(self, name: Key, value: Any, fields: dict[Any, Any]) -> Any:
-        if manifest := manifest_around(name):
-            value, fields[_CHANNELS] = manifest.resolve(value, fields, self._channels(fields), self.rate)
+        value, fields[_CHANNELS] = manifest_around(name).resolve(value, fields, self._channels(fields), self.rate)
         return value
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:

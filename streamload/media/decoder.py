@@ -63,6 +63,8 @@ class Decoder(ABC):
     """A remote file is not downloaded before it is decoded."""
     role: Literal["image", "mask"] | None = None
     """A mask gets the random numbers of its sample's image, and is decoded after it."""
+    choices: tuple[bool, ...] = ()
+    """Which of its choices are random. A mask follows only an image that makes the same."""
     rate: int | None = None
     """The sample rate that it was told to give."""
 

@@ -45,8 +45,8 @@ class Image(Decoder):
         crop: `"center"` cuts the largest middle part of the result's shape. `"random"` is a random resized crop, of
             8% to 100% of the area and a shape between 3:4 and 4:3.
         flip: Mirror half of the images from left to right, at random.
-        mode: `"RGB"`, `"RGBA"`, `"L"` for grey, or `"P"` for a mask, which gets the crop and the turn of its
-            sample's image. A mask's numbers are never blended or scaled: 16 bits give uint16, and 32 give int32.
+        mode: `"RGB"`, `"RGBA"`, `"L"` for grey, or `"P"` for a mask, which needs its image's `crop` and `flip`,
+            and gets the same crop and turn. Its numbers are never blended or scaled: 16 bits give uint16, and 32 int32.
         root: The folder or URL that relative paths start from.
         max_pixels: A larger image is refused before it is decoded.
     """
@@ -65,6 +65,7 @@ class Image(Decoder):
         self._crop, self._flip = Crop(size, crop), arguments.flag("flip", flip)
         self._mode = arguments.choice("mode", mode, "RGB", "RGBA", "L", "P")
         self.role = "mask" if mode == "P" else "image"
+        self.choices = self._crop.random, self._flip
         self._max_pixels = arguments.integer("max_pixels", max_pixels)
         require("simplejpeg", "PIL.Image")
 

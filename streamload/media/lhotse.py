@@ -16,7 +16,9 @@ _WAY_ON = "store the cuts' sound first, with Lhotse's CutSet.save_audios"
 class Manifest:
     """The fields around a path such as `recording.sources.0.source`. A recording need not be part of a cut."""
 
-    def __init__(self, path: re.Match[str]) -> None:
+    def __init__(self, path: re.Match[str], *, is_copy: bool = False) -> None:
+        self._is_copy = is_copy
+        """The decoded field has another name, and counts only if it holds the same file."""
         self._recording, self._cut, self._index = path["recording"], path["cut"], int(path["index"])
         self.fields = tuple(self._recording + name for name in ("sources", "transforms", "sampling_rate"))
         if self._cut is not None:
@@ -27,6 +29,10 @@ class Manifest:
     ) -> tuple[Any, list[int] | None]:
         """The file that has a row's channels, which need not be the named one, and their places in that file."""
         sources = fields[f"{self._recording}sources"]
+        if self._is_copy and not (
+            isinstance(value, str) and isinstance(sources, list) and _each(sources, "source")[:1] == [value]
+        ):
+            return value, channels
         if self._cut is not None:
             if (kind := fields[f"{self._cut}type"]) in ("MixedCut", "PaddingCut"):
                 raise ValueError(f"it is a {kind} of Lhotse's, which is no part of one recording; {_WAY_ON}")
@@ -59,10 +65,13 @@ class Manifest:
 
 
 @lru_cache
-def manifest_around(field: Key) -> Manifest | None:
-    """None if the field is not named as Lhotse names a file."""
-    path = _SOURCE.fullmatch(str(field))
-    return Manifest(path) if path else None
+def manifest_around(field: Key) -> Manifest:
+    """A field that is not named as Lhotse names a file may still be a cut's first, after a rename or a map."""
+    if path := _SOURCE.fullmatch(str(field)):
+        return Manifest(path)
+    first = _SOURCE.fullmatch("recording.sources.0.source")
+    assert first
+    return Manifest(first, is_copy=True)
 
 
 def _holder(held: list[list[int]], channels: list[int]) -> int:

@@ -286,11 +286,6 @@ class Source(ABC):
         """Whether it is known to end, and can be read beside a pass without disturbing that."""
         return not self.is_read_once
 
-    @property
-    def has_holes(self) -> bool:
-        """Whether a split without `by` has taken single rows out of it."""
-        return False
-
     def locate_media(self, value: Array) -> tuple[Entry, Array | None] | None:
         """For numbers that stand for frames of a video: its file, and the frames' seconds in it."""
         return None

@@ -281,6 +281,13 @@ def test_a_cut_that_only_lhotse_can_read_is_refused(cut, options, cause):
         list(cut(**options))
 
 
+def test_a_cuts_file_has_the_cuts_channel_under_another_name_too(cut, tmp_path):
+    (expected,) = cut()
+    data = sl.read(tmp_path / "cuts.jsonl.gz").rename({FILE: "audio"})
+    (renamed,) = data.decode({"audio": sl.Audio(offset="start", duration="duration")})
+    assert np.array_equal(renamed["audio"], expected[FILE])
+
+
 def test_a_budget_may_be_a_float():
     rows = [{"seconds": 0.25}] * 6
     loader = sl.Loader(rows, sampler=sl.BucketSampler("seconds", max_tokens=0.75))

@@ -96,6 +96,11 @@ def test_nested_folders_are_labelled_by_the_top_one_or_as_stated(tmp_path, other
     assert labelled(tmp_path, classes=["images", "n02"])[1] == [0, int("images" not in other)]
 
 
+def test_a_tools_empty_folder_is_no_class_of_a_glob(tmp_path):
+    (made(tmp_path, ["ant/1.jpg", "cat/1.jpg"]) / "__MACOSX").mkdir()
+    assert sl.files(tmp_path / "*/*.jpg", label="parent").classes == ("ant", "cat")
+
+
 def test_classes_may_be_grouped_in_folders(tmp_path):
     assert labelled(made(tmp_path, ["animals/cat/1.jpg", "plants/ash/1.jpg"])) == (("ash", "cat"), [1, 0])
 

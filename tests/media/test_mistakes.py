@@ -151,3 +151,10 @@ def test_different_rates_in_one_batch_are_an_error():
         assert len(list(sl.Loader(data, sampler=sl.GroupSampler("rate", batch_size=2)))) == 2
     assert len(caught) == 1
     assert len(list(sl.Loader(sl.wrap(rows).decode({"a": sl.Audio(rate=8000)}), batch_size=2))) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"crop": "random"}, {"flip": True}])
+def test_a_mask_that_would_not_follow_its_image_is_an_error(options):
+    decoders = {"image": sl.Image(size=4, crop="random", flip=True), "mask": sl.Image(size=4, mode="P", **options)}
+    with pytest.raises(sl.FieldError, match="give both the same crop= and flip="):
+        list(sl.wrap([{"image": b"", "mask": b""}]).decode(decoders))

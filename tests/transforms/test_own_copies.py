@@ -170,3 +170,11 @@ def test_a_loop_may_change_the_values_that_a_batch_lists():
     for batch in sl.Loader(rows, batch_size=2, collate={"x": sl.List()}):
         doubled(batch["x"][0]), doubled(batch["box"][0].x)
     assert all(row["x"].max() == row["box"].x == 1 for row in rows)
+
+
+def test_what_a_sample_only_refers_to_is_shared_and_stays_equal_to_itself():
+    corpus, speakers = Plain(np.ones((40, 2))), [Plain("ann"), Plain("bob")]
+    items = [SimpleNamespace(corpus=corpus, speaker=speakers[i == 7], own=np.ones(1)) for i in range(40)]
+    data = sl.wrap(items).filter(lambda item: item.speaker == speakers[1])
+    assert list(data.map(lambda item: (item.corpus is corpus, doubled(item.own).item()))) == [(True, 2)]
+    assert items[7].own == 1

@@ -122,8 +122,9 @@ def _visible(found: Iterable[_Found]) -> Iterator[_Found]:
 def _empty_matches(pattern: str, root: Root) -> Iterator[str]:
     """The empty folders in which a local glob has looked for files."""
     for folder in glob.glob(os.path.join(os.path.dirname(os.path.expanduser(pattern)), ""), recursive=True):
-        if all(name.endswith("/") for _, name in _walk(folder)):
-            yield root.name(Entry(folder, folder)).rstrip("/")
+        own = root.name(Entry(folder, folder)).rstrip("/")
+        if not _HIDDEN.search(own) and all(name.endswith("/") for _, name in _walk(folder)):
+            yield own
 
 
 def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[_Found]:
