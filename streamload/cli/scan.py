@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamload.cli.source import ReadArguments
-from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING
 from streamload.dataset.read import read
 from streamload.errors import FieldError
-from streamload.formats.reader import FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.reader import FormatReader, Rows, Shard
 from streamload.formats.selection import entry_to_read, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.sources.column_types import ColumnTypes
@@ -50,8 +49,7 @@ class Scan:
         self.shards, self.store, self.options = source.shards, source.store, source.options
         self._session, self._loop = session, loop
         self._seen: dict[str, None] = {}
-        self._types = ColumnTypes(self.shards, self.options, ())
-        self._numbers = {id(shard): number for number, shard in enumerate(self.shards)}
+        self._types = ColumnTypes(self.shards)
 
     def file(self, entry: Entry) -> File:
         return asyncio.run_coroutine_threadsafe(self._session.open(entry), self._loop).result()
@@ -60,9 +58,9 @@ class Scan:
         file = self.file(entry_to_read(shard))
         return OpenShard(open_reader(shard, file, list(map(self.file, shard.sidecars)), self.options), file, shard)
 
-    def _reader(self, number: int, options: ReadOptions | None) -> tuple[FormatReader, File]:
-        file = self.file(entry_to_read(self.shards[number]))
-        return open_reader(self.shards[number], file, (), options or self.options), file
+    def _reader(self, number: int) -> tuple[FormatReader, File]:
+        opened = self.open(self.shards[number])
+        return opened.reader, opened.file
 
     def blocks(self, shard: OpenShard) -> Generator[tuple[Rows, float], None, None]:
         """Decoded rows, each time with the share of the shard that is done."""
@@ -75,9 +73,7 @@ class Scan:
                     rows.columns = selected(shard.stored, rows, self.options)
                     self._seen.update(dict.fromkeys(rows.columns))
                     if len(rows.numbers):
-                        block = Block(origins(0, 0, rows.numbers, 0), dict(rows.columns.items()), form=dict)
-                        place = self._numbers[id(shard.stored)]
-                        self._types.check(place, shard.reader.types(shard.file), block, self._reader)
+                        self._types.check(shard.stored, shard.reader.types(shard.file), rows, self._reader)
                     yield rows, (done + chunk.end * unit.size) / total if total else 1.0
             done += unit.size
 

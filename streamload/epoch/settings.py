@@ -72,7 +72,7 @@ def _name_in_mix(config: Config, index: int, path: str) -> str | None:
             return None
         if isinstance(each, Rename):
             name = str(dict(each.names).get(name, name))
-    return name + dot + member if config.data.is_mix else None
+    return name + dot + member
 
 
 def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[[LoadedBlock], None]) -> ReadSettings:
@@ -127,7 +127,7 @@ def read_settings(config: Config, rules: OrderRules, index: int, cast: Callable[
         needs_row_numbers=random or needs.measures is None,
         splits_by_row=any(isinstance(each, Split) and each.by is None for each in early),
         split_keys=_split_keys(early),
-        name_in_mix=partial(_name_in_mix, config, index),
+        name_in_mix=partial(_name_in_mix, config, index) if config.data.is_mix else None,
         draw=draw if drawing else None,
         draws=draws if drawing else None,
         slices_as_rows=slices_as_rows,

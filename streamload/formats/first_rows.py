@@ -1,12 +1,12 @@
 """Reads a shard up to a row, as if it ended there."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from streamload.formats.function import NOT_YET
-from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, DeclaredTypes, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.storage.file import File
 
 
@@ -36,7 +36,7 @@ class FirstRowsReader(FormatReader):
             self._last_start, start = start, start + count
         self.units = units
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         return self._reader.types(file)
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:

@@ -14,6 +14,8 @@ from streamload.storage.file import Entry, File, Range
 
 ColumnType: TypeAlias = str | tuple[str, ...]
 """What a column holds, in a word such as "numbers" or "text". For class labels, it is the names of the classes."""
+DeclaredTypes: TypeAlias = Mapping[str, ColumnType | None]
+"""What a shard's start says of its columns, by dotted path. None: only the values tell."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,11 +175,8 @@ class FormatReader(ABC):
         A cut or damaged end raises before the chunk that ends at 1.0 is given.
         """
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
-        """What the shard's start says of its columns, by dotted path. None: only the values tell.
-
-        It reads nothing once a chunk was cut.
-        """
+    def types(self, file: File) -> DeclaredTypes:
+        """The types of its columns, where a schema or a header tells them. It reads nothing once a chunk was cut."""
         return {}
 
     def row_at(self, offset: int, file: File) -> int | None:

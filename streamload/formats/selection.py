@@ -101,7 +101,7 @@ def selected(shard: Shard, rows: Rows, options: ReadOptions) -> dict[str, Column
         column = rows.columns.get(name)
         for outer in _outer_names(name) if options.columns else ():
             if outer in rows.columns and _has_gaps(column):
-                column = _filled(column, _members(rows, outer, name))
+                column = _filled(column, members(rows, outer, name))
         if name in (partition if options.columns else added) and _has_gaps(column):
             column = _filled(column, _constant(partition[name], count))
         if column is not None:
@@ -121,9 +121,10 @@ def _filled(column: Column | None, other: Column | None) -> Column | None:
     return Objects([second if first is MISSING else first for first, second in pairs])
 
 
-def _members(rows: Rows, outer: str, path: str) -> Column | None:
+def members(rows: Rows, outer: str, path: str) -> Column | None:
     """The values of a dotted path into one column, or None if no row has it."""
-    column = rows.columns[outer]
+    if (column := rows.columns.get(outer)) is None:
+        return None
     if not isinstance(column, Objects) and column.plain:  # JSON lists are arrays in some chunks, and lists in others.
         column = Objects(column.tolist())
     with suppress(FieldError):

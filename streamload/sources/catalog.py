@@ -162,12 +162,11 @@ class Catalog:
             return 0
 
     def reader_in_thread(
-        self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int, options: ReadOptions | None
+        self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int
     ) -> tuple[FormatReader, File]:
-        """Opens a shard that has no sidecars within this worker thread, under other options if any are given."""
-        stored, index = self.shards[shard], None if options else self._indexes.get(shard)
-        file = self._file_in_thread(context, loop, shard)
-        return (index and index.reader) or open_reader(stored, file, (), options or self.options), file
+        """Opens a shard that has no sidecars within this worker thread."""
+        file, index = self._file_in_thread(context, loop, shard), self._indexes.get(shard)
+        return (index and index.reader) or open_reader(self.shards[shard], file, (), self.options), file
 
     def _file_in_thread(self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int) -> File:
         if not (entry := self.shards[shard].entry).remote:

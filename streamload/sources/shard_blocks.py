@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
@@ -15,11 +15,11 @@ from streamload.concurrency.tasks import Prefetcher
 from streamload.data.block import Block, Key, join, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
-from streamload.formats.reader import Chunk, ColumnType, FormatReader, Rows
+from streamload.formats.reader import Chunk, FormatReader, Rows
 from streamload.formats.selection import selected
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
-from streamload.sources.column_types import ColumnTypes, Met, class_labels, meet
+from streamload.sources.column_types import ColumnTypes, found_types
 from streamload.sources.cursor import WHOLE
 from streamload.sources.fingerprints import block_fingerprint
 from streamload.sources.lookahead import REMOTE_PARTS_AT_ONCE, reach
@@ -29,8 +29,7 @@ from streamload.storage.file import File
 _CLOSE_SECONDS = 1.0
 _Decode: TypeAlias = Callable[[Callable[[], Rows]], LoadedBlock]
 """Calls a function that decodes rows of one shard, and makes a block of them."""
-_LABELS_OF_A_MIX: PerPass[Met] = PerPass()
-_COMPARING_LABELS = threading.Lock()
+_LABELS_OF_A_MIX: PerPass[ColumnTypes] = PerPass()
 
 
 class ShardBlocks:
@@ -38,7 +37,7 @@ class ShardBlocks:
 
     def __init__(self, catalog: Catalog, settings: ReadSettings, remote: bool) -> None:
         self._catalog, self._settings, self._remote = catalog, settings, remote
-        self._types = ColumnTypes(catalog.shards, catalog.options, settings.split_keys)
+        self._types = ColumnTypes(catalog.shards, settings.split_keys)
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
 
@@ -61,9 +60,17 @@ class ShardBlocks:
             yield BlockTask(0, WHOLE, partial(_no_rows, index.damage))
             return
         file, bounds = await self._catalog.file(context, shard), index.bounds
-        loop, labels = asyncio.get_running_loop(), _LABELS_OF_A_MIX.get(context, dict)
-        check = partial(self._check_types, context, loop, labels, shard, partial(reader.types, file))
-        decode = partial(self._decode, context, loop, lap, shard, check)
+        loop, labels = asyncio.get_running_loop(), _LABELS_OF_A_MIX.get(context, ColumnTypes)
+
+        def check_types(rows: Rows) -> None:
+            stored, declared = self._catalog.shards[shard], reader.types(file)
+            self._types.check(stored, declared, rows, partial(self._catalog.reader_in_thread, context, loop))
+            if name_in_mix := self._settings.name_in_mix:
+                for path, kind in found_types(declared, rows):
+                    if isinstance(kind, tuple) and (name := name_in_mix(path)):
+                        labels.add(name, kind, stored)
+
+        decode = partial(self._decode, context, loop, lap, shard, check_types)
         end = min(bisect_left(bounds, high), len(index.units))
         early: dict[int, Prefetcher[BlockTask]] = {}
         most_early = max(1, REMOTE_PARTS_AT_ONCE // lanes) if horizon else 0
@@ -142,29 +149,13 @@ class ShardBlocks:
         jobs.add(job)
         job.add_done_callback(jobs.discard)
 
-    def _check_types(
-        self,
-        context: PassContext,
-        loop: asyncio.AbstractEventLoop,
-        labels: Met,
-        shard: int,
-        types: Callable[[], Mapping[str, ColumnType | None]],
-        block: Block,
-    ) -> None:
-        """Raises if a block's columns do not fit those of the other shards, or its labels those of the mix."""
-        self._types.check(shard, types(), block, partial(self._catalog.reader_in_thread, context, loop))
-        for path, names in class_labels(types(), block):
-            if name := self._settings.name_in_mix(path):
-                with _COMPARING_LABELS:
-                    meet(labels, name, names, self._catalog.shards[shard])
-
     def _decode(
         self,
         context: PassContext,
         loop: asyncio.AbstractEventLoop,
         lap: int,
         shard: int,
-        check: Callable[[Block], None],
+        check_types: Callable[[Rows], None],
         read: Callable[[], Rows],
     ) -> LoadedBlock:
         stored, options = self._catalog.shards[shard], self._catalog.options
@@ -178,13 +169,12 @@ class ShardBlocks:
         count = len(rows.numbers)
         if count:
             self._catalog.check_columns(context, loop, found)
+            check_types(Rows(found, rows.numbers))
         columns: dict[Key, Column] = {
             name: found[name] if name in found else Objects([MISSING] * count) for name in options.columns or found
         }
         origin = origins(self._settings.index, shard, rows.numbers, lap)
         block = Block(origin, columns, form=form, nested=form is not dict)
-        if count:
-            check(block)
         # A camera's values depend on where its videos lie, and data may move between a save and its restore.
         cameras = stored.lerobot.cameras if stored.lerobot else {}
         lasting = replace(block, columns={k: v for k, v in columns.items() if k not in cameras}) if cameras else block

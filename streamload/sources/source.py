@@ -125,8 +125,8 @@ class ReadSettings:
     """`Dataset.split` goes by the rows' numbers, so nothing may stand in for those, whatever they cost."""
     split_keys: tuple[str, ...]
     """The stored fields that `Dataset.split` goes by."""
-    name_in_mix: Callable[[str], str | None]
-    """The name under which a stored field joins those of a mix's other sources, if it does so as it is."""
+    name_in_mix: Callable[[str], str | None] | None
+    """In a mix: the name under which a stored field joins those of the other sources, if it does so as it is."""
     draw: Callable[[np.random.Generator], Indices] | None
     """If set, it gives the indices of an epoch of a sequence, which the sampler has drawn ahead."""
     draws: Callable[[], int] | None

@@ -71,14 +71,13 @@ def test_widths_fractions_and_nulls_are_no_conflict(tmp_path, suffix):
 
 
 @pytest.mark.filterwarnings("ignore:this side of the split has no sample")
-def test_a_json_field_may_hold_anything_unless_a_split_would_go_wrong(tmp_path):
+def test_a_json_field_may_hold_anything_unless_a_split_goes_by_it(tmp_path):
     data = sl.read(shards(tmp_path, "jsonl", [100], ["100"]))
     assert rows(data) == [{"speaker": 100}, {"speaker": "100"}]
     mended = data.map(lambda sample: {"speaker": str(sample["speaker"])})
     assert sorted(len(rows(side)) for side in mended.split(0.5, by="speaker")) == [0, 2]
-    assert (
-        sum(len(rows(side)) for side in sl.read(shards(tmp_path, "jsonl", [100], ["p7"])).split(0.5, by="speaker")) == 2
-    )
+    with pytest.raises(sl.FieldError, match=r"'speaker' holds numbers.*map it to one type"):
+        rows(sl.read(shards(tmp_path, "jsonl", [100], ["p7"])).split(0.5, by="speaker")[0])
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])

@@ -87,11 +87,15 @@ def test_any_separator_and_quote_may_be_given(tmp_path, options, quoting):
     assert [list(row.values()) for row in found] == rows
 
 
-def test_given_types_hold_for_every_cell_and_every_file_that_has_the_column(tmp_path):
-    saved(tmp_path, "a.csv", b"id\n0\n")
+def test_given_types_hold_for_every_cell_and_every_file(tmp_path):
+    saved(tmp_path, "a.csv", b"id,n,x,flag\n0,,,\n")
     saved(tmp_path, "b.csv", b"id,n,x,flag\n1,007,1,0\n2,3.0,NA,True\n")
     assert exact(load(tmp_path, csv={"types": {"id": str, "n": int, "x": float, "flag": bool}})) == exact(
-        [{"id": "0"}, {"id": "1", "n": 7, "x": 1.0, "flag": False}, {"id": "2", "n": 3, "x": None, "flag": True}]
+        [
+            {"id": "0", "n": None, "x": None, "flag": None},
+            {"id": "1", "n": 7, "x": 1.0, "flag": False},
+            {"id": "2", "n": 3, "x": None, "flag": True},
+        ]
     )
     with pytest.raises(sl.FieldError, match=r"b\.csv, line 3: 'True' does not fit the column 'flag'"):
         load(tmp_path, csv={"types": {"flag": int}})

@@ -1,6 +1,6 @@
 """Arrow IPC files (Feather). A record batch is a unit."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from streamload.formats.arrow.messages import BATCH, MAGIC, BatchMetadata, Messa
 from streamload.formats.arrow.slices import first_ranges, sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
-from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, DeclaredTypes, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import is_single, merged, read_footer, read_tail
 from streamload.storage.file import Bytes, File, Range
 
@@ -96,7 +96,7 @@ class ArrowReader(FormatReader):
             place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < HUGE else (), held=place.decoded
         )
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         return self._decoder.types if self._stream is None else self._stream.types(file)
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:

@@ -1,6 +1,6 @@
 """Arrow IPC streams, as Hugging Face datasets saves them, and any Arrow file inside a compressed one."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from streamload.formats.arrow.messages import BATCH, MAGIC, SCHEMA, BatchMetadat
 from streamload.formats.arrow.slices import sliced_chunks
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size
-from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard
+from streamload.formats.reader import Chunk, DeclaredTypes, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.spans import is_single
 from streamload.storage.file import Bytes, File
 
@@ -27,9 +27,9 @@ class ArrowStreamReader(FormatReader):
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
         self.units = [whole_stream(file, options)]
-        self._types: Mapping[str, ColumnType] | None = None
+        self._types: DeclaredTypes | None = None
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         if self._types is None:
             with Content(file, self._options) as content, as_damage(self._name, pa.ArrowException):
                 return self._begin(content)[0].types

@@ -1,7 +1,7 @@
 """CSV and TSV: a header, and then a sample in each row."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -23,7 +23,7 @@ from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.file import LineReader, head_of, refuse_carriage_returns
 from streamload.formats.lines.split import Lines
 from streamload.formats.lines.syntax import Syntax, Where
-from streamload.formats.reader import ColumnType, ReadOptions, Rows, Shard
+from streamload.formats.reader import ColumnType, DeclaredTypes, ReadOptions, Rows, Shard
 from streamload.storage.file import Bytes, File
 
 _HEAD = 1 << 20
@@ -40,10 +40,10 @@ class CsvReader(LineReader):
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._given: CsvOptions = shard.info or CsvOptions()
-        self._types: Mapping[str, ColumnType | None] | None = None
+        self._types: DeclaredTypes | None = None
         super().__init__(shard, file, sidecars, options)
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         if self._types is None:
             with Content(file, self._options) as content:
                 self._begin(content)
@@ -93,8 +93,13 @@ class _Table(Syntax):
             column: Kind(given.types[column]) if column in given.types else kind_of(each)
             for column, each in cells.items()
         }
+        if header.names and (unknown := given.types.keys() - cells.keys()):
+            raise FieldError(
+                f"csv= gives a type to {min(unknown)!r}, but {name} has no such column; it has "
+                f"{', '.join(map(repr, cells))}. Read files with other columns apart, and mix them"
+            )
         # Whoever asks for a column by its name has said that the line is the header.
-        if header.line and cells.keys().isdisjoint([*given.types, *(options.columns or ())]):
+        if header.line and not given.types and cells.keys().isdisjoint(options.columns or ()):
             first = [cell.decode().strip() for cell in self._dialect.cells(header.line)]
             refuse_sample(name, self._names, first, list(zip(self.kinds.values(), cells.values(), strict=True)))
         self._chosen = select(name, header.names, options)

@@ -1,6 +1,6 @@
 """Parquet. A row group is a unit; a large one is decoded page by page."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from streamload.formats.parquet.footer import ColumnChunk, RowGroup, row_groups
 from streamload.formats.parquet.input import ParquetInput
 from streamload.formats.parquet.int96 import doubtful_leaves, with_true_times
 from streamload.formats.parquet.lists import ListColumn, UnusualError
-from streamload.formats.reader import Chunk, ColumnType, FormatReader, ReadOptions, Rows, Shard, Unit
+from streamload.formats.reader import Chunk, DeclaredTypes, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.spans import is_single, merged, read_footer, read_tail, rows_per_chunk
 from streamload.storage.file import File, Range
 
@@ -131,7 +131,7 @@ class ParquetReader(FormatReader):
             return column.values * width
         return max(column.uncompressed, column.text_bytes) + column.values * OBJECT_BYTES
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         return self._types
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
