@@ -52,7 +52,9 @@ def _csv(pairs: tuple[str, ...]) -> dict[str, Any]:
     if isinstance(types, dict):
         known = {kind.__name__: kind for kind in (str, int, float, bool)}
         settings["types"] = {name: known.get(str(kind), kind) for name, kind in types.items()}
-    return settings | ({"separator": "\t"} if settings.get("separator") == "\\t" else {})
+    if settings.get("separator") == "\\t":
+        settings["separator"] = "\t"
+    return settings
 
 
 def _limits(pairs: tuple[str, ...]) -> Limits:

@@ -62,7 +62,9 @@ class _Warnings(logging.Handler):
 def _with_flags(message: str) -> str:
     """A message's advice on the arguments of `read`, in the words of the command line."""
     message = re.sub(r'(?<= )split=(?:"(\w+)"|(?=[ ,.]|$))', lambda found: f"--split {found[1] or ''}".strip(), message)
-    return message + " (here --csv, as in names=a,b or types=a:str or quote=null)" * (" csv=" in message)
+    if " csv=" in message:
+        message += " (here --csv, as in names=a,b or types=a:str or quote=null)"
+    return message
 
 
 @contextmanager

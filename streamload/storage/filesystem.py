@@ -105,7 +105,8 @@ class Filesystem:
         """Lists each folder that a glob looks into, as fsspec's own walk takes one that it cannot read for empty."""
         if type(self._inner).find is not AbstractFileSystem.find or self._inner.async_impl or self.is_archive:
             return
-        pattern += "/*" * pattern.endswith("**")
+        if pattern.endswith("**"):
+            pattern += "/*"
         while glob.has_magic(pattern := posixpath.dirname(pattern)):
             for path, info in self._call("glob", pattern, detail=True).items():
                 is_tools = posixpath.basename(path).startswith(("_", "lost+found")) or patterns.hides(pattern, path)

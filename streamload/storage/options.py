@@ -97,7 +97,8 @@ class Options:
             if name in ("ca_file", "token") and isinstance(value, bool):  # As requests and huggingface_hub take them.
                 if not value:
                     raise ValueError(f"storage[{spelling!r}] cannot be False; {_INSTEAD[name]}")
-                values |= {"wants_stored_token": True} if name == "token" else {}
+                if name == "token":
+                    values["wants_stored_token"] = True
                 continue
             if name in values:
                 raise ValueError(f"the storage option {name!r} is given twice, once as {spelling!r}")

@@ -27,14 +27,19 @@ class WrittenFolder:
         self._lock = FileLock(path / ".streamload.lock")
         with self._lock:
             names = self._owned()
-            with suppress(*[ShardError] if overwrite else []):
+            try:
                 names += [record.name for record in self._stored().records]
+            except ShardError:
+                if not overwrite:
+                    raise
             visible = [name for name in names if not name.startswith(".")]
             if visible and overwrite is None:
                 raise FileExistsError(printable(_taken(path, visible)))
             self.number = 1 + max(map(owner, names), default=-1)
-            self._overwrite, self._replaces = overwrite, bool(overwrite and (names or (path / MANIFEST).exists()))
-            self._mark = path / f"{'.' * self._replaces}{UNFINISHED}{self.number:03d}"
+            self._overwrite = overwrite
+            self._replaces = bool(overwrite and (names or (path / MANIFEST).exists()))
+            mark = f"{UNFINISHED}{self.number:03d}"
+            self._mark = path / (f".{mark}" if self._replaces else mark)
             self._mark.touch()
 
     def _owned(self) -> list[str]:

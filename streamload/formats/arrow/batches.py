@@ -92,7 +92,7 @@ class BatchDecoder:
         self._name, self._message, self._options = name, bytes(schema_message), options
         self.schema = pa.ipc.open_stream(self._message).schema
         self.names = select(name, self.schema.names, options)
-        self.types = declared_types(self.schema, self.names)
+        self.types = declared_types(self.schema, set(self.names))
         self.chosen = [index for index, each in enumerate(self.schema.names) if each in self.names]
         self.everything = len(self.chosen) == len(self.schema)
         self._reordered = options.columns is not None and self.names != [self.schema.names[i] for i in self.chosen]

@@ -1,7 +1,7 @@
 """What an Arrow schema says that its columns hold, as far as all shards of a source must agree in it."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from typing import Any
 
@@ -17,19 +17,20 @@ _KINDS = {
 }
 
 
-def declared_types(schema: Any, names: Collection[str]) -> dict[str, ColumnType]:
+def declared_types(schema: Any, names: Set[str]) -> dict[str, ColumnType]:
     """The types of those of these columns that hold single values, and of Hugging Face's class labels at any depth."""
     declared: dict[str, ColumnType] = {}
-    names = set(names) & set(schema.names)
-    for field in schema:
-        kind = field.type.value_type if types.is_dictionary(field.type) else field.type
+    fields = {field.name: field.type for field in schema if field.name in names}
+    for name, kind in fields.items():
+        stored = kind.value_type if types.is_dictionary(kind) else kind
         for word, tests in _KINDS.items():
-            if field.name in names and any(test(kind) for test in tests):
-                declared[field.name] = word
+            if any(test(stored) for test in tests):
+                declared[name] = word
     if b"ClassLabel" in (note := (schema.metadata or {}).get(b"huggingface", b"")):
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # The columns do not depend on the note.
-            for name, feature in json.loads(note)["info"]["features"].items():
-                declared.update(_class_labels(name, feature) if name in names else ())
+            features = json.loads(note)["info"]["features"]
+            for name in fields:
+                declared.update(_class_labels(name, features.get(name, {})))
     return declared
 
 

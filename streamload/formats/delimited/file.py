@@ -1,7 +1,7 @@
 """CSV and TSV: a header, and then a sample in each row."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -101,16 +101,17 @@ class _Table(Syntax):
         # Whoever asks for a column by its name has said that the line is the header.
         if header.line and not given.types and cells.keys().isdisjoint(options.columns or ()):
             first = [cell.decode().strip() for cell in self._dialect.cells(header.line)]
-            refuse_sample(name, self._names, first, list(zip(self.kinds.values(), cells.values(), strict=True)))
+            refuse_sample(name, first, self.kinds, cells)
         self._chosen = select(name, header.names, options)
-        for column in self._chosen if self._dialect.separator == b";" else ():
-            if (
-                self.kinds[column] is Kind.TEXT
-                and column not in given.types
-                and (number := decimal_comma(cells[column]))
-            ):
+        if self._dialect.separator == b";":
+            self._refuse_decimal_commas(cells)
+
+    def _refuse_decimal_commas(self, cells: Mapping[str, Any]) -> None:
+        for column in self._chosen:
+            guessed_text = self.kinds[column] is Kind.TEXT and column not in self._given
+            if guessed_text and (number := decimal_comma(cells[column])):
                 raise ShardError(
-                    f"{name} has numbers with a comma, such as {number!r} in the column {column!r}. "
+                    f"{self.name} has numbers with a comma, such as {number!r} in the column {column!r}. "
                     "Save it with decimal points, and without separators of thousands, or keep them as text with "
                     f'csv={{"types": {{{column!r}: str}}}}'
                 )

@@ -5,7 +5,7 @@ No file says whether it has a header, so this only ever refuses, and the user se
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streamload.errors import ShardError
@@ -21,33 +21,28 @@ _SUFFIX = re.compile(r"(?<=\w)\.[A-Za-z]\w{1,4}$")
 _SENTENCE = re.compile(r"""\S \S.*[.!?]["']?$""")
 
 
-def refuse_sample(name: str, names: Sequence[str], first: Sequence[str], columns: Sequence[tuple[Kind, Any]]) -> None:
+def refuse_sample(name: str, first: Sequence[str], kinds: Mapping[str, Kind], arrays: Mapping[str, Any]) -> None:
     """Raises if a cell of the first line is like those below it, and no other is plainly a name.
 
-    `names` are the columns' names if that line is the header. `columns` has each one's kind and Arrow array.
+    The columns' kinds and Arrow arrays are under the names that they have if that line is the header.
     """
-    cells = [(cell, *column, named) for cell, column, named in zip(first, columns, names, strict=True)]
+    cells = dict(zip(arrays, first, strict=True))
     # pandas and R leave the first cell empty above the numbers of the rows.
-    indexed = len(first) > 1 and not first[0] and columns[0][0] is Kind.INTEGER
-    if indexed or any(_is_name(cell, kind, array) for cell, kind, array, _ in cells):
+    indexed = len(first) > 1 and not first[0] and next(iter(kinds.values())) is Kind.INTEGER
+    if indexed or any(_is_name(cell, kinds[column], arrays[column]) for column, cell in cells.items()):
         return
     counted = list(filter(is_number, first))  # pandas names columns 0, 1, 2 by default.
     by_pandas = counted == list(map(str, range(len(counted)))) and not len(counted) == 1 < len(first)
-    for cell, kind, array, named in cells:
+    for column, cell in cells.items():
         if cell in NULLS:
             continue
-        below = [word for each in texts(array[:_ROWS_COMPARED]) if (word := str(each).strip()) not in NULLS]
-        if _YEAR.fullmatch(cell):  # A table may have a column for each year.
-            alike = bool(below) and all(map(_YEAR.fullmatch, below[:3]))
-        elif kind is Kind.BOOL or (is_number(cell) and kind is not Kind.TEXT):
-            alike = kind is Kind.BOOL or not by_pandas
-        else:
-            alike = _has_the_form_of(cell, below) and not (by_pandas and is_number(cell))
-        if alike or _recurs(cell, below):
+        below = [word for each in texts(arrays[column][:_ROWS_COMPARED]) if (word := str(each).strip()) not in NULLS]
+        named_by_pandas = by_pandas and is_number(cell)
+        if _recurs(cell, below) or (not named_by_pandas and _is_like(cell, kinds[column], below)):
             raise ShardError(
                 f"{name} seems to have no header: its first line has {cell!r:.80}, which looks like a value. "
                 'Name the columns with csv={"names": [...]}. If that line does name them, say so by giving one a '
-                f'type, as with csv={{"types": {{{named!r}: {(kind.value or str).__name__}}}}}'
+                f'type, as with csv={{"types": {{{column!r}: {(kinds[column].value or str).__name__}}}}}'
             )
 
 
@@ -67,22 +62,21 @@ def _recurs(cell: str, below: list[str]) -> bool:
     return bool(count) and (20 * count >= rows or 2 * len(counts) <= rows <= 2 * count * len(counts))
 
 
-def _has_the_form_of(cell: str, below: list[str]) -> bool:
-    """Whether it is a path, a code, a date or a sentence like the cells below it."""
+def _is_like(cell: str, kind: Kind, below: list[str]) -> bool:
+    """Whether it is a number, a bool, a path, a sentence or a code like the cells below it."""
+    if _YEAR.fullmatch(cell):  # A table may have a column for each year.
+        return bool(below) and all(map(_YEAR.fullmatch, below[:3]))
+    if kind is Kind.BOOL or (is_number(cell) and kind is not Kind.TEXT):
+        return True
     if _PATH.fullmatch(cell) or ((suffix := _SUFFIX.search(cell)) and any(each.endswith(suffix[0]) for each in below)):
         return True
     if _SENTENCE.search(cell):
         return 2 * sum(bool(_SENTENCE.search(each)) for each in below) > len(below)
     if not _DIGITS.search(cell):
         return False
-    if (
-        len(cell) >= 8
-        and " " not in cell
-        and len(below) > 1
-        and all(len(each) == len(cell) and _DIGITS.search(each) for each in below)
-    ):
-        return True  # a hash
-    return any(_form(each) == _form(cell) for each in below)
+    equally_long = len(below) > 1 and all(len(each) == len(cell) and _DIGITS.search(each) for each in below)
+    is_hash = equally_long and len(cell) >= 8 and " " not in cell
+    return is_hash or _form(cell) in map(_form, below)
 
 
 def _form(cell: str) -> str:

@@ -38,13 +38,10 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes, given: CsvOpt
     head = head[skipped:]
     if final and not head.strip():
         return Header(Dialect(usual), [], skipped + len(head))
-    dialect = Dialect(usual, Quoting.LITERAL if given.quote is None else Quoting.QUOTED)
-    if isinstance(given.quote, str):
-        dialect = replace(dialect, quote=given.quote.encode())
-    if given.separator:
-        dialect = replace(dialect, separator=given.separator.encode())
-    else:
-        dialect = replace(dialect, separator=declared[1] if declared else _separator(head, final, dialect, given))
+    quote = given.quote.encode() if isinstance(given.quote, str) else b'"'
+    dialect = Dialect(usual, Quoting.LITERAL if given.quote is None else Quoting.QUOTED, quote=quote)
+    told = given.separator.encode() if given.separator else declared and declared[1]
+    dialect = replace(dialect, separator=told or _separator(head, final, dialect, given))
     if dialect.separator in _OFTEN_UNQUOTED and given.quote is ...:
         dialect = _quoting(dialect, head if final else head[: head.rfind(b"\n") + 1], final, headed=not given.names)
     dialect = dialect.with_escapes_of(head, final=final)
@@ -80,8 +77,10 @@ def _separator(head: bytes, final: bool, default: Dialect, given: CsvOptions) ->
     usual = default.separator
     (first, _, body), scores = head.lstrip(b" \r\n").partition(b"\n"), {usual: 0}
     for separator in filter(first.__contains__, _SEPARATORS):
-        literal = separator == b"|" and given.quote is ... and not first.startswith(b'"')
-        for quoting in (default.quoting, Quoting.LITERAL)[: 1 + literal]:
+        quotings = [default.quoting]
+        if separator == b"|" and given.quote is ... and not first.startswith(b'"'):
+            quotings.append(Quoting.LITERAL)
+        for quoting in quotings:
             dialect = replace(default, separator=separator, quoting=quoting)
             widths = list(map(len, _first_rows(dialect, dialect.split(head, 1, final=final)[0])))
             width = len(given.names) if given.names else widths[0] if widths else 0
@@ -110,18 +109,16 @@ def _quoting(quoted: Dialect, head: bytes, final: bool, *, headed: bool) -> Dial
     stray = head.count(b'"', 0, settled) > inside.count(b'"') or (separator == b"|" and settled < len(head))
     if not lines or (opener.search(lines[0]) and (headed or not stray)):
         return quoted
-    joins = separator in inside or b"\n" in inside
     count = lines[0].count(separator)
-    even, unknown = (
-        all(line.count(separator) == count for line in lines),
-        Dialect(separator, Quoting.UNKNOWN, count + 1),
-    )
+    even = all(line.count(separator) == count for line in lines)
+    literal, unknown = Dialect(separator, Quoting.LITERAL), Dialect(separator, Quoting.UNKNOWN, count + 1)
+    if stray and even:
+        return unknown if separator == b"|" and not opener.search(head) else literal
     if separator == b"|":  # Such a file is CSV unless it shows otherwise.
-        return (
-            quoted if not (stray and even) else Dialect(separator, Quoting.LITERAL) if opener.search(head) else unknown
-        )
-    if (stray or (joins and count)) and even:
-        return Dialect(separator, Quoting.LITERAL)
+        return quoted
+    joins = separator in inside or b"\n" in inside
+    if joins and count and even:
+        return literal
     return quoted if not stray and (joins or b'""' in head or b'\\"' in inside) else unknown
 
 

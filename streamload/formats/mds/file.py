@@ -179,7 +179,7 @@ def _compare(name: str, pieces: Iterable[Bytes], digests: dict[str, str]) -> Non
     hashes = {
         kind: getattr(xxhash, kind)() if kind in xxhash.algorithms_available else hashlib.new(kind) for kind in digests
     }
-    for piece in pieces if hashes else ():
+    for piece in pieces:
         for each in hashes.values():
             each.update(piece)
     if wrong := [kind for kind, each in hashes.items() if each.hexdigest() != digests[kind]]:

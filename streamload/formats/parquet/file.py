@@ -72,7 +72,7 @@ class ParquetReader(FormatReader):
             self._leaves = [leaf for name in self._names for leaf, path in enumerate(paths) if path[0] == name]
             self._fields = [(name, field) for name in self._names for field in schema if field.name == name]
             self._leaf_names = {leaf: paths[leaf][0] for leaf in self._leaves}
-            self._types = declared_types(schema, self._names)
+            self._types = declared_types(schema, set(self._names))
             self._int96 = doubtful_leaves(self._metadata, self._leaf_names, self._pyarrow_options)
             self._index(file, row_groups(stored), len(paths))
             self._lists = self._list_columns()

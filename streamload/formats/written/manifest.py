@@ -68,7 +68,8 @@ def parse(name: str, data: bytes) -> Manifest:
 def serialise(manifest: Manifest) -> bytes:
     shards = [{key: value for key, value in asdict(record).items() if value} for record in manifest.records]
     head = {"version": VERSION, "checksum": checksum(orjson.dumps(shards)), "writers": manifest.writers}
-    head |= {"ignored": manifest.ignored} if manifest.ignored else {}
+    if manifest.ignored:
+        head["ignored"] = manifest.ignored
     return orjson.dumps(head)[:-1] + b', "shards": [\n' + b",\n".join(map(orjson.dumps, shards)) + b"\n]}\n"
 
 

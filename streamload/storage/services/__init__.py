@@ -26,6 +26,7 @@ _SCHEMES: dict[str, type[Service]] = {
     "abfss": Azure,
     "hf": Hub,
 }
+_CLOUD_OPTIONS = (*S3.own_options, *Gcs.own_options, *Azure.own_options)
 
 
 class Services:
@@ -51,7 +52,8 @@ class Services:
         """Notes URLs that the program has named, unlike those that rows or indexes hold."""
         for root in {Url(url.scheme, url.authority, "") for url in urls if url.scheme in _SCHEMES}:
             kind = _SCHEMES[root.scheme]
-            self._kinds |= {kind} - {Web}
+            if kind is not Web:
+                self._kinds.add(kind)
             self._hosts.add(kind.host_of(root, self._options))
 
     def is_named(self, url: Url) -> bool:
@@ -90,9 +92,8 @@ class Services:
             options = replace(self._elsewhere, anonymous=True) if is_stranger else options
             self._made[key] = service = kind(root, options)
             service.headers = options.headers
-            others = {name for each in _SCHEMES.values() for name in each.own_options} - {*kind.own_options}
             if is_stranger or (not is_meant and self._options.given(["token", "headers", "endpoint"])):
                 service.caveat = f"credentials go only where the program names, so give the decoder root={root.name!r}"
-            elif unused := self._options.given(sorted(others)):
+            elif unused := self._options.given(name for name in _CLOUD_OPTIONS if name not in kind.own_options):
                 service.caveat = f"{root.scheme}:// does not use the storage's {', '.join(unused)}"
         return self._made[key]

@@ -1,9 +1,7 @@
 """Google Cloud Storage, through its XML interface."""
 
-import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import quote
@@ -27,7 +25,11 @@ class Gcs(Service):
     own_options = ("service_account",)
 
     def __init__(self, root: Url, options: Options) -> None:
-        self._payer = _own_project(options) if options.requester_pays is True else options.requester_pays
+        self._payer = options.requester_pays
+        if self._payer is True:
+            self._payer = os.environ.get("GOOGLE_CLOUD_PROJECT", "")
+            if not self._payer:
+                raise ValueError("give the id of the project that pays as requester_pays, or set GOOGLE_CLOUD_PROJECT")
         emulator = None if options.endpoint else os.environ.get("STORAGE_EMULATOR_HOST")
         endpoint = options.endpoint or emulator or "https://storage.googleapis.com"
         self._address = f"{'' if '://' in endpoint else 'http://'}{endpoint.rstrip('/')}/{root.authority}"
@@ -55,24 +57,8 @@ class Gcs(Service):
         if "range" in headers:
             headers["accept-encoding"] = "gzip"
         if self._payer:
-            headers["x-goog-user-project"] = self._payer
+            headers["x-goog-user-project"] = str(self._payer)
         super().authorize(url, headers)
-
-
-def _own_project(options: Options) -> str:
-    """The project to bill: that of the key file that was given, else of the environment or of its key file."""
-
-    def in_file(path: str | None) -> str | None:
-        with suppress(OSError, ValueError, AttributeError), open(path or "", "rb") as file:
-            key = json.load(file)
-            return str(key.get("quota_project_id") or key.get("project_id") or "")
-        return None
-
-    variables = map(os.environ.get, ("GOOGLE_CLOUD_QUOTA_PROJECT", "GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT"))
-    found = [in_file(options.service_account), *variables, in_file(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"))]
-    if project := next(filter(None, found), None):
-        return project
-    raise ValueError("GCS needs the project that pays: give its id as requester_pays, or set GOOGLE_CLOUD_PROJECT")
 
 
 def _find_token(key_file: str | None) -> Callable[[], str] | None:

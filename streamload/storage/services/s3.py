@@ -50,9 +50,10 @@ class S3(Service):
             self.credentials = Credentials()
         elif options.access_key_id and options.secret_access_key:
             keys, token = partial(AccessKeys, options.access_key_id, options.secret_access_key), options.session_token
-            self.credentials = (
-                Credentials(source=lambda: lambda: keys(token())) if callable(token) else Credentials(keys(token))
-            )
+            if callable(token):
+                self.credentials = Credentials(source=lambda: lambda: keys(token()))
+            else:
+                self.credentials = Credentials(keys(token))
         else:
             self.credentials = Credentials(source=partial(_find_keys, options.profile))
 
