@@ -90,8 +90,10 @@ def found_types(declared: DeclaredTypes, rows: Rows) -> Iterator[tuple[str, Colu
                 yield path, "numbers"
             if str in classes:
                 yield path, "text"
-        elif isinstance(column, Fixed) or (column is not None and any(each is not None for each in column.values)):
-            yield path, kind
+        elif column is not None:
+            all_null = isinstance(column, Objects) and all(each is None for each in column.values)
+            if not all_null:
+                yield path, kind
 
 
 def _compare(name: str, old: ColumnType, first: Shard, new: ColumnType, second: Shard) -> None:
