@@ -1,7 +1,7 @@
 """Lets ranks that share out a user's indices or items check that they all have the same ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import xxhash
 
 from streamload.concurrency.context import PassContext
 from streamload.errors import RankError
-from streamload.sources.marks import Marks, are_other_items, differing, marks_of, varying
 
 COMPARED_ITEMS = 8
+_MOST_FIELDS = 32
+_DEEPEST = 3
 
 
 def compare_indices(
@@ -76,9 +77,17 @@ def compare_items(context: PassContext, topic: str, epoch: int, what: str, items
     """Warns if other ranks have other items in these places. Items may differ by augmentation, so it is no error."""
     if context.compare is None:
         return
+    fields: dict[str, list[tuple[bool, int]]] = {}
+    for item in items:
+        for name, value in list(leaves(item).items())[:_MOST_FIELDS]:
+            fields.setdefault(name, []).append(describe_value(value))
 
-    def judge(first: list[Marks], own: list[Marks]) -> Exception | None:
-        if not are_other_items(differing(first, own), varying(own)):
+    def judge(first: Any, own: Any) -> Exception | None:
+        shared = [name for name in own if name in first]
+        differing = [name for name in shared if first[name]["hash"] != own[name]["hash"]]
+        # An id, a label or a name that is the same on both ranks shows that the items are.
+        recognised = any(own[name]["varies"] for name in shared if name not in differing)
+        if not differing or (recognised and not any(own[name]["label"] and own[name]["varies"] for name in differing)):
             return None
         return UserWarning(
             f"get other items from {what}, and each rank keeps only its share of them. If it holds this rank's items "
@@ -86,7 +95,11 @@ def compare_items(context: PassContext, topic: str, epoch: int, what: str, items
             "the items differ by augmentation alone, all is well"
         )
 
-    context.compare(topic, epoch, list(map(marks_of, items)), judge)
+    value = {
+        name: {"hash": hash(tuple(values)), "varies": len(set(values)) > 1, "label": values[0][0]}
+        for name, values in fields.items()
+    }
+    context.compare(topic, epoch, value, judge)
 
 
 def compare_length(context: PassContext, topic: str, epoch: int, what: str, count: int) -> None:
@@ -100,3 +113,25 @@ def compare_length(context: PassContext, topic: str, epoch: int, what: str, coun
 
     if context.compare:
         context.compare(topic, epoch, count, judge)
+
+
+def leaves(value: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Any]:
+    """A sample's values by their dotted paths."""
+    if not depth or not isinstance(value, Mapping | tuple):
+        return {name: value}
+    members = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {path: leaf for key, each in members for path, leaf in leaves(each, f"{name}.{key}", depth - 1).items()}
+
+
+def describe_value(value: Any) -> tuple[bool, int]:
+    """Whether a value is one that augmentation rarely changes, and a hash of its start that any process would give."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and getattr(value, "is_cpu", True):
+        dense = not isinstance(value, torch.Tensor) or (value.layout == torch.strided and not value.is_nested)
+        value = None if not dense else value.reshape(-1)[:256].tolist() if value.ndim else value.item()
+    if isinstance(value, list):
+        value = [each for each in value[:256] if isinstance(each, int | float | str)]
+    elif isinstance(value, str | bytes):
+        value = value[:256], value[-256:]
+    elif not isinstance(value, int | float):
+        value = None
+    return isinstance(value, int), xxhash.xxh32_intdigest(ascii(value).encode())

@@ -81,7 +81,8 @@ def own_groups():
 
 
 def augmented():
-    return ({"id": i, "image": torch.rand(3), "masked": torch.randint(9, (4,))} for i in range(1000))
+    for i in range(1000):
+        yield {"id": i, "image": torch.rand(3), "masked": torch.randint(9, (4,)), "caption": f"{i} {rank}", "by": rank}
 
 
 HABITS = {
