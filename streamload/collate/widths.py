@@ -24,15 +24,17 @@ class Widths:
         # A late map may move the axes.
         return axes.pop() if len(axes) == 1 and not self._late_maps else 0
 
-    def widths(self, block: Block, by: Key, describe: Describe, axis: int) -> Array:
+    def widths(self, block: Block, by: Key, describe: Describe, axis: int | None) -> Array:
+        named, axis = axis is not None, self.axis(by) if axis is None else axis
         widths = np.zeros(len(block), np.int64)
         for pad, parts in self._pads:
             if by in parts and (ndim := _ndim(block, by, describe)):
                 measured = [index for index, each in enumerate(pad.axes) if each % ndim == axis % ndim]
-                for index in measured or range(len(pad.axes)):
+                for index in range(len(pad.axes)):
                     joined = [by] if index else parts  # `Concat` joins along its first axis.
                     lengths = np.sum([_steps(block, part, describe, pad.axes[index]) for part in joined], axis=0)
-                    widths = np.maximum(widths, pad.widths(lengths, index))
+                    if index in measured or not measured or (not named and lengths.min() < lengths.max()):
+                        widths = np.maximum(widths, pad.widths(lengths, index))
         return widths
 
 

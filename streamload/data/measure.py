@@ -15,8 +15,10 @@ from streamload.errors import FieldError
 By: TypeAlias = Key | Callable[[Any], Any]
 """A field, a dotted path into one, or a function of the sample."""
 _LOOKED_AT, _LONG_AXIS, _LONGEST_RECORD = 16, 64, 3
+_MOST_SPECIAL_TOKENS = 64
 _ENOUGH_ROWS = 4
 """Fewer may well be equally long by chance."""
+_ID = re.compile(r"(?=.*[\d_])[!-~]{1,200}")
 _FILE_NAME = re.compile(
     r".{1,1000}\.(wav|flac|mp3|ogg|opus|m4a|aac|sph|jpe?g|png|webp|tiff?|bmp|gif|mp4|mkv|webm|avi|mov|"
     r"np[yz]|pth?|pkl|h5|safetensors|bin|ark|nii|dcm|txt|json)(\.gz)?([?#:]\S*)?",
@@ -94,6 +96,10 @@ def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -
         )
     if not callable(by):
         return None
+    if numbers is not None and len(shape) > 1 and len(set(map(len, shapes))) == 1 and not axis:
+        others = {size for each in shapes for size in each[1:]}
+        if len({each[1:] for each in shapes}) > 1 and max(others) > shape[0]:
+            return f"it has shapes such as {shape}, of which a longer axis than the first varies; return one number"
     # Such as `(seconds, letters)`. A short sequence that the sample itself has may well be its tokens.
     is_record = isinstance(first, tuple)
     if shape_of(first) and not isinstance(first, str | bytes) and 0 < len(first) <= _LONGEST_RECORD:
@@ -156,6 +162,30 @@ def check_text_stays(before: Block, after: Block, by: Key, describe: Describe) -
                     "and then a late map replaced it; measure a stored length, run the map without late=True, or give "
                     "by= a function that estimates the length"
                 )
+    _check_is_no_id(before, present, by, describe)
+
+
+def _check_is_no_id(before: Block, after: Mapping[Key, Column], by: Key, describe: Describe) -> None:
+    """Raises if the measured texts look like ids, and late steps have made more of them than a tokeniser would."""
+    texts = before.column(by, describe).tolist()
+    if len(texts) < 2 or not all(isinstance(text, str) and " " not in text for text in texts):
+        return
+    if 2 * sum(bool(_ID.fullmatch(text)) for text in texts) <= len(texts):
+        return
+    stored = before.by_field(describe).columns or {}
+    for name, column in after.items():
+        values = column.tolist()
+        shapes, numbers = list(map(shape_of, values)), as_array(values[0])
+        if numbers is None or (name in stored and shapes == list(map(shape_of, stored[name].tolist()))):
+            continue
+        longest = max(max(shape, default=0) for shape in shapes)
+        padded_tokens = len(set(shapes)) == 1 and numbers.dtype.kind != "f"
+        if longest > max(map(len, texts)) + _MOST_SPECIAL_TOKENS and not padded_tokens:
+            raise FieldError(
+                f"field {by!r} of {describe(before.origin[0])} was measured by the letters of {texts[0]!r}, but late "
+                f"steps made {name!r} up to {longest} long; measure a stored length, run the map without late=True, "
+                "or give by= a function that estimates the length"
+            )
 
 
 def aligned_lengths(block: Block, fields: Sequence[By], describe: Describe, axis: int = 0) -> Indices:

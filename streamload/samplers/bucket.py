@@ -100,7 +100,7 @@ class BucketSampler(Sampler):
         if axis is None:
             axis = padding.axis(self.by) if padding and not callable(self.by) else 0
         lengths = await pool.lengths(self.by, axis=axis)
-        widths = await pool._padded(self.by, axis, lengths) if self.max_tokens else lengths
+        widths = await pool._padded(self.by, self._axis, lengths) if self.max_tokens else lengths
         for plan in await pool.run(self._plan, pool, lengths, widths):
             if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
                 plan.size = None

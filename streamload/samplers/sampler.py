@@ -32,8 +32,11 @@ class Padding(Protocol):
     def axis(self, by: Key) -> int:
         """The one axis along which the field is padded, or else 0."""
 
-    def widths(self, block: Block, by: Key, describe: Describe, axis: int) -> Array:
-        """For each row, the most steps that it takes in a padded field that holds `by`, or 0 if no rule says."""
+    def widths(self, block: Block, by: Key, describe: Describe, axis: int | None) -> Array:
+        """For each row, the most steps that it takes in a padded field that holds `by`, or 0 if no rule says.
+
+        Without an `axis`, that is along any padded axis on which the rows differ.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +120,7 @@ class Pool:
         found = await self._measure(partial(measure.aligned_lengths, axis=axis), [by, *aligned])
         return (found[0] if len(found) == 1 else np.concatenate(found)).take(self._order)
 
-    async def _padded(self, by: measure.By, axis: int, lengths: Array) -> Array:
+    async def _padded(self, by: measure.By, axis: int | None, lengths: Array) -> Array:
         """These lengths, or more where the rules of collation make more of them."""
         if callable(by) or not self.facts.padding:
             return lengths

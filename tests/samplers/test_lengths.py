@@ -70,6 +70,24 @@ def test_text_may_be_measured_before_a_late_map_tokenises_it_to_another_field_or
     assert len(set(ids(USES[use](sl.wrap(ROWS).map(late, late=True), "text")))) >= 11
 
 
+@pytest.mark.parametrize("use", USES)
+def test_an_id_is_not_measured_in_place_of_what_a_late_map_loads_for_it(use):
+    data = sl.wrap([{"id": i, "key": f"utt{i}", "smiles": "c1cc1" + "C" * i} for i in range(12)])
+    with pytest.raises(sl.FieldError, match=r"letters of 'utt\d+', but late steps made 'wave'.*stored length"):
+        list(USES[use](data.map(lambda row: {"wave": np.ones(900 + row["id"])}, late=True), "key"))
+    for tokens in (lambda text: [0, *text.encode(), 0], lambda text: [0] * 512):
+        tokenised = data.map(lambda row, tokens=tokens: row | {"tokens": tokens(row["smiles"])}, late=True)
+        assert len(set(ids(USES[use](tokenised, "smiles")))) >= 11
+
+
+def test_channels_that_vary_do_not_hide_the_length():
+    rows, collate = recordings(lambda n: (1 + n % 2, n)), {"x": sl.Pad(axes=(0, 1)), "y": None}
+    found = list(sl.Loader(rows, sampler=sl.BucketSampler("x", max_tokens=100), collate=collate))
+    assert 60 < max(len(batch["x"]) * batch["x"].shape[-1] for batch in found) <= 100
+    with pytest.raises(sl.FieldError, match=r"a longer axis than the first varies; return one number"):
+        list(sl.Loader(rows, sampler=sl.BucketSampler(lambda row: row["x"], max_tokens=100), collate=collate))
+
+
 def recordings(shape):
     lengths = np.random.default_rng(0).integers(3, 30, 60).tolist()
     return [{"id": i, "x": np.ones(shape(n)), "y": np.ones(shape(33 - n)), "end": 1} for i, n in enumerate(lengths)]
