@@ -1,16 +1,19 @@
 """`split` and `take`. Each chooses its rows as early as it can, so that the others are not loaded or mapped."""
 
 import re
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from streamload.data.block import PART, ROW, join
 from streamload.data.columns import Array, Indices
-from streamload.dataset.first_samples import FirstSamples, FirstSamplesSource
+from streamload.dataset.first_samples import FirstSamples, FirstSamplesSource, PlaceChecks
 from streamload.formats.reader import Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
 from streamload.recipe import Branch, Recipe
@@ -20,12 +23,10 @@ from streamload.sources.files import FileSource
 from streamload.sources.first_rows import FirstRowsSource
 from streamload.sources.iterable import IterableSource
 from streamload.sources.live import LiveSource
-from streamload.sources.marks import Places
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.sources.source import Source
 from streamload.transforms.decode import Decode
-from streamload.transforms.inline import Inline
 from streamload.transforms.kinds import Transform, is_early_map, is_random
 from streamload.transforms.map import Map
 from streamload.transforms.split import Split
@@ -52,11 +53,35 @@ def _split_by_key(branch: Branch, split: Split) -> Branch:
     transforms, place = branch.transforms, len(branch.transforms)
     while place and (transforms[place - 1].late or isinstance(transforms[place - 1], Weigh)):
         place -= 1
-    if (after := _after_windows(transforms)) and all(isinstance(each, Inline) for each in transforms[after:place]):
-        split = replace(split, windows=cast("Windows", transforms[after - 1]))
+    split = replace(split, partial_of=_partial_of(branch.source, transforms))
     if not split.is_part:  # One side's check serves both.
         _refuse_random_keys(branch.source, transforms[:place], split)
+        _check_taken_windows(branch.source, transforms[:place], split)
     return replace(branch, transforms=(*transforms[:place], split, *transforms[place:]))
+
+
+def _partial_of(source: Source, transforms: Sequence[Transform]) -> int | None:
+    """See `Split.partial_of`."""
+    if after := _after_windows(transforms):
+        windows = cast("Windows", transforms[after - 1])
+        return windows.size if windows.partial else None
+    taken = source.first.data.branches if isinstance(source, FirstSamplesSource) else ()
+    return next(filter(None, (_partial_of(each.source, each.transforms) for each in taken)), None)
+
+
+def _check_taken_windows(source: Source, transforms: Sequence[Transform], split: Split) -> None:
+    """The samples of a `take` no longer tell which of them overlap, so a split that keeps all reads them once."""
+    if not isinstance(source, FirstSamplesSource):
+        return
+    for branch in source.first.data.branches:
+        steps = [each for each in (*branch.transforms, *transforms) if not isinstance(each, Weigh)]
+        if _overlap(branch.transforms) and not any(each.late for each in steps):
+            checked = _split_by_key(Branch(branch.source, tuple(steps)), replace(split, fraction=0.0))
+            deque(blocks(Recipe((checked,)), most=source.first.count, peek=True), maxlen=0)
+
+
+def _overlap(transforms: Sequence[Transform]) -> bool:
+    return any(isinstance(each, Windows) and each.overlaps for each in transforms)
 
 
 def _refuse_random_keys(source: Source, transforms: Sequence[Transform], split: Split) -> None:
@@ -106,11 +131,11 @@ def _leak(cause: str, other_way: str = "") -> ValueError:
 
 def _refuse_shifting_rows(source: Source, transforms: Sequence[Transform]) -> None:
     """For samples that go by their place, or their first row: each row must be in one, and always in the same."""
-    if any(isinstance(each, Windows) and each.overlaps for each in transforms):
+    if _overlap(transforms):
         raise _leak("these windows overlap", ", and split before windows")
     if any(isinstance(each, Map) and each.random and each.filters for each in transforms):
         raise _leak("a random filter keeps other rows in each epoch", ", or filter after the split")
-    if _has_order(source):
+    if _has_order(source) and not _is_fixed(getattr(source, "order", None)):
         raise _leak("order= may repeat rows or move them", ", or split before take and windows")
 
 
@@ -121,6 +146,18 @@ def _has_order(source: Source) -> bool:
     return isinstance(source, SequenceSource) and source.order is not None
 
 
+def _is_fixed(order: Any) -> bool:
+    """Whether an order has the same indices in every epoch, and each only once."""
+    if type(order) is BatchSampler:
+        return _is_fixed(order.sampler)
+    if type(order) in (range, SequentialSampler):
+        return True
+    if not isinstance(order, list | tuple | np.ndarray | torch.Tensor):
+        return False
+    indices = np.hstack([np.empty(0), *order]) if isinstance(order, list | tuple) else np.ravel(order)
+    return len(np.unique(indices)) == len(indices)
+
+
 def _keeping_places(source: Source) -> Source:
     """A source whose items have no number but their place, made to check that they keep it."""
     if isinstance(source, LiveSource) and not isinstance(source.items, AsyncIterator):
@@ -128,17 +165,27 @@ def _keeping_places(source: Source) -> Source:
     if not isinstance(source, IterableSource) or _has_order(source):
         return source
     if isinstance(source, FirstSamplesSource):
-        for branch in source.data.branches:
-            _refuse_shifting_rows(branch.source, branch.transforms)
-        stored = [each for branch in source.data.branches for each in _stored_as(branch.source)]
-        if len(set(stored)) < len(stored):
-            raise _leak("the mix before take reads the same data twice", ", or split before take")
-    if isinstance(first := source.items, FirstSamples):
-        branches = tuple(replace(each, source=_keeping_places(each.source)) for each in first.data.branches)
-        return replace(source, items=replace(first, data=replace(first.data, branches=branches), places=Places()))
+        return _checking_places(source)
     if watch_epoch(source.items):
         raise _leak(f"{source!r} may have another order after each set_epoch")
     return replace(source, split_by_place=not source.is_read_once)
+
+
+def _checking_places(source: FirstSamplesSource) -> Source:
+    data = source.first.data
+    for branch in data.branches:
+        _refuse_shifting_rows(branch.source, branch.transforms)
+    stored = [_stored_as(branch.source) for branch in data.branches]
+    twice = len(set().union(*stored)) < sum(map(len, stored))
+    if twice and any(_after_windows(branch.transforms) for branch in data.branches):
+        raise _leak("the mix before take has windows of data that it reads twice", ", or split before take")
+    checks = PlaceChecks(stored if twice else None)
+    if source.is_read_once:  # Its one iterator serves both sides.
+        source.first.checks = checks
+        return source
+    branches = tuple(replace(each, source=_keeping_places(each.source)) for each in data.branches)
+    first = replace(source.first, data=replace(data, branches=branches), checks=checks)
+    return replace(source, items=first, first=first)
 
 
 def _stored_as(source: Any) -> list[object]:
@@ -193,7 +240,7 @@ def first_samples(data: R, count: int) -> R:
     sources = [branch.source for branch in data.branches]
     items = FirstSamples(chosen, count)
     once = any(each.is_read_once for each in sources)
-    source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources), data=chosen)
+    source = FirstSamplesSource(iter(items) if once else items, any(each.sharded for each in sources), first=items)
     has_holes = any(each.holes_from is not None for each in data.branches)
     return replace(data, branches=(Branch(source, later, holes_from=0 if has_holes else None),), stop=None)
 

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.concurrency.context import PassContext
+from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import PARTS, ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import Array, Indices, counting
@@ -27,6 +28,8 @@ from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map, Mapper
+from streamload.transforms.overlaps import Overlaps
+from streamload.transforms.rare_fields import add_absent, renamed_fields
 from streamload.transforms.source_rows import SourceRows, hash_of_origins, stored_places
 from streamload.transforms.split import Split, gaps_in
 from streamload.transforms.weigh import Weigh, tokens_of
@@ -72,6 +75,9 @@ class TransformChain:
                 self.late_mappers.append(LateInline(each, describe))
         self._is_one_job = all(isinstance(each, Inline) for each in self.transforms)
         self._carries = CarryTracker(self.transforms)
+        self._renamed = renamed_fields(source, transforms)
+        self._noted_keys: PerPass[dict[tuple[int, int], dict[bytes, int]]] = PerPass()
+        """By epoch and transform. See `Overlaps.noted`."""
 
     async def blocks(
         self, context: PassContext, epoch: int, cursor: Cursor, *, counted: bool
@@ -184,26 +190,33 @@ class TransformChain:
         """Runs the transforms. Loading and inline ones are put off, so that one job does those and what follows."""
         load = await task.fetch() if task.fetch else task.load
         thread = task.thread
+        if self._renamed:
+            load = await context.workers.run(_loaded, load)
+            await context.workers.run(add_absent, load.block, self._renamed, context, asyncio.get_running_loop())
+        overlaps: Overlaps | None = None
         for number, transform in enumerate(transforms):
             assert not isinstance(transform, Decode)
+            if overlaps and isinstance(transform, Split):
+                noted = self._noted_keys.get(context, dict).setdefault((epoch, number), {})
+                transform = replace(transform, overlaps=replace(overlaps, noted=noted))
             if isinstance(transform, Inline):
                 load = partial(self._load_and_apply, load, transform)
                 continue
             if not isinstance(load, LoadedBlock):
                 load = await (thread.run(context, load) if thread else context.workers.run(load))
             loaded, block, thread = _noted(load), load.block, None
-            loaded.regrouped |= isinstance(transform, Windows)
+            regrouped = isinstance(transform, Windows)
             if isinstance(transform, Map):
                 if self.reader.settings.counts_text and not transform.filters:
                     loaded.mapped_text = max(loaded.mapped_text, text_bytes(block))
                 loaded.block, skipped, filtered = await self._mappers[number].apply(context, epoch, block)
                 loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
-                loaded.regrouped |= len(loaded.block) + len(skipped) + filtered != len(block)
+                regrouped = len(loaded.block) + len(skipped) + filtered != len(block)
             elif isinstance(transform, Weigh):
                 loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
                 loaded.weighed = block.origin
             elif transform.along:
-                loaded.block = await self._run_windows(context, transform.inside, block)
+                loaded.block, found = await self._run_windows(context, transform.inside, block)
             else:
                 carry = WindowCarry() if task.begins_shard else await asyncio.shield(before[number])
                 if task.window_carries is not None:
@@ -212,8 +225,13 @@ class TransformChain:
                 gaps = gaps_in(block, loaded.splits)
                 over_rows = partial(transform.over_rows, gaps=gaps, final=task.ends_shard, consecutive=consecutive)
                 loaded.stored_rows = len(block) if loaded.stored_rows is None else loaded.stored_rows
-                loaded.block, carry = await self._run_windows(context, over_rows, block, carry)
+                loaded.block, carry, found = await self._run_windows(context, over_rows, block, carry)
                 after[number].set_result(carry)
+            loaded.regrouped |= regrouped
+            if isinstance(transform, Windows) and transform.overlaps and not (overlaps and transform.along):
+                overlaps = found
+            elif overlaps and regrouped:
+                overlaps = replace(overlaps, origin=None)
         return partial(_loaded, load)
 
     def _load_and_apply(self, load: Load | LoadedBlock, transform: Inline) -> LoadedBlock:

@@ -12,6 +12,7 @@ from streamload.data.block import PART, ROW, SHARD, Block, Describe, Key, join
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.formats.lerobot import EPISODE
+from streamload.transforms.overlaps import Overlaps
 from streamload.transforms.windows import WindowCarry, Windows, as_elements, listed_windows
 
 _WIDEST_STEP = 16
@@ -41,11 +42,11 @@ class OffsetWindows(Windows):
 
     def over_rows(
         self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
-    ) -> tuple[Block, WindowCarry]:
+    ) -> tuple[Block, WindowCarry, Overlaps | None]:
         rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
         count = len(rows)
         if not count:
-            return rows, carry
+            return rows, carry, None
         if rows.form is not dict:
             raise FieldError(f"windows with offsets need samples that are dicts, unlike {describe(rows.origin[0])}")
         own = np.arange(max(0, len(carry.tail or ()) - self.lag), count if final else count - self.lag)
@@ -53,7 +54,7 @@ class OffsetWindows(Windows):
         gaps = carry.and_gaps(gaps)
         carry = WindowCarry(tail, sure=carry.sure or len(tail) == self.span - 1, gaps=gaps[-len(tail) - 1 :])
         if not len(own):
-            return join([]), carry
+            return join([]), carry, None
 
         begins = (np.diff(self._sequences(rows, describe)) != 0) | gaps[1:-1]
         borders = np.concatenate([[0], np.flatnonzero(begins) + 1, [count]])
@@ -64,7 +65,10 @@ class OffsetWindows(Windows):
             if (mask := f"{name}_is_pad") in columns:
                 raise FieldError(f"windows would overwrite the field {mask!r} of {describe(rows.origin[0])}")
             columns[name], columns[mask] = places.windows(rows.column(name, describe), np.array(offsets))
-        return replace(rows, origin=rows.origin[own], columns=columns), carry
+        origin, lasts = rows.origin[own], own + self.lag
+        firsts = np.maximum(lasts - (self.span - 1), places.firsts)
+        overlaps = Overlaps(origin, firsts, np.minimum(lasts, places.lasts), rows.origin)
+        return replace(rows, origin=origin, columns=columns), carry, overlaps
 
     def _sequences(self, rows: Block, describe: Describe) -> Indices:
         """A number for each row, which changes where a sequence ends."""

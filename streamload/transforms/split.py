@@ -13,8 +13,7 @@ from streamload.data.columns import Array, Fixed, Indices
 from streamload.errors import FieldError
 from streamload.kernels.integers import places_by_hash
 from streamload.transforms.inline import Inline
-from streamload.transforms.offsets import OffsetWindows
-from streamload.transforms.windows import Windows
+from streamload.transforms.overlaps import Overlaps
 
 _BITS = 64
 _NUMBER, _TEXT = "as a number", "as text or a decimal"
@@ -32,8 +31,10 @@ class Split(Inline):
     is_part: bool
     shard_names: tuple[str, ...] = field(default=(), repr=False)
     """By the shard's number. Wrapped data has none."""
-    windows: Windows | None = field(default=None, repr=False)
-    """With `by`: the windows over rows that its samples are."""
+    partial_of: int | None = field(default=None, repr=False)
+    """With `by`, after windows over rows that may be partial: the size of a whole one."""
+    overlaps: Overlaps | None = field(default=None, repr=False)
+    """For one block of windows that overlap: where they lie."""
     spellings: set[str] = field(default_factory=set, repr=False, compare=False)
     """How the whole numbers among the keys were given, in any source and on either side."""
     keeps_rows = False
@@ -57,15 +58,19 @@ class Split(Inline):
         if self.by is None:
             name = self.shard_names[block.origin.item(0, SHARD)] if self.shard_names else ""
             return self.places(block.origin[:, ROW], name)
-        rows, windows = self.places(self.hashed_keys(block, describe)), self.windows
+        keys = self.hashed_keys(block, describe)
         if len(self.spellings) > 1:
             raise FieldError(
                 f"split has met whole numbers both {_NUMBER} and {_TEXT}, near {describe(block.origin[0])}, so 7 and "
                 "'7' would be on different sides. Give by= a function that makes them one type"
             )
-        if windows and windows.overlaps and not _end_with_sequences(windows) and 0 < len(rows) < len(block):
-            raise _across_keys(block, describe)
-        return rows
+        if self.overlaps and self.overlaps.run_across(block, keys):
+            raise FieldError(
+                f"windows that overlap near {describe(block.origin[0])} have different values of split's by=, so what "
+                "they share could be on both sides. Split before windows, or go by a value that all windows of a "
+                "sequence have, such as its id"
+            )
+        return self.places(keys)
 
     def hashed_keys(self, block: Block, describe: Describe) -> Array:
         """A number for each row's value of `by`."""
@@ -77,12 +82,8 @@ class Split(Inline):
                 return column.values
         codes, keys = measure.groups(block, self.by, describe)
         self.spellings.update(filter(None, map(_spelling, keys)))
-        if type(self.windows) is Windows and not callable(self.by):  # Each key has a value for each row of a window.
-            alike = [isinstance(key, tuple) and len(set(key)) == 1 for key in keys]
-            if self.windows.overlaps and not all(alike):
-                raise _across_keys(block, describe)
-            # A partial window goes with the whole ones.
-            keys = [key[:1] * self.windows.size if same else key for key, same in zip(keys, alike, strict=True)]
+        if (size := self.partial_of) and not callable(self.by):  # A partial window goes with the whole ones.
+            keys = [key[:1] * size if isinstance(key, tuple) and len(set(key)) == 1 else key for key in keys]
         try:
             return np.fromiter(map(_number, keys), np.uint64, len(keys))[codes]
         except TypeError as error:
@@ -98,17 +99,6 @@ def gaps_in(block: Block, splits: list[tuple[Indices, Indices]]) -> Array:
             left_out = places - np.searchsorted(kept, places)
             gaps |= np.diff(left_out, prepend=0, append=len(seen) - len(kept)) > 0
     return gaps
-
-
-def _end_with_sequences(windows: Windows) -> bool:
-    return windows.by is not None or (isinstance(windows, OffsetWindows) and bool(windows.episode_starts))
-
-
-def _across_keys(block: Block, describe: Describe) -> FieldError:
-    return FieldError(
-        f"overlapping windows near {describe(block.origin[0])} run across values of split's by=, so their rows would "
-        "be on both sides. Give windows the same by=, or split before windows"
-    )
 
 
 def _spelling(key: Any) -> str | None:

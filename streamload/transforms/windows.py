@@ -13,6 +13,7 @@ from streamload.data.block import PART, PARTS, ROW, Block, Describe, Key, join
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
+from streamload.transforms.overlaps import Overlaps
 
 
 class WindowCarry(NamedTuple):
@@ -76,10 +77,10 @@ class Windows:
         rest = np.maximum(0, -((full * self.stride - lengths) // self.dilation))
         return full, np.where(covered | (not self.partial), 0, rest)
 
-    def inside(self, block: Block, describe: Describe) -> Block:
-        """The windows inside each sample, as rows."""
+    def inside(self, block: Block, describe: Describe) -> tuple[Block, Overlaps | None]:
+        """The windows inside each sample, as rows, and where they lie."""
         if not len(block):
-            return block
+            return block, None
         block = block.by_field(describe)
         fields = {block.key(name): _sequences(block, name, describe) for name in self.along or ()}
         lengths = measure.aligned_lengths(block, list(fields), describe)
@@ -96,7 +97,9 @@ class Windows:
                 columns[key] = (column.ragged() if wide else column).take(rows)  # type: ignore[union-attr]
         origin = block.origin[rows]
         origin[:, PART] = origin[:, PART] % PARTS * PARTS + numbers
-        return replace(block, origin=origin, columns=columns)
+        firsts = (lengths.cumsum() - lengths)[rows] + starts
+        overlaps = Overlaps(origin, firsts, firsts + (sizes - 1) * self.dilation)
+        return replace(block, origin=origin, columns=columns), overlaps
 
     def _cut(self, column: Column, rows: Indices, starts: Indices, sizes: Indices) -> Column:
         if isinstance(column, Ragged):
@@ -109,8 +112,8 @@ class Windows:
 
     def over_rows(
         self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
-    ) -> tuple[Block, WindowCarry]:
-        """The windows that end in this block, and the carry for the next.
+    ) -> tuple[Block, WindowCarry, Overlaps | None]:
+        """The windows that end in this block, the carry for the next, and where the windows lie.
 
         `final` says that the block ends its shard. With `consecutive`, a row's number tells its place in the sequence.
         A sequence also ends at `gaps`, where a split has left out rows.
@@ -118,7 +121,7 @@ class Windows:
         old = len(carry.tail or ())
         rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
         if not len(rows):
-            return rows, carry
+            return rows, carry, None
         index, gaps = np.arange(len(rows)), carry.and_gaps(gaps)
         begins = np.append(False, gaps[1:-1])
         if self.by is not None:
@@ -142,7 +145,9 @@ class Windows:
         tail = rows.take(index[-min(self.span, seen) :]).compacted()
         sure = carry.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
         carry = WindowCarry(tail, seen, sure, gaps[-len(tail) - 1 :])
-        return replace(rows, origin=rows.origin[starts], columns=columns), carry
+        origin = rows.origin[starts]
+        overlaps = Overlaps(origin, starts, starts + (sizes - 1) * self.dilation, rows.origin)
+        return replace(rows, origin=origin, columns=columns), carry, overlaps
 
     def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
         """A column in which each row is a window of this column's rows."""

@@ -98,6 +98,10 @@ def twice(data):
     return sl.mix([data, data], weights=[1, 2])
 
 
+def doubled(rows):
+    return {"id": np.repeat(rows["id"], 2)}
+
+
 LEAKS = {
     "set_epoch": lambda data: sl.wrap(WithEpochs(shuffled)),
     "async iterable": lambda data: sl.wrap(Live()),
@@ -111,6 +115,8 @@ LEAKS = {
     "take of an endless mix": lambda data: mixed(stop="never").take(100).take(99),
     "take of a source twice": lambda data: twice(data).take(100),
     "take of two filters of a source": lambda data: sl.mix([data.filter(bool), data], weights=[1, 1]).take(10),
+    "take of a batched map": lambda data: data.map(doubled, batched=True).take(50),
+    "take of a generator's batched map": lambda data: sl.wrap(iter(ROWS)).map(doubled, batched=True).take(50),
     "take of a random filter": lambda data: data.filter(lambda row, rng: rng.random() < 0.5, random=True).take(50),
     "take of a random order": lambda data: sl.wrap(ROWS, order=RandomSampler(ROWS)).take(50),
     "take of an order with repeats": lambda data: sl.wrap(ROWS, order=[*range(20)] * 2).take(30),
@@ -133,7 +139,7 @@ def test_a_take_whose_rows_shift_with_the_epoch_is_refused():
 
 def test_a_take_that_holds_each_row_once_goes_by_place():
     noisy = sl.wrap(ROWS).map(lambda row, rng: {**row, "group": int(rng.integers(99))}, random=True)
-    odd, even = noisy.filter(lambda row: row["id"] % 2), ROWS[::2]
+    odd, even = (noisy.filter(lambda row, rest=rest: row["id"] % 2 == rest) for rest in (0, 1))
     for whole in (mixed(), mixed(stop="never"), sl.mix([odd, even], weights=[1, 1])):
         taken = whole.take(30)
         for side, listed in zip(taken.split(0.3), sl.wrap(list(taken)).split(0.3), strict=True):
@@ -198,10 +204,68 @@ def test_a_sequences_windows_stay_together_and_may_not_run_into_the_next():
     sides = data.windows(4, stride=3, by="episode", partial=True).split(0.5, by="episode")
     rest, part = ({each for row in side for each in row["episode"]} for side in sides)
     assert not rest & part and len(rest | part) == 14
-    crossing = [(data.windows(4), "episode"), (data.windows({"id": [0, 1]}), "episode")]
-    for windows, by in [*crossing, (data.windows(4, by="episode"), "id")]:
-        with pytest.raises(sl.FieldError, match="Give windows the same by="):
-            list(windows.split(0.5, by=by)[0])
+
+
+STEPS = [{"x": i, "sensor": i // 48, "day": i // 8} for i in range(192)]
+WINDOWS = {
+    "rows": lambda: sl.wrap(STEPS).windows(4, by="sensor"),
+    "partial": lambda: sl.wrap(STEPS).windows(5, stride=3, by="sensor", partial=True),
+    "offsets": lambda: sl.wrap(STEPS).windows({"x": [-2, 0, 1]}, by="sensor"),
+    "along": lambda: sl.wrap([{"x": np.arange(i, i + 48), "sensor": i // 48} for i in range(0, 192, 48)]).windows(
+        4, along="x"
+    ),
+}
+BETWEEN = {
+    "nothing": lambda data: data,
+    "map": lambda data: data.map(dict).filter(lambda row: row["x"][0] % 7),
+    "batched map": lambda data: data.map(lambda rows: {key: rows[key][1:] for key in rows}, batched=True),
+    "windows": lambda data: data.windows(2, stride=2, along="x"),
+    "take": lambda data: data.take(150),
+}
+
+
+def rows_in(side):
+    return {int(each) for row in side for each in row["x"]}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+@pytest.mark.parametrize("windows", WINDOWS)
+def test_windows_that_overlap_must_have_one_key(windows, between):
+    data = BETWEEN[between](WINDOWS[windows]())
+    for by in ("sensor", lambda row: int(row["x"][0]) // 48):
+        rest, part = map(rows_in, data.split(0.5, by=by, seed=2))
+        assert not rest & part and rest | part == rows_in(data)
+    with pytest.raises(sl.FieldError, match="Split before windows"):
+        list(data.split(0.5, by=lambda row: int(row["x"][0]) // 8)[0])
+
+
+def test_also_where_the_key_only_changes_between_blocks():
+    windows = sl.wrap(Made(lambda call: STEPS)).windows({"x": [-1, 0]}, by="sensor")
+    with pytest.raises(sl.FieldError, match="Split before windows"):
+        list(sl.Loader(windows.split(0.5, by="day")[0], batch_size=8))
+
+
+def test_the_key_may_change_where_a_filter_has_left_no_overlap():
+    inside = sl.wrap(STEPS).windows(4).filter(lambda row: row["day"][0] == row["day"][-1])
+    rest, part = map(rows_in, inside.split(0.5, by="day"))
+    assert rest and part and not rest & part
+
+
+def test_the_windows_of_an_iterable_that_shuffles_its_sequences_go_by_their_key():
+    def sensors(call):
+        return [row for each in random.Random(call).sample(range(4), 4) for row in STEPS[48 * each : 48 * each + 48]]
+
+    side = sl.wrap(Made(sensors)).windows(4, by="sensor").split(0.5, by="sensor")[0]
+    loader = sl.Loader(side, batch_size=5, collate=list)
+    assert len({frozenset(rows_in(row for batch in loader for row in batch)) for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("order", [range(299, 0, -2), [*range(100, 300), 5], np.arange(300)[::-1]], ids=type)
+def test_a_fixed_order_without_repeats_goes_by_place(order):
+    data = sl.wrap(ROWS, order=order).select("id")
+    for whole in (data.take(100), data.windows(2, stride=2)):
+        rest, part = ([each for row in side for each in np.ravel(row["id"])] for side in whole.split(0.3))
+        assert rest and part and sorted(rest + part) == sorted(np.ravel([row["id"] for row in whole]))
 
 
 def test_a_key_that_a_random_map_changes_is_refused():
