@@ -84,6 +84,18 @@ def test_a_lone_train_split_can_be_chosen_and_need_not_be(tmp_path, train, other
     assert names(tmp_path) == sorted([train, *others.split()])
 
 
+@pytest.mark.parametrize("form", ["{}set.jsonl", "{}Data/a.tar", "{}A/a.tar"])
+def test_a_keyword_may_be_joined_to_its_ending(tmp_path, form):
+    made(tmp_path, form.format("train"), form.format("test"))
+    assert names(tmp_path, split="train") == [form.format("train")]
+    with pytest.raises(ValueError, match="has the splits test, train"):
+        sl.read(tmp_path)
+
+
+def test_shards_of_one_name_in_other_folders_are_read_in_any_format(tmp_path):
+    assert names(made(tmp_path, "de/data.csv", "en/data.jsonl")) == ["de/data.csv", "en/data.jsonl"]
+
+
 def test_a_keyword_that_all_the_splits_share_picks_none(tmp_path):
     made(tmp_path, "training_val.jsonl", "training_test.jsonl")
     assert names(tmp_path, split="test") == ["training_test.jsonl"]

@@ -111,6 +111,12 @@ def test_a_missing_live_file_is_an_error_wherever_it_would_have_been_read(delta)
     assert ids(delta / "code=007") == ids(delta / "code=0*/*/*") == [4]
 
 
+def test_a_list_of_all_a_tables_files_is_refused_and_one_of_an_older_version_is_read(delta):
+    with pytest.raises(sl.StreamloadError, match=r"every live file of the table .* deleted or rewritten"):
+        sl.read(sorted(delta.rglob("*.parquet")))
+    assert ids(deltalake.DeltaTable(delta, version=0).file_uris()) == list(range(8))
+
+
 def test_tables_as_splits_stay_apart(delta):
     shutil.move(delta, delta.with_name("train"))
     deltalake.write_deltalake(delta.with_name("test"), pa.table({"id": [100]}))

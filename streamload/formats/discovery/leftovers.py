@@ -58,7 +58,7 @@ def _is_readable(kind: str | None, format: str | None) -> bool:
 def _refuse(shard: str, others: list[str], where: str) -> NoReturn:
     raise ValueError(
         f"{where} has the shard {shard}, and also {some(others)}, which may hold samples too. "
-        "Choose with format=, or name the files to read with a list or with a pattern such as *.{jsonl,json}"
+        "Choose with format=, or name the files to read with a list or with a pattern that has their suffixes"
     )
 
 
@@ -68,4 +68,5 @@ def _stem(name: str) -> str:
 
 
 def _shape(stem: str) -> str:
-    return _DIGITS.sub("0", KEYWORD.sub("*", stem))
+    """What shards of one series have in common. `en/data` and `de/data` are such, in folders of one depth."""
+    return "/" * stem.count("/") + _DIGITS.sub("0", KEYWORD.sub("*", stem.rpartition("/")[2]))

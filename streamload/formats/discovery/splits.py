@@ -18,7 +18,8 @@ _KEYWORDS = {
     "holdout": ("holdout", "heldout", "held_out", "held-out"),
 }
 SPLIT_OF = {keyword: split for split, keywords in _KEYWORDS.items() for keyword in keywords}
-KEYWORD = re.compile(rf"(?<![^-._ 0-9/={{,])({'|'.join(SPLIT_OF)})(?![^-._ 0-9/,}}])", re.IGNORECASE | re.ASCII)
+_ENDING = r"(?:set|data|(?-i:(?<=[a-z])[A-Z]))?(?![^-._ 0-9/,}])"  # as in `test.csv`, `testset/` or `testA/`
+KEYWORD = re.compile(rf"(?<![^-._ 0-9/={{,])({'|'.join(SPLIT_OF)})(?={_ENDING})", re.IGNORECASE | re.ASCII)
 _WORD = re.compile(r"[^\W\d_]+")
 _FILLERS = frozenset(["set", "data", "dataset", "split", "part", "shard", "files", "images", "imgs"])
 _SUFFIX = re.compile(r"\.|\d-of-\d")
@@ -113,7 +114,7 @@ def refuse_several(files: Sequence[Member], where: str) -> None:
         raise ValueError(
             f"{where} has the split{'s' * (len(names) > 1)} {some(names, 50)}"
             + (f", and also {some(strays)}" if strays else "")
-            + f'. Choose one with split=, or give split="{ALL}" to read them together'
+            + f'. Choose one with split=, or give split="{ALL}" to read them together. Or name the files'
         )
 
 
@@ -125,7 +126,7 @@ def select(groups: Sequence[tuple[str, Sequence[Member]]], split: str, where: st
     if doubtful := [each.name for each in files if each.membership.doubtful]:
         raise ValueError(
             f"in {where}, it is not clear that the name {some(doubtful, 1)} tells a split. "
-            "Leave out split= to read all the files, or name those that you want with a glob"
+            f'Name the files that you want with a glob or a list, or give split="{ALL}" for all of them'
         )
     # A folder that tells no split is all "train", unless it is one of a list such as `["train", "test"]`.
     roots = [Member(name=f"{root}/") for root, _ in groups]
@@ -180,8 +181,8 @@ def _marks(path: str) -> tuple[_Mark, ...]:
     cut = path.rfind("/", 0, -1) + 1
     folder, name = path[:cut], path[cut:]
     above = _marks(folder) if folder else ()
-    *pieces, end = KEYWORD.split(name.lower())
-    if not (keywords := tuple(pieces[1::2])):
+    *pieces, end = KEYWORD.split(name)
+    if not (keywords := tuple(keyword.lower() for keyword in pieces[1::2])):
         return above
     split = "+".join(dict.fromkeys(SPLIT_OF[keyword] for keyword in keywords))
     return (*above, _Mark(folder, name, keywords, split, _words(*pieces[::2], _SUFFIX.split(end)[0])))

@@ -55,6 +55,8 @@ class Tables:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tables: dict[str, _Table] = {}
+        self._named: defaultdict[_Table, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+        """Those of each table's files that were given by name: the ones that are not live, and the live ones."""
         self._owner, self._probe = cache(self._find_owner), cache(self._look_for)
 
     def pinned(self, path: str) -> list[Listing]:
@@ -66,11 +68,19 @@ class Tables:
         return [replace(listing, entries=entries)] if any(each.name.endswith(own) for each in entries) else []
 
     def named(self, shard: Shard) -> Shard:
-        """A file that was given by name is read even if it is not live, as it may be of an older version."""
+        """A named file that is not live may be of an older version, unless the list is just all of a folder."""
         asks = shard.reader is ParquetReader and not Url.parse(shard.entry.url).is_web
         table = self._table_of(shard.entry, "", ("_delta_log/", "metadata/")) if asks else None
-        live = table and table.live.get(table.name(shard.entry))
-        return _shard(shard.entry, live) if live else shard
+        if not table:
+            return shard
+        name, (dead, live) = table.name(shard.entry), self._named[table]
+        (live if name in table.live else dead).add(name)
+        if dead and len(live) == len(table.live) > 0:
+            raise StreamloadError(
+                f"the list has every live file of the table {_shown(table.folder)}, and also {min(dead)}, whose "
+                "rows were deleted or rewritten. Give read() the table's folder"
+            )
+        return _shard(shard.entry, table.live[name]) if name in table.live else shard
 
     def split_off(self, listing: Listing, path: str) -> tuple[list[Shard] | None, Listing]:
         """The live files of the tables in or above a listing, or None without a table, and the files beside those."""
