@@ -1,17 +1,23 @@
 """One writer's part in a folder that others may be writing too."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from uuid import uuid4
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from streamload.errors import ShardError, StreamloadError, printable
 from streamload.formats.discovery.names import kind_of
+from streamload.formats.discovery.roots import is_hidden
 from streamload.formats.reader import Shard
 from streamload.formats.written import manifest
 from streamload.formats.written.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Manifest, Record, owner
+
+_SHARDS = ("arrow", "parquet", "jsonl", "tar", "mds")
 
 
 class WrittenFolder:
@@ -33,6 +39,7 @@ class WrittenFolder:
                 if not overwrite:
                     raise
             visible = [name for name in names if not name.startswith(".")]
+            visible += [name for name in os.listdir(path) if kind_of(name) in _SHARDS and not is_hidden(name)]
             if visible and overwrite is None:
                 raise FileExistsError(printable(_taken(path, visible)))
             self.number = 1 + max(map(owner, names), default=-1)
@@ -41,6 +48,24 @@ class WrittenFolder:
             mark = f"{UNFINISHED}{self.number:03d}"
             self._mark = path / (f".{mark}" if self._replaces else mark)
             self._mark.touch()
+            # Unlike the mark, this goes when the process is killed.
+            self._open = FileLock(path / f".streamload.{uuid4().hex}.lock", thread_local=False)
+            self._open.acquire()
+
+    def _close(self) -> None:
+        self._open.release()
+        Path(self._open.lock_file).unlink(missing_ok=True)
+
+    def _is_alone(self) -> bool:
+        """Whether no other writer is open. It removes the locks of those that were killed."""
+        for other in set(self._path.glob(".streamload.*.lock")) - {Path(self._open.lock_file)}:
+            try:
+                with FileLock(other, timeout=0):
+                    pass
+            except Timeout:
+                return False
+            other.unlink(missing_ok=True)
+        return True
 
     def _owned(self) -> list[str]:
         """The files that any writer has made, with the marks last."""
@@ -62,6 +87,11 @@ class WrittenFolder:
 
     def _hidden(self, name: str) -> Path:
         return self._path / f".{name}.tmp"
+
+    @property
+    def key_prefix(self) -> str:
+        """What sets this writer's made-up keys apart from those of the others whose shards stay."""
+        return f"{0 if self._replaces else self.number:03d}"
 
     def next_shard(self, suffix: str) -> tuple[str, Path]:
         """The next shard's name, and the hidden path at which it is written."""
@@ -94,14 +124,18 @@ class WrittenFolder:
         with self._lock:
             self._renew_claim()
             if self._replaces:
-                self._replace()
+                self._replace([name for name in self._owned() if owner(name) < self.number])
+                if self._is_alone() and set(map(owner, self._owned())) == {self.number} != {0}:
+                    self._renumber()
             else:
                 self._add()
             self._mark.unlink(missing_ok=True)
+            self._close()
 
     def abandon(self) -> None:
         """Leaves the old data as it was, or else the folder marked as unfinished, with its whole shards recorded."""
         with self._lock:
+            self._close()
             if self._replaces:
                 for name in self._owned():
                     if owner(name) == self.number and name.startswith("."):
@@ -114,9 +148,8 @@ class WrittenFolder:
         records = [record for record in stored.records if owner(record.name) != self.number] + self._records
         self._store(records, [name for name in stored.ignored if owner(name) != self.number])
 
-    def _replace(self) -> None:
+    def _replace(self, old: list[str]) -> None:
         """Swaps the shards. Wherever it is cut off, the manifest tells readers to take all the old or all the new."""
-        old = [name for name in self._owned() if owner(name) < self.number]
         if not self._records and any(map(SHARD_NAME.fullmatch, old)):
             raise StreamloadError(f"there is no sample, so nothing was saved, and {self._path} keeps its old shards")
         stored = Manifest()
@@ -132,14 +165,32 @@ class WrittenFolder:
             (self._path / name).unlink(missing_ok=True)
         self._store(records, later)
 
+    def _renumber(self) -> None:
+        """Gives the shards the names of a first writing. A sample's side of a split, and a state, go by those."""
+        old = [record.name for record in self._records]
+        self._records = [replace(each, name="part-000-" + each.name.split("-", 2)[2]) for each in self._records]
+        for name, record in zip(old, self._records, strict=True):
+            try:
+                os.link(self._path / name, self._hidden(record.name))
+            except OSError:  # The file system has no hard links.
+                shutil.copyfile(self._path / name, self._hidden(record.name))
+        self._replace(old)
+
 
 def check_replaceable(folder: str | os.PathLike[str], inputs: Iterable[Shard]) -> None:
-    """Raises if data is to overwrite its own folder, and shards of it would stay there to be read beside their copy."""
+    """Raises if data is to overwrite its own folder, and some samples would then be there twice."""
     target = Path(folder).expanduser().resolve()
-    for entry in (shard.entry for shard in inputs if not shard.entry.remote):
-        parent, name = Path(entry.url).parent.resolve(), os.path.basename(entry.url)
+    local = [(shard, Path(shard.entry.url).parent.resolve()) for shard in inputs if not shard.entry.remote]
+    has_others = any(parent != target for _, parent in local)
+    for shard, parent in local:
+        entry, name = shard.entry, os.path.basename(shard.entry.url)
+        if parent == target and "/" in shard.name and has_others:
+            raise ValueError(
+                f"{printable(folder)} lies in the folder that is read, so what was saved there before would be saved "
+                "once more; write to a folder outside it"
+            )
         stays = parent.is_relative_to(target) and (parent != target or owner(name) < 0)
-        if stays and kind_of(name) in ("arrow", "parquet", "jsonl", "tar", "mds"):
+        if stays and kind_of(name) in _SHARDS:
             raise ValueError(
                 f"overwriting replaces only the shards that a Writer made in this very folder, so {printable(folder)} "
                 f"would hold the samples of {printable(entry.name)} twice; write to another folder"
@@ -148,6 +199,11 @@ def check_replaceable(folder: str | os.PathLike[str], inputs: Iterable[Shard]) -
 
 def _taken(path: Path, names: list[str]) -> str:
     """Why a folder with these files of other writers is refused."""
+    if all(owner(name) < 0 for name in names):
+        return (
+            f"{path} has shards of another tool, such as {names[0]}, which would be read with the new ones. Write to "
+            "another folder, or give overwrite=False to add to them"
+        )
     if marks := [name for name in names if name.startswith(UNFINISHED)]:
         return (
             f"{path} is unfinished: the Writer of part-{owner(marks[0]):03d}-* is still running, or failed. Give "

@@ -142,7 +142,7 @@ class Writer:
         members: dict[str, bytes] = {}
         name = KEY
         try:
-            key = tar_members.check_key(sample.get(KEY, f"{self._folder.number:03d}-{self.rows:09d}"))
+            key = tar_members.check_key(sample.get(KEY, f"{self._folder.key_prefix}-{self.rows:09d}"))
             if key == self._last_key:
                 raise ValueError("the row before it has the same key, and the two would be read as one")
             fields = {name: value for name, value in sample.items() if name != KEY}

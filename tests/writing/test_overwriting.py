@@ -56,6 +56,30 @@ def test_a_kill_at_any_step_of_an_overwrite_leaves_the_old_or_the_new(tmp_path, 
         assert len([path for path in copy.iterdir() if path.suffix != ".lock"]) == 2
 
 
+@pytest.mark.parametrize("format", ["arrow", "tar"])
+def test_a_script_that_runs_again_keeps_its_splits_and_its_states(tmp_path, format):
+    def run():
+        sl.wrap(numbered(50)).save(tmp_path, overwrite=True, format=format, shard_size=200)
+        return sl.Loader(sl.read(tmp_path).split(0.3)[1], batch_size=4, collate=list)
+
+    batches = iter(first := run())
+    next(batches)
+    state, rest = first.state_dict(), list(batches)
+    for _ in range(2):
+        (again := run()).load_state_dict(state)
+        assert list(again) == rest != []
+
+
+def test_saving_among_other_data_does_not_mix_with_it(tmp_path):
+    saved(tmp_path, "a.jsonl", jsonl(OLD))
+    with pytest.raises(FileExistsError, match=r"shards of another tool, such as a\.jsonl"):
+        sl.wrap(NEW).save(tmp_path)
+    sl.read(tmp_path).save(tmp_path / "copy", overwrite=True)
+    with pytest.raises(ValueError, match="lies in the folder that is read"):
+        sl.read(tmp_path).save(tmp_path / "copy", overwrite=True)
+    assert load(tmp_path / "copy") == OLD
+
+
 def test_a_data_set_is_saved_over_its_own_folder(tmp_path):
     data = sl.read(write(tmp_path / "own", OLD, shard_size=1)).map(lambda row: {"id": row["id"] + 1})
     assert (
