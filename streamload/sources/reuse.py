@@ -1,15 +1,16 @@
 """Notices a source that fills one object again for each item. Reading ahead would turn all its items into the last."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from streamload.errors import StreamloadError
+from streamload.sources.comparisons import leaves
 from streamload.sources.marks import mark_of
 
-_ITEMS_CHECKED, _DEEPEST = 4, 3
+_ITEMS_CHECKED = 4
 
 
 class ReuseCheck:
@@ -27,10 +28,10 @@ class ReuseCheck:
         if not self._left:
             return item
         self._left -= 1
-        values = _leaves(item)
+        values = leaves(item)
         if self._previous:
             old, described = self._previous
-            for name, value in _leaves(old).items():
+            for name, value in leaves(old).items():
                 shared = old is item or _share_memory(value, values.get(name))
                 if shared and mark_of(value) != described.get(name):
                     raise StreamloadError(
@@ -39,14 +40,6 @@ class ReuseCheck:
                     )
         self._previous = (item, {name: mark_of(value) for name, value in values.items()}) if self._left else None
         return item
-
-
-def _leaves(value: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Any]:
-    """A sample's values by their dotted paths."""
-    if not depth or not isinstance(value, Mapping | tuple):
-        return {name: value}
-    members = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {path: leaf for key, each in members for path, leaf in _leaves(each, f"{name}.{key}", depth - 1).items()}
 
 
 def _share_memory(first: Any, second: Any) -> bool:

@@ -20,6 +20,7 @@ WITHOUT_A_HEADER = [
     "2019,dry\n2020,wet\n",
     "2024-01-02,dry\n2024-01-03,wet\n",
     "d41d8cd98f00,dry\n9e107d9d372b,wet\ne4d909c290d0,icy\n",
+    "what is the capital of France,it is Paris\nwho wrote the play Hamlet,Shakespeare did\n",
     "true,dry\nfalse,wet\n",
     "NA,a/b.wav\n3,a/c.wav\n",
     "0,1\n0,2\n1,2\n",
@@ -40,6 +41,7 @@ HEADERS = [
     ",0\n0,0\n1,1\n",
     "Timestamp,What do you like?\n2024/01/02 10:00,I like tea.\n",
     "path,text\n",
+    "text,spam\nBuy now,spam\nSee you,ham\n",
 ]
 
 
@@ -57,12 +59,12 @@ def test_an_ordinary_header_needs_no_options(tmp_path, text):
     assert len(load(saved(tmp_path, "a.csv", text.encode()))) == text.count("\n") - 1
 
 
-@pytest.mark.parametrize("options", [{"csv": {"types": {"type": str}}}, {"columns": ["type", "text"]}])
+@pytest.mark.parametrize("options", [{"csv": {"types": {"type": str}}}, {"columns": ["type", "note"]}])
 def test_naming_a_column_confirms_a_header_that_looks_like_a_sample(tmp_path, options):
-    path = saved(tmp_path, "a.csv", b"type,text\ntype,a\nkind,b\n")
+    path = saved(tmp_path, "a.csv", b"type,note\ntype,a\nkind,b\n")
     with pytest.raises(sl.ShardError, match=r"""{"types": {'type': str}}"""):
         load(path)
-    assert load(path, **options) == [{"type": "type", "text": "a"}, {"type": "kind", "text": "b"}]
+    assert load(path, **options) == [{"type": "type", "note": "a"}, {"type": "kind", "note": "b"}]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -75,6 +77,11 @@ def test_quotes_are_text_in_a_file_with_bars(tmp_path, header, options, shuffle)
     data = sl.read(path, csv=options if header else {**options, "names": list(samples[0])})
     [batch] = sl.Loader(data, batch_size=100, shuffle=shuffle, collate=list)
     assert sorted(batch, key=lambda sample: sample["id"]) == samples
+
+
+def test_a_quote_does_not_join_whole_rows_of_a_file_with_bars(tmp_path):
+    rows = load(saved(tmp_path, "a.csv", b'id|text\na|"Hello\nb|goodbye"\nc|fine\n'))
+    assert [row["text"] for row in rows] == ['"Hello', 'goodbye"', "fine"]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])

@@ -18,7 +18,8 @@ _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 _DATE = re.compile(r"[0-9]+[-/.:][0-9]+[-/.:][0-9].{0,24}")
 _PATH = re.compile(r"\w+://.+|\S*[/\\]\S+\.[A-Za-z]\w{1,4}")
 _SUFFIX = re.compile(r"(?<=\w)\.[A-Za-z]\w{1,4}$")
-_SENTENCE = re.compile(r"""\S \S.*[.!?]["']?$""")
+_SENTENCE = re.compile(r"""\S \S.*[.!?]["']?$|(\S+ ){4}\S""")
+_USUAL_NAMES = frozenset(["id", "label", "path", "text", "sentence", "word", "comment", "review", "premise"])
 
 
 def refuse_sample(name: str, first: Sequence[str], kinds: Mapping[str, Kind], arrays: Mapping[str, Any]) -> None:
@@ -51,6 +52,8 @@ def _is_name(cell: str, kind: Kind, array: Any) -> bool:
     if cell in NULLS or cell.lower() == "nan":
         return False
     if kind is Kind.TEXT:
+        if cell.lower() in _USUAL_NAMES:  # as in `text,spam`, where the other name is one of its column's classes
+            return cell not in texts(array[:_ROWS_COMPARED])
         return not _DIGITS.search(cell) and all(_DATE.fullmatch(str(each)) for each in texts(array[:32]))
     return kind is not Kind.EMPTY and not (cell in BOOLS if kind is Kind.BOOL else is_number(cell))
 

@@ -114,11 +114,11 @@ def _quoting(quoted: Dialect, head: bytes, final: bool, *, headed: bool) -> Dial
     literal, unknown = Dialect(separator, Quoting.LITERAL), Dialect(separator, Quoting.UNKNOWN, count + 1)
     if stray and even:
         return unknown if separator == b"|" and not opener.search(head) else literal
-    if separator == b"|":  # Such a file is CSV unless it shows otherwise.
-        return quoted
     joins = separator in inside or b"\n" in inside
     if joins and count and even:
         return literal
+    if separator == b"|":  # Such a file is CSV unless it shows otherwise.
+        return quoted
     return quoted if not stray and (joins or b'""' in head or b'\\"' in inside) else unknown
 
 
