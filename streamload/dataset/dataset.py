@@ -10,6 +10,7 @@ from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
 from streamload.dataset.cameras import check_depth_images, check_storable, robots_of
+from streamload.dataset.late_checks import check_decoders_fields
 from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError, brief, printable
@@ -209,6 +210,7 @@ class Dataset(Recipe):
                     f"the decoder for {name!r} must be Audio(), Image() or Video(), not {brief(decoders[name])}"
                 )
         skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
+        check_decoders_fields(self, decoders.values())
         check_depth_images(decoders, robots_of(_shards(self)))
         return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))
 

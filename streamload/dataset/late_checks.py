@@ -1,8 +1,13 @@
 """Refuses names of fields that cannot mean what they seem to, given where `decode` and late steps run."""
 
+from collections.abc import Iterable
+
+from streamload.data.block import Key
 from streamload.data.measure import By
+from streamload.media.decoder import Decoder
 from streamload.media.duration import Duration
-from streamload.recipe import Recipe
+from streamload.recipe import Branch, Recipe
+from streamload.sources.shards import ShardSource
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
@@ -43,3 +48,35 @@ def check_not_renamed_late(data: Recipe, by: By, what: str) -> None:
                         f"{what} runs before decode and late maps, and before the rename that follows them, so there "
                         f"is no field {name!r} yet; name {olds[0]!r}, or rename first"
                     )
+
+
+def check_decoders_fields(data: Recipe, decoders: Iterable[Decoder]) -> None:
+    """Raises if a field that a decoder looks at is known to have been left out."""
+    for decoder in decoders:
+        for name in decoder.fields:
+            # In a mix, one source may well do without it.
+            if all(causes := [_removed_by(branch, name) for branch in data.branches]):
+                raise ValueError(
+                    f"{type(decoder).__name__} reads the field {name!r}, but {causes[0]} leaves no field of that "
+                    "name; keep it until after decode"
+                )
+
+
+def _removed_by(branch: Branch, name: str) -> str | None:
+    """The step after which no sample can have this field, if that is known."""
+
+    def among(fields: Iterable[Key]) -> bool:
+        return any(name == field or name.startswith(f"{field}.") for field in fields)
+
+    for each in reversed(branch.transforms):
+        if isinstance(each, Map) and not each.filters:
+            return None
+        if isinstance(each, Select):
+            return None if among(each.fields) else each.identity()
+        if isinstance(each, Rename):
+            if among(new for _, new in each.names):
+                return None
+            if name in dict(each.names):
+                return each.identity()
+    columns = branch.source.options.columns if isinstance(branch.source, ShardSource) else None
+    return f"the choice of the columns {list(columns)}" if columns and not among(columns) else None

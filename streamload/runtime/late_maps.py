@@ -126,12 +126,13 @@ async def map_rows(
             if isinstance(mapper, DecodeRunner):
                 await check_fields(context, stream, epoch, mapper, block, pool.rows.block if pool else rows)
                 block, skipped, filtered = await mapper.apply(context, epoch, block, batches[-1])
-                await check_skipped(context, stream, epoch, mapper, source, place)
             else:
                 block, skipped, filtered = await mapper.apply(context, epoch, block)
             if counted:
                 context.counters.skip(skipped)
                 context.counters.add("filtered", filtered)
+            if isinstance(mapper, DecodeRunner):
+                await check_skipped(context, stream, epoch, mapper, source, place)
         blocks.append(block)
     if any(batch.rates for batch in batches):
         check_rates(context, batches, is_batch=pool is not None)

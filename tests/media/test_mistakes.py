@@ -57,8 +57,8 @@ def test_a_sampler_is_said_to_run_before_late_steps(by):
 def test_an_offset_that_no_sample_has_is_an_error(manifest):
     data, cut = manifest([{}] * 5 + [{"offset": 0.005}]), {"path": sl.Audio(offset="offset")}
     for without in (data.select("path"), data.rename({"offset": "start"}), data.select("path").filter(bool)):
-        with pytest.raises(sl.FieldError, match=r"reads the field 'offset'.*keep it until after decode"):
-            list(without.decode(cut))
+        with pytest.raises(ValueError, match=r"reads the field 'offset'.*keep it until after decode"):
+            without.decode(cut)
     assert [batch["path"].shape[1] for batch in sl.Loader(data.decode(cut), batch_size=1)] == [80] * 5 + [40]
     assert len(data.select("path").map(lambda row: row | {"offset": 0.005}).decode(cut).head(1)[0]["path"]) == 40
     for option in ("offset", "duration", "channel"):
