@@ -34,10 +34,19 @@ class ColumnTypes:
     def __init__(self, shards: Sequence[Shard] = (), keys: Sequence[str] = ()) -> None:
         self._shards, self._keys = shards, dict.fromkeys(keys)
         self._met: dict[str, dict[ColumnType, Shard]] = {}
+        self._header: tuple[set[str], Shard] | None = None
+        """The columns of the first CSV file that was met."""
         self._lock = threading.RLock()
 
     def check(self, shard: Shard, declared: DeclaredTypes, rows: Rows, opener: Opener) -> None:
         """Raises if a shard's rows do not fit the other shards. It may read, so call it in a worker thread."""
+        if declared and issubclass(shard.reader, CsvReader):
+            names, first = self._header = self._header or (set(declared), shard)
+            if names.isdisjoint(declared):
+                raise FieldError(
+                    f"{first.entry.name} and {shard.entry.name} have no column in common, so one may lack its header. "
+                    'Read them apart, that one with csv={"names": [...]}, and mix them'
+                )
         found = found_types({**self._keys, **declared}, rows)
         if new := [(name, kind) for name, kind in found if kind not in self._met.get(name, ())]:
             with waiting(), self._lock:

@@ -79,6 +79,13 @@ def test_quotes_are_text_in_a_file_with_bars(tmp_path, header, options, shuffle)
     assert sorted(batch, key=lambda sample: sample["id"]) == samples
 
 
+def test_a_file_without_a_header_is_noticed_beside_one_that_has_it(tmp_path):
+    saved(tmp_path, "a.csv", b"text,label\nhello you,pos\n")
+    saved(tmp_path, "b.csv", b"so bad,neg\nnice one,pos\n")
+    with pytest.raises(sl.FieldError, match="no column in common, so one may lack its header"):
+        load(tmp_path)
+
+
 def test_a_quote_does_not_join_whole_rows_of_a_file_with_bars(tmp_path):
     rows = load(saved(tmp_path, "a.csv", b'id|text\na|"Hello\nb|goodbye"\nc|fine\n'))
     assert [row["text"] for row in rows] == ['"Hello', 'goodbye"', "fine"]

@@ -92,6 +92,11 @@ def test_a_keyword_may_be_joined_to_its_ending(tmp_path, form):
         sl.read(tmp_path)
 
 
+def test_a_test_file_in_a_lone_training_folder_is_held_out(tmp_path):
+    made(tmp_path, "training_data/a.jsonl", "training_data/test.jsonl")
+    assert names(tmp_path, split="train") == ["training_data/a.jsonl"]
+
+
 def test_shards_of_one_name_in_other_folders_are_read_in_any_format(tmp_path):
     assert names(made(tmp_path, "de/data.csv", "en/data.jsonl")) == ["de/data.csv", "en/data.jsonl"]
 

@@ -117,6 +117,14 @@ def test_a_list_of_all_a_tables_files_is_refused_and_one_of_an_older_version_is_
     assert ids(deltalake.DeltaTable(delta, version=0).file_uris()) == list(range(8))
 
 
+def test_a_link_to_a_table_is_read_and_one_into_it_is_refused(delta, tmp_path):
+    (tmp_path / "whole").symlink_to(delta)
+    (tmp_path / "part").symlink_to(delta / "code=007")
+    assert rows(tmp_path / "whole") == ROWS[1:] and rows(tmp_path / "whole/code=007") == [ROWS[4]]
+    with pytest.raises(sl.StreamloadError, match="is a link into the table"):
+        sl.read(tmp_path / "part")
+
+
 def test_tables_as_splits_stay_apart(delta):
     shutil.move(delta, delta.with_name("train"))
     deltalake.write_deltalake(delta.with_name("test"), pa.table({"id": [100]}))

@@ -204,7 +204,8 @@ def _deciding(marks: Sequence[_Mark], rivals: Mapping[tuple[str, tuple[str, ...]
         elif not is_partition:
             lone.append(mark)
     held_out = [mark for mark in paired if mark.split != "train"]
-    return next(iter(held_out or paired or lone), None)
+    plainly_held_out = [mark for mark in lone if mark.split != "train" and not mark.words]
+    return next(iter(held_out or paired or plainly_held_out or lone), None)
 
 
 def _are_splits(names: Sequence[str], marks: Sequence[_Mark | None]) -> bool:

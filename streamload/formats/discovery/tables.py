@@ -125,7 +125,7 @@ class Tables:
 
     def _find_owner(self, folder: str, remote: bool, listed: str, logs: tuple[str, ...]) -> _Table | None:
         """The nearest table at or above a folder."""
-        child = ""
+        start, child = folder, ""
         while not folder.endswith((":", "/", os.sep)):
             own, name = folder + ("/" if remote else os.sep), os.path.basename(folder)
             if not (listed and own.startswith(listed)) and not (remote and is_partition(name)):
@@ -135,6 +135,9 @@ class Tables:
             if own in self._tables:
                 return self._tables[own]
             folder, child = os.path.dirname(folder), name
+        real = os.path.realpath(start) if logs and not remote else start
+        if real != start and (table := self._owner(real, False, "", logs)):
+            raise StreamloadError(f"{start} is a link into the table {_shown(table.folder)}; read {real} instead")
         return None
 
     def _look_for(self, folder: str, log: str, remote: bool) -> None:
