@@ -159,6 +159,8 @@ def _by_keywords(names: Sequence[str]) -> list[Membership]:
     for mark in set().union(*found):
         rivals[mark.folder, mark.words].add(mark.split)
     marks = [_deciding(own, rivals) for own in found]
+    if {mark.split for mark in marks if mark} == {"train"}:  # A lone `training_data/` may hold a `test.csv` too.
+        marks = [own[-1] if own and _is_held_out(own[-1]) else mark for own, mark in zip(found, marks, strict=True)]
     distinct = set(filter(None, marks))
     sure = any(len(rivals[mark.folder, mark.words]) > 1 for mark in distinct) or _are_splits(names, marks)
     folders = {mark.split for mark in distinct if mark.name.endswith("/") and not mark.words}
@@ -188,6 +190,10 @@ def _marks(path: str) -> tuple[_Mark, ...]:
     return (*above, _Mark(folder, name, keywords, split, _words(*pieces[::2], _SUFFIX.split(end)[0])))
 
 
+def _is_held_out(mark: _Mark) -> bool:
+    return mark.split != "train" and not mark.words
+
+
 def _words(*texts: str) -> tuple[str, ...]:
     return tuple(word for word in _WORD.findall(" ".join(texts).lower()) if word not in _FILLERS)
 
@@ -204,8 +210,7 @@ def _deciding(marks: Sequence[_Mark], rivals: Mapping[tuple[str, tuple[str, ...]
         elif not is_partition:
             lone.append(mark)
     held_out = [mark for mark in paired if mark.split != "train"]
-    plainly_held_out = [mark for mark in lone if mark.split != "train" and not mark.words]
-    return next(iter(held_out or paired or plainly_held_out or lone), None)
+    return next(iter(held_out or paired or lone), None)
 
 
 def _are_splits(names: Sequence[str], marks: Sequence[_Mark | None]) -> bool:
