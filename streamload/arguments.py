@@ -1,9 +1,11 @@
 """Checks of the arguments that users pass, made at construction."""
 
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -60,3 +62,17 @@ def fields(name: str, value: str | int | Sequence[str | int]) -> tuple[str | int
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{name} must name at least one field, and each only once, not {value!r}")
     return names
+
+
+def paths(value: Any) -> list[str]:
+    """A path or a URL, or several, as a list."""
+    single = isinstance(value, str | bytes | os.PathLike | Mapping) or not isinstance(value, Iterable)
+    listed = [value] if single else list(value)
+    for path in listed:
+        if not isinstance(path, str | os.PathLike):
+            # The text of an object, such as a parsed URL, may hold a password or a signature.
+            what = path if isinstance(path, int | float | None) else type(path).__name__
+            raise TypeError(f"paths must be a path, a URL or a list of them, not {what}")
+    if not listed:
+        raise ValueError("paths is empty")
+    return [os.fspath(path) for path in listed]

@@ -18,7 +18,9 @@ def robots_of(shards: Iterable[Shard]) -> set[Robot]:
 
 def check_storable(sample: Any, robots: set[Robot], way_on: str) -> None:
     """Raises if a field is a camera that is not decoded, whose two integers mean nothing to another data set."""
-    for name, value in sample.items() if isinstance(sample, Mapping) else ():
+    if not isinstance(sample, Mapping):
+        return
+    for name, value in sample.items():
         if isinstance(value, np.ndarray) and any(robot.locate(value) for robot in robots):
             raise FieldError(f"the camera {name!r} only points into a video, so its frames would be lost: {way_on}")
         check_storable(value, robots, way_on)

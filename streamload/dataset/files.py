@@ -1,6 +1,5 @@
 """`files`, which makes a data set of the paths in a folder of images, recordings or videos."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -58,15 +57,7 @@ def files(
         storage: The endpoint, credentials, headers and retries of a remote store.
         filesystem: An fsspec filesystem that holds the paths, for a store that is not built in.
     """
-    single = isinstance(paths, str | bytes | os.PathLike | Mapping) or not isinstance(paths, Iterable)
-    listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
-    for path in listed:
-        if not isinstance(path, str | os.PathLike):
-            # The text of an object, such as a parsed URL, may hold a password or a signature.
-            what = path if isinstance(path, int | float | None) else type(path).__name__
-            raise TypeError(f"paths must be a path, a URL or a list of them, not {what}")
-    if not listed:
-        raise ValueError("paths is empty")
+    listed = arguments.paths(paths)
     if label is not None:
         arguments.choice("label", label, "parent", "top")
     if not isinstance(split, str | None):
@@ -74,7 +65,7 @@ def files(
     stated = () if classes is None else _checked_classes(classes, label)
     store = Store(storage, cache, filesystem)
     with printable_errors():
-        groups = find_samples(map(os.fspath, listed), store, filesystem is None, label is not None)
+        groups = find_samples(listed, store, filesystem is None, label is not None)
         for group in groups:
             group.tell_splits()
             if label:
@@ -82,7 +73,7 @@ def files(
             if split is None and not group.by_name:
                 splits.refuse_several(group.places, group.where)
         if split is not None:
-            where = some(shown(os.fspath(path)) for path in listed)
+            where = some(map(shown, listed))
             splits.select([(group.root, group.places) for group in groups], split, where)
         names = _classes(groups, label, stated) if label else ()
     items = _sorted(groups, names)

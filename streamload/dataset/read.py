@@ -1,6 +1,5 @@
 """`read`, which makes a data set of stored shards."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -53,14 +52,7 @@ def read(
     """
     if isinstance(paths, Mapping):
         raise TypeError("paths cannot be a dict; call read once for each split, or give a folder and split=")
-    listed = [paths] if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
-    for path in listed:
-        if not isinstance(path, str | os.PathLike):
-            # The text of an object, such as a parsed URL, may hold a password or a signature.
-            what = path if isinstance(path, int | float | None) else type(path).__name__
-            raise TypeError(f"paths must be a path, a URL or a list of them, not {what}")
-    if not listed:
-        raise ValueError("paths is empty")
+    listed = arguments.paths(paths)
     names = None if columns is None else arguments.fields("columns", columns)
     if not all(isinstance(name, str) for name in names or ()):
         raise TypeError(f"columns must be a list of names, not {columns!r}")
@@ -80,7 +72,7 @@ def read(
         CsvOptions().updated(csv)  # A wrong argument is told before any store is asked.
     store = Store(storage, cache, filesystem)
     format = PortableFunction(format) if callable(format) else format
-    shards = discover([os.fspath(path) for path in listed], store, format, split)
+    shards = discover(listed, store, format, split)
     if csv:
         if not any(issubclass(shard.reader, CsvReader) for shard in shards):
             raise ValueError(

@@ -49,16 +49,16 @@ class WrittenFolder:
             self._mark = path / (f".{mark}" if self._replaces else mark)
             self._mark.touch()
             # Unlike the mark, this goes when the process is killed.
-            self._open = FileLock(path / f".streamload.{uuid4().hex}.lock", thread_local=False)
-            self._open.acquire()
+            self._while_open = FileLock(path / f".streamload.{uuid4().hex}.lock", thread_local=False)
+            self._while_open.acquire()
 
-    def _close(self) -> None:
-        self._open.release()
-        Path(self._open.lock_file).unlink(missing_ok=True)
+    def _release(self) -> None:
+        self._while_open.release()
+        Path(self._while_open.lock_file).unlink(missing_ok=True)
 
     def _is_alone(self) -> bool:
         """Whether no other writer is open. It removes the locks of those that were killed."""
-        for other in set(self._path.glob(".streamload.*.lock")) - {Path(self._open.lock_file)}:
+        for other in set(self._path.glob(".streamload.*.lock")) - {Path(self._while_open.lock_file)}:
             try:
                 with FileLock(other, timeout=0):
                     pass
@@ -125,17 +125,18 @@ class WrittenFolder:
             self._renew_claim()
             if self._replaces:
                 self._replace([name for name in self._owned() if owner(name) < self.number])
-                if self._is_alone() and set(map(owner, self._owned())) == {self.number} != {0}:
+                has_only_own_files = all(owner(name) == self.number for name in self._owned())
+                if self._is_alone() and has_only_own_files and self.number != 0:
                     self._renumber()
             else:
                 self._add()
             self._mark.unlink(missing_ok=True)
-            self._close()
+            self._release()
 
     def abandon(self) -> None:
         """Leaves the old data as it was, or else the folder marked as unfinished, with its whole shards recorded."""
         with self._lock:
-            self._close()
+            self._release()
             if self._replaces:
                 for name in self._owned():
                     if owner(name) == self.number and name.startswith("."):

@@ -18,7 +18,7 @@ from streamload.formats.damage import BadSamples, select, too_large
 from streamload.formats.delimited.cells import Kind, MisfitError, decimal_comma, kind_of, to_column
 from streamload.formats.delimited.dialect import Quoting
 from streamload.formats.delimited.first_line import refuse_sample
-from streamload.formats.delimited.header import Header, read_header
+from streamload.formats.delimited.header import FOR_NO_HEADER, Header, read_header
 from streamload.formats.delimited.options import CsvOptions
 from streamload.formats.lines.file import LineReader, head_of, refuse_carriage_returns
 from streamload.formats.lines.split import Lines
@@ -188,10 +188,7 @@ class _Table(Syntax):
         if len(row) > int(self.options.limits.sample):
             raise too_large(self.options.limits)
         if row.removeprefix(codecs.BOM_UTF8).rstrip(b"\r") == self._header != b"":
-            raise ValueError(
-                'it repeats the header. Remove it, or pass over it with on_error="skip". '
-                'If the file has no header, name its columns with csv={"names": [...]}'
-            )
+            raise ValueError(f'it repeats the header. Remove it, or pass over it with on_error="skip". {FOR_NO_HEADER}')
         if len(cells := self._dialect.cells(row)) != len(self._names):
             raise ValueError(
                 f"it has {len(cells)} cells, and there are {len(self._names)} columns. Each row needs a cell for each, "

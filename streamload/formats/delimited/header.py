@@ -16,7 +16,7 @@ _OFTEN_UNQUOTED = (b"\t", b"|")
 _DECLARATION = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?\r?\n', re.IGNORECASE)
 """The line by which a file tells Excel its separator."""
 _ROWS_COMPARED = 32
-_FOR_NO_HEADER = 'If the file has no header, name its columns with csv={"names": [...]}'
+FOR_NO_HEADER = 'If the file has no header, name its columns with csv={"names": [...]}'
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def read_header(name: str, head: bytes, final: bool, usual: bytes, given: CsvOpt
     except UnicodeDecodeError:
         raise ShardError(f"{name} is not UTF-8 text. Save it as UTF-8, or unpack it if it is a zip file") from None
     except ValueError as error:
-        raise ShardError(f"{name}, its header: {error}. {_FOR_NO_HEADER}") from None
+        raise ShardError(f"{name}, its header: {error}. {FOR_NO_HEADER}") from None
     _refuse_title(name, names, _first_rows(dialect, lines)[1:])
     return Header(dialect, _distinct(names), skipped + min(len(head), lines.stops.item(0) + 1), line)
 
@@ -126,7 +126,7 @@ def _refuse_title(name: str, names: list[str], rows: list[list[bytes]]) -> None:
     """Raises if the first line is not the header of the rows below it."""
     widths = list(map(len, rows))
     advice = "If that line is a title or a comment, remove it: the first line must name the columns"
-    advice += f'. {_FOR_NO_HEADER}. If its rows are cut wrongly, give "separator" or "quote" there'
+    advice += f'. {FOR_NO_HEADER}. If its rows are cut wrongly, give "separator" or "quote" there'
     if len(rows) > 1:
         usual = Counter(widths).most_common(1)[0][0]
         if usual != len(names) and len(names) not in widths[widths.index(usual) :]:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from streamload.data.columns import Indices
 from streamload.errors import DeniedError, NotFoundError, StreamloadError
 from streamload.formats.discovery.roots import Files, is_hidden
+from streamload.formats.discovery.splits import ALL
 from streamload.formats.lerobot import EPISODE, INFO, TASK, TASK_NUMBER, Depth, Robot, camera_starts
 from streamload.storage.file import Entry
 from streamload.storage.store import Listing, Store
@@ -39,7 +40,7 @@ def keep_steps(files: Files, store: Store, split: str | None) -> tuple[Files, di
                 f"{folder} is a LeRobot {version} data set, and only v3 is read. Convert it with LeRobot's script, "
                 f"or read {folder}data for its steps alone"
             )
-        if split != "all" and len(info.get("splits") or ()) > 1:
+        if split != ALL and len(info.get("splits") or ()) > 1:
             raise StreamloadError(
                 f"{entry.name} splits the data by episodes ({info['splits']}); "
                 'give split="all", and filter on episode_index'

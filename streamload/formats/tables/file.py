@@ -1,6 +1,6 @@
 """A table's Parquet file, read under the schema that the table has now."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +12,7 @@ from streamload.data.columns import Fixed, Objects
 from streamload.formats.arrow.columns import to_rows
 from streamload.formats.damage import select
 from streamload.formats.parquet.file import ParquetReader
-from streamload.formats.reader import Chunk, ColumnType, Rows
+from streamload.formats.reader import Chunk, DeclaredTypes, Rows
 from streamload.storage.file import File
 
 FIELD_ID = b"PARQUET:field_id"
@@ -37,13 +37,13 @@ class TableFileReader(ParquetReader):
     def _choose(self, stored: Any, info: LiveFile) -> list[str]:
         stored = info.with_ids(stored) if info.with_ids else stored
         wanted = [info.schema.field(name) for name in select(self._name, info.schema.names, self._options)]
-        pairs = [(_stored_as(each, stored), each) for each in wanted]
+        pairs = _paired(stored, wanted)
         self._kept = {old.name: (old.type, new) for old, new in pairs if old}
         self._reshaped = {old.name for old, new in pairs if old and _members(old.type) != _members(new.type)}
         self._added = {new.name: pa.scalar(info.defaults.get(new.name), new.type) for old, new in pairs if not old}
         return list(self._kept)
 
-    def types(self, file: File) -> Mapping[str, ColumnType | None]:
+    def types(self, file: File) -> DeclaredTypes:
         return {}  # The table keeps its files to one schema, while a stored name may have served two columns.
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
@@ -68,10 +68,11 @@ def _id(member: Any) -> bytes | None:
     return (member.metadata or {}).get(FIELD_ID)
 
 
-def _stored_as(current: Any, stored: Any) -> Any:
-    """The member of a stored schema or struct that holds a table's field, or None. Delta's names ignore case."""
-    key = _id if _id(current) else lambda member: member.name.lower()
-    return next((member for member in stored if key(member) == key(current)), None)
+def _paired(stored: Any, current: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Each of a table's fields, after the stored member that holds it, or None. Delta's names ignore case."""
+    members = list(stored)[::-1]  # Of two with one key, the first counts.
+    by_id, by_name = {_id(each): each for each in members}, {each.name.lower(): each for each in members}
+    return [(by_id.get(_id(new)) if _id(new) else by_name.get(new.name.lower()), new) for new in current]
 
 
 def _members(kind: Any) -> list[Any]:
@@ -86,7 +87,7 @@ def _reshaped(value: Any, stored: Any, current: Any) -> Any:
     if value is None or not current.num_fields:
         return value
     if pa.types.is_struct(current):
-        pairs = ((_stored_as(member, stored), member) for member in current)
+        pairs = _paired(stored, current)
         return {new.name: old and _reshaped(value[old.name], old.type, new.type) for old, new in pairs}
     if pa.types.is_map(current):
         return [(key, _reshaped(item, stored.item_type, current.item_type)) for key, item in value]
