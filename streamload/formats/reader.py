@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from streamload.arguments import byte_size, integer
-from streamload.data import order_rules
 from streamload.data.columns import Column, Indices
-from streamload.data.order_rules import OrderRules
 from streamload.formats.lerobot import Robot
 from streamload.storage.file import Entry, File, Range
 
@@ -58,8 +56,11 @@ class ReadOptions:
     """Leave out a damaged sample and report it in `Rows.skipped`, where the format can go on after it."""
     allow_pickle: bool = False
     limits: Limits = field(default_factory=Limits)
-    rules: OrderRules = field(default_factory=order_rules.newest)
-    """Saved states refer to chunks, so a change in how a format cuts them must follow a field of these."""
+    conventions: bool = True
+    """Add the fields of partition folders, and follow what Parquet's writers mean by their metadata.
+
+    Only the migration of a state of version 1 turns it off, since that release did neither.
+    """
     slices: tuple[int, int] | None = None
     """`(multiple, overlap)`: a shard that is one long sequence may come as several rows, a unit each.
 

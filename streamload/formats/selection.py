@@ -94,8 +94,7 @@ def selected(shard: Shard, rows: Rows, options: ReadOptions) -> dict[str, Column
     partition, count = dict(shard.partition), len(rows.numbers)
     if shard.lerobot:
         rows = replace(rows, columns={**rows.columns, **shard.lerobot.fields(rows.columns, shard.entry.name)})
-    # An epoch that began before partitions were read ends without them. They would move the borders of its pools.
-    added = partition if options.rules.adds_partitions else {}
+    added = partition if options.conventions else {}
     columns = {}
     for name in options.columns or [*rows.columns, *(name for name in added if name not in rows.columns)]:
         column = rows.columns.get(name)

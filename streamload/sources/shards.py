@@ -128,7 +128,7 @@ class ShardReader(SizedReader):
             block_bytes=settings.block_bytes,
             slices=settings.slices,
             document_ends=settings.document_ends,
-            rules=settings.rules,
+            conventions=settings.rules.adds_partitions,
             slices_as_rows=settings.slices_as_rows,
             split_lines=settings.shuffle
             and not settings.row_windows

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from streamload.data.order_rules import VERSIONS
 from tests.formats.shards import arrow, decoded, exact, parquet, saved, shard_at
 
 WRITERS = {"a.parquet": parquet, "a.arrow": arrow}
@@ -92,7 +91,7 @@ def test_duckdbs_uuids_and_intervals_are_not_bytes(tmp_path):
     key = uuid.UUID(int=7)
     table = pa.table({"x": pa.array([key.bytes, None], pa.uuid())})
     assert values(tmp_path, "a.parquet", parquet(table, store_schema=False)) == [key, None]
-    assert values(tmp_path, "a.parquet", parquet(table, store_schema=False), rules=VERSIONS[1]) == [key.bytes, None]
+    assert values(tmp_path, "a.parquet", parquet(table, store_schema=False), conventions=False) == [key.bytes, None]
     table = pa.table({"x": pa.array([struct.pack("<III", 1, 2, 3000), None], pa.binary(12))})
     data = parquet(table, store_schema=False)
     # pyarrow cannot write an interval, so the column's converted type is put into the footer by hand.

@@ -26,6 +26,7 @@ from streamload.formats.lines.syntax import Syntax, Where
 from streamload.formats.reader import ColumnType, DeclaredTypes, ReadOptions, Rows, Shard
 from streamload.storage.file import Bytes, File
 
+MOST_SCANNED_BYTES = 1_000_000_000
 _HEAD = 1 << 20
 """So many bytes at a file's start settle its dialect and the kinds of its columns, whatever the size of a block."""
 _LARGEST_FOR_PYARROW = 1 << 30
@@ -59,7 +60,7 @@ class CsvReader(LineReader):
         return table
 
     def _bounds(self, syntax: Syntax, content: Content, file: File) -> list[int] | None:
-        if syntax.by_lines or not self._options.scan_lines or file.size > self._options.rules.most_scanned_bytes:
+        if syntax.by_lines or not self._options.scan_lines or file.size > MOST_SCANNED_BYTES:
             return super()._bounds(syntax, content, file)
         # Only what comes before a newline tells whether it is inside quotes, so the file is scanned once.
         bounds = [content.taken]

@@ -19,6 +19,7 @@ from streamload.formats.lines.syntax import Syntax, Where
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.storage.file import File
 
+_LARGEST_CHUNK = 800_000
 _MOST_COUNTED_FOR_A_MESSAGE = 256_000_000
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -30,7 +31,7 @@ class LineReader(FormatReader):
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         # Parsing takes many times the text's size, and many shards are open at once.
-        options = replace(options, block_bytes=min(options.block_bytes, options.rules.largest_json_block))
+        options = replace(options, block_bytes=min(options.block_bytes, _LARGEST_CHUNK))
         self._name, self._options = file.name, options
         self._stretches = self._cut_up(file) if options.split_lines and not named_codec(file.name) else None
         self.units = self._stretches.units if self._stretches else [whole_stream(file, options)]

@@ -17,7 +17,7 @@ def pyarrow_options(metadata: Any, options: ReadOptions) -> dict[str, Any]:
     # Spark's INT96 times are in microseconds, and reach past the years 1677 to 2262 that nanoseconds can hold.
     from_spark = b"org.apache.spark.sql.parquet.row.metadata" in (metadata.metadata or {})
     return {
-        "arrow_extensions_enabled": options.rules.follows_parquet_writers,
+        "arrow_extensions_enabled": options.conventions,
         "coerce_int96_timestamp_unit": "us" if from_spark else None,
     }
 
@@ -27,12 +27,10 @@ class Conventions:
 
     def __init__(self, metadata: Any, names: list[str], options: ReadOptions) -> None:
         self._asked = options.columns
-        ranges = _range_indexes(metadata) if options.rules.follows_parquet_writers else {}
+        ranges = _range_indexes(metadata) if options.conventions else {}
         self.indexes = {name: each for name, each in ranges.items() if name not in names}
         """The fields that no column holds, by their names."""
-        leaves = map(
-            metadata.schema.column, range(metadata.num_columns) if options.rules.follows_parquet_writers else ()
-        )
+        leaves = map(metadata.schema.column, range(metadata.num_columns) if options.conventions else ())
         self._intervals = [
             leaf.path for leaf in leaves if leaf.length == _INTERVAL.size and str(leaf.logical_type) == "Interval"
         ]

@@ -132,7 +132,6 @@ def change(monkeypatch, what):
     """Edits the released order rules, as nobody must."""
     changes = {
         "block size": {"blocks_in_a_pool": 24, "fewest_blocks": 6, "small_block": 5300, "largest_block": 2_600_000},
-        "jsonl chunk size": {"largest_json_block": 600_000},
         "first pool size": {"first_pool_bytes": 6_000_000},
     }
     monkeypatch.setitem(order_rules.VERSIONS, 1, dataclasses.replace(order_rules.VERSIONS[1], **changes[what]))
@@ -147,7 +146,6 @@ def change(monkeypatch, what):
         ("block size", "list", "samples"),
         ("block size", "written arrow", "samples"),
         ("block size", "default pool, arrow", "samples"),
-        ("jsonl chunk size", "default pool, jsonl", "samples"),
         ("first pool size", "default pool, arrow", "order"),
     ],
 )
