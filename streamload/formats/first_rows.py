@@ -54,14 +54,16 @@ class FirstRowsReader(FormatReader):
                 end = (
                     1.0 if chunk.end >= 1 else min(1.0, (reached - self._last_start) / (self._stop - self._last_start))
                 )
-                yield Chunk(end, partial(self._before_stop, rows))
+                stop = chunk.stop and min(chunk.stop, self._stop)
+                yield Chunk(end, partial(self._before_stop, rows), stop, chunk.offset_stop)
                 if end >= 1:
                     return
 
     def _before_stop(self, rows: Rows) -> Rows:
         kept = (rows.numbers < self._stop).nonzero()[0]
         columns = {name: column.take(kept) for name, column in rows.columns.items()}
-        return replace(rows, columns=columns, numbers=rows.numbers[kept])
+        offsets = None if rows.offsets is None else rows.offsets[kept]
+        return replace(rows, columns=columns, numbers=rows.numbers[kept], offsets=offsets)
 
 
 class IndexedFirstRowsReader(FirstRowsReader):

@@ -141,7 +141,7 @@ class FunctionReader(FormatReader):
                 )
             share = (cut.position or 0) / size if total is None else cut.stop / (total + 0.25)
             end = min(max(share, math.nextafter(end, 1.0)), _BEFORE_THE_END)
-            yield Chunk(1.0 if cut.is_last and not cut.damage else end, partial(self._decode, cut))
+            yield Chunk(1.0 if cut.is_last and not cut.damage else end, partial(self._decode, cut), cut.stop)
             if cut.damage:
                 raise cut.damage
             if cut.is_last:

@@ -88,6 +88,8 @@ class Rows:
     """Each row's number in its shard, from 0. Where that is not known, it is `~offset` of the row's first byte."""
     skipped: list[str] = field(default_factory=list)
     """A message for each damaged sample that was left out."""
+    offsets: Indices | None = field(default=None, kw_only=True)
+    """Where each row begins in the decompressed content, if the reader `has_offsets`. They rise strictly."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +103,11 @@ class Chunk:
     to rows by it, so it depends on the shard's bytes and the options, and never on how the bytes arrived.
     """
     decode: Callable[[], Rows]
-    """Does the costly work. It may be called on any thread, after later chunks were cut, or never."""
+    """Does the costly work. It may be called on any thread, after later chunks were cut, twice, or never."""
+    stop: int | None = None
+    """The number of the row after its last, damaged rows counted. The chunk of a `single` unit need not have it."""
+    offset_stop: int | None = None
+    """If the reader `has_offsets`: its own and earlier rows begin before this offset, and later rows do not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +123,8 @@ class Unit:
     """It comes as exactly one chunk."""
     held: int = 0
     """About how many bytes stay in memory while its chunks are read."""
+    offsets: Range | None = None
+    """For a stretch of lines: it has the rows that begin in this range. The stretches tile their file."""
 
     def extent(self, by_rows: bool) -> int:
         """Its size beside other units: its rows where all of them are counted, and else its bytes."""
@@ -165,6 +173,8 @@ class FormatReader(ABC):
     """It refuses a column that the shard lacks. Without a schema, each row has fields of its own."""
 
     units: Sequence[Unit]
+    has_offsets: bool = False
+    """Its rows and chunks have offsets, which depend on the content alone. Ask the opened reader, not its class."""
 
     @abstractmethod
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None: ...

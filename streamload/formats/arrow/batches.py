@@ -167,4 +167,5 @@ class BatchDecoder:
         step = rows_per_chunk(decoded, count, self._options)
         for start in range(0, count, step):
             decode = partial(self.rows, table.slice(start, step), first + start, 4 * decoded)
-            yield Chunk(min(start + step, count) / count, decode)
+            stop = min(start + step, count)
+            yield Chunk(stop / count, decode, first + stop)

@@ -202,4 +202,4 @@ def sliced_chunks(
     step = rows_per_chunk(decoded, batch.rows, options)
     for start in range(0, batch.rows, step):
         rows = min(step, batch.rows - start)
-        yield Chunk((start + rows) / batch.rows, take(first + start, rows))
+        yield Chunk((start + rows) / batch.rows, take(first + start, rows), first + start + rows)

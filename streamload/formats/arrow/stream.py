@@ -68,7 +68,7 @@ class ArrowStreamReader(FormatReader):
             large = message.kind == BATCH and not is_single(held, batch.rows, self._options)
             if rows and (large or decoded >= self._options.block_bytes):
                 share = content.share()
-                yield Chunk(share, partial(self._decode, decoder, parts, batches, first))
+                yield Chunk(share, partial(self._decode, decoder, parts, batches, first), first + rows)
                 parts, batches, first, rows, decoded = [], [], first + rows, 0, 0
             if not parts:
                 parts = [data for _, data in dictionaries]
@@ -87,7 +87,9 @@ class ArrowStreamReader(FormatReader):
                     _finish(content, head)
                 start, share = share, content.share()
                 for chunk in pieces:
-                    yield Chunk(share if chunk.end == 1 else start + (share - start) * chunk.end, chunk.decode)
+                    yield Chunk(
+                        share if chunk.end == 1 else start + (share - start) * chunk.end, chunk.decode, chunk.stop
+                    )
                 parts, batches, first = [], [], first + batch.rows
             elif message.kind == BATCH:
                 parts.append(data := _take(content, size + message.body))
@@ -99,7 +101,7 @@ class ArrowStreamReader(FormatReader):
                 parts.append(dictionaries[-1][1])
         if share < 1:
             _finish(content, head)
-            yield Chunk(1.0, partial(self._decode, decoder, parts, batches, first))
+            yield Chunk(1.0, partial(self._decode, decoder, parts, batches, first), first + rows)
 
     def _decode(
         self, decoder: BatchDecoder, parts: list[Bytes], batches: list[tuple[BatchMetadata, Bytes]], first: int

@@ -27,7 +27,7 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 class LineReader(FormatReader):
     """Reads UTF-8 text, compressed or not. A subclass tells the file's `Syntax` from its start."""
 
-    decompresses = True
+    decompresses = has_offsets = True
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         # Parsing takes many times the text's size, and many shards are open at once.
@@ -68,16 +68,18 @@ class LineReader(FormatReader):
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         if self._stretches:
-            yield Chunk(1.0, partial(self._decode_stretch, self._stretches, unit, file))
+            decode = partial(self._decode_stretch, self._stretches, unit, file)
+            yield Chunk(1.0, decode, offset_stop=self._stretches.bounds[unit + 1])
             return
         with Content(file, self._options) as content:
             syntax = self._begin(content)
             line, row, share = syntax.first_line, 0, 0.0
             while share < 1:
+                start = content.taken
                 lines, count = syntax.take(content, line)
-                share = content.share()
-                yield Chunk(share, partial(_decode, syntax, lines, np.arange(row, row + len(lines.starts))))
-                line, row = line + count, row + len(lines.starts)
+                share, stop = content.share(), row + len(lines.starts)
+                yield Chunk(share, partial(_decode, syntax, lines, start, np.arange(row, stop)), stop, content.taken)
+                line, row = line + count, stop
 
     def _decode_stretch(self, stretches: Stretches, unit: int, file: File) -> Rows:
         start, lines, _ = stretches.lines(unit, file, 0)
@@ -90,14 +92,17 @@ class LineReader(FormatReader):
                 return f"the line at byte {start + lines.starts[row]:,}"
             return f"line {stretches.before(unit, file)[0] + lines.numbers[row]}"
 
-        return _decode(stretches.syntax, lines, numbers, where)
+        return _decode(stretches.syntax, lines, start, numbers, where)
 
 
-def _decode(syntax: Syntax, lines: Lines, numbers: Indices, where: Where | None = None) -> Rows:
-    """`where` names the line of a row, if the lines' own numbers do not."""
+def _decode(syntax: Syntax, lines: Lines, start: int, numbers: Indices, where: Where | None = None) -> Rows:
+    """`start` is the offset of the text. `where` names the line of a row, if the lines' own numbers do not."""
+    offsets = start + lines.starts
     if not len(numbers):
-        return Rows({}, numbers)
-    return syntax.decode(lines, numbers, where or (lambda row: f"line {lines.numbers[row]}"))
+        return Rows({}, numbers, offsets=offsets)
+    rows = syntax.decode(lines, numbers, where or (lambda row: f"line {lines.numbers[row]}"))
+    rows.offsets = offsets[np.isin(numbers, rows.numbers)] if rows.skipped else offsets
+    return rows
 
 
 def head_of(content: Content, size: int) -> tuple[bytes, bool]:

@@ -31,10 +31,16 @@ class Stretches:
     """The stretches of one file. Where a row may have several lines, each bound must be the start of a row."""
 
     def __init__(self, bounds: list[int], syntax: Syntax) -> None:
-        self._bounds, self.syntax, self._limits = bounds, syntax, syntax.options.limits
+        self.bounds, self.syntax, self._limits = bounds, syntax, syntax.options.limits
         overhang = min(_MOST_OVERHANG, (bounds[1] - bounds[0]) // 8)
         self.units = [
-            Unit(None, stop - start, [(max(bounds[0], start - 1), min(bounds[-1], stop + overhang))], single=True)
+            Unit(
+                None,
+                stop - start,
+                [(max(bounds[0], start - 1), min(bounds[-1], stop + overhang))],
+                single=True,
+                offsets=(start if start > bounds[0] else 0, stop),
+            )
             for start, stop in pairwise(bounds)
         ]
         self._counted = [(syntax.first_line, 0)]
@@ -43,7 +49,7 @@ class Stretches:
 
     def read(self, unit: int, file: File) -> tuple[int, Bytes]:
         """Where the stretch's first line begins, and the text of its lines."""
-        (low, high), stop = self.units[unit].ranges[0], self._bounds[unit + 1]
+        (low, high), stop = self.units[unit].ranges[0], self.bounds[unit + 1]
         text = bytes(file.read(low, high))
         first = text.find(b"\n", 0, stop - 1 - low) + 1 if unit else 0
         if unit and not first:  # The whole stretch lies inside one line.
@@ -70,6 +76,6 @@ class Stretches:
 
     def row_at(self, offset: int, file: File) -> int:
         """The number of the row that begins at this byte."""
-        unit = bisect_right(self._bounds, offset) - 1
+        unit = bisect_right(self.bounds, offset) - 1
         start, lines, _ = self.lines(unit, file, 0)
         return self.before(unit, file)[1] + int((start + lines.starts < offset).sum())

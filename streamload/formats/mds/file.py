@@ -148,7 +148,8 @@ class PackedMdsReader(FormatReader):
                 data, share = content.take(size), content.share()
                 if (share == 1) != (last == len(head.offsets) - 1):
                     raise ValueError("its samples do not end where it ends")
-                yield Chunk(share, partial(head.decode, data, first, last) if last else partial(Rows, {}, np.arange(0)))
+                decode = partial(head.decode, data, first, last) if last else partial(Rows, {}, np.arange(0))
+                yield Chunk(share, decode, last)
 
     def _content(self, file: File) -> Content:
         return Content(_unpacked(file, self._shard.info), self._options)

@@ -137,7 +137,9 @@ class ParquetReader(FormatReader):
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         group = self._groups[unit]
         if self.units[unit].single or not self._leaves:
-            yield Chunk(1.0, partial(self._decode_whole, group, file, self.units[unit].ranges))
+            yield Chunk(
+                1.0, partial(self._decode_whole, group, file, self.units[unit].ranges), group.first + group.rows
+            )
             return
         buffer_size = max(1 << 16, min(_PAGE, self._options.block_bytes // len(self._leaves)))
         step, done = rows_per_chunk(group.decoded, group.rows, self._options), 0
@@ -153,7 +155,9 @@ class ParquetReader(FormatReader):
                 if done > group.rows:
                     break
                 if count:
-                    yield Chunk(done / group.rows, partial(self._conventions.apply, partial(decode, first)))
+                    yield Chunk(
+                        done / group.rows, partial(self._conventions.apply, partial(decode, first)), first + count
+                    )
             _check_rows(group, done)
 
     def _decode_whole(self, group: _SelectedGroup, file: File, ranges: Sequence[Range]) -> Rows:

@@ -26,7 +26,7 @@ class TarReader(FormatReader):
     """Reads a tar archive, compressed or not, as one unit."""
 
     tag = "tar"
-    decompresses = True
+    decompresses = has_offsets = True
     has_schema = False
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
@@ -37,15 +37,16 @@ class TarReader(FormatReader):
         seen, first, share = SeenKeys(), 0, 0.0
         with Content(file, self._options) as content, as_damage(self._name):
             while share < 1:
+                start = content.taken
                 data, samples = self._cut(content)
                 if (key := seen.add(samples)) is not None:
                     raise ShardError(
                         f"{self._name}: the files of the sample {key!r} lie apart, and must be next to each other. "
                         "Repack it with `tar --sort=name`"
                     )
-                share = content.share()
-                yield Chunk(share, partial(self._decode, data, samples, first))
-                first += len(samples.keys)
+                share, stop = content.share(), first + len(samples.keys)
+                yield Chunk(share, partial(self._decode, data, samples, first, start), stop, content.taken)
+                first = stop
 
     def _cut(self, content: Content) -> tuple[Array, Samples]:
         """Takes whole samples. The last one seen is left, since more of its members may follow."""
@@ -74,7 +75,8 @@ class TarReader(FormatReader):
                 return _take_blocks(content, seen.starts[-2] + seen.sizes[-2]), samples
             reach = position + max(self._options.block_bytes // 4, BLOCK * len(found))
 
-    def _decode(self, data: Array, samples: Samples, first: int) -> Rows:
+    def _decode(self, data: Array, samples: Samples, first: int, start: int) -> Rows:
+        """`start` is the offset of `data`. A sample's offset is that of its first member's own header."""
         count, asked, limits = len(samples.keys), self._options.columns, self._options.limits
         bad = BadSamples(self._name, self._options)
         for row in np.flatnonzero(np.bincount(samples.sample, samples.sizes) > int(limits.sample)).tolist():
@@ -85,7 +87,9 @@ class TarReader(FormatReader):
                 columns[name] = Objects(samples.keys)
             elif name in samples.fields and len(own := np.flatnonzero(samples.field == samples.fields.index(name))):
                 columns[name] = self._column(name, data, samples, own, bad)
-        return bad.without(columns, np.arange(first, first + count))
+        rows = bad.without(columns, np.arange(first, first + count))
+        rows.offsets = samples.starts[samples.sample.searchsorted(rows.numbers - first)] + (start - BLOCK)
+        return rows
 
     def _column(self, name: str, data: Array, samples: Samples, own: Indices, bad: BadSamples) -> Column:
         """Decodes one field. `own` has the indices of its members."""
