@@ -8,6 +8,9 @@ speech/  80 log-mel bands of Asterisk's English prompts, each with 20 different 
 images/  Zalando's Fashion-MNIST as PNG files in tars.
 
 The .feather files are the .arrow files without compression.
+
+large/ is for trial.py, and has one column. Its tokens/ are 64 shards, each a random quarter of text/. Its speech/ has
+record batches of 32 clips, and uncompressed .plain.arrow and .tar files.
 """
 
 import gzip
@@ -17,6 +20,7 @@ import re
 import sys
 import tarfile
 import wave
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +69,11 @@ def _saved(save):
     return content.getvalue()
 
 
+def _write_arrow(path, table, group, compression=None):
+    with pa.ipc.new_file(path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as file:
+        file.write_table(table, group)
+
+
 def _write_arrays(folder, field, arrays, group):
     for stem, ids in _shards(folder, len(arrays)):
         rows = arrays[ids.start : ids.stop]
@@ -74,10 +83,8 @@ def _write_arrays(folder, field, arrays, group):
         offsets = pa.array(np.cumsum([0, *map(len, rows)]), pa.int32())
         table = pa.table({"id": ids, field: pa.ListArray.from_arrays(offsets, values)})
         pq.write_table(table, f"{stem}.parquet", group, compression="zstd", use_dictionary=rows[0].ndim == 1)
-        with pa.ipc.new_file(f"{stem}.arrow", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as file:
-            file.write_table(table, group)
-        with pa.ipc.new_file(f"{stem}.feather", table.schema) as file:
-            file.write_table(table, group)
+        _write_arrow(f"{stem}.arrow", table, group, "zstd")
+        _write_arrow(f"{stem}.feather", table, group)
         members = ((f"{i:08}.{field}.npy", _saved(lambda file, i=i: np.save(file, arrays[i]))) for i in ids)
         Path(f"{stem}.tar.zst").write_bytes(zstandard.compress(_tar(members)))
 
@@ -129,16 +136,51 @@ def images(folder):
         Path(f"{stem}.tar").write_bytes(_tar(members))
 
 
+def _stored(folder, field):
+    for path in sorted(folder.glob("*.feather")):
+        yield pa.ipc.open_file(path).read_all().select([field]).combine_chunks()
+
+
+def large(folder):
+    for name in ("tokens", "speech"):
+        (folder / name).mkdir(exist_ok=True)
+    entries = pa.concat_tables(_stored(folder.parent / "text", "tokens")).combine_chunks()
+    for number in range(64):
+        stem = folder / "tokens" / f"{number:02}"
+        table = entries.take(np.random.default_rng(number).permutation(len(entries))[: len(entries) // 4])
+        pq.write_table(table, f"{stem}.parquet", 2048, compression="zstd")
+        _write_arrow(f"{stem}.arrow", table, 2048, "zstd")
+    for number, table in enumerate(_stored(folder.parent / "speech", "mel")):
+        stem = folder / "speech" / f"{number:02}"
+        pq.write_table(table, f"{stem}.parquet", 128, compression="zstd", use_dictionary=False)
+        _write_arrow(f"{stem}.arrow", table, 32, "zstd")
+        _write_arrow(f"{stem}.plain.arrow", table, 32)
+        clips = (row.values.flatten().to_numpy().reshape(-1, 80) for row in table["mel"])
+        members = ((f"{i:06}.mel.npy", _saved(partial(np.save, arr=clip))) for i, clip in enumerate(clips))
+        Path(f"{stem}.tar").write_bytes(_tar(members))
+
+
+def _build_missing(root, corpus):
+    if not (folder := root / corpus.__name__).exists():
+        print(f"building {folder}", file=sys.stderr)
+        (unfinished := folder.with_suffix(".unfinished")).mkdir(parents=True, exist_ok=True)
+        corpus(unfinished)
+        unfinished.rename(folder)
+    return folder
+
+
 def build(root):
     """Builds what is not there yet."""
     if not all(path.exists() for path in (DICTIONARY, PROMPTS, FASHION)):
         sys.exit(__doc__)
     for corpus in (text, prose, speech, images):
-        if not (folder := root / corpus.__name__).exists():
-            print(f"building {folder}", flush=True)
-            (unfinished := folder.with_suffix(".unfinished")).mkdir(parents=True, exist_ok=True)
-            corpus(unfinished)
-            unfinished.rename(folder)
+        _build_missing(root, corpus)
+
+
+def build_large(root):
+    """The folder of the large corpora, which take 4 GB more."""
+    build(root)
+    return _build_missing(root, large)
 
 
 if __name__ == "__main__":
