@@ -40,8 +40,7 @@ async def count_up_to(former: Former, place: Place, rank: int, world_size: int, 
     waited, pools_made, reads_made, seed = Held.of(former, []), 0, 0, former.saved["seed"]
     async with aclosing(reads(former, place.unread)) as coming:
         while place.step < step and (len(waited.block) or not place.unread.exhausted) and place.draws != 0:
-            for chain in former.chains:
-                chain.made.clear()
+            former.forget()
             budget, new, after = _Budget(former, place, len(waited.block), pools_made, reads_made), [], place.unread
             await budget.begin(world_size)
             while not after.exhausted:

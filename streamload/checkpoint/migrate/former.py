@@ -117,9 +117,14 @@ class Former:
         windows = any(isinstance(each, Windows) and not each.along for each in early)
         return Cut((self.saved["seed"], number), self.saved["shuffle"], size, rows, bool(early), slices, ends, windows)
 
-    def close(self) -> None:
+    def forget(self) -> None:
+        """Lets go of the blocks that were read."""
         for chain in self.chains:
-            chain.reader.close()
+            chain.made.clear()
+
+    async def aclose(self) -> None:
+        for chain in self.chains:
+            await chain.reader.aclose()
 
 
 def _branch(config: Config, change: SourceChange, saved: Identity) -> Branch | None:

@@ -167,7 +167,7 @@ class IterableReader(Reader):
 
     def _restart(self, at: int) -> Iterator[Any]:
         items: Any = self._source.items
-        self.close()
+        self._stand_in.close()
         tell_epoch(items, self.epoch, locate(at)[0])
         if has_state(items):
             items = self._stand_in.enter_context(stand_in(items))
@@ -180,7 +180,7 @@ class IterableReader(Reader):
                 deque(rest, maxlen=0)  # At a lap's start, a snapshot is the last one of the iteration before.
         return cast(Iterator[Any], iter(items))
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self._iterator = iter(())
         self._stand_in.close()
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -62,12 +62,13 @@ async def migrate(
     is_lacking = team.world_size == stored.world_size and team.rank not in stored.ranks
     from_start = is_lacking or not all(place for _, place in stored.ranks.values())
     context = replace(context, rank=team.rank)
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
 
         @cache
         def former(epoch: int) -> Former:
             made = Former(context, stored, saved, config, changes, epoch, from_start=from_start)
-            return stack.enter_context(closing(made))
+            stack.push_async_callback(made.aclose)
+            return made
 
         places = await _places(former, stored, team.rank, is_lacking)
         epochs: dict[int, list[Remainder]] = {rank: [] for rank in places}
@@ -110,8 +111,8 @@ async def _remainders(former: Former, places: dict[int, Place], strict: bool) ->
     closed, result = {}, {}
     for rank, place in places.items():
         closed[rank] = await _closed(former, place, strict)
-        for chain in former.chains if len(places) > 1 else ():
-            chain.made.clear()
+        if len(places) > 1:
+            former.forget()
     _keep_earliest_pieces(closed)
     has_draws = any(place.draws is not None for place in closed.values())
     for rank, place in closed.items():
@@ -119,13 +120,14 @@ async def _remainders(former: Former, places: dict[int, Place], strict: bool) ->
             await Converter(former, source, strict=strict).share(cursor, place.waiting)
             for source, cursor in enumerate(place.unread.cursors)
         ]
+        former.forget()
         # Resharding has set what was served to 0. Only the sources' lead over each other matters.
         behind = min(0, *(share.served / share.weight for share in shares if share.weight))
         shares = [share._replace(served=max(0, round(share.served - behind * share.weight))) for share in shares]
         ended = place.unread.ended and not len(place.waiting.table) if former.saved["stop"] else shares[0].is_empty
         draws = (place.draws or 0) if has_draws else None
-        result[rank] = Remainder(place.epoch, tuple(shares), ended=ended, draws=draws, step=place.step, pools=1)
-        result[rank] = result[rank]._replace(layout=place.layout)
+        rest = Remainder(place.epoch, tuple(shares), ended=ended, draws=draws, step=place.step, pools=1)
+        result[rank] = rest._replace(layout=place.layout)
     return result
 
 

@@ -94,8 +94,8 @@ class Reader(ABC):
         """About the size of all its ranges together."""
         return 0
 
-    def close(self) -> None:  # noqa: B027
-        """Undoes what reading has done to a user's object."""
+    async def aclose(self) -> None:  # noqa: B027
+        """Ends what is being read, and undoes what that has done to a user's object."""
 
 
 class Parts:

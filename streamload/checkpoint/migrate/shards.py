@@ -57,6 +57,22 @@ class ShardReader(SizedReader):
         self.consecutive = not source.options.skip
         self.effort = 0 if self._few and source.shards[0].reader.indexed else 1
         self.sliced = cut.slices_as_rows and source.shards[0].reader is FlatArrayReader
+        self._latest: tuple[Found, AsyncGenerator[Found, None]] | None = None
+
+    async def block_at(self, at: int) -> Found:
+        """It goes on from the latest block where it can, since a stream would else be cut from its start each time."""
+        if not self._latest or self._latest[0].start > at or self._latest[0].start // WHOLE != at // WHOLE:
+            await self.aclose()
+            blocks = self.find(at, at - at % WHOLE + WHOLE)
+            self._latest = await anext(blocks), blocks
+        while self._latest[0].stop <= at:
+            self._latest = await anext(self._latest[1]), self._latest[1]
+        return self._latest[0]
+
+    async def aclose(self) -> None:
+        if self._latest:
+            await self._latest[1].aclose()
+        self._latest = None
 
     def _size_of(self, shard: int) -> int:
         return _UNKNOWN_SIZE if (size := self._shards[shard].entry.size) is None else size
