@@ -19,7 +19,7 @@ from streamload.collate.rules import check_floating
 from streamload.dataset.late_checks import check_measured, check_not_renamed_late
 from streamload.dataset.wrap import as_dataset
 from streamload.distributed.ranks import Ranks
-from streamload.epoch.config import DEFAULT_POOL, Config, default_workers
+from streamload.engine.config import DEFAULT_POOL, Config, default_workers
 from streamload.kernels import extension
 from streamload.runtime.engine import Engine
 from streamload.runtime.iterators import AsyncBatchIterator, BatchIterator

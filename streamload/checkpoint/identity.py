@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamload.epoch.config import Config
+from streamload.engine.config import Config
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.bucket import BucketSampler
@@ -26,6 +26,8 @@ _SAMPLER_TAGS: dict[type, str] = {
     PackSampler: "pack",
     SequenceSampler: "sequence",
 }
+_NOT_COMPARED = "kind", "shard_list", "row_limits", "chosen_items"
+"""The list changes if the data moves, and other keys tell in better words what the last two do."""
 CUSTOM = "custom:"
 """This comes before the class name of a user's own sampler."""
 
@@ -53,7 +55,7 @@ def identify_arguments(config: Config) -> Identity:
         "pool": config.pool_bytes,
         "pool_given": config.pool_given if any(map(is_early_map, transforms)) else None,
         "steps": config.steps is not None,
-        "uneven": config.ranks.uneven,
+        "uneven": "the default" if config.cuts_batches else config.ranks.uneven or "fill",
         "sampler": _SAMPLER_TAGS.get(kind, CUSTOM + kind.__name__),
         "sampler_options": options,
         "stop": config.data.stop,
@@ -99,7 +101,7 @@ def _sources_by_phrase(identity: Identity) -> dict[str, Any]:
     phrases = {"the data": [source["kind"] for source in sources]}
     for index, source in enumerate(sources):
         suffix = f" of source {index}" if len(sources) > 1 else ""
-        compared = [key for key in source if key not in ("kind", "shard_list")]  # The list changes if the data moves.
+        compared = [key for key in source if key not in _NOT_COMPARED]
         phrases |= {f"the data's {key.replace('_', ' ')}{suffix}": source[key] for key in compared}
     return phrases
 

@@ -1,28 +1,30 @@
 """Finds the position at which a rank begins a pass: a new epoch, its saved position, or its share of others'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from streamload.checkpoint.checkpoint import Checkpoint
-from streamload.checkpoint.reshard import reshard, saved_position
-from streamload.checkpoint.reweight import has_other_weights, reweight
+from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.length import count_steps
-from streamload.epoch.pools import Epoch
-from streamload.epoch.position import Position
-from streamload.epoch.stream import RankStream
+from streamload.engine.ledger import Position
+from streamload.engine.remainder import Remainder
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import common_end, may_be_counted, new_epoch, share_out
 from streamload.errors import StateError
 
 
-def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, stream: RankStream) -> None:
+def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, setup: Setup) -> None:
     """Raises unless the checkpoint holds all that this rank needs in order to go on."""
     if not checkpoint.world_size:
         return
     if checkpoint.world_size == ranks.world_size:
-        reweighted = any(each and has_other_weights(each, stream.config) for _, each in checkpoint.ranks.values())
-        can_count_from_start = checkpoint.in_step and not checkpoint.resharded and not reweighted
+        reweighted = any(each and has_other_weights(each.rest, setup) for each in checkpoint.ranks.values())
+        can_count_from_start = checkpoint.in_step and not checkpoint.changed and not reweighted
         if ranks.rank in checkpoint.ranks or can_count_from_start:
             return
-    elif stream.traits.sharded:
+    elif setup.traits.sharded:
         raise StateError(
             f"each rank has its own source, so a state of {checkpoint.world_size} ranks cannot serve {ranks.world_size}"
         )
@@ -30,30 +32,102 @@ def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, stream: RankStream
 
 
 async def restore(
-    checkpoint: Checkpoint, epochs: Callable[[int], Epoch], ranks: RankInfo, *, equal_steps: bool
-) -> tuple[Position, int]:
-    """This rank's position, and the step at or after it with which the pass begins.
-
-    With `equal_steps`, the position also gets the step at which all ranks end, if that can be counted ahead.
-    """
-
-    async def with_end(own: Position, everyone: Sequence[Position] | None) -> Position:
-        epoch, steps = epochs(own.epoch), None
-        if equal_steps and epoch.stream.traits.seekable:
-            # With a process group the ranks can also find their end as they go, so counting must be cheap.
-            steps = await count_steps(epoch, ranks, everyone, cheaply=ranks.group is not None)
-        return own._replace(end_step=None if steps is None else own.step + steps)
-
+    checkpoint: Checkpoint, setup: Setup, context: PassContext, ranks: RankInfo, *, equal_steps: bool
+) -> Position:
+    """This rank's position. With `equal_steps`, it gets the step at which all ranks end, if that can be counted ahead."""
+    counts = equal_steps and may_be_counted(setup)
+    wanted, everyone = range(ranks.world_size) if counts else [ranks.rank], list[Remainder]()
     if checkpoint.world_size not in (0, ranks.world_size):
-        everyone, *later = await reshard(checkpoint, epochs, ranks.world_size)
-        own = everyone[ranks.rank]._replace(later_epochs=tuple(each[ranks.rank] for each in later))
-        position, step = await with_end(own, everyone), checkpoint.step
-    elif ranks.rank in checkpoint.ranks:
-        position, step = await saved_position(checkpoint, epochs, ranks.rank)
-    else:  # It begins the epoch, and passes over the steps that the other ranks have taken.
-        own = await epochs(checkpoint.first_epoch).start(ranks.rank, ranks.world_size)
-        position, step = await with_end(own, None), checkpoint.step
-    if has_other_weights(position, epochs(position.epoch).stream.config):
-        position = await reweight(position.at(step), epochs)
-    # A pool that comes out differently is closed, so it must have lost its delivered batches by then.
-    return position.at(step) if checkpoint.lenient and position.planned_step >= step else position, step
+        checkpoint = await resized(checkpoint, setup, context, ranks.world_size, wanted)
+    if (position := checkpoint.ranks.get(ranks.rank)) is None:
+        # It begins the epoch. If it lacks in a state, it passes over the steps that the other ranks have taken.
+        everyone = await _unbegun(checkpoint, setup, context, checkpoint.first_epoch, ranks.world_size, wanted)
+        start = everyone[wanted.index(ranks.rank)]
+        position = Position(start._replace(step=0 if ranks.rank in checkpoint.ranks else checkpoint.step), start)
+    elif position.before is None and counts:
+        everyone = [each.rest for each in checkpoint.ranks.values() if each]
+    if counts and len(everyone) == ranks.world_size:
+        # With a process group the ranks can also find their end as they go, so counting must be cheap.
+        end = await common_end(setup, context, everyone, ranks.uneven, cheaply=ranks.group is not None)
+        rest, before, _ = position
+        position = Position(rest._replace(end_step=end), before and before._replace(end_step=end))
+    if has_other_weights(position.rest, setup):
+        position = Position(reweighted(position.rest, setup))
+    return position
+
+
+def has_other_weights(left: Remainder, setup: Setup) -> bool:
+    saved, current = [each.weight for each in left.shares], [each.weight for each in setup.config.data.branches]
+    return len(saved) == len(current) and not np.allclose(saved, current, rtol=1e-12, atol=0)
+
+
+def reweighted(left: Remainder, setup: Setup) -> Remainder:
+    """The remainder under the loader's weights, which hold from here on."""
+    pairs = zip(left.shares, setup.config.data.branches, strict=True)
+    shares = tuple(share._replace(weight=branch.weight, served=0) for share, branch in pairs)
+    later = tuple(reweighted(each, setup) for each in left.later)
+    return left._replace(shares=shares, ended=False, later=later)
+
+
+async def _unbegun(
+    checkpoint: Checkpoint, setup: Setup, context: PassContext, epoch: int, world_size: int, ranks: Sequence[int]
+) -> list[Remainder]:
+    """The shares of ranks that have not begun an epoch. Those that a state holds fit the other ranks' in any release."""
+    missing = [rank for rank in ranks if (epoch, rank) not in checkpoint.unbegun]
+    made = dict(zip(missing, await new_epoch(setup, context, epoch, world_size, missing) if missing else [], strict=True))
+    return [made.get(rank) or checkpoint.unbegun[epoch, rank] for rank in ranks]
+
+
+async def with_unbegun(checkpoint: Checkpoint, setup: Setup, context: PassContext) -> Checkpoint:
+    """The checkpoint with the shares of all ranks that are not known to have begun the epochs that others have."""
+    unbegun: dict[tuple[int, int], Remainder] = {}
+    for epoch, ranks in lagging(checkpoint).items():
+        found = await _unbegun(checkpoint, setup, context, epoch, checkpoint.world_size, ranks)
+        unbegun |= {(epoch, rank): left for rank, left in zip(ranks, found, strict=True)}
+    return replace(checkpoint, unbegun=unbegun)
+
+
+def lagging(checkpoint: Checkpoint) -> dict[int, list[int]]:
+    """For each epoch that some rank has begun, those that are not known to have."""
+    latest = {rank: max(each.epoch for each in own.rest.epochs()) for rank, own in checkpoint.ranks.items() if own}
+    ranks = range(checkpoint.world_size)
+    found = {epoch: [rank for rank in ranks if latest.get(rank, -1) < epoch] for epoch in checkpoint.begun_epochs()}
+    return {epoch: ranks for epoch, ranks in found.items() if ranks}
+
+
+def by_epoch(checkpoint: Checkpoint) -> dict[int, dict[int, Remainder | None]]:
+    """What each known rank has left of each epoch that is under way. It is None if unbegun, and not in the checkpoint.
+
+    There are several such epochs only with `steps=`.
+    """
+    own = {rank: {each.epoch: each for each in left.rest.epochs()} if left else {} for rank, left in checkpoint.ranks.items()}
+    found: dict[int, dict[int, Remainder | None]] = {}
+    for epoch in checkpoint.begun_epochs():
+        found[epoch] = {rank: each.get(epoch) or checkpoint.unbegun.get((epoch, rank)) for rank, each in own.items()}
+        some = next(filter(None, [*found[epoch].values(), *(left for each in own.values() for left in each.values())]))
+        shares = tuple(each._replace(order=each.order._replace(epoch=epoch)) for each in some.shares)
+        finished = some._replace(epoch=epoch, shares=shares).finished()
+        found[epoch] |= {rank: finished for rank, each in own.items() if min(each, default=epoch) > epoch}
+    return found
+
+
+def with_epochs(checkpoint: Checkpoint, epochs: Sequence[dict[int, Remainder]], step: int | None) -> Checkpoint:
+    """The checkpoint in which each rank has its remainders of these epochs, at this step or else at its own."""
+    ranks = {}
+    for rank, left in epochs[0].items():
+        own = step if step is not None else position.rest.step if (position := checkpoint.ranks[rank]) else 0
+        ranks[rank] = Position(left._replace(step=own, later=tuple(each[rank] for each in epochs[1:])))
+    return replace(checkpoint, ranks=ranks, unbegun={}, changed=True)
+
+
+async def resized(
+    checkpoint: Checkpoint, setup: Setup, context: PassContext, world_size: int, ranks: Iterable[int]
+) -> Checkpoint:
+    """The checkpoint of these ranks among another number of them."""
+    ranks, epochs = list(ranks), []
+    with context.as_one_of(checkpoint.world_size):
+        checkpoint = await with_unbegun(checkpoint, setup, context)
+    for old in by_epoch(checkpoint).values():
+        new = await share_out(setup, context, list(filter(None, old.values())), world_size, ranks)
+        epochs.append(dict(zip(ranks, new, strict=True)))
+    return replace(with_epochs(checkpoint, epochs, checkpoint.step), world_size=world_size)

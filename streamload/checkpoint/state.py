@@ -9,15 +9,19 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
-from streamload.checkpoint import encoding, version_1
+from streamload.checkpoint import encoding
+from streamload.checkpoint.adapt import adapt
+from streamload.checkpoint.changes import source_changes
 from streamload.checkpoint.checkpoint import Checkpoint, merge
 from streamload.checkpoint.identity import Identity, differences
-from streamload.data import order_rules
+from streamload.concurrency.context import PassContext
+from streamload.engine.setup import Setup
 from streamload.errors import StateError
 
-VERSION = 2
+VERSION = 3
 _DAMAGE = (ValueError, TypeError, LookupError, AttributeError, zlib.error)
 
 
@@ -32,43 +36,62 @@ def dump(checkpoint: Checkpoint, identity: Identity) -> dict[str, Any]:
     }
 
 
-def load(
-    state: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity, *, strict: bool
-) -> tuple[Checkpoint, Identity]:
-    """The checkpoint in a state of any version, or in a list of every rank's, and the identity that it was saved with.
+class Loading:
+    """A state of any version, or a list of every rank's, on its way into a loader with this identity.
 
-    With `strict`, that must agree with the one that is given.
+    With `strict`, the identity must agree with the one that the state was saved with.
     """
-    states = state if isinstance(state, list | tuple) else [state]
-    if not states:
-        raise StateError("the list of states is empty")
-    checkpoints, identities = zip(*(_load_one(each, identity, strict) for each in states), strict=True)
-    if different := next(filter(None, (differences(identities[0], each) for each in identities[1:])), None):
-        raise StateError(f"the states are of different runs: {'; '.join(different)}")
-    return replace(merge(checkpoints), restored=True, lenient=not strict), identities[0]
 
+    def __init__(self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity, *, strict: bool) -> None:
+        self._states = list(given) if isinstance(given, list | tuple) else [given]
+        self._identity, self._strict = json.loads(json.dumps(identity)), strict
+        if not self._states:
+            raise StateError("the list of states is empty")
+        self._saved, *others = map(self._identity_of, self._states)
+        if different := next(filter(None, (differences(self._saved, each) for each in others)), None):
+            raise StateError(f"the states are of different runs: {'; '.join(different)}")
+        self._is_old = any(each["version"] < VERSION for each in self._states)
+        self.needs_data = self._is_old or not strict
+        """Whether to call `adapted`, and not `checkpoint`."""
 
-def _load_one(state: Any, identity: Identity, strict: bool) -> tuple[Checkpoint, Identity]:
-    if not isinstance(state, Mapping) or not {"version", "loader", "positions"} <= state.keys():
-        raise StateError(f"this is not a state from Loader.state_dict(): {state!r:.80}")
-    if state["version"] not in (1, VERSION):
-        raise StateError(
-            f"the state has version {state['version']}, and this release of streamload reads up to {VERSION}"
-        )
-    try:
-        theirs, content = json.loads(state["loader"]), encoding.unpack(base64.b64decode(state["positions"]))
-        if state["version"] == 1:
-            theirs, checkpoint = version_1.load_identity(theirs, identity), version_1.load_checkpoint(content)
+    def _identity_of(self, state: Any) -> Identity:
+        if not isinstance(state, Mapping) or not {"version", "loader", "positions"} <= state.keys():
+            raise StateError(f"this is not a state from Loader.state_dict(): {state!r:.80}")
+        if state["version"] not in range(1, VERSION + 1):
+            raise StateError(
+                f"the state has version {state['version']}, and this release of streamload reads up to {VERSION}"
+            )
+        try:
+            is_old = state["version"] < VERSION
+            saved: Identity = _migration().identity_of(state, self._identity) if is_old else json.loads(state["loader"])
+            different = differences(saved, self._identity)
+        except _DAMAGE as error:
+            raise StateError("the state is damaged") from error
+        if different and self._strict:
+            raise StateError(
+                f"the state is from other data or arguments: {'; '.join(different)}. If that is meant, load it with "
+                "strict=False, which keeps the place as far as it can"
+            )
+        return saved
+
+    def checkpoint(self) -> Checkpoint:
+        try:
+            found = [encoding.load_checkpoint(encoding.unpack(base64.b64decode(each["positions"]))) for each in self._states]
+        except _DAMAGE as error:
+            raise StateError("the state is damaged") from error
+        return replace(merge(found), restored=True, lenient=not self._strict)
+
+    async def adapted(self, setup: Setup, context: PassContext) -> tuple[Checkpoint, list[str]]:
+        """The checkpoint, and sentences that say what differed and what that cost. It may read some of the data."""
+        changes = source_changes(self._saved, self._identity)
+        if self._is_old:
+            checkpoint = await _migration().migrate(context, self._states, self._saved, setup.config, changes)
+            checkpoint = replace(checkpoint, restored=True, lenient=not self._strict)
         else:
-            checkpoint = encoding.load_checkpoint(content)
-        different = differences(theirs, identity)
-    except _DAMAGE as error:
-        raise StateError("the state is damaged") from error
-    if different and strict:
-        raise StateError(
-            f"the state is from other data or arguments: {'; '.join(different)}. If that is meant, load it with "
-            "strict=False, which keeps the place as far as it can"
-        )
-    if checkpoint.world_size and not {version for _, version in checkpoint.rules} <= order_rules.VERSIONS.keys():
-        raise StateError("the state's epoch was begun by a later release of streamload, whose order this one lacks")
-    return checkpoint, theirs
+            checkpoint = self.checkpoint()
+        return (checkpoint, []) if self._strict else await adapt(checkpoint, self._saved, self._identity, changes, setup, context)
+
+
+def _migration() -> Any:
+    """It is large, and few programs need it."""
+    return import_module("streamload.checkpoint.migrate")

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -48,6 +48,15 @@ class PassContext:
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""
     own_threads: list[Workers] = field(default_factory=list)
+
+    @contextmanager
+    def as_one_of(self, world_size: int) -> Iterator[None]:
+        """For working out what another number of ranks had, which is not compared with today's."""
+        own, self.world_size, self.compare = (self.world_size, self.compare), world_size, None
+        try:
+            yield
+        finally:
+            self.world_size, self.compare = own
 
     def own_thread(self, name: str) -> Workers:
         """A new single thread, for calls that must keep their order or stay on one thread."""

@@ -20,6 +20,8 @@ Describe: TypeAlias = Callable[[Indices], str]
 SOURCE, SHARD, ROW, PART, LAP = range(5)
 PARTS = 1 << 31
 """When rows are cut up again, their PART is multiplied by this before their new number is added."""
+REGROUPED = 1 << 30
+"""This is added to the PART of rows that a batched map has made, since their ROW is only that of its first input."""
 REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
 
@@ -31,12 +33,20 @@ def times_before(rows: Indices) -> Indices:
     return counts
 
 
+def places_of(among: Indices, lines: Indices) -> Indices:
+    """For each line of a table, the place of the first that is equal to it in another table, or -1."""
+    both = np.concatenate([among, lines])
+    both = both[:, (both != both[:1]).any(axis=0) | (np.arange(both.shape[1]) == 0)]
+    whole = both[:, 0] if both.shape[1] == 1 else np.ascontiguousarray(both).view(f"V{8 * both.shape[1]}").ravel()
+    _, firsts, numbers = np.unique(whole, return_index=True, return_inverse=True)
+    places: Indices = firsts[numbers[len(among) :]]
+    return np.where(places < len(among), places, -1)
+
+
 def places_among(before: Indices, after: Indices) -> Indices | None:
     """For each of the origins `after`, its place among those `before`. None if one of them is not there."""
-    whole_lines = np.concatenate([before, after]).view(f"V{before.itemsize * before.shape[1]}").ravel()
-    _, firsts, numbers = np.unique(whole_lines, return_index=True, return_inverse=True)
-    places: Indices = firsts[numbers[len(before) :]]
-    return places if (places < len(before)).all() else None
+    places = places_of(before, after)
+    return places if (places >= 0).all() else None
 
 
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:

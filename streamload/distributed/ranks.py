@@ -21,11 +21,6 @@ class RankInfo:
     """The process group whose members are exactly these ranks, if there is one."""
 
     @property
-    def world(self) -> int:
-        """The name that release 0.1.0 has for `world_size`."""
-        return self.world_size
-
-    @property
     def equal_steps(self) -> bool:
         """Whether there are several ranks that must all take the same number of steps in an epoch."""
         return self.world_size > 1 and self.uneven != "exact"
@@ -39,7 +34,8 @@ class Ranks:
         group: The data-parallel group of a tensor- or pipeline-parallel job. Peers with the same rank in their
             groups get the same batches.
         uneven: `"fill"` repeats batches after a rank's own, and `"drop"` drops some, to make the steps equal.
-            `"exact"` gives each sample once, for evaluation.
+            `"exact"` gives each sample once, in unequal steps. The default is `"fill"`, but without `shuffle` a rank
+            that would run short first cuts its last batches smaller, so that evaluation has each sample once.
         timeout: The seconds that a caller may wait for word from another rank before that counts as dead.
     """
 
@@ -49,12 +45,12 @@ class Ranks:
         world_size: int | None = None,
         *,
         group: Any = None,
-        uneven: Literal["fill", "drop", "exact"] = "fill",
+        uneven: Literal["fill", "drop", "exact"] | None = None,
         timeout: float = 300.0,
     ) -> None:
         self.rank = arguments.optional_integer("rank", rank, 0)
         self.world_size = arguments.optional_integer("world_size", world_size)
-        self.uneven = arguments.choice("uneven", uneven, "fill", "drop", "exact")
+        self.uneven = uneven and arguments.choice("uneven", uneven, "fill", "drop", "exact")
         self.timeout = arguments.number("timeout", timeout)
         self.group = group
         if (rank is None) != (world_size is None):
@@ -74,4 +70,4 @@ class Ranks:
         else:
             found = 0, 1
         own = found if self.rank is None or self.world_size is None else (self.rank, self.world_size)
-        return RankInfo(*own, self.uneven, self.timeout, group if own[1] == found[1] > 1 else None)
+        return RankInfo(*own, self.uneven or "fill", self.timeout, group if own[1] == found[1] > 1 else None)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamload.data.columns import Indices
 from streamload.sources import ranges
-from streamload.sources.ranges import HalfUsed, Order, Range, Snapshot, as_table
+from streamload.sources.ranges import HalfUsed, Order, Range, Snapshot, as_ranges, as_table
 
 Layout: TypeAlias = tuple[tuple[str, str], ...]
 """Pairs of a field and the type that it has had in the batches, which later batches must keep."""
@@ -94,6 +94,16 @@ class Remainder(NamedTuple):
     """The step up to which the batches of the last pool are cut smaller, once that is known."""
     later: tuple["Remainder", ...] = ()
     """With `steps=`, after a resize: the rank's share of later epochs that some of the former ranks had begun."""
+
+    def ranges_of(self, source: int) -> list[Range]:
+        """All that is left of a source, with the blocks of its waiting samples."""
+        waiting = [block.range for each, block in self.waiting.blocks if each == source]
+        return [*waiting, *as_ranges(self.shares[source].everything())]
+
+    def finished(self) -> "Remainder":
+        """That of a rank that has had all of this epoch."""
+        shares = tuple(each._replace(queue=as_table([]), lanes=(), half_used=(), snapshot=None) for each in self.shares)
+        return Remainder(self.epoch, shares, ended=True, draws=self.draws and 0, pools=1)
 
     def epochs(self) -> Iterator["Remainder"]:
         """This remainder and the later ones, each by itself."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from streamload.collate.fields import Layout
 from streamload.data.columns import Array
-from streamload.epoch.position import Position
+from streamload.engine.position import Position
 from streamload.runtime.origins import JobOrigins
 from streamload.transfer.delivery import Arrival
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block
-from streamload.epoch.stream import RankStream
+from streamload.engine.stream import RankStream
 from streamload.errors import FieldError, ShardError
 from streamload.transforms.decode import DecodeBatch, DecodeRunner
 from streamload.transforms.map import Map

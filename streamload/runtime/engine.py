@@ -16,8 +16,8 @@ from streamload.checkpoint.restore import check_restorable
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data import order_rules
 from streamload.distributed.ranks import RankInfo, Ranks
-from streamload.epoch.config import Config
-from streamload.epoch.stream import RankStream
+from streamload.engine.config import Config
+from streamload.engine.stream import RankStream
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.blocking import result_of

@@ -11,12 +11,12 @@ from streamload.data.block import SHARD
 from streamload.data.columns import Array
 from streamload.data.order_rules import OrderRules
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.config import Config
-from streamload.epoch.mixing import new_stream
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.position import OpenPool, StreamCursor, WaitingRows
-from streamload.epoch.rows import PoolRows
-from streamload.epoch.stream import RankStream, Read
+from streamload.engine.config import Config
+from streamload.engine.mixing import new_stream
+from streamload.engine.planning import PlannedPool
+from streamload.engine.position import OpenPool, StreamCursor, WaitingRows
+from streamload.engine.rows import PoolRows
+from streamload.engine.stream import RankStream, Read
 from streamload.runtime.planning_ahead import kept_batches
 from streamload.sources.cursor import Cursor
 

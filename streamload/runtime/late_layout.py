@@ -13,7 +13,7 @@ from streamload.concurrency.context import PassContext
 from streamload.data.block import Block, Key, places_among
 from streamload.data.columns import MISSING, Objects
 from streamload.data.measure import check_text_stays
-from streamload.epoch.planning import PlannedPool
+from streamload.engine.planning import PlannedPool
 from streamload.errors import FieldError
 from streamload.runtime.late_maps import Mapped, map_rows
 from streamload.runtime.schedule import Scheduled

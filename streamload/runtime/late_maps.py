@@ -8,8 +8,8 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block, join
 from streamload.data.groups import Group
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.stream import RankStream
+from streamload.engine.planning import PlannedPool
+from streamload.engine.stream import RankStream
 from streamload.errors import StreamloadError
 from streamload.runtime.decode_checks import (
     check_fields,

@@ -7,10 +7,10 @@ from functools import partial
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.length import count_batches, count_steps, may_be_counted
-from streamload.epoch.mixing import new_stream
-from streamload.epoch.pools import Epoch
-from streamload.epoch.stream import RankStream
+from streamload.engine.length import count_batches, count_steps, may_be_counted
+from streamload.engine.mixing import new_stream
+from streamload.engine.pools import Epoch
+from streamload.engine.stream import RankStream
 from streamload.runtime.blocking import result_of
 from streamload.runtime.estimate import Estimator
 from streamload.runtime.planning_ahead import planned_batches

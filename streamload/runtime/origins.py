@@ -9,7 +9,7 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.block import ROW, SHARD, SOURCE
 from streamload.data.columns import Indices
-from streamload.epoch.stream import RankStream
+from streamload.engine.stream import RankStream
 from streamload.errors import without_secrets
 from streamload.runtime.blocking import result_of
 from streamload.samplers.plan import Packing

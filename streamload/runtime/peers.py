@@ -15,7 +15,7 @@ from streamload.distributed.agreement import Agreement
 from streamload.distributed.link import link_to
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import RankSync
-from streamload.epoch.stream import RankStream
+from streamload.engine.stream import RankStream
 from streamload.errors import RankError
 from streamload.sources.fingerprints import short_hash
 from streamload.sources.source import Term

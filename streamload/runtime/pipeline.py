@@ -13,9 +13,9 @@ from streamload.collate.rules import Job
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.pools import Epoch
-from streamload.epoch.starvation import Starvation
-from streamload.epoch.stream import RankStream
+from streamload.engine.pools import Epoch
+from streamload.engine.starvation import Starvation
+from streamload.engine.stream import RankStream
 from streamload.runtime.batch_queue import BatchQueue, Contents, ReadyBatches
 from streamload.runtime.decode_checks import refuse_if_all_was_skipped
 from streamload.runtime.endless import EndlessSchedule

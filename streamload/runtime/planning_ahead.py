@@ -7,10 +7,10 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.restore import restore
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.pools import Epoch
-from streamload.epoch.position import from_bits
-from streamload.epoch.stream import RankStream
+from streamload.engine.planning import PlannedPool
+from streamload.engine.pools import Epoch
+from streamload.engine.position import from_bits
+from streamload.engine.stream import RankStream
 from streamload.runtime.late_maps import keeps_a_row
 
 

@@ -1,8 +1,8 @@
 """How far a pass works ahead of its caller, and how many batches it makes in one job."""
 
 from streamload.concurrency.workers import JobSize
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.stream import RankStream
+from streamload.engine.planning import PlannedPool
+from streamload.engine.stream import RankStream
 
 _JOB_BYTES = 4_000_000
 _MOST_BATCHES_IN_A_JOB = 256

@@ -4,9 +4,9 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.restore import restore
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.pools import Epoch
-from streamload.epoch.position import Position, StreamCursor
-from streamload.epoch.stream import RankStream
+from streamload.engine.pools import Epoch
+from streamload.engine.position import Position, StreamCursor
+from streamload.engine.stream import RankStream
 from streamload.runtime.blocking import result_of
 
 

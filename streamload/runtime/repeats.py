@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from streamload.distributed.ranks import RankInfo
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.pools import Epoch
-from streamload.epoch.position import Position, quantiles
+from streamload.engine.planning import PlannedPool
+from streamload.engine.pools import Epoch
+from streamload.engine.position import Position, quantiles
 from streamload.errors import RankError, StreamloadError
 
 Opened: TypeAlias = tuple[Position, PlannedPool]

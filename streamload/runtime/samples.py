@@ -11,8 +11,8 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data import order_rules
 from streamload.data.block import PART, ROW, SHARD, Block, join
-from streamload.epoch.config import default_workers, plain_config
-from streamload.epoch.mixing import new_stream
+from streamload.engine.config import default_workers, plain_config
+from streamload.engine.mixing import new_stream
 from streamload.recipe import Recipe
 from streamload.runtime.blocking import items_of, result_of
 from streamload.runtime.late_maps import map_rows

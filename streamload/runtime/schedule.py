@@ -16,9 +16,9 @@ from streamload.concurrency.context import PassContext
 from streamload.concurrency.workers import Workers
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import Progress, RankSync, pauses, silence
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.pools import Epoch
-from streamload.epoch.position import Position, from_bits
+from streamload.engine.planning import PlannedPool
+from streamload.engine.pools import Epoch
+from streamload.engine.position import Position, from_bits
 from streamload.errors import RankError, StreamloadError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.repeats import Opened, Repeats

@@ -4,7 +4,7 @@ import numpy as np
 
 from streamload.data.block import LAP, SOURCE, Block, places_among
 from streamload.data.columns import Array, Indices
-from streamload.epoch.planning import PlannedPool
+from streamload.engine.planning import PlannedPool
 
 
 def count_planned(pool: PlannedPool, numbers: list[int], *, repeats: bool) -> Array:

@@ -7,8 +7,8 @@ import numpy as np
 
 from streamload.data.block import SOURCE, Block, Key, join
 from streamload.data.columns import MISSING, Objects
-from streamload.epoch.planning import PlannedPool
-from streamload.epoch.stream import RankStream
+from streamload.engine.planning import PlannedPool
+from streamload.engine.stream import RankStream
 from streamload.errors import FieldError
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Inline

@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,7 @@ from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.fingerprints import short_hash
-
-if TYPE_CHECKING:
-    from streamload.dataset.dataset import Dataset
+from streamload.recipe import Recipe
 
 _POOLS_BEFORE_A_WARNING = 8
 _TOLERANCE = 0.1
@@ -60,7 +58,7 @@ class BalancedSampler(Sampler):
             if not any(self.weights.values()):
                 raise ValueError("weights needs one above zero")
 
-    def prepare(self, data: "Dataset") -> "Dataset":
+    def prepare(self, data: Recipe) -> Recipe:
         check_ids(self.by, data)
         return data
 

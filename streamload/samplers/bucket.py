@@ -16,6 +16,8 @@ from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 _MOST_AXES = 64
+_JITTER, _BATCHES_FOR_EACH_JITTER = 4, 64
+"""The default, and a pool gets no more than one batch's worth of it for so many of its batches."""
 _LEAST_JITTER = 0.25
 """Less would hardly change the batches, and a single row that changes its batch can pad all the others."""
 _LARGEST_RADIX_KEY = 2**16 - 1
@@ -150,14 +152,14 @@ class BucketSampler(Sampler):
 
     def _may_jitter(self, pool: Pool) -> bool:
         asked = type(self) is BucketSampler if self._jitter is None else self._jitter > 0
-        return asked and pool.shuffled and pool.facts.rules.jitter > 0
+        return asked and pool.shuffled
 
     def _jittered(self, pool: Pool, ordered: Indices, places: Array) -> Indices:
         """The sorted rows after each has moved a little. `places` has the number of batches before each."""
         if not len(ordered):
             return ordered
-        rules, batches = pool.facts.rules, float(places[-1])
-        jitter = self._jitter or min(rules.jitter, batches / rules.batches_for_each_jitter)
+        batches = float(places[-1])
+        jitter = self._jitter or min(_JITTER, batches / _BATCHES_FOR_EACH_JITTER)
         if jitter < _LEAST_JITTER and not self._jitter:
             return ordered
         keys = places + pool.rng.random(len(places)) * jitter

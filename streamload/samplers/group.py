@@ -1,7 +1,7 @@
 """Batches that each hold one group."""
 
 from collections.abc import AsyncGenerator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from streamload.samplers.batch import LastBatch, check_last_batch, full_batches,
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.sequence import SequenceSource
-
-if TYPE_CHECKING:
-    from streamload.dataset.dataset import Dataset
+from streamload.recipe import Recipe
 
 GroupBy: TypeAlias = By | Sequence[Any] | Array
 
@@ -28,7 +26,7 @@ def check_group_by(by: Any) -> By | Array:
     return ids
 
 
-def check_ids(by: By | Array, data: "Dataset") -> None:
+def check_ids(by: By | Array, data: Recipe) -> None:
     """Raises unless an array of ids has one for each item of the data."""
     if isinstance(by, np.ndarray):
         source = data.branches[0].source
@@ -70,7 +68,7 @@ class GroupSampler(Sampler):
         self.batch_size = arguments.integer("batch_size", batch_size)
         self.last_batch = check_last_batch(last_batch)
 
-    def prepare(self, data: "Dataset") -> "Dataset":
+    def prepare(self, data: Recipe) -> Recipe:
         check_ids(self.by, data)
         return data
 

@@ -2,22 +2,20 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.block import SOURCE, Key
-from streamload.data.columns import Indices, ranges
+from streamload.data.columns import Array, Indices, ranges
 from streamload.errors import FieldError
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.placing import Grid
 from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, aligned
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.transforms.documents import Documents
-
-if TYPE_CHECKING:
-    from streamload.dataset.dataset import Dataset
+from streamload.recipe import Recipe
 
 
 class PackSampler(Sampler):
@@ -74,7 +72,7 @@ class PackSampler(Sampler):
         if taken := [name for name in self.keep if name in (*self.by, "position_ids", *SEGMENT_FIELDS)]:
             raise ValueError(f"keep names {taken[0]!r}, which a packed batch has already")
 
-    def prepare(self, data: "Dataset") -> "Dataset":
+    def prepare(self, data: Recipe) -> Recipe:
         return data if self.eos is None else data.then(Documents(fields=self.by, eos=self.eos))
 
     def least_rows(self) -> int:
@@ -83,6 +81,12 @@ class PackSampler(Sampler):
     def needs(self) -> Needs:
         measures = self.by if plans_like(self, PackSampler) else None
         return Needs(measures=measures, packs=self.by, keeps=self.keep, splits_at=self.length if self.split else None)
+
+    def kept(self, lengths: Array) -> Array:
+        """How many elements of samples of these lengths reach a batch."""
+        if self.split or self.too_long == "raise":
+            return lengths
+        return np.where(lengths > self.length, self.length * (self.too_long == "cut"), lengths)
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         for plan in await pool.run(self._plan, pool, await pool.lengths(*self.by)):

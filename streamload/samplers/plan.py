@@ -1,13 +1,13 @@
 """What a sampler says: which rows of a pool make a batch."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from streamload.data.block import Key
-from streamload.data.columns import Indices, Ragged
+from streamload.data.columns import Indices, Ragged, ranges
 from streamload.kernels.spans import concatenated
 
 SEGMENT_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -48,6 +48,13 @@ class Packing:
     def __post_init__(self) -> None:
         self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields
         self.starts, self.lengths, self.slots = map(np.array, (self.starts, self.lengths, self.slots))
+
+    def part(self, start: int, stop: int) -> Self:
+        """Some of the segments, moved to the start of a batch of the same shape."""
+        slots, length = self.slots[start:stop], self.shape[1]
+        line = slots[0] // length * length
+        slots = slots - np.where(slots < line + length, slots[0], line)
+        return replace(self, starts=self.starts[start:stop], lengths=self.lengths[start:stop], slots=slots)
 
 
 @dataclass(slots=True)
@@ -112,10 +119,23 @@ class PlanTable:
             self.packings + other.packings,
         )
 
-    def select(self, numbers: list[int]) -> Self:
+    def select(self, numbers: Sequence[int]) -> Self:
         """These plans, in this order."""
+        numbers = list(numbers)
         details: Any = ([values[number] for number in numbers] for values in (self.sizes, self.repeated, self.packings))
         return type(self)(self.rows, self.starts[numbers], self.counts[numbers], *details)
+
+    def cut_into(self, count: int) -> Self:
+        """At least so many plans for the same rows. The last ones are cut first, and all as evenly as can be."""
+        pieces = np.ones(len(self), np.int64)
+        while (missing := count - int(pieces.sum())) > 0:
+            pieces[np.flatnonzero(pieces < self.counts)[-missing:]] += 1
+        numbers = np.repeat(np.arange(len(self)), pieces)
+        table, turns = self.select(numbers.tolist()), ranges(np.zeros_like(pieces), pieces)
+        lows, highs = (-(-table.counts * each // pieces[numbers]) for each in (turns, turns + 1))
+        spans = zip(table.packings, lows.tolist(), highs.tolist(), strict=True)
+        packings = [packing and packing.part(low, high) for packing, low, high in spans]
+        return replace(table, starts=table.starts + lows, counts=highs - lows, packings=packings)
 
     def all_rows(self) -> Indices:
         """The rows of each plan in turn."""

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,13 +14,10 @@ from streamload.concurrency.context import Judge, PassContext
 from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
-from streamload.data.order_rules import OrderRules
 from streamload.errors import FieldError
 from streamload.media.duration import Duration
 from streamload.samplers.plan import Plan
-
-if TYPE_CHECKING:
-    from streamload.dataset.dataset import Dataset
+from streamload.recipe import Recipe
 
 T = TypeVar("T")
 _ROWS_MAPPED_AT_ONCE = 256
@@ -44,7 +41,6 @@ class PoolFacts:
     """What the built-in samplers know of a pool's loader. It is no part of the public interface."""
 
     describe: Describe
-    rules: OrderRules
     costly_to_reload: bool
     """The rows are shuffled, and a restore must tokenise the whole block of each that is left to wait."""
     drawn_ahead: bool
@@ -254,7 +250,7 @@ class Sampler(ABC):
         """False if the batches are the same however the rows are cut into pools, so that small ones will do."""
         return True
 
-    def prepare(self, data: "Dataset") -> "Dataset":
+    def prepare(self, data: Recipe) -> Recipe:
         """Checks or changes the data set, when the loader is made."""
         return data
 

@@ -1,15 +1,12 @@
 """Batches of windows."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from streamload.data.block import Key
 from streamload.data.measure import By
 from streamload.samplers.batch import BatchSampler, LastBatch
 from streamload.transforms.windows import checked_windows
-
-if TYPE_CHECKING:
-    from streamload.dataset.dataset import Dataset
+from streamload.recipe import Recipe
 
 
 class SequenceSampler(BatchSampler):
@@ -30,5 +27,5 @@ class SequenceSampler(BatchSampler):
         super().__init__(batch_size, last_batch=last_batch)
         self._windows = checked_windows(size, stride, dilation, along, by, partial)
 
-    def prepare(self, data: "Dataset") -> "Dataset":
+    def prepare(self, data: Recipe) -> Recipe:
         return data.then(self._windows)

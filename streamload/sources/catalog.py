@@ -17,14 +17,13 @@ from streamload.errors import FieldError, NotFoundError, ShardError, StorageErro
 from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.formats.selection import entry_to_read, member_paths, open_reader, selected
-from streamload.formats.tokens.flat_arrays import FlatArrayReader
-from streamload.sources.cursor import WHOLE
+from streamload.sources.ranges import END
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Session, Store
 
 _REMEMBERED_SHARDS = 128
-"""Of up to so many shards, the indexes stay in memory."""
+"""The indexes of so many shards stay in memory."""
 _OPENED_AT_ONCE = 32
 _SEARCHED_BYTES = 256_000_000
 
@@ -49,13 +48,11 @@ class ShardIndex:
 
     @cached_property
     def bounds(self) -> list[int]:
-        """The fraction at which each unit begins, and at last `WHOLE`."""
-        totals = list(accumulate((unit.extent(self.rows is not None) for unit in self.units.values()), initial=0))
-        return [total * WHOLE // max(1, totals[-1]) for total in totals]
-
-    def reordered(self, order: list[int]) -> "ShardIndex":
-        """The same shard with its units, and so its fractions, in another order."""
-        return replace(self, units={self.numbers[place]: self.units[self.numbers[place]] for place in order})
+        """The position at which each unit begins, and at last the shard's length, or `END` if that is unknown."""
+        units = list(self.units.values())
+        if units and (last := units[-1].offsets):
+            return [0, *(unit.offsets[0] for unit in units[1:] if unit.offsets), last[1]]
+        return [0, END] if self.rows is None else list(accumulate((unit.rows or 0 for unit in units), initial=0))
 
 
 class Catalog:
@@ -71,8 +68,6 @@ class Catalog:
         self._indexes: dict[int, ShardIndex] = {}
         self._versions: dict[int, tuple[int, str | None]] = {}
         self._rows: dict[int, int | None] = {}
-        self.single_sequences: dict[int, int] = {}
-        """The opened shards that are flat token files, and so one stored row each, with the spacing of their slices."""
         self._seen_columns: set[str] = set()
         self._searching = threading.Lock()
 
@@ -119,11 +114,10 @@ class Catalog:
         except self.skippable as error:
             index = ShardIndex(None, {}, str(error))
         self._rows[shard] = index.rows
-        if isinstance(index.reader, FlatArrayReader) and index.reader.sequence_length:
-            self.single_sequences[shard] = index.reader.spacing
         # A function's reader is small, and may hold a count that took a whole reading.
-        if len(self.shards) <= _REMEMBERED_SHARDS or stored.reader is FunctionReader:
-            self._indexes[shard] = index
+        self._indexes[shard] = index
+        if len(self._indexes) > _REMEMBERED_SHARDS and stored.reader is not FunctionReader:
+            self._indexes.pop(next(iter(self._indexes)), None)
         return index
 
     async def open_all(self, context: PassContext) -> list[ShardIndex]:
@@ -144,6 +138,8 @@ class Catalog:
 
     async def row_numbers(self, context: PassContext, shard: int, rows: Indices) -> Indices:
         """The numbers of rows of which some are known as `~offset`. It reads all of the shard before those, once."""
+        if (rows >= 0).all():
+            return rows
         index, file = await self.open(context, shard), await self.file(context, shard)
 
         def count() -> Indices:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamload.data.columns import Array
+from streamload.concurrency.context import PassContext
+from streamload.data.columns import Array, Indices
 from streamload.sources.sequence import SequenceReader, SequenceSource
 from streamload.sources.source import ReadSettings, Term
 from streamload.storage.store import Store
@@ -52,8 +53,7 @@ class FileSource(SequenceSource):
         return FileReader(self, settings)
 
     def identity(self) -> dict[str, Any]:
-        subsets = [name for name, _ in self.subsets]
-        return {"kind": "files", "files": len(self.items), "file_names": self.digest, "subsets": subsets}
+        return {"kind": "files", "files": len(self.items), "file_names": self.digest, **self._subsets()}
 
 
 class FileReader(SequenceReader):
@@ -66,8 +66,8 @@ class FileReader(SequenceReader):
     def describe(self, shard: int, row: int) -> str:
         return f"file {row} of the list"
 
-    def stored_at(self, shard: int, row: int) -> tuple[str, int, int]:
-        return self._files[row]["path"], 0, 0
+    async def stored_at(self, context: PassContext, shard: int, rows: Indices) -> list[tuple[str | None, int, int]]:
+        return [(self._files[row]["path"], 0, 0) for row in rows.tolist()]
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = "Give all ranks the same files, and finish copying them before any rank calls files()"

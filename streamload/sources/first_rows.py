@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamload.concurrency.context import PassContext
-from streamload.formats.first_rows import first_rows
+from streamload.formats.first_rows import FirstRowsReader, first_rows
 from streamload.sources.catalog import Catalog
 from streamload.sources.shards import ShardSource
 
@@ -50,4 +50,5 @@ class FirstRowsSource(ShardSource):
         return f"the first {self.taken} samples of {super().__repr__()}"
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "samples_taken": self.taken}
+        limits = [[number, each.rows] for number, each in enumerate(self.shards) if issubclass(each.reader, FirstRowsReader)]
+        return {**super().identity(), "samples_taken": self.taken, "row_limits": limits}

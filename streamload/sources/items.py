@@ -14,9 +14,10 @@ from streamload.concurrency.context import PassContext
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import load_items
 from streamload.data.block import LAP, REPEAT, SHARD, Block, origins
-from streamload.data.columns import Indices
+from streamload.data.columns import Indices, counting
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.dataset_thread import DatasetThread
+from streamload.sources.ranges import Range
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import ReadSettings
 
@@ -36,14 +37,7 @@ class ItemLoader:
         self._reuse = ReuseCheck(f"the wrapped {type(items).__name__}")
 
     def task(
-        self,
-        context: PassContext,
-        epoch: int,
-        start: int,
-        stop: int,
-        indices: Any,
-        lap: int,
-        repeats: Indices | None,
+        self, context: PassContext, epoch: int, own: Range, rest: Range | None, indices: Any, repeats: Indices | None
     ) -> BlockTask:
         """The task for an array or list of indices, or for a list of a batch sampler's lists.
 
@@ -60,12 +54,13 @@ class ItemLoader:
 
         def as_block(samples: "list[Any]") -> LoadedBlock:
             rows = indices if isinstance(indices, np.ndarray) else np.array(list(map(_row_number, keys)), np.int64)
-            origin = origins(self._source_index, 0, rows, lap)
+            origin = origins(self._source_index, 0, rows, own.lap)
             if repeats is not None:
                 origin[:, LAP] += REPEAT * (np.repeat(repeats, group_sizes) if group_sizes else repeats)
             if group_sizes:
-                origin[:, SHARD] = np.repeat(np.arange(len(group_sizes)), group_sizes)
-            return LoadedBlock(Block(origin, samples=samples, nested=True), grouped=bool(group_sizes))
+                origin[:, SHARD] = np.repeat(own.start + np.arange(len(group_sizes)), group_sizes)
+            positions = origin[:, SHARD] if group_sizes else counting(own.start, own.start + len(rows))
+            return LoadedBlock(Block(origin, samples=samples, nested=True), positions, grouped=bool(group_sizes))
 
         def load() -> LoadedBlock:
             with context.counters.timed("load"):
@@ -79,7 +74,7 @@ class ItemLoader:
             assert self._processes
             return partial(as_block, await self._processes.call(context, epoch, "load", keys))
 
-        return BlockTask(start, stop, load, fetch if self._processes else None, thread=self._thread)
+        return BlockTask(own, rest, load, fetch if self._processes else None, thread=self._thread)
 
     def close(self) -> None:
         self._thread = None

@@ -27,14 +27,14 @@ from streamload.sources.comparisons import (
     compare_length,
     enough_to_tell,
 )
-from streamload.sources.cursor import WHOLE, Address, Cursor, coordinate, lap_of, locate
 from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
+from streamload.sources.forward import ForwardReader, used_up
 from streamload.sources.items import ItemLoader, as_lists
 from streamload.sources.marks import Places
 from streamload.sources.own_state import StartCheck, has_state, iterate_from, load_for_next, only_next, stand_in
+from streamload.sources.ranges import END, Range
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
-from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 _RESETS = ("reset", "_reset", "seek", "rewind", "restart")
 _PROBED_ITEMS = 32
@@ -89,8 +89,8 @@ class IterableSource(Source):
         return {"kind": "iterable", "sharded": self.sharded}
 
 
-class IterableReader(UnsizedReader):
-    """Iterates the source on a thread of its own, and starts it anew whenever an earlier block is wanted."""
+class IterableReader(ForwardReader):
+    """Iterates the source on a thread of its own, and starts it anew whenever an earlier item is wanted."""
 
     def __init__(self, source: IterableSource, settings: ReadSettings) -> None:
         self._items: Any = source.items
@@ -117,7 +117,7 @@ class IterableReader(UnsizedReader):
         self._iteration: tuple[threading.Event, int, int] | None = None
         """The pass that began it, by that pass's `stopped` event, and its epoch and lap."""
         self._ended = False
-        self._snapshot: str | None = None
+        self._state: str | None = None
         """The iterable's state before the next block."""
         self._first_items: list[Any] | None = None
         """Those that it has given so far, until there are enough to compare with the other ranks'."""
@@ -125,7 +125,7 @@ class IterableReader(UnsizedReader):
         # What earlier iterations have shown.
         self._ever_begun = self._ever_gave_items = False
         self._initial_state: Any = None
-        self._takes_snapshots = self._has_state and not settings.row_windows
+        self._takes_snapshots = self._has_state and not settings.window_rows
         self._snapshot_checked, self._start_check = False, StartCheck(source.items)
         self._failure: Exception | None = None
 
@@ -136,40 +136,36 @@ class IterableReader(UnsizedReader):
         remedy = "Ranks take turns with an iterable's batches, so give all the same batch size"
         return {"the batch size": Term(self.settings.block_rows, remedy)}
 
-    def _new_task(self, context: PassContext, epoch: int, at: int, held: HeldItems) -> BlockTask:
-        if self._dataset is None or not held.items:
-            return super()._new_task(context, epoch, at, held)
+    def _task(self, context: PassContext, epoch: int, own: Range, rest: Range | None, items: list[Any]) -> BlockTask:
+        if self._dataset is None or not items:
+            return super()._task(context, epoch, own, rest, items)
         # Which indices have come before is not known here, so the place of each stands in for that.
-        places = held.first_row + np.arange(len(held.items)) if self.settings.seeds_repeats else None
-        return self._dataset.task(context, epoch, at, at + WHOLE, held.items, lap_of(at), places)
+        places = own.start + np.arange(len(items)) if self.settings.random else None
+        return self._dataset.task(context, epoch, own, rest, items, places)
 
-    def _can_reach(self, context: PassContext, epoch: int, at: int) -> bool:
-        """Whether the current iteration can give the block at a coordinate."""
-        return self._iteration == (context.stopped, epoch, lap_of(at)) and (at >= self._next or at in self._held)
-
-    def _snapshot_after(self, at: int) -> Address | None:
-        return Address(self._next, self._snapshot) if self._snapshot and self._next == at + WHOLE else None
-
-    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
-        if self.traits.once and self._next and (lap or self._ended):
+    def begin(self, epoch: int, lap: int) -> None:
+        if self.traits.once and self._next and (lap or epoch != self._epoch):
             raise used_up()
-        cursor = await super().start(context, epoch, rank, world_size, lap)
-        return cursor._replace(resume_at=Address(coordinate(lap, 0), self.carried)) if self.carried else cursor
+        self._epoch = epoch
+        if self.carried:
+            self._snapshots.setdefault((epoch, lap, 0), self.carried)
 
     def carry(self, carried: str | None) -> None:
         self.carried, self._ended = carried, False
+        self._snapshots.clear()
 
     async def finish(self, context: PassContext, epoch: int) -> None:
         # An iterable may count its epochs as they end, and must then have the same count on all ranks.
         if not self.traits.once and not self.traits.sharded and self._iteration == (context.stopped, epoch, 0):
-            await self._take(context, epoch, coordinate(1, 0) - WHOLE, None)
+            self._wanted = []
+            await self._take(context, epoch, 0, END - 1, END)
 
-    async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
+    async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:
         # One thread makes every call, since an iterator may hold things that belong to a thread.
         thread = self._thread.get(context, lambda: context.own_thread("iterator"))
-        return await thread.run(self._read_up_to, context, epoch, at, snapshot)
+        return await thread.run(self._read, context, epoch, lap, start, stop)
 
-    def _read_up_to(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
+    def _read(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:
         # An earlier pass's thread may still be inside the iterator.
         while not self._in_use.acquire(timeout=0.05):
             if context.stopped.is_set():
@@ -178,21 +174,23 @@ class IterableReader(UnsizedReader):
             if self.traits.once:
                 peeked = (self._peeked.popleft() for _ in range(len(self._peeked)))
                 self._iterator = chain(peeked, only_next(iter(self._items)))
-                if at < self._next and at not in self._held:
+                if not self._can_give(start, stop):
                     raise StateError("the wrapped iterator is past this state's place; restore into a new one")
-            elif not self._can_reach(context, epoch, at) and not context.stopped.is_set():
-                self._restart(context, epoch, at, snapshot)
-            while at not in self._held and not self._ended and not context.stopped.is_set():
+            elif self._iteration != (context.stopped, epoch, lap) or not self._can_give(start, stop):
+                if context.stopped.is_set():
+                    raise InterruptedError
+                self._restart(context, epoch, lap, start)
+            while self._next < stop and not self._ended:
+                if context.stopped.is_set():
+                    raise InterruptedError
                 with context.counters.timed("load"):
-                    from_start, first_row = self._next == 0, locate(self._next)[1] * self.settings.block_rows
-                    items = self._read_block(keep=at == self._next)
+                    first, items = self._next, self._read_block(epoch, lap)
+                self._hold(lap, first, items, start, stop)
                 if context.compare and not self.traits.sharded:
-                    self._compare(context, epoch, items, from_start=from_start)
-                    if self._ended and not lap_of(at):
-                        compare_length(
-                            context, f"length-{self.settings.index}", epoch, self._what, first_row + len(items)
-                        )
-            return self._held.get(at)
+                    self._compare(context, epoch, items, from_start=not first and not lap)
+                    if self._ended and not lap:
+                        compare_length(context, f"length-{self.settings.index}", epoch, self._what, self._next)
+            return self._give(start, stop)
         finally:
             self._in_use.release()
 
@@ -211,14 +209,11 @@ class IterableReader(UnsizedReader):
             else:
                 compare_items(context, topic, epoch, self._what, first[:enough])
 
-    def _restart(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> None:
-        """Begins a new iteration: at the snapshot if that lies before the coordinate, and else at the lap's start."""
-        lap = lap_of(at)
-        if snapshot and not (self._has_state and coordinate(lap, 0) <= snapshot.start <= at):
-            snapshot = None
+    def _restart(self, context: PassContext, epoch: int, lap: int, start: int) -> None:
+        """Begins a new iteration: at the latest snapshot before a position, or else at the lap's start."""
+        snapshot = self.snapshot_before(epoch, lap, start) if self._has_state else None
         # At a lap's start, a snapshot is the last one of the iteration before.
-        at_start = snapshot is not None and snapshot.start == coordinate(lap, 0)
-        is_there = at_start and self._ended and snapshot == Address(coordinate(lap, 0), self.carried)
+        is_there = self._ended and snapshot == (lap, 0, self.carried)
         if self._places is not None and not self._places:  # The other side may be read by another script.
             with stand_in(self._items) if self._has_state else nullcontext(self._items) as items:
                 self._places.check(list(islice(only_next(iter(items)), _PROBED_ITEMS)), 0, self._what)
@@ -229,26 +224,25 @@ class IterableReader(UnsizedReader):
         elif self._initial_state is not None and not snapshot and not self._ended:
             load_for_next(self._items, self._initial_state)
         self._iteration, self._ended, self._ever_begun = (context.stopped, epoch, lap), False, True
-        self._next, self._snapshot, _ = snapshot or Address(coordinate(lap, 0))
+        self._next, self._state = snapshot[1:] if snapshot else (0, None)
         self._held.clear()
         self._first_items = None
         tell_epoch(self._items, epoch, lap)
-        if self._snapshot and not is_there:
-            _, _, mark = self._snapshot.partition(" ")
+        if self._state and not is_there:
+            _, _, mark = self._state.partition(" ")
             self._start_check.mark = int(mark) if mark else None
-            state = _unpack(self._snapshot)
+            state = _unpack(self._state)
             self._iterator = self._start_check.from_state(iterate_from(self._items, state), state)
-            if not at_start:
+            if self._next:
                 return
             # Running to its end leaves the object as that iteration did, in whatever way it counts its epochs.
             deque(only_next(self._iterator), maxlen=0)
         self._iterator = self._start_check.from_start(iter(self._items)) if self._takes_snapshots else iter(self._items)
 
-    def _read_block(self, keep: bool) -> list[Any]:
-        """Takes the next block's items from the iterator, and holds them unless they are only passed over."""
+    def _read_block(self, epoch: int, lap: int) -> list[Any]:
+        """Takes the items up to the next multiple of a block's size from the iterator."""
         assert self._iterator is not None
-        size = self.settings.block_rows
-        first_row = locate(self._next)[1] * size
+        first, size = self._next, self.settings.block_rows - self._next % self.settings.block_rows
         if self._failure:
             raise self._failure
         try:
@@ -256,33 +250,23 @@ class IterableReader(UnsizedReader):
                 coming, check = islice(only_next(self._iterator), size), self._reuse.next_check()
                 items = as_lists(coming) if self._grouped else list(map(check, coming) if check else coming)
         except Exception as error:
-            error.add_note(f"while reading the wrapped iterable, from item {first_row} on")
+            error.add_note(f"while reading the wrapped iterable, from item {first} on")
             # A generator that has raised would look finished from now on.
             self._failure = error if self.traits.once else None
             raise
         if self._places is not None:
-            self._places.check(items, first_row, self._what)
-        if not self.traits.once:
-            self._held.clear()
-        if not items:
-            if self._ever_gave_items and not first_row and isinstance(self._items, Iterator):
-                raise used_up()
-            self._end()
-            return items
-        self._ever_gave_items = True
-        if keep:
-            self._held[self._next] = HeldItems(items, first_row, self._snapshot)
-        self._next += WHOLE
+            self._places.check(items, first, self._what)
+        if not items and self._ever_gave_items and not first and isinstance(self._items, Iterator):
+            raise used_up()
+        self._ever_gave_items |= bool(items)
+        self._next += len(items)
         if len(items) < size:
-            self._end()
-        else:
-            self._snapshot = self._take_snapshot() if self._takes_snapshots else None
+            # An iterable that is not told its epoch may count it in its state.
+            carries = self._next > self.settings.block_rows and not watch_epoch(self._items)
+            self._ended, self.carried, self._state = True, self._state if carries else None, None
+        elif self._takes_snapshots and (state := self._take_snapshot()):
+            self._state = self._snapshots[epoch, lap, self._next] = state
         return items
-
-    def _end(self) -> None:
-        """Notes the end of an iteration. An iterable that is not told its epoch may count it in its state."""
-        carries = locate(self._next)[1] > 1 and not watch_epoch(self._items)
-        self._ended, self.carried, self._snapshot = True, self._snapshot if carries else None, None
 
     def _take_snapshot(self) -> str | None:
         buffer = io.BytesIO()

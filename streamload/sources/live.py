@@ -11,9 +11,10 @@ import anyio
 
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.sources.cursor import WHOLE, Address, Cursor, locate
+from streamload.data.columns import Indices
+from streamload.sources.forward import ForwardReader, used_up
+from streamload.sources.ranges import END, Order, Range, as_table
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Traits
-from streamload.sources.unsized import HeldItems, UnsizedReader, used_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +111,7 @@ class _Pump:
             self._scope.cancel()
 
 
-class LiveReader(UnsizedReader):
+class LiveReader(ForwardReader):
     """Makes a block of the items that the next batch still needs, as soon as they have come."""
 
     def __init__(self, source: LiveSource, settings: ReadSettings) -> None:
@@ -121,17 +122,29 @@ class LiveReader(UnsizedReader):
         self._source = source.items
         self._arrived: deque[Any] = deque()
         self._pump: _Pump | None = None
-        self._rows_taken = 0
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the live source"
 
-    async def start(self, context: PassContext, epoch: int, rank: int, world_size: int, lap: int = 0) -> Cursor:
-        if lap or (self._pump and self._pump.exhausted and not self._arrived):
-            if lap or (self._rows_taken and isinstance(self._source, AsyncIterator)):
+    async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
+        return as_table([Range(0, lap, self._next)])
+
+    def begin(self, epoch: int, lap: int) -> None:
+        has_ended = self._pump and self._pump.exhausted and not self._arrived
+        if lap or (has_ended and epoch != self._epoch):
+            if lap or (self._next and isinstance(self._source, AsyncIterator)):
                 raise used_up()
-            self._pump, self._first_block = None, locate(self._next)[1]
-        return await super().start(context, epoch, rank, world_size, lap)
+            self._pump, self.first = None, self._next
+        self._epoch = epoch
+
+    def _block_stop(self, context: PassContext, start: int, rest: Range) -> int:
+        # Ranks that share a source must cut it into the same blocks, and windows must not wait for more than they need.
+        wanted = context.rows_wanted if self.traits.sharded and not self.settings.window_rows else 1
+        return start + wanted if rest.stop == END else rest.stop
+
+    @property
+    def _stripe_width(self) -> int:
+        return 1
 
     def _pump_on(self, loop: CallerLoop) -> _Pump:
         """The pump, which is started anew if the last pass ran on another event loop."""
@@ -144,24 +157,20 @@ class LiveReader(UnsizedReader):
             self._pump = _Pump(aiter(self._source), loop, self._arrived)
         return self._pump
 
-    async def _take(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> HeldItems | None:
-        while at >= self._next:
+    async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:
+        while (wanted := stop - self._next) > 0:
             pump = self._pump_on(context.caller or CallerLoop())
-            # Ranks that share a source must cut it into the same blocks.
-            wanted = context.rows_wanted if self.traits.sharded else 1
             with context.counters.timed("live source"):
                 await pump.fill(wanted)
             items = [self._arrived.popleft() for _ in range(min(wanted, len(self._arrived)))]
             if not items:
                 if pump.exhausted:
-                    return None
+                    break
                 self.close()
                 raise pump.error or RuntimeError("the live source was cancelled, or its event loop has ended")
-            if at == self._next:
-                self._held[at] = HeldItems(items, self._rows_taken)
-            self._next += WHOLE
-            self._rows_taken += len(items)
-        return self._held[at]
+            self._hold(lap, self._next, items, start, stop)
+            self._next += len(items)
+        return self._give(start, stop)
 
     def close(self) -> None:
         if self._pump:

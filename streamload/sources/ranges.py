@@ -57,6 +57,19 @@ class Range(NamedTuple):
         size, kind = min(whole, int(size)), type(self)
         return kind(shard, lap, start, at, size, *stripes), kind(shard, lap, at, stop, whole - size, *stripes)
 
+    def between(self, low: float, high: float, length: int, grain: int = 1) -> Self:
+        """The part between two shares of it, in a shard of this length. It is cut at multiples of `grain`."""
+        size = int(self.size * (high - low))
+        if self.period:
+            first, last = (self.low + round((self.high - self.low) * share) for share in (low, high))
+            return self._replace(size=size, low=first, high=last, stop=self.stop if first < last else self.start)
+
+        def border(share: float) -> int:
+            at = round((self.start + (min(self.stop, length) - self.start) * share) / grain) * grain
+            return self.start if share <= 0 else self.stop if share >= 1 else min(max(at, self.start), self.stop)
+
+        return self._replace(start=border(low), stop=border(high), size=size)
+
 
 # The columns of a table of ranges.
 SHARD, LAP, START, STOP, SIZE, PERIOD, LOW, HIGH = range(len(Range._fields))
@@ -69,6 +82,14 @@ def as_table(ranges: Iterable[Range]) -> Indices:
 
 def as_ranges(table: Indices) -> list[Range]:
     return list(map(Range._make, table.tolist()))
+
+
+def rows_in(table: Indices, rows: Indices) -> Indices | None:
+    """The rows of each range, given those of each shard. It is None if some have stripes."""
+    if table[:, PERIOD].any():
+        return None
+    counts: Indices = np.maximum(0, np.minimum(table[:, STOP], rows[table[:, SHARD]]) - table[:, START])
+    return counts
 
 
 class Order(NamedTuple):

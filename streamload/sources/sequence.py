@@ -23,16 +23,16 @@ from streamload.data.columns import Indices, Objects
 from streamload.errors import StreamloadError
 from streamload.sources.block_task import BlockTask
 from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
-from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.epochs import iterating, tell_epoch
 from streamload.sources.fingerprints import items_digest
 from streamload.sources.items import IN_MEMORY, ItemLoader, as_lists
-from streamload.sources.order import PartOrder
-from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
+from streamload.sources.order import spread_order
+from streamload.sources.ranges import Order, Range, as_table
+from streamload.sources.source import Effort, ReadSettings, Source, SourceReader, Term, Traits
 
-_BLOCKS_IN_A_PART = 8
-"""With windows over rows, so many consecutive blocks are shuffled as one. Saved states depend on it."""
+_BLOCKS_IN_A_RANGE = 8
+"""With windows over rows, so many consecutive blocks are shuffled as one."""
+_MOST_BLOCK_ROWS = 4096
 _COMPARED_PARTS = 4
 _REMEMBERED_LAPS, _REMEMBERED_COUNTS = 4, 64
 
@@ -77,49 +77,78 @@ class SequenceSource(Source):
             "item_contents": items_digest(self.items) if shared_and_plain else None,
             "order": type(self.order).__name__,
             "sharded": self.sharded,
-            "subsets": [name for name, _ in self.subsets],
+            **self._subsets(),
         }
 
+    def _subsets(self) -> dict[str, Any]:
+        count = None if self.sharded else len(self.indices())
+        return {"subsets": [name for name, _ in self.subsets], "chosen_items": count}
 
-class SequenceReader(SizedReader):
-    """Reads a sequence as a single shard, whose rows are the epoch's list of indices."""
+
+class SequenceReader(SourceReader):
+    """Reads a sequence as a single shard, whose positions are the places in the lap's list of indices."""
 
     def __init__(self, source: SequenceSource, settings: ReadSettings) -> None:
-        in_memory, default_order = isinstance(source.items, IN_MEMORY), source.order is None and not settings.draw
+        in_memory, default_order = isinstance(source.items, IN_MEMORY), source.order is None and not settings.draws
         traits = Traits(
-            access=Access.RANDOM,
             effort=Effort.LOW if in_memory else Effort.HIGH,
             sharded=source.sharded,
             local_row_numbers=source.sharded and source.order is None,
             consecutive=default_order and not source.subsets,
-            shuffles_rows=source.order is None and not settings.row_windows,
+            permutes=source.order is None and not settings.window_rows,
             blocks_at_once=2 * source.processes + 1,
         )
         super().__init__(settings, traits)
         self._source, self._loader = source, ItemLoader(source.items, source.processes, settings)
-        self._indices_by_lap: PerPass[dict[tuple[int, int], tuple[Any, Indices | None]]] = PerPass()
+        self._indices_by_lap: PerPass[dict[tuple[Order, int], tuple[Any, Indices | None]]] = PerPass()
         self._counts: PerPass[dict[tuple[int, int], int]] = PerPass()
         self._block_rows = settings.block_rows
         if in_memory and source.order is None and not settings.transformed and len(source.items):
             fitting = settings.block_bytes // Objects([source.items[0]]).nbytes
-            self._block_rows = min(settings.rules.most_block_rows, max(1, fitting))
+            self._block_rows = min(_MOST_BLOCK_ROWS, max(1, fitting))
+
+    async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
+        # One range is enough, unless windows keep the indices from being shuffled one by one.
+        count, settings = self._count_in(context, order.epoch, lap), self.settings
+        size = self._block_rows * _BLOCKS_IN_A_RANGE if settings.window_rows and settings.shuffle else max(1, count)
+        starts = range(0, count, size)
+        table = as_table(Range(0, lap, at, min(at + size, count), min(size, count - at)) for at in starts)
+        return table[spread_order(len(table), order.rng(lap, 1))]
+
+    async def blocks(self, context: PassContext, order: Order, whole: Range) -> AsyncGenerator[BlockTask, None]:
+        (indices, repeats), items = await self._indices(context, order, whole.lap), self._source.items
+        least = len(indices) if self.traits.consecutive else len(items)
+        rest: Range | None = whole._replace(stop=min(whole.stop, len(indices)))
+        while rest:
+            if len(items) < least:
+                raise StreamloadError(
+                    f"the wrapped {type(items).__name__} has lost items during this pass, so its indices stand for "
+                    "other samples now; change it between passes"
+                )
+            own, rest = rest.split(rest.start + self._block_rows, self._block_rows)
+            places = slice(own.start, own.stop)
+            times = None if repeats is None else repeats[places]
+            yield self._loader.task(context, order.epoch, own, rest, indices[places], times)
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the wrapped {type(self._source.items).__name__}"
 
+    async def rows(self, context: PassContext, order: Order, *, cheaply: bool) -> Indices:
+        return np.array([max(self._count_in(context, order.epoch, 0), self._count(context.world_size))])
+
+    async def lanes(self, context: PassContext) -> int:
+        return self.settings.lanes if self.settings.window_rows else 1
+
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = "If each rank has its own, give wrap(..., sharded=True). Otherwise give all ranks the same data"
         if self._source.order is not None:
-            return {"the number of indices in order=": Term(self._count(), remedy)}
+            return {"the number of indices in order=": Term(self._count(1), remedy)}
         items = {"the number of items": Term(len(self._source.indices()), remedy)}
-        return items if self.settings.draw else items | self._shuffle_terms(epoch)
+        return items if self.settings.draws else items | super().terms(epoch)
 
-    def _useful_lanes(self) -> int:
-        return self.settings.most_lanes if self.settings.row_windows else 1
-
-    def _count(self) -> int:
+    def _count(self, world_size: int) -> int:
         if self.settings.draws:
-            return self.settings.draws()
+            return self.settings.draws.count_ahead(world_size if self.traits.sharded else 1)
         order = self._source.order
         return len(order if isinstance(order, Sized) else self._source.indices())
 
@@ -128,54 +157,43 @@ class SequenceReader(SizedReader):
         counts = self._counts.get(context, dict)
         if len(counts) > _REMEMBERED_COUNTS:
             del counts[next(iter(counts))]
-        return counts.setdefault((epoch, lap), self._count())
+        return counts.setdefault((epoch, lap), self._count(context.world_size))
 
-    async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
-        # One part is enough, unless windows keep the indices from being shuffled one by one.
-        count, settings = self._count_in(context, epoch, lap), self.settings
-        size = self._block_rows * _BLOCKS_IN_A_PART if settings.row_windows and settings.shuffle else max(1, count)
-        rows = [*range(0, count, size), count] if count else [0]
-        bounds = np.array([row * WHOLE // max(1, count) for row in rows], np.int64)
-        order = PartOrder(np.zeros(len(rows) - 1, np.int64), bounds[:-1], bounds[1:], np.diff(rows).astype(np.float64))
-        return order.shuffled(settings.rules, settings.rng(epoch, lap)) if len(order) > 1 else order
-
-    async def _indices(self, context: PassContext, epoch: int, lap: int) -> tuple[Any, Indices | None]:
+    async def _indices(self, context: PassContext, order: Order, lap: int) -> tuple[Any, Indices | None]:
         """The lap's indices, and where it matters, a number that tells each from the times that it has come before.
 
         They are made once, since a user's sampler may give others each time it is iterated.
         """
         made = self._indices_by_lap.get(context, dict)
-        if (epoch, lap) not in made:
+        if (order, lap) not in made:
             if len(made) >= _REMEMBERED_LAPS:
                 del made[next(iter(made))]
-            indices = await context.workers.run(self._make_indices, epoch, lap, self._count_in(context, epoch, lap))
-            made[epoch, lap] = indices, await context.workers.run(self._repeats, indices)
+            count = self._count_in(context, order.epoch, lap)
+            indices = await context.workers.run(self._make_indices, order, lap, count)
+            made[order, lap] = indices, await context.workers.run(self._repeats, indices)
             if context.compare and not lap and not self.traits.sharded:
-                await context.workers.run(self._compare, context, epoch, indices)
-        return made[epoch, lap]
+                await context.workers.run(self._compare, context, order.epoch, indices)
+        return made[order, lap]
 
-    def _make_indices(self, epoch: int, lap: int, count: int) -> Any:
-        order = self._source.order
-        if self.settings.draw:
-            return self.settings.draw(self.settings.rng(epoch, lap))
-        if order is None:
-            shuffled = self.settings.shuffle and self.traits.shuffles_rows
-            places = self.settings.rng(epoch, lap).permutation(count) if shuffled else np.arange(count)
-            return np.asarray(self._source.indices())[places] if self._source.subsets else places
-        tell_epoch(order, epoch, lap)
+    def _make_indices(self, order: Order, lap: int, count: int) -> Any:
+        if self.settings.draws:
+            return self.settings.draws.draw_ahead(count, order.rng(lap))
+        if (sampler := self._source.order) is None:
+            return ordered(self._source.indices()[:count], order, lap)
+        tell_epoch(sampler, order.epoch, lap)
         if not self.traits.sharded:
-            order = _seeded(order, int(self.settings.rng(epoch, lap).integers(2**63)))
+            sampler = _seeded(sampler, int(order.rng(lap).integers(2**63)))
         with iterating(self._source.order):
             if self._source.grouped:
-                indices = as_lists(order)
+                indices = as_lists(sampler)
             else:
-                indices = order.tolist() if isinstance(order, np.ndarray | torch.Tensor) else list(order)
+                indices = sampler.tolist() if isinstance(sampler, np.ndarray | torch.Tensor) else list(sampler)
         if len(indices) != count:
             raise ValueError(f"order gave {len(indices)} indices, but its len() is {count}")
         return np.array(indices, np.int64) if set(map(type, indices)) == {int} else indices
 
     def _repeats(self, indices: Any) -> Indices | None:
-        if not self.settings.draw and (self._source.order is None or not self.settings.seeds_repeats):
+        if not self.settings.draws and (self._source.order is None or not self.settings.random):
             return None
         return times_before(indices) if isinstance(indices, np.ndarray) else np.arange(len(indices))
 
@@ -196,32 +214,14 @@ class SequenceReader(SizedReader):
                 some = [part[(len(part) - 1) * each // (COMPARED_ITEMS - 1)] for each in range(COMPARED_ITEMS)]
                 compare_items(context, topic, epoch, what, some)
 
-    async def _shard_blocks(
-        self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
-    ) -> AsyncGenerator[BlockTask, None]:
-        (indices, repeats), size = await self._indices(context, epoch, lap), self._block_rows
-        count, items = len(indices), len(self._source.items)
-        # Fractions are rounded, so the search begins one block early.
-        for first in range(max(0, low * count // WHOLE // size * size - size), count, size):
-            start, stop = first * WHOLE // count, min(first + size, count) * WHOLE // count
-            if start >= high:
-                return
-            if stop > low:
-                if len(self._source.items) < (count if self.traits.consecutive else items):
-                    raise StreamloadError(
-                        f"the wrapped {type(self._source.items).__name__} has lost items during this pass, so its "
-                        "indices stand for other samples now; change it between passes"
-                    )
-                own = slice(first, first + size)
-                yield self._loader.task(
-                    context, epoch, start, stop, indices[own], lap, None if repeats is None else repeats[own]
-                )
-
-    async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int:
-        return await self._count_remaining(context, epoch, cursor, [self._count_in(context, epoch, 0)])
-
     def close(self) -> None:
         self._loader.close()
+
+
+def ordered(indices: Indices | range, order: Order, lap: int) -> Indices:
+    """The index at each place of a lap, for a sequence without `order=`."""
+    places = order.rng(lap).permutation(len(indices)) if order.permuted else np.arange(len(indices))
+    return places if isinstance(indices, range) else indices[places]
 
 
 def _seeded(order: Any, seed: int) -> Any:

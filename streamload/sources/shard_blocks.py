@@ -1,18 +1,20 @@
-"""Finds the blocks of one shard: each chunk of its format becomes a block, with a range of the shard's fractions."""
+"""Finds the blocks in a range of one shard: each chunk of its format becomes a block."""
 
 import asyncio
 import threading
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple
+
+import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
-from streamload.concurrency.tasks import Prefetcher
-from streamload.data.block import Block, Key, join, origins
+from streamload.data.block import Block, Key, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
 from streamload.formats.reader import Chunk, FormatReader, Rows
@@ -20,212 +22,243 @@ from streamload.formats.selection import selected
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.column_types import ColumnTypes, found_types
-from streamload.sources.cursor import WHOLE
 from streamload.sources.fingerprints import block_fingerprint
-from streamload.sources.lookahead import REMOTE_PARTS_AT_ONCE, reach
+from streamload.sources.ranges import END, Range
 from streamload.sources.source import ReadSettings
 from streamload.storage.file import File
 
 _CLOSE_SECONDS = 1.0
-_Decode: TypeAlias = Callable[[Callable[[], Rows]], LoadedBlock]
-"""Calls a function that decodes rows of one shard, and makes a block of them."""
+_MOST_PARKED = 32
 _LABELS_OF_A_MIX: PerPass[ColumnTypes] = PerPass()
 
 
 class ShardBlocks:
     """Makes the block tasks for a catalog's shards."""
 
-    def __init__(self, catalog: Catalog, settings: ReadSettings, remote: bool) -> None:
-        self._catalog, self._settings, self._remote = catalog, settings, remote
-        self._types = ColumnTypes(catalog.shards, settings.split_keys)
+    def __init__(self, catalog: Catalog, settings: ReadSettings) -> None:
+        self.catalog, self.settings = catalog, settings
+        self.types = ColumnTypes(catalog.shards, settings.split_keys)
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
+        self._parked: PerPass[dict[tuple[int, int, int], _Cutter]] = PerPass()
+        """Streams that were left inside a unit, since the next range often begins there. By shard, lap and unit."""
 
-    async def find(
-        self,
-        context: PassContext,
-        lap: int,
-        shard: int,
-        index: ShardIndex,
-        low: int,
-        high: int,
-        lanes: int,
-        horizon: int,
-    ) -> AsyncGenerator[BlockTask, None]:
-        """The blocks that overlap the fractions from `low` to `high`, when `lanes` parts are read side by side.
+    async def open(self, context: PassContext, shard: int, reader: FormatReader) -> "OpenShard":
+        file, labels = await self.catalog.file(context, shard), _LABELS_OF_A_MIX.get(context, ColumnTypes)
+        by_offsets = reader.has_offsets and self.catalog.shards[shard].rows is None
+        return OpenShard(self, context, asyncio.get_running_loop(), labels, shard, reader, file, by_offsets)
 
-        Units of several blocks are opened early if they begin within `horizon` blocks.
-        """
-        if (reader := index.reader) is None or not index.units:
-            yield BlockTask(0, WHOLE, partial(_no_rows, index.damage))
-            return
-        file, bounds = await self._catalog.file(context, shard), index.bounds
-        loop, labels = asyncio.get_running_loop(), _LABELS_OF_A_MIX.get(context, ColumnTypes)
-
-        def check_types(rows: Rows) -> None:
-            stored, declared = self._catalog.shards[shard], reader.types(file)
-            self._types.check(stored, declared, rows, partial(self._catalog.reader_in_thread, context, loop))
-            if name_in_mix := self._settings.name_in_mix:
-                for path, kind in found_types(declared, rows):
-                    if isinstance(kind, tuple) and (name := name_in_mix(path)):
-                        labels.add(name, kind, stored)
-
-        decode = partial(self._decode, context, loop, lap, shard, check_types)
-        end = min(bisect_left(bounds, high), len(index.units))
-        early: dict[int, Prefetcher[BlockTask]] = {}
-        most_early = max(1, REMOTE_PARTS_AT_ONCE // lanes) if horizon else 0
-
-        async def blocks_of(place: int) -> AsyncGenerator[BlockTask, None]:
-            number = index.numbers[place]
-            fetched = await file.fetch(index.units[number].ranges)
-            cutter = _Cutter(context, reader, number, fetched, bounds[place], bounds[place + 1])
-            async with aclosing(self._cut(context, shard, cutter, decode, low, high, lanes)) as tasks:
-                async for task in tasks:
-                    yield task
-
-        def look_ahead(place: int, task: BlockTask) -> BlockTask:
-            # The bytes are counted too, because a block of one huge row says little about those that follow.
-            up_to, room = reach(task, horizon), horizon * self._settings.block_bytes
-            for later in range(place + 1, min(end, place + 1 + most_early)):
-                if bounds[later] > up_to or room <= 0:
-                    break
-                if not (unit := index.units[index.numbers[later]]).single and later not in early:
-                    early[later] = Prefetcher(context.tasks, blocks_of(later), 1)
-                room -= unit.size
-            return task
-
-        try:
-            for place in range(bisect_right(bounds, low) - 1, end):
-                if index.units[number := index.numbers[place]].single:
-                    load = partial(decode, partial(_read_unit, reader, number, file))
-                    fetch = partial(_fetch_unit, decode, reader, number, file) if self._remote else None
-                    yield look_ahead(place, BlockTask(bounds[place], bounds[place + 1], load, fetch))
-                    continue
-                async with aclosing(early.pop(place) if place in early else blocks_of(place)) as tasks:
+    async def find(self, context: PassContext, index: ShardIndex, whole: Range) -> AsyncGenerator[BlockTask, None]:
+        """The blocks of a range of an opened shard."""
+        assert index.reader
+        shard, bounds, rest = await self.open(context, whole.shard, index.reader), index.bounds, whole
+        remote = self.catalog.shards[whole.shard].entry.remote
+        while True:
+            place = min(bisect_right(bounds, rest.first_from(0)), len(index.units)) - 1
+            number, start, stop = index.numbers[place], bounds[place], bounds[place + 1]
+            stop = END if place == len(index.units) - 1 else stop
+            if (unit := index.units[number]).single:
+                own, later = rest.split(stop, _size_before(rest, stop, bounds[-1]))
+                decode = partial(shard.decode, own, start, stop)
+                load = partial(decode, partial(_read_unit, index.reader, number, shard.file))
+                fetch = partial(_fetch_unit, decode, index.reader, number, shard.file) if remote else None
+                yield BlockTask(own, later, load, fetch, nbytes=unit.size)
+            else:
+                async with aclosing(self._cut(shard, number, start, stop, bounds[-1], rest)) as tasks:
                     async for task in tasks:
-                        yield look_ahead(place, task)
-        finally:
-            for unused in early.values():
-                unused.close()
+                        later = task.rest
+                        yield task
+            if later is None:
+                return
+            rest = later
 
     async def _cut(
-        self, context: PassContext, shard: int, cutter: "_Cutter", decode: _Decode, low: int, high: int, lanes: int
+        self, shard: "OpenShard", unit: int, start: int, stop: int, length: int, rest: Range
     ) -> AsyncGenerator[BlockTask, None]:
         """The blocks of a unit that must be read in order, such as a compressed stream."""
-        threads = self._catalog.threads(context, shard)
+        context, key = shard.context, (rest.shard, rest.lap, unit)
+        threads, parked = self.catalog.threads(context, rest.shard), self._parked.get(context, partial(self._park, context))
+        if (cutter := parked.pop(key, None)) is None or cutter.earliest > rest.first_from(0):
+            if cutter:
+                self._close(context, rest.shard, cutter)
+            file = await shard.file.fetch(shard.reader.units[unit].ranges)
+            cutter = _Cutter(shard, unit, file, start, stop, kept=4 if self.settings.window_rows else 1)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
-        finish = self._settings.cast_at_once if lanes >= context.workers.count else None
+        side_by_side = self.settings.shuffle and min(self.settings.lanes, len(self.catalog.shards))
+        finish = self.settings.cast_at_once if side_by_side >= context.workers.count else None
 
-        def next_task() -> BlockTask:
-            start, chunk = cutter.next_past(low)
-            load: Load = partial(decode, chunk.decode) if chunk else _no_rows
+        def next_task(rest: Range) -> BlockTask:
+            found = cutter.chunk_with(rest.first_from(0))
+            size = rest.size * found.share if length == END else _size_before(rest, found.stop, length)
+            own, later = rest.split(found.stop, size)
+            load: Load = partial(shard.decode, own, found.start, found.stop, found.decode)
             if finish is None:
-                return BlockTask(start, cutter.reached, load)
+                return BlockTask(own, later, load, nbytes=self.settings.block_bytes)
             finish(loaded := load())
-            return BlockTask(start, cutter.reached, loaded)
+            return BlockTask(own, later, loaded)
 
         if threads is context.io:
             next_task = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count)).taken()(next_task)
         try:
-            while cutter.reached < min(high, cutter.stop):
+            while True:
                 try:
-                    yield await threads.run(next_task)
-                except self._catalog.skippable as error:
-                    yield BlockTask(cutter.reached, cutter.stop, partial(_no_rows, str(error)))
+                    task = await threads.run(next_task, rest)
+                except self.catalog.skippable as error:
+                    # Of the ranks that share the stream, the one whose range has the place of the damage reports it.
+                    damage = str(error) if rest.first_from(cutter.reached) == cutter.reached else None
+                    yield BlockTask(*rest.split(stop, 0), LoadedBlock.empty(damage))
                     return
+                if task.rest is None and cutter.reached < stop:
+                    parked[key], cutter = cutter, None
+                    if len(parked) > _MOST_PARKED:
+                        self._close(context, (oldest := next(iter(parked)))[0], parked.pop(oldest))
+                yield task
+                if task.rest is None or task.rest.first_from(0) >= stop:
+                    return
+                rest = task.rest
         finally:
-            closed = threads.run(cutter.close)
-            if self._catalog.shards[shard].reader is FunctionReader:
-                self._await_at_the_end(context, closed)
+            if cutter:
+                self._close(context, rest.shard, cutter)
 
-    def _await_at_the_end(self, context: PassContext, job: asyncio.Future[None]) -> None:
-        """Lets a job finish before the pass stops its threads, which would drop it."""
+    def _park(self, context: PassContext) -> "dict[tuple[int, int, int], _Cutter]":
+        parked: dict[tuple[int, int, int], _Cutter] = {}
+
+        async def close_all() -> None:
+            if parked:
+                await _wait_briefly({context.io.run(cutter.close) for cutter in parked.values()})
+
+        context.cleanup.push_async_callback(close_all)
+        return parked
+
+    def _close(self, context: PassContext, shard: int, cutter: "_Cutter") -> None:
+        """A user's function may hold a thread, so the pass waits for that before it stops its own."""
 
         def start() -> set[asyncio.Future[None]]:
             context.cleanup.push_async_callback(_wait_briefly, pending := set[asyncio.Future[None]]())
             return pending
 
-        jobs = self._closing.get(context, start)
-        jobs.add(job)
-        job.add_done_callback(jobs.discard)
+        closed = self.catalog.threads(context, shard).run(cutter.close)
+        if self.catalog.shards[shard].reader is FunctionReader:
+            (jobs := self._closing.get(context, start)).add(closed)
+            closed.add_done_callback(jobs.discard)
 
-    def _decode(
-        self,
-        context: PassContext,
-        loop: asyncio.AbstractEventLoop,
-        lap: int,
-        shard: int,
-        check_types: Callable[[Rows], None],
-        read: Callable[[], Rows],
-    ) -> LoadedBlock:
-        stored, options = self._catalog.shards[shard], self._catalog.options
+
+@dataclass(slots=True)
+class OpenShard:
+    """One shard while a pass reads it. Its methods run in worker threads."""
+
+    source: ShardBlocks
+    context: PassContext
+    loop: asyncio.AbstractEventLoop
+    labels: ColumnTypes
+    """The class labels of all sources of a mix."""
+    number: int
+    reader: FormatReader
+    file: File
+    by_offsets: bool
+    """Its positions are bytes, and not rows."""
+    checked: tuple[str, ...] | None = None
+    """The columns that were checked, if they were all typed. Later blocks like that need no check."""
+
+    def decode(self, own: Range, start: int, stop: int, read: Callable[[], Rows]) -> LoadedBlock:
+        """The block of a range's rows in a chunk, which lies from `start` to `stop`."""
+        catalog, reports = self.source.catalog, own.first_from(start) == start
+        stored, options = catalog.shards[self.number], catalog.options
         try:
-            with context.counters.timed("decode"):
+            with self.context.counters.timed("decode"):
                 rows = read()
             form = rows.form if isinstance(rows, FormedRows) else dict
             found = selected(stored, rows, options) if form is dict else rows.columns
-        except self._catalog.skippable as error:
-            return _no_rows(str(error))
+        except catalog.skippable as error:
+            return LoadedBlock.empty(str(error) if reports else None)
         count = len(rows.numbers)
-        if count:
-            self._catalog.check_columns(context, loop, found)
-            check_types(Rows(found, rows.numbers))
+        if count and (tuple(found) != self.checked or Objects in map(type, found.values())):
+            self._check(Rows(found, rows.numbers))
         columns: dict[Key, Column] = {
             name: found[name] if name in found else Objects([MISSING] * count) for name in options.columns or found
         }
-        origin = origins(self._settings.index, shard, rows.numbers, lap)
+        origin = origins(self.source.settings.index, self.number, rows.numbers, own.lap)
         block = Block(origin, columns, form=form, nested=form is not dict)
+        positions = rows.offsets if self.by_offsets and rows.offsets is not None else rows.numbers
+        if own.period or own.start > start or own.stop < stop:
+            kept = np.flatnonzero(own.holds(positions))
+            block, positions = block.take(kept), positions[kept]
+            block = block.compacted() if own.period else block.trimmed()
         # A camera's values depend on where its videos lie, and data may move between a save and its restore.
-        cameras = stored.lerobot.cameras if stored.lerobot else {}
-        lasting = replace(block, columns={k: v for k, v in columns.items() if k not in cameras}) if cameras else block
-        return LoadedBlock(block, rows.skipped, block_fingerprint(lasting))
+        lasting, cameras = block, stored.lerobot.cameras if stored.lerobot else {}
+        if cameras:
+            lasting = replace(block, columns={k: v for k, v in (block.columns or {}).items() if k not in cameras})
+        return LoadedBlock(block, positions, rows.skipped if reports else [], block_fingerprint(lasting))
+
+    def _check(self, rows: Rows) -> None:
+        """Raises if the rows lack a column that was asked for, or have other types than other shards."""
+        catalog, declared = self.source.catalog, self.reader.types(self.file)
+        stored, opener = catalog.shards[self.number], partial(catalog.reader_in_thread, self.context, self.loop)
+        catalog.check_columns(self.context, self.loop, rows.columns)
+        self.source.types.check(stored, declared, rows, opener)
+        if name_in_mix := self.source.settings.name_in_mix:
+            for path, kind in found_types(declared, rows):
+                if isinstance(kind, tuple) and (name := name_in_mix(path)):
+                    self.labels.add(name, kind, stored)
+        self.checked = None if Objects in map(type, rows.columns.values()) else tuple(rows.columns)
+
+
+class _Found(NamedTuple):
+    """A chunk with its positions, and its share of all that its unit has from its start on."""
+
+    start: int
+    stop: int
+    share: float
+    decode: Callable[[], Rows]
 
 
 class _Cutter:
-    """Goes through a unit's chunks, on any thread, and gives each its share of the unit's fractions."""
+    """Goes through a unit's chunks, on any thread. It keeps the latest few, which a neighbouring range may need."""
 
-    def __init__(
-        self, context: PassContext, reader: FormatReader, unit: int, file: File, start: int, stop: int
-    ) -> None:
-        self._context, self._chunks = context, reader.chunks(unit, file)
-        self._start, self.stop = start, stop
-        self.reached = start
-        """The fraction at which the latest chunk ended."""
-        self._counted = reader.units[unit].rows is not None
+    def __init__(self, shard: OpenShard, unit: int, file: File, start: int, stop: int, *, kept: int) -> None:
+        self._shard, self._chunks, self._stop = shard, shard.reader.chunks(unit, file), stop
+        self.reached, self._end = start, 0.0
+        self._latest: deque[_Found] = deque(maxlen=kept)
         self._lock = threading.Lock()
 
-    def next_past(self, low: int) -> tuple[int, Chunk | None]:
-        """Where the next chunk that ends after the fraction `low` starts, and that chunk. Earlier ones are skipped."""
-        width = self.stop - self._start
-        with self._lock, self._context.counters.timed("decode"):
-            while not self._context.stopped.is_set():
-                start, chunk = self.reached, next(self._chunks, None)
-                if chunk is NOT_YET:
+    @property
+    def earliest(self) -> int:
+        return self._latest[0].start if self._latest else self.reached
+
+    def chunk_with(self, position: int) -> _Found:
+        """The chunk that has this position. Earlier ones are passed over without being decoded."""
+        context = self._shard.context
+        with self._lock, context.counters.timed("decode"):
+            while self.reached <= position:
+                if context.stopped.is_set():
+                    self._chunks.close()
+                    raise InterruptedError
+                if (chunk := next(self._chunks, _NO_MORE)) is NOT_YET:
                     continue
-                if chunk is None or chunk.end >= 1:
-                    self.reached = self.stop
-                    return start, chunk
-                # A decompressor may give chunks after it has taken all its input. Each needs a range of its own.
-                # Saved states hold these fractions, so the sums must stay as they are.
-                end = min(int(chunk.end * width), width - (1 if self._counted else width >> 14))
-                self.reached = min(max(self._start + end, start + (width >> 30) + 1), self.stop - 1)
-                if self.reached > low:
-                    return start, chunk
-            self._chunks.close()
-        return self.reached, None
+                stop = self._stop if chunk.end >= 1 else chunk.offset_stop if self._shard.by_offsets else chunk.stop
+                assert stop is not None
+                if stop > self.reached:
+                    share = (chunk.end - self._end) / (1 - self._end)
+                    self._latest.append(_Found(self.reached, stop, share, chunk.decode))
+                    self.reached, self._end = stop, chunk.end
+            return next(each for each in self._latest if each.stop > position)
 
     def close(self) -> None:
         with self._lock:
             self._chunks.close()
 
 
+_NO_MORE = Chunk(1.0, lambda: Rows({}, np.zeros(0, np.int64)))
+
+
+def _size_before(whole: Range, at: int, length: int) -> float:
+    """How much of a range's size lies before a position, in a shard of this length."""
+    return whole.size * (at - whole.start) / max(1, min(whole.stop, length) - whole.start)
+
+
 async def _wait_briefly(jobs: set[asyncio.Future[None]]) -> None:
     if jobs:
         await asyncio.wait(jobs, timeout=_CLOSE_SECONDS)
-
-
-def _no_rows(damage: str | None = None) -> LoadedBlock:
-    return LoadedBlock(join([]), [damage] if damage else [])
 
 
 def _read_unit(reader: FormatReader, unit: int, file: File) -> Rows:
@@ -234,5 +267,7 @@ def _read_unit(reader: FormatReader, unit: int, file: File) -> Rows:
         return next(chunks).decode()
 
 
-async def _fetch_unit(decode: _Decode, reader: FormatReader, unit: int, file: File) -> Load:
+async def _fetch_unit(
+    decode: Callable[[Callable[[], Rows]], LoadedBlock], reader: FormatReader, unit: int, file: File
+) -> Load:
     return partial(decode, partial(_read_unit, reader, unit, await file.fetch(reader.units[unit].ranges)))

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.data.columns import Indices
-from streamload.sources.cut import REMOVED
 from streamload.sources.fingerprints import files_digest
 from streamload.storage.file import Entry
 
+REMOVED = -1
+"""This stands for the number of a shard that is gone."""
 _PROBED_SHARDS = 32
 
 

@@ -1,10 +1,13 @@
-"""Stored shards as a source: the order of their parts, and how many rows they have."""
+"""Stored shards as a source: the order of their ranges, and how many rows they have."""
 
 import posixpath
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,27 +15,36 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array, Indices
 from streamload.errors import printable
+from streamload.formats.compression import named_codec
+from streamload.formats.delimited.file import MOST_SCANNED_BYTES
 from streamload.formats.lerobot import Robot
-from streamload.formats.reader import ReadOptions, Shard, Unit
+from streamload.formats.reader import ReadOptions, Shard
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
-from streamload.sources.block_task import BlockTask
+from streamload.sources import ranges
+from streamload.sources.block_task import BlockTask, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
-from streamload.sources.cursor import WHOLE, Cursor
-from streamload.sources.cut import REMOVED, Cut, Intake
 from streamload.sources.fingerprints import files_digest, sample_files, short_hash
-from streamload.sources.lookahead import REMOTE_PARTS_AT_ONCE, horizon_for
-from streamload.sources.order import PartOrder, stratified_order
+from streamload.sources.flat_tokens import FlatTokens, block_tokens
+from streamload.sources.order import PLACES, spread_order
+from streamload.sources.ranges import END, HalfUsed, Order, Range, as_ranges, as_table
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.shard_list import pack_list
-from streamload.sources.shard_parts import NEARLY_NOTHING, order_of_shards, order_of_units, units_in_a_part, with_units
-from streamload.sources.sized import SizedReader
-from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
+from streamload.sources.source import Effort, ReadSettings, Source, SourceReader, Term, Traits
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
 
-_MOST_OPENED_FOR_LEN = 2048
 _STORES_THAT_HASH = ("s3://", "hf://")
 """Their version of an object follows from its content. Elsewhere it may change when the same bytes are stored again."""
+_FEW_SHARDS, _RANGES_OF_FEW_SHARDS = 32, 256
+"""A shuffle opens so few shards at the start, and cuts them into about so many ranges."""
+_RANGES_OF_A_LANE = 4
+_MOST_OPENED_FOR_SHARES, _MOST_OPENED_FOR_LEN, _MOST_ASKED_FOR_SIZE = 128, 2048, 1024
+_UNKNOWN_SIZE = 1 << 30
+_LEAST_BYTES_FOR_LANES = 32_000_000
+"""Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
+_FOUND_AHEAD = 16
+_PERIODS_IN_A_STREAM, _ROWS_IN_A_PERIOD = 16, 64
+_WRITTEN = re.compile(r"(.*part-\d+-)(\d+)(\..*)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +74,7 @@ class ShardSource(Source):
         entries = [shard.entry for shard in self.shards]
         checksums = [shard.checksums for shard in self.shards]
         identity = {**self.outline, "shard_checksums": short_hash(checksums) if all(checksums) else None}
-        identity["shard_list"] = self._packed_list
+        identity |= {"shard_list": self._packed_list, "samples_taken": "all", "row_limits": []}
         if not any(entry.remote for entry in entries):
             identity |= {
                 "shard_contents": files_digest([entries[0], entries[-1]]),
@@ -95,204 +107,188 @@ class ShardSource(Source):
         }
 
 
-class ShardReader(SizedReader):
-    """Reads shards. Of a few shards, each unit is a part. Of many, each shard is, and is opened when its turn comes."""
+class ShardReader(SourceReader):
+    """Reads shards. Each is opened when its turn comes, unless there are few to shuffle."""
 
     def __init__(self, source: ShardSource, settings: ReadSettings) -> None:
-        self._source, self._shards = source, source.shards
-        whole, kept = Intake(((0, len(source.shards)),)), settings.kept_cut
-        self._intakes = list(kept.intakes if kept else [whole])
-        members = np.concatenate([each.shards for each in self._intakes])
-        self._few = len(self._intakes) == 1 and len(members) <= settings.rules.few_shards and REMOVED not in members
-        """All its parts are units, whose extents are known."""
-        self._places = np.zeros(len(source.shards) + 1, np.int64)
-        """Each shard's place among all that the epoch has had, which seeds the order of its units."""
-        self._places[members] = np.arange(len(members))
-        sizes = np.array([len(each.shards) for each in self._intakes])
-        self._of_few = np.repeat(sizes <= settings.rules.few_shards, sizes)
-        """For each of those places, whether the shard's units are parts."""
-        self._remote = any(shard.entry.remote for shard in source.shards)
+        self.source, self._shards, slicing = source, source.shards, settings.slicing
+        self._few, self._remote = len(source.shards) <= _FEW_SHARDS, any(each.entry.remote for each in source.shards)
+        self._slicing = slicing if any(each.reader is FlatArrayReader for each in source.shards) else None
+        ahead = source.store.options.read_ahead // 2 // settings.block_bytes if self._remote else 0
         traits = Traits(
-            access=Access.RANDOM,
             effort=Effort.LOW if self._few and source.shards[0].reader.indexed else Effort.MEDIUM,
             consecutive=not source.options.skip,
             decodes=True,
-            flat=source.shards[0].reader is FlatArrayReader,
-            sliced=settings.slices_as_rows and source.shards[0].reader is FlatArrayReader,
-            blocks_at_once=settings.most_lanes * 3 // 2 if self._remote else 0,
+            sliced=bool(self._slicing and self._slicing.as_rows),
+            blocks_at_once=settings.lanes * 3 // 2 if self._remote else 0,
+            finds_ahead=max(_FOUND_AHEAD, ahead),
         )
         super().__init__(settings, traits)
         stored_bytes = sum(shard.entry.size or 0 for shard in source.shards)
         options = replace(
             source.options,
             block_bytes=settings.block_bytes,
-            slices=settings.slices,
-            document_ends=settings.document_ends,
-            conventions=settings.rules.adds_partitions,
-            slices_as_rows=settings.slices_as_rows,
-            split_lines=settings.shuffle
-            and not settings.row_windows
-            and len(source.shards) <= settings.rules.most_split_shards,
-            number_lines=settings.splits_by_row
-            or (settings.needs_row_numbers and stored_bytes <= settings.rules.most_numbered_bytes),
-            scan_lines=stored_bytes <= settings.rules.most_scanned_bytes,
+            slices=slicing and (slicing.multiple, slicing.overlap),
+            document_ends=slicing and slicing.ends,
+            split_lines=settings.shuffle and self._few and not settings.window_rows,
+            number_lines=stored_bytes <= settings.numbered_bytes,
+            scan_lines=stored_bytes <= MOST_SCANNED_BYTES,
         )
-        if kept:
-            options = replace(options, split_lines=kept.split_lines, scan_lines=kept.scan_lines)
-        self._catalog = Catalog(source.shards, source.store, options)
-        self._blocks = ShardBlocks(self._catalog, settings, self._remote)
-        self._row_counts: dict[int, list[Any] | None] = {}
-        """The results of `_count_rows`, by how many shards it was allowed to open."""
-        self._measured: tuple[PartOrder, PartOrder] | None = None
-        """The latest order, and the same with better extents."""
-        self._units_are_blocks = False
-        """Every unit of every shard is known to be a single block."""
-        self._lanes = settings.most_lanes
+        self.catalog = Catalog(source.shards, source.store, options)
+        self._blocks = ShardBlocks(self.catalog, settings)
+        self._row_counts: dict[int, Indices | None] = {}
+        """By how many shards could be opened for them."""
+
+    async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
+        table = await self.whole_shards(context, range(len(self._shards)), lap)
+        if not self.settings.shuffle:
+            return table
+        if self._few:
+            indexes, rng = await self.catalog.open_all(context), order.rng(lap, 1)
+            counts = np.array([len(self._borders(index)) for index in indexes])
+            # Windows read a little before and after each range, so there it should have several blocks.
+            most = max(PLACES * 2, counts.sum() // 8) if self.settings.window_rows else counts.sum()
+            total = min(most, max(_RANGES_OF_FEW_SHARDS, PLACES * context.world_size))
+            wanted = np.ceil(counts * (total / max(1, counts.sum()))).astype(int).tolist()
+            pieces = map(self._pieces, as_ranges(table), indexes, wanted, [rng] * len(table))
+            table = as_table(piece for own in pieces for piece in own)
+        return table[spread_order(len(table), order.rng(lap))]
+
+    async def whole_shards(self, context: PassContext, numbers: Sequence[int], lap: int) -> Indices:
+        """The table with a range for each of these shards."""
+        sizes = [self._shards[number].entry.size for number in numbers]
+        if None in sizes and context.world_size > 1 and len(sizes) <= _MOST_ASKED_FOR_SIZE:
+            sizes = list(await context.tasks.gather(self.catalog.size(context, number) for number in numbers))
+        table = np.repeat(as_table([Range(0, lap, size=_UNKNOWN_SIZE)]), len(sizes), axis=0)
+        table[:, ranges.SHARD] = numbers
+        if None not in sizes:  # A few digits are enough, and take less room in a state.
+            digits, exponents = np.frexp(np.array(sizes, np.float64))
+            table[:, ranges.SIZE] = np.ldexp(np.round(digits * 256), exponents - 8)
+        return table
+
+    def _flat(self, index: ShardIndex) -> FlatArrayReader | None:
+        """The reader of a flat token file that is read in slices."""
+        reader = index.reader
+        return reader if self._slicing and isinstance(reader, FlatArrayReader) and reader.sequence_length else None
+
+    def _length(self, index: ShardIndex) -> int:
+        return (flat.sequence_length or 0) if (flat := self._flat(index)) else index.bounds[-1]
+
+    def _borders(self, index: ShardIndex) -> Sequence[int]:
+        """The positions at which a shard can be entered without reading what lies before."""
+        if self._slicing and (flat := self._flat(index)):
+            step = block_tokens(flat, self._slicing, self.settings.block_bytes)
+            return range(0, max(1, self._length(index) - step + 1), step)
+        return index.bounds[:-1]
+
+    def _pieces(self, whole: Range, index: ShardIndex, count: int, rng: np.random.Generator) -> list[Range]:
+        """A range as at most so many, of about equal size, with borders that differ from epoch to epoch."""
+        borders, length = self._borders(index), min(whole.stop, self._length(index))
+        inner = borders[bisect_right(borders, whole.start) : bisect_left(borders, whole.stop)]
+        if len(inner) >= count:
+            places = (np.arange(count - 1) + rng.random(count - 1)) * (len(inner) / max(1, count - 1))
+            inner = [inner[place] for place in dict.fromkeys(places.astype(int).tolist())]
+        if not inner or whole.period:
+            return [whole]
+        rate = whole.size / (length - whole.start)
+        return [
+            Range(whole.shard, whole.lap, start, stop, int(rate * (min(stop, length) - start)))
+            for start, stop in pairwise([whole.start, *inner, whole.stop])
+        ]
+
+    async def scattered(self, context: PassContext, order: Order, whole: Range) -> list[Range]:
+        if self.settings.window_rows or not self._shards[whole.shard].reader.indexed:
+            return [whole]
+        index = await self.catalog.open(context, whole.shard)
+        borders = self._borders(index)
+        if bisect_right(borders, whole.start) == bisect_left(borders, whole.stop):
+            return [whole]
+        pieces = self._pieces(whole, index, _RANGES_OF_A_LANE, rng := order.rng(whole.lap, whole.shard, whole.start))
+        return [pieces[place] for place in rng.permutation(len(pieces)).tolist()]
+
+    async def lanes(self, context: PassContext) -> int:
+        """No more than fit in memory, given what the largest unit holds while it is read."""
+        looked_at = range(len(self._shards) if self._few else self._shards[0].reader.indexed)
+        indexes = await context.tasks.gather(self.catalog.open(context, shard) for shard in looked_at)
+        held = max((unit.held for index in indexes for unit in index.units.values() if not unit.single), default=1)
+        return max(1, min(self.settings.lanes, max(self.settings.pool_bytes, _LEAST_BYTES_FOR_LANES) // max(1, held)))
+
+    async def rows(self, context: PassContext, order: Order, *, cheaply: bool) -> Indices | None:
+        most = _MOST_OPENED_FOR_SHARES if cheaply else _MOST_OPENED_FOR_LEN
+        if most not in self._row_counts:
+            counts = [shard.rows for shard in self._shards]
+            unknown = [shard for shard, count in enumerate(counts) if count is None]
+            if len(unknown) <= most and all(self._shards[shard].reader.indexed for shard in unknown):
+                found = await context.tasks.gather(self.catalog.rows(context, shard) for shard in unknown)
+                for shard, count in zip(unknown, found, strict=True):
+                    counts[shard] = count
+            self._row_counts[most] = None if None in counts or self._slicing else np.array(counts, np.int64)
+        return self._row_counts[most]
+
+    async def cut(self, context: PassContext, whole: Range, low: float, high: float) -> Range:
+        shard, index = self._shards[whole.shard], await self.catalog.open(context, whole.shard)
+        length = self._length(index) if shard.rows is None or self._flat(index) else shard.rows
+        if length == END and whole.stop == END and not whole.period and index.reader:
+            size = (await self.catalog.file(context, whole.shard)).size
+            if index.reader.has_offsets and not named_codec(shard.entry.name):
+                length = size
+            else:
+                period = size // _PERIODS_IN_A_STREAM if index.reader.has_offsets else 0
+                period = max(period, _ROWS_IN_A_PERIOD, 4 * context.world_size)
+                whole = whole._replace(period=period, high=period)
+        return whole.between(low, high, length, self._slicing.multiple if self._slicing and self._flat(index) else 1)
+
+    async def _tokens(self, context: PassContext, shard: int, index: ShardIndex) -> FlatTokens | None:
+        if self._slicing and (flat := self._flat(index)):
+            return FlatTokens(await self._blocks.open(context, shard, flat), flat, self._slicing)
+        return None
+
+    async def blocks(self, context: PassContext, order: Order, whole: Range) -> AsyncGenerator[BlockTask, None]:
+        index = await self.catalog.open(context, whole.shard)
+        if not index.units:
+            yield BlockTask(whole, None, LoadedBlock.empty(None if whole.first_from(0) else index.damage))
+        elif tokens := await self._tokens(context, whole.shard, index):
+            for task in tokens.blocks(whole):
+                yield task
+        else:
+            async with aclosing(self._blocks.find(context, index, whole)) as tasks:
+                async for task in tasks:
+                    yield task
+
+    async def reread(self, context: PassContext, order: Order, block: HalfUsed) -> BlockTask:
+        tokens = await self._tokens(context, block.range.shard, await self.catalog.open(context, block.range.shard))
+        return tokens.reread(block) if tokens else await super().reread(context, order, block)
+
+    def neighbour(self, shard: int, step: int) -> int | None:
+        """Only a `Writer` tells that it has cut its rows into shards wherever one was full."""
+        if not 0 <= shard + step < len(self._shards):
+            return None
+        pair = self._shards[shard], self._shards[shard + step]
+        own, other = (_WRITTEN.fullmatch(each.entry.name) if each.checksums else None for each in pair)
+        follows = own and other and own[1] == other[1] and int(own[2]) + step == int(other[2])
+        return shard + step if follows else None
 
     def describe(self, shard: int, row: int) -> str:
-        number = row if row >= 0 else self._catalog.row_at(shard, ~row)
+        number = row if row >= 0 else self.catalog.row_at(shard, ~row)
         name = printable(self._shards[shard].entry.name)
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
 
-    def is_numbered(self, rows: Indices) -> bool:
-        return bool((rows >= 0).all())
-
-    async def count_up_to(self, context: PassContext, shard: int, rows: Indices) -> Indices:
-        return await self._catalog.row_numbers(context, shard, rows)
-
-    def stored_at(self, shard: int, row: int) -> tuple[str, int, int]:
-        name, spacing = self._shards[shard].entry.name, self._catalog.single_sequences.get(shard)
-        return (name, row, 0) if spacing is None else (name, 0, row * spacing)
-
-    def cut(self) -> Cut:
-        options, intakes = self._catalog.options, tuple(self._intakes)
-        return replace(super().cut(), split_lines=options.split_lines, scan_lines=options.scan_lines, intakes=intakes)
+    async def stored_at(self, context: PassContext, shard: int, rows: Indices) -> list[tuple[str | None, int, int]]:
+        name = self._shards[shard].entry.name
+        if self._slicing and self._flat(await self.catalog.open(context, shard)):
+            return [(name, 0, token) for token in rows.tolist()]
+        return [(name, row, 0) for row in (await self.catalog.row_numbers(context, shard, rows)).tolist()]
 
     def terms(self, epoch: int | None) -> dict[str, Term]:
         remedy = (
             "Give all ranks the same files: each reads its own share. If they must have other files, give Ranks(0, 1), "
             "and steps= to keep them in step"
         )
-        settings, known = self.settings, self._source.outline
-        terms = {
+        known = self.source.outline
+        return {
             "the number of shards": Term(len(self._shards), remedy),
             **{f"the data's {key.replace('_', ' ')}": Term(known[key], remedy) for key in ("shards", "shard_sizes")},
             # The same rows may have other bytes, as gzip stores the time.
             "the data's shard contents": Term(known["shard_contents"], remedy, fatal=False),
+            **super().terms(epoch),
         }
-        # Ranks that share a block cut it at a fraction. Unless the rows are counted, that needs equal blocks.
-        if settings.slices or not self._shards[0].reader.indexed or not settings.keeps_rows:
-            terms["the size of a block"] = Term(settings.block_bytes, "Give all ranks the same pool= and transforms")
-        return terms | self._shuffle_terms(epoch)
-
-    def _useful_lanes(self) -> int:
-        return self._lanes
-
-    def _parts_opened_early(self, context: PassContext) -> int:
-        return REMOTE_PARTS_AT_ONCE if self._remote else 0 if self._units_are_blocks else context.workers.count
-
-    def _horizon(self, context: PassContext, lanes: int) -> int:
-        if not (self._remote and context.reads_ahead):
-            return 0
-        return horizon_for(self._source.store.options.read_ahead, self.settings.block_bytes, lanes)
-
-    async def _make_order(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
-        settings, orders, opened = self.settings, [], []
-        for number, intake in enumerate(self._intakes):
-            shards = intake.shards[intake.shards != REMOVED].tolist()
-            if len(intake.shards) <= settings.rules.few_shards:
-                indexes = await context.tasks.gather(self._catalog.open(context, shard) for shard in shards)
-                self._intakes[number] = with_units(intake, indexes)
-                order = order_of_units(self._intakes[number], indexes, settings)
-                if not self._few:  # Its extents must fit those of other intakes, in which a shard counts as 1.
-                    order.extents = np.where(
-                        order.shards == REMOVED, NEARLY_NOTHING, (order.highs - order.lows) / WHOLE
-                    )
-            else:
-                order = order_of_shards(intake)
-                looks = settings.shuffle and self._shards[0].reader.indexed and shards
-                indexes = [await self._catalog.open(context, shards[0])] if looks else []
-            rng = settings.rng(epoch, lap, number, 2) if number else settings.rng(epoch, lap)
-            orders.append(order.shuffled(settings.rules, rng) if settings.shuffle else order)
-            opened += indexes
-        self._limit_lanes([unit for index in opened for unit in index.units.values()])
-        return PartOrder.joined(orders)
-
-    def _limit_lanes(self, units: list[Unit]) -> None:
-        """Allows no more lanes than fit in memory, given what the largest unit holds while it is read."""
-        held = max((unit.held for unit in units if not unit.single), default=0)
-        room = max(self.settings.pool_bytes, self.settings.rules.least_bytes_for_lanes)
-        self._lanes = max(1, min(self.settings.most_lanes, room // max(1, held)))
-        self._units_are_blocks = bool(self._of_few.all()) and all(unit.single for unit in units)
-        if self._units_are_blocks and units_in_a_part(len(units), self.settings) == 1:
-            self._lanes = 1
-
-    async def _order_for_shares(self, context: PassContext, epoch: int, lap: int) -> PartOrder:
-        order = await self._order(context, epoch, lap)
-        if self._few:
-            return order
-        if self._measured is None or self._measured[0] is not order:
-            extents = await self._shard_extents(context)
-            by_part = np.maximum(_by_part(extents, order), NEARLY_NOTHING) if extents else None
-            self._measured = order, order if by_part is None else replace(order, extents=by_part)
-        return self._measured[1]
-
-    async def part_bytes(self, context: PassContext, epoch: int) -> Array | None:
-        order = await self._order(context, epoch, 0)
-        if not self._few:
-            sizes = [shard.entry.size for shard in self._shards]
-            return None if None in sizes else _by_part(sizes, order)
-        indexes = await self._catalog.open_all(context)
-        totals = [np.cumsum([0, *(unit.size for unit in index.units.values())]) for index in indexes]
-        parts = zip(order.shards.tolist(), order.lows.tolist(), order.highs.tolist(), strict=True)
-        ends = [np.interp((low, high), indexes[shard].bounds, totals[shard]) for shard, low, high in parts]
-        return np.diff(np.reshape(ends, (-1, 2)))[:, 0]
-
-    async def _shard_extents(self, context: PassContext) -> list[Any] | None:
-        """Each shard's rows, or else its bytes, if either can be had without asking too many shards."""
-        if (counts := await self._count_rows(context, self.settings.rules.most_opened_for_shares)) is not None:
-            return counts
-        if None not in (sizes := [shard.entry.size for shard in self._shards]):
-            return sizes
-        if len(sizes) > self.settings.rules.most_asked_for_size:
-            return None
-        return await context.tasks.gather(self._catalog.size(context, shard) for shard in range(len(sizes)))
-
-    async def _count_rows(self, context: PassContext, most_opened: int) -> list[Any] | None:
-        """Each shard's rows, if no more than so many shards must be opened to know them."""
-        if most_opened not in self._row_counts:
-            counts = [shard.rows for shard in self._shards]
-            unknown = [shard for shard, count in enumerate(counts) if count is None]
-            if len(unknown) <= most_opened and all(self._shards[shard].reader.indexed for shard in unknown):
-                found = await context.tasks.gather(self._catalog.rows(context, shard) for shard in unknown)
-                for shard, count in zip(unknown, found, strict=True):
-                    counts[shard] = count
-            self._row_counts[most_opened] = None if None in counts else counts
-        return self._row_counts[most_opened]
-
-    async def remaining_rows(self, context: PassContext, epoch: int, cursor: Cursor, *, cheaply: bool) -> int | None:
-        if self._catalog.options.skip or self.settings.slices:
-            return None
-        most_opened = self.settings.rules.most_opened_for_shares if cheaply else _MOST_OPENED_FOR_LEN
-        if (counts := await self._count_rows(context, most_opened)) is None:
-            return None
-        return await self._count_remaining(context, epoch, cursor, counts)
-
-    async def _shard_blocks(
-        self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int
-    ) -> AsyncGenerator[BlockTask, None]:
-        index = ShardIndex(None, {}) if shard == REMOVED else await self._catalog.open(context, shard)
-        settings, place = self.settings, int(self._places[shard])
-        if settings.shuffle and not self._of_few[place] and not settings.row_windows:
-            rng = settings.rng(epoch, lap, place, 1)
-            index = index.reordered(stratified_order(len(index.units), settings.rules, rng).tolist())
-        horizon = self._horizon(context, lanes)
-        async with aclosing(self._blocks.find(context, lap, shard, index, low, high, lanes, horizon)) as tasks:
-            async for task in tasks:
-                yield task
-
-
-def _by_part(by_shard: Sequence[Any], order: PartOrder) -> Array:
-    """Each part's share of a measure of its shard, in an order whose extents count shards."""
-    shares: Array = np.array([*by_shard, 0], np.float64)[order.shards] * order.extents  # The last is for REMOVED.
-    return shares

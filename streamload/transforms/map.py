@@ -12,7 +12,7 @@ import numpy as np
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.worker_main import call_each
-from streamload.data.block import PART, Block, Describe, Key
+from streamload.data.block import PART, REGROUPED, Block, Describe, Key
 from streamload.data.columns import MISSING, Column, Fixed, Objects, Ragged
 from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
@@ -63,7 +63,6 @@ class Mapper:
 
     A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
     of each row's seed. With `shared`, others may hold the samples' values, so the function gets copies.
-    `stacks_windows` is the order rule `stacks_windows_for_maps`.
     """
 
     def __init__(
@@ -75,9 +74,8 @@ class Mapper:
         *,
         by_rank: bool,
         shared: bool,
-        stacks_windows: bool,
     ) -> None:
-        self._by_rank, self._shared, self._stacks_windows = by_rank, shared, stacks_windows
+        self._by_rank, self._shared = by_rank, shared
         self.transform, self._seed, self._describe, self._unsplit_rows = transform, seed, describe, unsplit_rows
         self._call_each = partial(call_each, transform.function, transform.skip)
         self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
@@ -123,7 +121,7 @@ class Mapper:
         if self.transform.batched:
             columns = block.by_field(self._describe).columns or {}
             inputs: list[Any] = [
-                {key: _column_argument(column, self._stacks_windows) for key, column in columns.items()}
+                {key: _column_argument(column) for key, column in columns.items()}
             ]
         else:
             inputs = block.to_samples()
@@ -194,7 +192,7 @@ class Mapper:
         columns: dict[Key, Column] = {key: _result_column(values, block.nested) for key, values in result.items()}
         for key, old in (block.columns or {}).items():  # Windows that come back as an array are still windows.
             new = columns.get(key)
-            stacked = self._stacks_windows and not isinstance(result.get(key), list | tuple)
+            stacked = not isinstance(result.get(key), list | tuple)
             if stacked and isinstance(new, Ragged) and isinstance(old, Ragged) and old.windows:
                 columns[key] = replace(new, fixed=old.fixed, windows=True)
         counts = {key: len(column) for key, column in columns.items()}
@@ -203,7 +201,7 @@ class Mapper:
         count, origin = next(iter(counts.values())), block.origin
         if count != len(block):
             origin = np.repeat(origin[:1], count, axis=0)
-            origin[:, PART] = np.arange(count)
+            origin[:, PART] = REGROUPED + np.arange(count)
         form = block.form if list(columns) == list(block.columns or ()) else dict
         return replace(block, origin=origin, columns=columns, samples=None, form=form)
 
@@ -212,13 +210,13 @@ class Mapper:
             self._processes.close()
 
 
-def _column_argument(column: Column, stacks_windows: bool) -> Any:
+def _column_argument(column: Column) -> Any:
     """A column as a batched function gets it: an array where it has one shape, and else a list."""
     if isinstance(column, Objects) and column.values and np.isscalar(column.values[0]):
         column = infer(column)
     if isinstance(column, Fixed):
         return column.values.copy()
-    if stacks_windows and isinstance(column, Ragged) and column.windows:
+    if isinstance(column, Ragged) and column.windows:
         return column.stacked()
     return [None if value is MISSING else value for value in column.tolist()]
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data import measure
-from streamload.data.block import PART, ROW, SHARD, Block, Describe, Key, join
+from streamload.data.block import PART, ROW, SHARD, Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.formats.lerobot import EPISODE
 from streamload.transforms.overlaps import Overlaps
-from streamload.transforms.windows import WindowCarry, Windows, as_elements, listed_windows
+from streamload.transforms.windows import Surrounded, Windows, as_elements, listed_windows
 
 _WIDEST_STEP = 16
 """Offsets that lie further apart are copied, since padding short sequences for them could take far more memory."""
@@ -21,10 +21,7 @@ _WIDEST_STEP = 16
 
 @dataclass(frozen=True, kw_only=True)
 class OffsetWindows(Windows):
-    """`Dataset.windows` with a dict. Its `size` covers a row and all the rows at its offsets.
-
-    A row's sample is made once the row at the largest offset has come, so the samples lag behind the rows by `lag`.
-    """
+    """`Dataset.windows` with a dict. Its `size` covers a row and all the rows at its offsets."""
 
     offsets: tuple[tuple[Key, tuple[int, ...]], ...]
     episode_starts: tuple[tuple[int, ...], ...] = ()
@@ -33,31 +30,23 @@ class OffsetWindows(Windows):
     keeps_rows = True
 
     @property
-    def lag(self) -> int:
-        return max(0, *(max(offsets) for _, offsets in self.offsets))
+    def context(self) -> tuple[int, int]:
+        after = max(0, *(max(offsets) for _, offsets in self.offsets))
+        return self.span - 1 - after, after
 
     def identity(self) -> str:
         by = "a function" if callable(self.by) else EPISODE if self.episode_starts else self.by
         return f"windows({ {name: list(offsets) for name, offsets in self.offsets} }, by={by})"
 
-    def over_rows(
-        self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
-    ) -> tuple[Block, WindowCarry, Overlaps | None]:
-        rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
-        count = len(rows)
-        if not count:
-            return rows, carry, None
+    def begins(self, rows: Block, gaps: Array, describe: Describe) -> Array:
         if rows.form is not dict:
             raise FieldError(f"windows with offsets need samples that are dicts, unlike {describe(rows.origin[0])}")
-        own = np.arange(max(0, len(carry.tail or ()) - self.lag), count if final else count - self.lag)
-        tail = rows.take(np.arange(max(0, count - self.span + 1), count)).compacted()
-        gaps = carry.and_gaps(gaps)
-        carry = WindowCarry(tail, sure=carry.sure or len(tail) == self.span - 1, gaps=gaps[-len(tail) - 1 :])
-        if not len(own):
-            return join([]), carry, None
+        begins: Array = gaps[1:] | (np.diff(self._sequences(rows, describe)) != 0)
+        return begins
 
-        begins = (np.diff(self._sequences(rows, describe)) != 0) | gaps[1:-1]
-        borders = np.concatenate([[0], np.flatnonzero(begins) + 1, [count]])
+    def over_rows(self, around: Surrounded, begins: Array, describe: Describe) -> tuple[Block, Overlaps]:
+        rows, own = around.rows, np.arange(around.start, around.stop)
+        borders = np.concatenate([[0], np.flatnonzero(begins) + 1, [len(rows)]])
         sequence = np.searchsorted(borders, own, side="right")
         places = _Places(own, borders[sequence - 1], borders[sequence] - 1)
         columns = dict(rows.take(own).trimmed().columns or {})
@@ -65,10 +54,10 @@ class OffsetWindows(Windows):
             if (mask := f"{name}_is_pad") in columns:
                 raise FieldError(f"windows would overwrite the field {mask!r} of {describe(rows.origin[0])}")
             columns[name], columns[mask] = places.windows(rows.column(name, describe), np.array(offsets))
-        origin, lasts = rows.origin[own], own + self.lag
+        origin, lasts = rows.origin[own], own + self.context[1]
         firsts = np.maximum(lasts - (self.span - 1), places.firsts)
         overlaps = Overlaps(origin, firsts, np.minimum(lasts, places.lasts), rows.origin)
-        return replace(rows, origin=origin, columns=columns), carry, overlaps
+        return replace(rows, origin=origin, columns=columns), overlaps
 
     def _sequences(self, rows: Block, describe: Describe) -> Indices:
         """A number for each row, which changes where a sequence ends."""

@@ -1,7 +1,8 @@
 """Measures what each row counts for in the shares of a mix."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from streamload.data.block import Block, Describe, places_among
 from streamload.data.columns import Array, Indices
 from streamload.errors import FieldError
 
-_COST_UNIT = 1024
+COST_UNIT = 1024
 """The cost of one sample or token. Costs are integers, so that a restored mix makes the same choices."""
 
 
@@ -19,6 +20,8 @@ class Weigh:
     """Stands among a source's transforms where `mix` was called, and measures the rows as they are at that point."""
 
     by: measure.By | None
+    kept: Callable[[Array], Array] | None = field(default=None, compare=False)
+    """If the sampler cuts or drops long samples: how much it keeps of each length."""
 
     keeps_rows, late = True, False
 
@@ -29,7 +32,8 @@ class Weigh:
     def costs(self, block: Block, describe: Describe) -> Indices:
         """Each row's cost, which is never 0."""
         amounts = np.ones(len(block)) if self.by is None else measure.lengths(block, self.by, describe)
-        return np.maximum(1, amounts * _COST_UNIT).astype(np.int64)
+        amounts = self.kept(amounts) if self.kept else amounts
+        return np.maximum(1, amounts * COST_UNIT).astype(np.int64)
 
     def tokens_after(self, block: Block, tokens: Array, before: Indices, describe: Describe) -> Array:
         """What rows measure after further transforms, given the tokens and the origins that they had `before`.
@@ -45,4 +49,4 @@ class Weigh:
 
 def tokens_of(costs: Indices) -> Array:
     """What rows with these costs measure in the mix's `by`."""
-    return np.where(costs > 1, costs / _COST_UNIT, 0.0)
+    return np.where(costs > 1, costs / COST_UNIT, 0.0)

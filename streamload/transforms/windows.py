@@ -9,30 +9,24 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data import measure
-from streamload.data.block import PART, PARTS, ROW, Block, Describe, Key, join
+from streamload.data.block import PART, PARTS, Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
 from streamload.transforms.overlaps import Overlaps
 
 
-class WindowCarry(NamedTuple):
-    """What windows over rows must know of the rows before a block."""
+class Surrounded(NamedTuple):
+    """A block's rows between those that its windows may need of the rows before and after."""
 
-    tail: Block | None = None
-    """The last rows of the sequence that is under way."""
-    seen: int = 0
-    """How many rows that sequence has had."""
-    sure: bool = True
-    """False while the carry was begun in the middle of a shard and may still be wrong."""
-    gaps: Array | None = None
-    """Whether a split has left out rows before each row of the tail, and after its last."""
-
-    def and_gaps(self, gaps: Array) -> Array:
-        """The gaps of the tail, joined with those of the block that follows it."""
-        if self.gaps is None:
-            return gaps
-        return np.concatenate([self.gaps[:-1], self.gaps[-1:] | gaps[:1], gaps[1:]])
+    rows: Block
+    start: int
+    stop: int
+    """The block's own rows."""
+    place: int
+    """How many rows of its sequence lie before the first row."""
+    final: bool
+    """No row follows the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +53,9 @@ class Windows:
         return math.lcm(self.stride, self.dilation) < self.span
 
     @property
-    def lag(self) -> int:
-        """Where each row gives one sample: by how many rows the samples come after their rows."""
-        return 0
+    def context(self) -> tuple[int, int]:
+        """How many rows before and after a block its windows over rows depend on."""
+        return 1, self.span - 1 + self.partial
 
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
@@ -110,44 +104,33 @@ class Windows:
         values = column.tolist()
         return Objects([values[row][start : start + size : self.dilation] for row, start, size in spans])
 
-    def over_rows(
-        self, block: Block, carry: WindowCarry, describe: Describe, *, gaps: Array, final: bool, consecutive: bool
-    ) -> tuple[Block, WindowCarry, Overlaps | None]:
-        """The windows that end in this block, the carry for the next, and where the windows lie.
+    def begins(self, rows: Block, gaps: Array, describe: Describe) -> Array:
+        """Whether a new sequence begins with each row after the first. One also ends where a split left out rows."""
+        return gaps[1:] if self.by is None else gaps[1:] | (np.diff(measure.groups(rows, self.by, describe)[0]) != 0)
 
-        `final` says that the block ends its shard. With `consecutive`, a row's number tells its place in the sequence.
-        A sequence also ends at `gaps`, where a split has left out rows.
-        """
-        old = len(carry.tail or ())
-        rows = join([carry.tail, block.by_field(describe)] if carry.tail else [block]).by_field(describe)
-        if not len(rows):
-            return rows, carry, None
-        index, gaps = np.arange(len(rows)), carry.and_gaps(gaps)
-        begins = np.append(False, gaps[1:-1])
-        if self.by is not None:
-            begins[1:] |= np.diff(measure.groups(rows, self.by, describe)[0]) != 0
-        anchored = consecutive and self.by is None
-        before = int(rows.origin[0, ROW]) if anchored else carry.seen - old
-        place = index - np.maximum.accumulate(np.where(begins, index, -before))
+    def comes_back(self, firsts: Block, describe: Describe) -> bool:
+        """Whether the first rows of sequences that follow each other have so few values of `by` that those take turns."""
+        return self.by is not None and 2 * len(measure.groups(firsts, self.by, describe)[1]) < len(firsts) - 2
+
+    def over_rows(self, around: Surrounded, begins: Array, describe: Describe) -> tuple[Block, Overlaps]:
+        """The windows that begin in a block, and where they lie."""
+        rows, index, begins = around.rows, np.arange(len(around.rows)), np.append(False, begins)
+        place = index - np.maximum.accumulate(np.where(begins, index, -around.place))
         start_place = place - (self.span - 1)
-        ends = index[(index >= max(old, self.span - 1)) & (start_place >= 0) & (start_place % self.stride == 0)]
-        starts, sizes = ends - (self.span - 1), np.full(len(ends), self.size)
+        starts = index[(start_place >= 0) & (start_place % self.stride == 0)] - (self.span - 1)
+        sizes = np.full(len(starts), self.size)
         if self.partial:
-            lasts = index[np.append(begins[1:], final)]
+            lasts = index[np.append(begins[1:], around.final)]
             full, rest = self._counts(place[lasts] + 1)
             short_starts = lasts - place[lasts] + full * self.stride
-            wanted = (rest > 0) & (short_starts >= 0)
-            starts, sizes = np.append(starts, short_starts[wanted]), np.append(sizes, rest[wanted])
-            order = np.argsort(starts, kind="stable")
-            starts, sizes = starts[order], sizes[order]
+            starts, sizes = np.append(starts, short_starts[rest > 0]), np.append(sizes, rest[rest > 0])
+        own = np.flatnonzero((starts >= around.start) & (starts < around.stop))
+        own = own[np.argsort(starts[own], kind="stable")]
+        starts, sizes = starts[own], sizes[own]
         columns = {key: self._stack(column, starts, sizes) for key, column in (rows.columns or {}).items()}
-        seen = int(place[-1]) + 1
-        tail = rows.take(index[-min(self.span, seen) :]).compacted()
-        sure = carry.sure or bool(begins.any()) or ((anchored or self.stride == 1) and len(tail) == self.span)
-        carry = WindowCarry(tail, seen, sure, gaps[-len(tail) - 1 :])
         origin = rows.origin[starts]
         overlaps = Overlaps(origin, starts, starts + (sizes - 1) * self.dilation, rows.origin)
-        return replace(rows, origin=origin, columns=columns), carry, overlaps
+        return replace(rows, origin=origin, columns=columns), overlaps
 
     def _stack(self, column: Column, starts: Indices, sizes: Indices) -> Column:
         """A column in which each row is a window of this column's rows."""

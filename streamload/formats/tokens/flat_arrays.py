@@ -70,7 +70,7 @@ class FlatArrayReader(FormatReader):
             raise damaged(file.name, f"it has {file.size} bytes, and its header says {header.size + header.nbytes}")
         self._names = select(file.name, header.dtype.names or [TOKENS], options)
         self._sequence = len(header.shape) == 1 and is_numeric(header.dtype)
-        self._entry_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
+        self.entry_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
         length = header.shape[0]
         self._row_length = options.slices[0] if options.slices and options.slices_as_rows else None
         self.sequence_length = length if self._sequence else None
@@ -79,8 +79,8 @@ class FlatArrayReader(FormatReader):
         if self._ends and header.dtype.kind in "iu" and self._ends.eos > np.iinfo(header.dtype).max:
             raise FieldError(f"eos is {self._ends.eos}, but the tokens of {file.name} are {header.dtype.name}")
         if self._sequence:
-            self._spans = _slices(length, self._entry_bytes, options)
-            largest = max((stop - start for start, stop in self._spans), default=0) * self._entry_bytes
+            self._spans = _slices(length, self.entry_bytes, options)
+            largest = max((stop - start for start, stop in self._spans), default=0) * self.entry_bytes
             check_size(
                 file.name,
                 "its one sequence (windows, and packing with split or eos, read it in parts)",
@@ -88,23 +88,32 @@ class FlatArrayReader(FormatReader):
                 options.limits,
             )
         else:
-            check_size(file.name, "a row", self._entry_bytes, options.limits)
-            if length and not self._entry_bytes:
+            check_size(file.name, "a row", self.entry_bytes, options.limits)
+            if length and not self.entry_bytes:
                 raise ShardError(f"{file.name} has the shape {header.shape}, so its rows hold nothing")
-            rows = max(1, options.block_bytes // max(1, self._entry_bytes))
+            rows = max(1, options.block_bytes // max(1, self.entry_bytes))
             self._spans = [(start, min(start + rows, length)) for start in range(0, length, rows)]
         self.units = [self._unit(start, stop) for start, stop in self._spans]
 
-    @property
-    def spacing(self) -> int:
-        """Of one sequence, the row with the number `n` begins at `n` times this."""
-        return 1 if self._ends else self._row_length or self._spans[min(1, len(self._spans) - 1)][0]
-
     def _unit(self, start: int, stop: int) -> Unit:
-        fetched = (max(0, start - 1), min(stop + _FIRST_LOOK, self._header.shape[0])) if self._ends else (start, stop)
-        ranges = () if self._header.fortran else self._ranges(*fetched)
         rows = len(self._row_starts(start, stop)) if self._sequence else stop - start
-        return Unit(rows, (stop - start) * self._entry_bytes, ranges, single=True)
+        return Unit(rows, (stop - start) * self.entry_bytes, self.bytes_for(start, stop), single=True)
+
+    def bytes_for(self, start: int, stop: int) -> Sequence[Range]:
+        """The bytes to fetch before reading these tokens or rows."""
+        fetched = (max(0, start - 1), min(stop + _FIRST_LOOK, self._header.shape[0])) if self._ends else (start, stop)
+        return () if self._header.fortran else self._ranges(*fetched)
+
+    def tokens(self, file: File, start: int, stop: int) -> tuple[int, dict[str, Array]]:
+        """Where a stretch of the one sequence begins, once its ends have moved to those of documents, and its field."""
+        if self._ends:
+            start, stop = self._whole_documents(file, self._ends, start, stop)
+        if start >= stop:
+            return start, {}
+        values = self._read(file, start, stop)
+        if self._ends and not start and len(values) >= min(_UNLIKELY_DOCUMENT, self._header.shape[0]):
+            self._check_eos(values, self._ends.eos)
+        return start, dict.fromkeys(self._names, native(values))
 
     def _row_starts(self, start: int, stop: int) -> range:
         """Where the rows begin that a stretch of the one sequence is cut into."""
@@ -113,7 +122,7 @@ class FlatArrayReader(FormatReader):
     def _ranges(self, start: int, stop: int) -> list[Range]:
         header, item = self._header, self._header.dtype.itemsize
         if not header.fortran:
-            return [(header.size + start * self._entry_bytes, header.size + stop * self._entry_bytes)]
+            return [(header.size + start * self.entry_bytes, header.size + stop * self.entry_bytes)]
         columns = range(header.size, header.size + header.nbytes, header.shape[0] * item)
         return [(column + start * item, column + stop * item) for column in columns]
 
@@ -122,18 +131,16 @@ class FlatArrayReader(FormatReader):
 
     def _decode(self, unit: int, file: File) -> Rows:
         (start, stop), header = self._spans[unit], self._header
-        if self._ends:
-            start, stop = self._whole_documents(file, self._ends, start, stop)
-            if start == stop:
-                return Rows({}, np.zeros(0, np.int64))
-        values = self._read(file, start, stop)
-        if self._ends and not start and len(values) >= min(_UNLIKELY_DOCUMENT, header.shape[0]):
-            self._check_eos(values, self._ends.eos)
         if self._sequence:
+            start, fields = self.tokens(file, start, stop)
+            if not fields:
+                return Rows({}, np.zeros(0, np.int64))
+            stop = start + len(values := next(iter(fields.values())))
             starts = np.array(self._row_starts(start, stop))
-            tokens = Ragged.from_offsets(native(values), np.append(starts, stop) - start)
+            tokens = Ragged.from_offsets(values, np.append(starts, stop) - start)
             numbers = starts // self._row_length if self._row_length else np.array([start if self._ends else unit])
-            return Rows(dict.fromkeys(self._names, tokens), numbers)
+            return Rows(dict.fromkeys(fields, tokens), numbers)
+        values = self._read(file, start, stop)
         with as_damage(file.name):
             columns = {name: _column(values[name] if header.dtype.names else values) for name in self._names}
         return Rows(columns, np.arange(start, stop))
@@ -157,7 +164,7 @@ class FlatArrayReader(FormatReader):
             return start if first is None else first, stop if last is None else last
         if (first := find(start, stop)) is None:
             return start, start
-        if (last := find(stop, stop + int(self._limits.sample) // self._entry_bytes)) is None:
+        if (last := find(stop, stop + int(self._limits.sample) // self.entry_bytes)) is None:
             raise ShardError(
                 f"{file.name}, the document at token {stop:,}: {too_large(self._limits)}. "
                 f"Is eos={ends.eos} the token that ends its documents?"

@@ -7,12 +7,11 @@ import numpy as np
 
 from streamload.checkpoint.identity import Identity
 from streamload.data.columns import Indices
-from streamload.sources.cut import REMOVED
-from streamload.sources.shard_list import Listed, has_other_contents, match_shards, unpack_list
+from streamload.sources.shard_list import REMOVED, Listed, has_other_contents, match_shards, unpack_list
 
 _NAMED_SHARDS = 3
 _CONTENTS = "kind", "shards", "shard_sizes", "shard_contents", "items", "item_contents", "file_names"
-_KEPT_APART = "name", "transforms", "columns", "shard_list"
+_KEPT_APART = "name", "transforms", "columns", "shard_list", "samples_taken", "row_limits", "chosen_items"
 
 
 @dataclass(kw_only=True)
@@ -29,6 +28,7 @@ class SourceChange:
     """The numbers of the new shards."""
     other_transforms: bool = False
     other_columns: bool = False
+    other_take: bool = False
     other_data: str | None = None
     """What differs in a way that gives the old place no meaning."""
     unlisted: bool = False
@@ -117,6 +117,13 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
             keys = [key for key in keys if not key.startswith("shard")]  # Those are hashes of the whole list.
             if not change.sentences:
                 change.sentences.append(f"{label} lists its shards in another order.")
+    if change.old is not None and (taken := [_taken(old), _taken(new)])[0] != taken[1]:
+        change.other_take = True
+        change.sentences.append(f"{label} had {taken[0]} samples, and has {taken[1]}.")
+        if _can_follow_take(old, new):
+            keys = [key for key in keys if key not in ("format", "subsets")]
+        else:
+            change.other_data = "take"
     differing = _differing_keys(old, new, keys)
     if old_shards and new_shards and change.numbers is not None:
         differing += ["shard_contents"] * has_other_contents(old_shards, new_shards, change.numbers)
@@ -134,6 +141,19 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
         change.sentences.append(f"{label} was source {change.old}.")
     elif change.old != change.new:
         change.sentences.append(f"{label} has moved from place {change.old} to place {change.new}.")
+
+
+def _taken(source: Identity) -> str:
+    counts = [each[5:-1] for each in source.get("subsets", ()) if each.startswith("take(")]
+    count = min(map(int, counts), default=source.get("samples_taken") or "all")
+    return "all its" if count == "all" else f"its first {count}"
+
+
+def _can_follow_take(old: Identity, new: Identity) -> bool:
+    """Whether both sides tell where their samples end, and differ in nothing else that chooses among them."""
+    splits = [[each for each in side.get("subsets", ()) if not each.startswith("take(")] for side in (old, new)]
+    is_told = _taken(old) == "all its" or old.get("row_limits") is not None or old.get("chosen_items") is not None
+    return is_told and splits[0] == splits[1] and new["kind"] != "iterable"
 
 
 def _differing_keys(old: Identity, new: Identity, keys: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ from streamload.arguments import byte_size
 from streamload.collate.collator import Collator
 from streamload.distributed.ranks import Ranks
 from streamload.recipe import Recipe
-from streamload.samplers.batch import BatchSampler
+from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.sampler import Sampler
 from streamload.transfer.routes import Device
 
@@ -36,6 +36,15 @@ class Config:
     ranks: Ranks
     steps: int | None
     timeout: float | None
+    block_bytes: int | None = None
+    """In place of the size that follows from the pool's, for reading a small sample of the data."""
+
+    @property
+    def cuts_batches(self) -> bool:
+        """Whether a rank that would run short of steps cuts its last batches smaller."""
+        may_cut = self.ranks.uneven is None and not self.shuffle and self.steps is None
+        is_normal = getattr(self.sampler, "last_batch", "normal") == "normal" and not isinstance(self.sampler, Items)
+        return may_cut and is_normal and not self.sampler.needs().replacement
 
 
 def default_workers() -> int:

@@ -2,7 +2,7 @@
 
 import warnings
 
-from streamload.epoch.position import StreamCursor
+from streamload.engine.remainder import Remainder
 from streamload.errors import StreamloadError
 
 _FEWEST_LOST_ROWS = 10_000
@@ -22,12 +22,12 @@ class Starvation:
         """Notes a batch."""
         self._lost, self._laps = 0, None
 
-    def lost(self, rows: int, cursor: StreamCursor) -> None:
+    def lost(self, rows: int, left: Remainder) -> None:
         """Raises once a mix has gone through all its data in vain. Of an iterable, that is never known, so it warns."""
-        laps = [source.next_lap for source in cursor.sources]
+        laps = [share.next_lap for share in left.shares]
         self._lost, self._laps = self._lost + rows, self._laps or laps
-        running = [source for source, share in enumerate(cursor.shares) if share.served]
+        running = [source for source, share in enumerate(left.shares) if share.served]
         if self._lost >= _FEWEST_LOST_ROWS and running and all(laps[i] >= self._laps[i] + 2 for i in running):
             raise StreamloadError(f"this mix repeats its sources, but can never give a batch: {self._cause}")
-        if self._lost >= _ROWS_BEFORE_A_WARNING > self._lost - rows and any(each.stripes for each in cursor.sources):
+        if self._lost >= _ROWS_BEFORE_A_WARNING > self._lost - rows and not all(each.size for each in left.shares):
             warnings.warn(f"the last {self._lost:,} items have given no batch: {self._cause}", stacklevel=1)

@@ -1,0 +1,207 @@
+"""Takes each pool's new rows from a rank's sources: from a single one, or from those of a mix in their shares.
+
+In a mix, each row is due at a time, which is the cost that its source has served up to its middle, divided by the
+source's weight. A pool has the rows that are due by some time.
+"""
+
+import heapq
+import warnings
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext
+from streamload.data.columns import Array, Indices
+from streamload.engine.budget import PoolBudget
+from streamload.engine.lanes import read_share
+from streamload.engine.remainder import Remainder, Share
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import lap_share
+from streamload.engine.starvation import Starvation
+from streamload.errors import StreamloadError
+from streamload.sources.ranges import LAP
+from streamload.transforms.source_rows import SourceRows
+
+_OWN_LAPS, _RANK_BITS = 1 << 56, 20
+"""Laps from the first number on are each read by a single rank, whose number is in their lowest bits."""
+_MOST_EMPTY_LAPS = 8
+"""After so many laps without a row of a source, a rank's mix goes on without it."""
+
+
+class Taken(NamedTuple):
+    """The new rows of one pool."""
+
+    rows: list[SourceRows]
+    order: Indices | None
+    """How a mix interleaves them."""
+    shares: tuple[Share, ...]
+    """What the sources have left."""
+    ended: bool
+
+
+class Feed:
+    """Reads a single source ahead, from a remainder on. Close it when it is done."""
+
+    def __init__(
+        self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
+    ) -> None:
+        self._setup, self._context, self._counted = setup, context, counted
+        self._rank, self._world_size, self._shares = rank, world_size, list(left.shares)
+        self._blocks = [self._read(source, share) for source, share in enumerate(left.shares)]
+        self.starvation = Starvation("a filter has left out, or the sampler has dropped, every row")
+
+    def _read(self, source: int, share: Share) -> AsyncGenerator[tuple[SourceRows, Share], None]:
+        return read_share(self._setup.chains[source], self._context, share, counted=self._counted)
+
+    async def take(self, left: Remainder, budget: PoolBudget) -> Taken:
+        """The rows of the next pool. `left` must have the shares that the last one has left."""
+        taken, (share,) = [], left.shares
+        while not share.is_empty:
+            self._context.rows_wanted = max(1, budget.missing_rows)
+            rows, share = await anext(self._blocks[0])
+            if len(rows):
+                taken.append(rows)
+            elif budget.missing_rows > 0:
+                self.starvation.lost(self._setup.readers[0].settings.block_rows, left)
+            if budget.add(rows):
+                break
+        return Taken(taken, None, (share,), share.is_empty)
+
+    async def aclose(self) -> None:
+        for blocks in self._blocks:
+            await blocks.aclose()
+
+
+class MixFeed(Feed):
+    """Reads a mix. A block of which only some rows are due goes back to its source as a half-used one."""
+
+    def __init__(
+        self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
+    ) -> None:
+        super().__init__(setup, context, left, rank, world_size, counted=counted)
+        self._put_back: dict[int, SourceRows] = {}
+        self._empty: set[int] = set()
+        """The sources that were found to have no row for any rank."""
+
+    async def take(self, left: Remainder, budget: PoolBudget) -> Taken:
+        config, stop = self._setup.config, self._setup.config.data.stop
+        running = [source for source, share in enumerate(left.shares) if share.weight]
+        if left.ended:
+            return Taken([], None, left.shares, True)
+        unseen = {source for source in running if (left.shares[source].everything()[:, LAP] == 0).any()}
+        held: dict[int, list[SourceRows]] = {source: [] for source in running}
+        served = {source: left.shares[source].served for source in running}
+        # By the time at which each source's rows at hand are used up. Before its first block, that is the start.
+        turns = sorted((served[source] / left.shares[source].weight, source) for source in running)
+        self._context.rows_wanted = max(1, budget.missing_rows)
+        if len(running) > 1 and not self._setup.traits.once:  # So that their first blocks load side by side.
+            await self._context.tasks.gather(self._bring_to_hand(source) for source in running)
+        time, ended, first = turns[0][0], stop == "all" and not unseen, running[0]
+        while turns and not ended:
+            time, source = turns[0]
+            if held[source] and budget.add(held[source][-1]):
+                break
+            self._context.rows_wanted = max(1, budget.missing_rows)
+            await self._bring_to_hand(source)
+            rows = self._put_back.get(source)
+            if source in unseen and (rows is None or rows.range.lap):
+                unseen.remove(source)
+                ended = stop == "first" or (stop == "all" and not unseen)
+                # A pool's order is not that of the reading, so a repeat in it could come before the row's first time.
+                if ended or (rows and held[source] and (config.shuffle or self._setup.needs_pool)):
+                    first = source
+                    break
+            if rows is None:
+                heapq.heappop(turns)
+                ended = stop == "first" or not turns
+                continue
+            held[source].append(self._put_back.pop(source))
+            served[source] += int(np.sum(rows.mix_costs))
+            heapq.heapreplace(turns, (served[source] / left.shares[source].weight, source))
+        # Samplers leave the rows read last to wait, which should not be those of a source that is about to repeat.
+        due = [each for source in sorted(running, key=first.__ne__) for each in self._due(left, source, held[source], time)]
+        taken, times = [rows for rows, _ in due], [own for _, own in due]
+        order = np.lexsort((np.repeat([rows.source for rows in taken], list(map(len, taken))), np.concatenate(times))) if due else None
+        self._context.counters.add("repeated", self._counted * sum(len(rows) for rows in taken if rows.range.lap))
+        shares = list(left.shares)
+        for source in running:
+            own = self._shares[source]
+            halves = (rest.half_used(),) if (rest := self._put_back.get(source)) else ()
+            cost = sum(int(np.sum(rows.mix_costs)) for rows in taken if rows.source == source) if held[source] else 0
+            shares[source] = own._replace(half_used=halves + own.half_used, served=shares[source].served + cost)
+        return Taken(taken, order, tuple(shares), ended)
+
+    async def _bring_to_hand(self, source: int) -> None:
+        if source not in self._put_back and (found := await anext(self._blocks[source], None)):
+            self._put_back[source], self._shares[source] = found
+
+    def _due(self, left: Remainder, source: int, held: list[SourceRows], time: float) -> list[tuple[SourceRows, Array]]:
+        """Those of a source's rows at hand that are due by a time, with their own times. It puts the others back."""
+        due, share, served = [], left.shares[source], left.shares[source].served
+        for rows in held:
+            costs = np.asarray(rows.mix_costs)
+            ends = served + np.cumsum(costs)
+            times, served = (ends - costs / 2) / share.weight, int(ends[-1])
+            if (count := int(np.searchsorted(times, time, side="right"))) < len(rows):
+                self._put_back[source] = rows.take(np.arange(count, len(rows))) if count else rows
+                rows = rows.take(np.arange(count))
+            if count:
+                due.append((rows, times[:count]))
+        return due
+
+    async def _read(self, source: int, share: Share) -> AsyncGenerator[tuple[SourceRows, Share], None]:
+        """One source's blocks that have rows, lap after lap."""
+        chain, context, rank = self._setup.chains[source], self._context, self._rank
+        had_rows = ever_had_rows = bool(share.half_used or share.served)
+        empty_laps, is_own_lap = 0, False
+        while empty_laps < _MOST_EMPTY_LAPS:
+            empty_laps += 1
+            async with aclosing(read_share(chain, context, share, counted=self._counted and not is_own_lap)) as blocks:
+                async for rows, share in blocks:
+                    if len(rows):
+                        empty_laps, had_rows, ever_had_rows = 0, True, True
+                        yield rows, share
+            self._shares[source] = share
+            if self._setup.config.data.stop == "first":
+                break
+            if source in self._setup.forward:
+                self._setup.forward[source].begin(share.order.epoch, share.next_lap)
+            if is_own_lap := self._world_size > 1 and not had_rows:
+                # The other ranks have all the rows. This one reads them too, in a lap whose number is its own.
+                queue = await chain.reader.ranges(context, share.order, _OWN_LAPS + (share.next_lap << _RANK_BITS) + rank)
+            else:
+                queue = await lap_share(chain.reader, context, share.order, share.next_lap, rank, self._world_size)
+            share, had_rows = share._replace(queue=queue, next_lap=share.next_lap + 1), False
+        if not ever_had_rows:
+            await self._report_if_empty(source, share)
+
+    async def _report_if_empty(self, source: int, share: Share) -> None:
+        """Raises or warns if a source that has given this rank no row has none for any rank."""
+        chain, data = self._setup.chains[source], self._setup.config.data
+        if chain.reader.traits.once:
+            if self._world_size > 1 and not chain.reader.traits.sharded:
+                return
+        else:
+            whole = Share(share.order, await chain.reader.ranges(self._context, share.order, 0))
+            async with aclosing(read_share(chain, self._context, whole)) as blocks:
+                async for rows, _ in blocks:
+                    if len(rows):
+                        return
+        message = f"source {data.labels[source]!r} of the mix, {data.branches[source].source!r}, gives no sample"
+        if data.stop == "first":
+            raise StreamloadError(f"{message}, so the mix ends at once; give it the weight 0 to leave it out")
+        self._empty.add(source)
+        if len(self._empty) == sum(branch.weight > 0 for branch in data.branches):
+            raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
+        warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
+
+
+def new_feed(setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool) -> Feed:
+    """A feed of the kind that the data set needs. Iterables are told what is left, and whether a new epoch begins."""
+    for source, reader in setup.forward.items():
+        if not left.pools:
+            reader.begin(left.epoch, 0)
+        reader.resume(left.epoch, left.ranges_of(source), left.shares[source].snapshot)
+    return (MixFeed if setup.config.data.is_mix else Feed)(setup, context, left, rank, world_size, counted=counted)

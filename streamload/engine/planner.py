@@ -1,0 +1,120 @@
+"""Turns a rank's remainder into one pool after another. Each follows from the remainder before it alone."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext
+from streamload.engine.budget import PoolBudget
+from streamload.engine.feeds import Feed, new_feed
+from streamload.engine.lanes import read_share
+from streamload.engine.planning import PlannedPool
+from streamload.engine.remainder import Remainder, Share
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import rows_if_small
+from streamload.errors import ReplayError
+from streamload.sources.ranges import END, as_table
+from streamload.transforms.source_rows import SourceRows
+
+_FEWEST_ROWS_FOR_A_THREAD = 4096
+_BATCHES_IN_RESERVE, _BATCHES_IN_RESERVE_IF_COUNTED = 8, 2
+"""A rank that may have to cut its last batches smaller leaves so many to the next pool, which may be a tiny last one."""
+_BATCHES_BEFORE_A_WAIT = 4
+"""It gives so many before it waits to hear how many steps the others take, so that one rank may look at a batch."""
+
+
+@dataclass(eq=False)
+class Planner:
+    """Plans the pools of one rank."""
+
+    setup: Setup
+    context: PassContext
+    rank: int
+    world_size: int
+    counted: bool = False
+    """Whether its rows enter the stats. Those that are only read to be repeated or counted do not."""
+    last_step: Callable[[int, int], Awaitable[int]] | None = None
+    """Given this rank's last step, and the latest to which it could stretch, it tells the step at which all ranks end."""
+
+    async def pools(self, left: Remainder) -> AsyncGenerator[PlannedPool, None]:
+        """Each pool that has batches. To keep the rows that one leaves to the next only spares reading them again."""
+        async with aclosing(new_feed(self.setup, self.context, left, self.rank, self.world_size, counted=self.counted)) as feed:
+            left = self._with_snapshots(left)
+            waited = await self._reread(left)
+            while (waited or not left.ended) and left.draws != 0:
+                pool = await self._next_pool(feed, left, waited)
+                left, waited, pool.leftover = pool.open.after, pool.leftover, []
+                if len(pool.plans):
+                    feed.starvation.fed()
+                    yield pool
+                else:
+                    feed.starvation.lost(pool.dropped, left)
+                del pool
+
+    async def _next_pool(self, feed: Feed, left: Remainder, waited: list[SourceRows]) -> PlannedPool:
+        setup, context, budget = self.setup, self.context, PoolBudget(self.setup, left, self.world_size)
+        if self.world_size > 1 and setup.balances and await rows_if_small(setup, context):
+            budget.take_all()
+        taken = await feed.take(left, budget)
+        is_large = sum(map(len, taken.rows)) >= _FEWEST_ROWS_FOR_A_THREAD or len(taken.rows) > 1
+
+        def gather() -> PlannedPool:
+            with context.counters.timed("pool"):
+                return PlannedPool(setup, left, waited, taken, self.rank, self.world_size)
+
+        pool = await context.workers.run(gather, urgent=True) if is_large else gather()
+        await pool.plan(context, last=taken.ended, draws=(draws := budget.draws(last=taken.ended)))
+        if setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live:
+            await self._stay_in_step(pool, last=taken.ended)
+        context.counters.add("dropped", pool.dropped * self.counted)
+        after = left._replace(
+            shares=taken.shares,
+            ended=taken.ended,
+            draws=None if left.draws is None else left.draws - ((draws or 0) if len(pool.block) else 0),
+            pools=left.pools + 1,
+            blocks=left.blocks + budget.blocks,
+        )
+        drawn = left.draws is not None or (setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools)
+        await context.workers.run(lambda: pool.finish(context, after, drawn=drawn), urgent=True)
+        pool.open.after = self._with_snapshots(pool.open.after)
+        return pool
+
+    async def _stay_in_step(self, pool: PlannedPool, *, last: bool) -> None:
+        """Keeps a few batches in reserve, and cuts those of the last pool smaller until they last as long as others'."""
+        left, count = pool.before, len(pool.plans)
+        first = min(_BATCHES_BEFORE_A_WAIT, count // 2) if left.end_step is None and not left.step else 0
+        if not last:
+            reserve = _BATCHES_IN_RESERVE if left.end_step is None else _BATCHES_IN_RESERVE_IF_COUNTED
+            pool.keep_first(max(0, count - reserve))
+        elif first:
+            pool.keep_first(first)
+        elif self.last_step and (rows := int(pool.plans.counts.sum())) > count:
+            end = left.cut_to or left.end_step or await self.last_step(left.step + count, left.step + rows)
+            pool.before = left._replace(cut_to=end)
+            pool.plans = pool.plans.cut_into(min(rows, end - left.step))
+
+    async def _reread(self, left: Remainder) -> list[SourceRows]:
+        """The rows of a remainder's waiting samples."""
+        found: dict[int, SourceRows] = {}
+        for source in sorted({source for source, _ in left.waiting.blocks}):
+            own = [number for number, (each, _) in enumerate(left.waiting.blocks) if each == source]
+            own.sort(key=lambda number: left.waiting.blocks[number][1].range)  # A stream can only go forwards.
+            halves = tuple(left.waiting.blocks[number][1] for number in own)
+            share = Share(left.shares[source].order, as_table([]), half_used=halves)
+            async with aclosing(read_share(self.setup.chains[source], self.context, share)) as blocks:
+                for number, half in zip(own, halves, strict=True):
+                    found[number], _ = await anext(blocks)
+                    if not np.array_equal(found[number].keys, half.keys):
+                        raise ReplayError
+                    found[number].block = found[number].block.compacted()
+        return [found[number] for number in range(len(found))]
+
+    def _with_snapshots(self, left: Remainder) -> Remainder:
+        """Gives each iterable's share the latest state of its own that lies before all that is left of it."""
+        shares = list(left.shares)
+        for source, reader in self.setup.forward.items():
+            lap, start = min(((each.lap, each.start) for each in left.ranges_of(source)), default=(0, END))
+            shares[source] = shares[source]._replace(snapshot=reader.snapshot_before(left.epoch, lap, start, forget=True))
+        return left._replace(shares=tuple(shares))

@@ -1,0 +1,102 @@
+"""What a loader works out once from its arguments: a reader and the chains of transforms for each source."""
+
+import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from streamload.concurrency.context import PassContext
+from streamload.data.block import ROW, SHARD, SOURCE, Block, Key
+from streamload.data.columns import Array, Indices
+from streamload.distributed.ranks import Ranks
+from streamload.engine.config import Config
+from streamload.engine.settings import limits_text, read_settings, run_transforms
+from streamload.media.duration import Duration
+from streamload.sources.block_task import LoadedBlock
+from streamload.sources.forward import ForwardReader
+from streamload.sources.source import Effort, SourceReader, Term, Traits
+from streamload.transforms.chain import TransformChain
+from streamload.transforms.late_chain import LateChain
+from streamload.transforms.map import Map
+from streamload.transforms.windows import Windows
+
+
+class Setup:
+    """It lives from pass to pass. Close it to end what outlives those: processes, iterators and live sources."""
+
+    def __init__(self, config: Config) -> None:
+        readers: list[SourceReader] = []
+
+        # These two must not refer to the setup, or a cycle would keep a dropped loader's processes alive.
+        def describe(origin: Indices) -> str:
+            return readers[int(origin[SOURCE])].describe(int(origin[SHARD]), int(origin[ROW]))
+
+        def cast(loaded: LoadedBlock) -> None:
+            loaded.uncast_bytes = loaded.block.nbytes
+            loaded.block = config.collator.cast_early(loaded.block, describe)
+
+        self.config, self.readers, self.describe = config, readers, describe
+        self.chains: list[TransformChain] = []
+        self.late_chains: list[LateChain] = []
+        for index, branch in enumerate(config.data.branches):
+            source, steps = branch.source, run_transforms(config, index)
+            readers.append(reader := source.reader(read_settings(config, index, cast)))
+            self.chains.append(TransformChain(source, reader, steps, cast, describe, counts_text=limits_text(config)))
+            self.late_chains.append(LateChain(source, reader, steps, describe))
+        self.forward = {index: each for index, each in enumerate(readers) if isinstance(each, ForwardReader)}
+        """The readers of iterables, by their source's number."""
+        self.late_steps = [step.transform for chain in self.late_chains for step in chain.steps]
+        first = self.late_chains[0].steps
+        self.put_off_maps = first[: len(first) - sum(each.late for each in config.data.branches[0].transforms)]
+        """They run late, once for each draw, but the sampler must see the rows as they are after them."""
+        self.drawn_ahead = readers[0].settings.draws is not None
+        """The rows are the sampler's draws already."""
+        self.balances = config.sampler.needs().replacement and not self.drawn_ahead
+        """The sampler draws from each pool, so that should hold all the data if it can."""
+        self.needs_pool = config.sampler.needs_pool() and not self.drawn_ahead
+
+        early = {type(transform) for chain in self.chains for transform in chain.transforms}
+        reads_headers = any(isinstance(each, Duration) for each in config.sampler.needs().measures or ())
+        self.traits = Traits(
+            access=max(reader.traits.access for reader in readers),
+            effort=Effort.HIGH if Map in early or reads_headers else max(reader.traits.effort for reader in readers),
+            sharded=any(reader.traits.sharded for reader in readers),
+            sliced=any(reader.traits.sliced for reader in readers),
+            permutes=Windows not in early and all(reader.traits.permutes for reader in readers),
+        )
+        """Those of all its sources together, after their transforms."""
+        skips = any(getattr(getattr(each.source, "options", None), "skip", False) for each in config.data.branches)
+        self.keeps_rows = not (config.data.is_mix or skips) and all(step.keeps_rows for step in self.chains[0].transforms)
+        """The sampler gets exactly the stored rows, so counting those tells how many it gets."""
+        self.notes: dict[str, Any] = {}
+        """What was learnt of the data, and the sampler's `PoolFacts.notes`."""
+
+    def with_ranks(self, ranks: Ranks) -> Self:
+        """The same readers for other ranks, of which they know nothing between passes."""
+        other = copy.copy(self)
+        other.config = replace(self.config, ranks=ranks)
+        return other
+
+    def terms(self, epoch: int | None) -> dict[str, Term]:
+        """What must be equal on all ranks for their shares of an epoch to fit together. None is any epoch."""
+        return {
+            phrase + (f" of source {index}" if len(self.readers) > 1 else ""): term
+            for index, reader in enumerate(self.readers)
+            if not reader.traits.sharded and self.config.data.branches[index].weight
+            for phrase, term in reader.terms(epoch).items()
+        }
+
+    async def seconds(self, context: PassContext, block: Block, field: Key) -> Array:
+        """The duration of each row's recording, by the decoder that its source has for the field."""
+        seconds = np.zeros(len(block))
+        for source in np.unique(block.origin[:, SOURCE]).tolist():
+            rows = np.flatnonzero(block.origin[:, SOURCE] == source)
+            runner, decoder = self.late_chains[source].decoder_of(field)
+            seconds[rows] = await runner.seconds(context, block.take(rows), field, decoder)
+        return seconds
+
+    def close(self) -> None:
+        for chain, late in zip(self.chains, self.late_chains, strict=True):
+            late.close()
+            chain.close()

@@ -1,1 +1,0 @@
-"""One rank's way through an epoch: its stream of rows, cut into pools and planned by the sampler."""

@@ -1,0 +1,62 @@
+"""Cuts a table of ranges into the ranks' shares."""
+
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
+from streamload.data.columns import Indices
+from streamload.sources.ranges import END, LAP, SIZE, Range, as_ranges, as_table, rows_in
+
+
+async def equal_share(
+    table: Indices,
+    rows: Indices | None,
+    rank: int,
+    world_size: int,
+    cut: Callable[[Range, float, float], Awaitable[Range]],
+) -> Indices:
+    """A rank's stretch of the ranges: an equal part of their rows, if each shard's are given, and else of their size."""
+    counts = None if rows is None else rows_in(table, rows)
+    amounts = np.maximum(1, table[:, SIZE]) * world_size if counts is None else counts
+    table, amounts = table[amounts > 0], amounts[amounts > 0]
+    stops = np.cumsum(amounts, dtype=np.float64 if counts is None else np.int64)
+    starts, total = stops - amounts, int(stops[-1]) if len(stops) else 0
+    low, high = (-(-total * each // world_size) for each in (rank, rank + 1))
+    first, last = int(np.searchsorted(stops, low, "right")), int(np.searchsorted(starts, high))
+    if low == high:
+        return table[:0]
+    own = table[first:last].copy()
+    for place in {first, last - 1}:
+        if (shares := np.clip((np.array([low, high]) - starts[place]) / amounts[place], 0, 1).tolist()) != [0, 1]:
+            own[place - first] = await cut(Range._make(table[place].tolist()), *shares)
+    is_empty = [place for place in {0, len(own) - 1} if _is_empty(Range._make(own[place].tolist()))]
+    return np.delete(own, is_empty, axis=0)
+
+
+def _is_empty(part: Range) -> bool:
+    return part.first_from(part.start) >= part.stop
+
+
+def striped_share(table: Indices, width: int, rank: int, world_size: int) -> Indices:
+    """A rank's turns at items whose number is unknown: every n-th block of this width.
+
+    The new stripes begin where the foremost of the old ones stands, and the blocks before that are handed out singly.
+    """
+    singles, own = list[Range](), list[Range]()
+    for lap in np.unique(table[:, LAP]).tolist():
+        parts = as_ranges(table[table[:, LAP] == lap])
+        endless = [each for each in parts if each.stop == END]
+        singles += [each for each in parts if each.stop < END]
+        if not endless or sum(each.high - each.low for each in endless) < endless[0].period:
+            singles += endless  # Some rank has met the end, so little is left.
+            continue
+        foremost = max(each.start for each in endless)
+        for each in endless:
+            at = each.first_from(0)
+            while at < foremost:
+                singles.append(Range(0, lap, at, stop := min(foremost, at - at % each.period + each.high)))
+                at = each.first_from(stop)
+        low = (foremost // width + rank) % world_size * width
+        stripes = (world_size * width, low, low + width) if world_size > 1 else ()
+        own.append(Range(0, lap, foremost, END, 0, *stripes))
+    return as_table(sorted([*sorted(singles)[rank::world_size], *own]))
