@@ -5,44 +5,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _thread = threading.local()
-_SECONDS_TO_REGAIN_A_SLOT = 0.25
 
 
 class CpuSlots:
-    """A limit on how many threads compute at once."""
+    """A limit on how many threads compute at once.
+
+    Only new work waits for a slot, and it holds nothing yet. So no thread that it waits for can be waiting for it.
+    """
 
     def __init__(self, count: int) -> None:
-        self._free = threading.Semaphore(count)
+        self._free, self._changed = count, threading.Condition()
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """Holds a slot for this thread, except while it is `waiting`."""
-        self._free.acquire()
-        _thread.slots = self._free
+        """Waits for a slot, and holds it for this thread, except while it is `waiting`. Hold no lock on entering."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._free > 0)
+            self._take()
         try:
             yield
         finally:
-            _release_slot()
+            self._give_back()
+
+    def _take(self) -> None:
+        with self._changed:
+            self._free, _thread.slots = self._free - 1, self
+
+    def _give_back(self) -> None:
+        with self._changed:
+            self._free, _thread.slots = self._free + 1, None
+            self._changed.notify()
 
 
 @contextmanager
 def waiting() -> Iterator[None]:
     """Gives up this thread's slot meanwhile, if it holds one.
 
-    A thread that gets none back soon goes on without one, since it may hold a lock for which the slots' holders wait.
+    It takes one back at once, beyond the limit if need be, since it may hold a lock for which the slots' holders wait.
     """
-    slots = _release_slot()
+    slots: CpuSlots | None = getattr(_thread, "slots", None)
+    if slots:
+        slots._give_back()
     try:
         yield
     finally:
-        if slots and slots.acquire(timeout=_SECONDS_TO_REGAIN_A_SLOT):
-            _thread.slots = slots
-
-
-def _release_slot() -> threading.Semaphore | None:
-    """Frees this thread's slot, if it holds one, and returns where it came from."""
-    slots: threading.Semaphore | None = getattr(_thread, "slots", None)
-    _thread.slots = None
-    if slots:
-        slots.release()
-    return slots
+        if slots:
+            slots._take()

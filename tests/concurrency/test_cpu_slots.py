@@ -41,3 +41,17 @@ def test_a_thread_that_waited_under_a_lock_is_not_shut_out_by_one_that_wants_the
         threading.Thread(target=turns.taken()(late.set), daemon=True).start()
         assert not late.wait(0.05)
     assert late.wait(10)
+
+
+def test_new_work_waits_until_an_overdrawn_slot_is_paid_back():
+    turns, began, may_end, late = CpuSlots(1), threading.Event(), threading.Event(), threading.Event()
+    other = threading.Thread(target=turns.taken()(lambda: (began.set(), may_end.wait(10))))
+    with turns.taken():
+        with waiting(), waiting():
+            other.start()
+            assert began.wait(10)
+        threading.Thread(target=turns.taken()(late.set), daemon=True).start()
+        may_end.set()
+        other.join()
+        assert not late.wait(0.05)
+    assert late.wait(10)

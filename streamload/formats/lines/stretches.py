@@ -7,6 +7,7 @@ import threading
 from bisect import bisect_right
 from itertools import pairwise
 
+from streamload.concurrency.cpu_slots import waiting
 from streamload.errors import ShardError
 from streamload.formats.damage import too_large
 from streamload.formats.lines.split import Lines
@@ -67,7 +68,7 @@ class Stretches:
 
     def before(self, unit: int, file: File) -> tuple[int, int]:
         """The numbers of a stretch's first line and first row. It reads all of the file before it, once."""
-        with self._counting:
+        with waiting(), self._counting:
             while len(self._counted) <= unit:
                 line, row = self._counted[-1]
                 _, lines, count = self.lines(len(self._counted) - 1, file, line)
