@@ -1,8 +1,8 @@
 """Gives collation its buffers, and takes the finished tensors to the device."""
 
-import inspect
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -59,17 +59,15 @@ class Arrival:
         if isinstance(value, torch.Tensor):
             lacks_float64 = device and device.type == "mps" and value.dtype == torch.float64
             return (value.float() if lacks_float64 else value).to(device)
-        waits = not self._route.cuda or not _takes_non_blocking(value.to)
-        moved = value.to(device) if waits else value.to(device, non_blocking=True)
+        moved = _moved(value, device, non_blocking=self._route.cuda is not None)
         return value if moved is None else moved
 
 
-def _takes_non_blocking(method: Any) -> bool:
-    try:
-        inspect.signature(method).bind(None, non_blocking=True)
-    except (TypeError, ValueError):
-        return False
-    return True
+def _moved(value: Any, device: torch.device | None, *, non_blocking: bool) -> Any:
+    if non_blocking:
+        with suppress(TypeError):  # Not every `to` takes this argument. A TypeError for another reason comes again.
+            return value.to(device, non_blocking=True)
+    return value.to(device)
 
 
 class Delivery:

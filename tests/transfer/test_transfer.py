@@ -199,6 +199,14 @@ def test_objects_subclasses_and_channels_last_reach_the_gpu_as_they_are(stand_in
     assert {each.dtype for each in (images, sub, moving.x, pinning.x)} == {torch.half}
 
 
+def test_an_object_whose_to_takes_only_a_device_is_moved(stand_in):
+    class Plain:
+        def to(self, device):
+            return str(device)
+
+    assert list(sl.Loader([0], batch_size=1, device="cuda:0", collate=lambda _: Plain())) == ["cuda:0"]
+
+
 def test_a_dataloaders_late_copies_give_the_right_values(stand_in):
     options = {"batch_size": 4, "collate_fn": padded_by_hand, "dtype": torch.float16}
     for batch in sl.DataLoader(ROWS, device="cuda:0", **options):
