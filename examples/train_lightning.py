@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import streamload as sl
-from streamload.integrations.lightning import LoaderDataModule
 
 
 class Model(lightning.LightningModule):
@@ -24,7 +23,7 @@ class Model(lightning.LightningModule):
 
 def data():
     rows = [{"x": x} for x in torch.randn(512, 4, generator=torch.Generator().manual_seed(0))]
-    return LoaderDataModule(sl.Loader(rows, batch_size=16, shuffle=True))
+    return sl.Loader(rows, batch_size=16, shuffle=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,9 @@
 """`DataLoader`, which is torch's with four additions."""
 
 import copy
-import math
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -120,7 +114,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the caller received, with the random states, as plain JSON."""
-        place = self._progress.current(self, before_last=_lightning_is_ahead(sys._getframe(1)))
+        place = self._progress.current(self)
         if reason := _unsaved(place):
             warnings.warn(f"the dataset's state is not saved, since {reason}; loading needs strict=False", stacklevel=2)
         return place.dump()
@@ -152,34 +146,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 )
             step = sum(each.batches for each in place.workers)
             place.workers, place.next_worker = [WorkerPlace(step), *own.workers[1:]], 0
-        if place.in_epoch:
-            place.in_epoch = sum(each.batches for each in place.workers) < self._lightnings_limit(sys._getframe(1))
         place.arguments = own.arguments
         self._progress.end_call(self)
         randomness.set_states(generators_of(self), place.random)
         self._progress.restored = place
 
-    def _lightnings_limit(self, caller: FrameType) -> float:
-        """After how many batches a state is at the start of the next epoch, if Lightning is the caller.
-
-        It never asks for the end of a pass, where a plain loop ends the old epoch before it begins the next.
-        """
-        if "lightning" in caller.f_globals.get("__name__", "").partition(".")[0]:
-            combined: Any = caller.f_locals.get("self")
-            with suppress(AttributeError, TypeError, ValueError):
-                return float(combined.limits[combined.flattened.index(self)])
-        return math.inf
-
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck. Its one stage, `load`, is the dataset and `collate_fn`."""
         return self._progress.counters.stats()
-
-
-def _lightning_is_ahead(caller: FrameType) -> bool:
-    """Whether Lightning asks for a state while it holds a batch ahead, as it does for data without a length."""
-    callers = islice(traceback.walk_stack(caller), 4)
-    loops = [frame.f_locals.get("self") for frame, _ in callers if "lightning" in frame.f_globals.get("__name__", "")]
-    return any(getattr(getattr(loop, "_data_fetcher", None), "batches", None) for loop in loops)
 
 
 def _unsaved(place: Place) -> str | None:

@@ -1,6 +1,5 @@
 """Torch's two iterators, which here take parcels and note the caller's place, and the iterator for `async for`."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -45,8 +44,6 @@ class _Receiving:
         """Runs torch's constructor, which draws a seed unless the epoch or the workers had begun before."""
         self._progress, self._route = progress, route
         self._draws = Draws(loader, restored)
-        lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
-        self._may_be_ahead = lightning and isinstance(loader.dataset, IterableDataset)
         keeps_seed = restored and (restored.in_epoch or loader.persistent_workers)
         self._restored_seed = restored.base_seed if restored and keeps_seed else None
         if self._restored_seed is not None:
@@ -86,7 +83,7 @@ class _Receiving:
 
     def __next__(self) -> Any:
         since = time.perf_counter()
-        if self._may_be_ahead:
+        if self._progress.keeps_before_last:
             self._progress.before_last = self._progress.noted()
         return self.receive(self.take(), since)
 

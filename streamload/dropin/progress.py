@@ -3,8 +3,9 @@
 import copy
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +62,8 @@ class Progress:
         """Without workers, and if the dataset has a state: the fetcher, which is asked only when a state is."""
         self.call: Call | None = None
         self.before_last: Place | None = None
-        """The place before the latest batch. It is kept only where Lightning may be reading ahead."""
+        """The place before the latest batch. It costs time, so only a trainer that reads ahead has it kept."""
+        self.keeps_before_last = self._is_one_back = False
         self._draws: Draws | None = None
         self._in_order = True
         self._last_received: float | None = None
@@ -124,11 +126,27 @@ class Progress:
             draws.place.own_state = draws.own_states.get(-1, draws.place.own_state)
         place.in_epoch = False
 
-    def current(self, loader: Any, *, before_last: bool = False) -> Place:
-        """A copy of the caller's place, or of that `before_last` batch, with the random states that belong to it."""
+    def leave_epoch(self) -> None:
+        """Notes that the caller will ask for no more of the epoch."""
+        for place in filter(None, (self.place, self.restored)):
+            place.in_epoch = False
+
+    @contextmanager
+    def one_batch_back(self) -> Iterator[None]:
+        """Meanwhile, the caller's place is that before the latest batch."""
+        self._is_one_back = True
+        try:
+            yield
+        finally:
+            self._is_one_back = False
+
+    def current(self, loader: Any) -> Place:
+        """A copy of the caller's place, with the random states that belong to it."""
         place = self.call.before if self.call else self.noted() or new_place(loader)
-        if before_last and place.in_epoch and self.before_last and not self.restored:
-            place = self.before_last
+        if self._is_one_back and place.in_epoch and not self.restored:
+            before = self.before_last or new_place(loader)
+            # The latest batch may be the first, whose draw has decided the epoch's order.
+            place = replace(before, sampler=replace(place.sampler, own_state=before.sampler.own_state))
         return replace(place, random=place.random or randomness.states_of(generators_of(loader)))
 
     def noted(self) -> Place | None:

@@ -52,7 +52,7 @@ def with_lightning():
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def fit(kind, checkpoint=None):
-        place, module, length = folder / kind, Module(), kind == "length"
+        place, module = folder / kind, Module()
         callbacks = [
             ModelCheckpoint(place, "{step}", every_n_train_steps=1, save_top_k=-1),
             ModelCheckpoint(place, "{epoch}", every_n_epochs=1, save_top_k=-1),
@@ -70,7 +70,9 @@ def with_lightning():
             **saving,
         )
         path = checkpoint and place / f"{checkpoint}.ckpt"
-        data = drop_in() if "drop-in" in kind else LoaderDataModule(loader(length), length=length)
+        data = drop_in() if "drop-in" in kind else LoaderDataModule(loader())
+        if "bare" in kind:
+            data = loader(counted="length" in kind)
         if kind == "budget":  # Its epochs differ in length, and each must still be whole.
             budget = sl.Loader(
                 ROWS, sampler=sl.BucketSampler("x", max_tokens=13), shuffle=True, pool=1500, dtype=torch.float32
@@ -80,7 +82,7 @@ def with_lightning():
         return module.model.seen
 
     runs = []
-    for kind in ("no length", "length", "budget", "limit", "drop-in", "drop-in, limit"):
+    for kind in ("bare", "bare, length", "budget", "limit", "drop-in", "drop-in, limit"):
         unbroken = fit(kind)
         resumed = {step: fit(kind, f"step={step}") for step in (3, 5, 7, 8, 11)}
         epoch_end = torch.load(folder / kind / "epoch=1.ckpt")["global_step"]

@@ -282,30 +282,3 @@ def test_a_state_that_cannot_be_exact_needs_strict_false(monkeypatch):
         loader.load_state_dict(state)
     loader.load_state_dict(state, strict=False)
     assert len(list(loader)) == 4
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_batch_that_lightning_has_read_ahead_is_not_lost(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Module(lightning.LightningModule):
-        def training_step(self, batch):
-            seen.extend(batch.tolist())
-            return self.weight.sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
-    def fit(checkpoint=None):
-        (module := Module()).weight = torch.nn.Parameter(torch.zeros(1))
-        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=saving, **quiet)
-        trainer.fit(module, sl.DataLoader(Made(lambda: iter(range(12))), 2), ckpt_path=checkpoint)
-
-    seen = []
-    fit()
-    for step in (2, 4, 6):
-        seen = []
-        fit(tmp_path / f"step={step}.ckpt")
-        assert seen == [*range(2 * step, 12), *range(12)]
