@@ -110,7 +110,7 @@ class _Hooks:
     def _tell_drop_ins(self, trainer: Any, *, training: bool = True) -> None:
         for _, loader, is_drop_in in _ours(trainer):
             if is_drop_in:
-                loader._progress.keeps_before_last = training and trainer.num_training_batches == float("inf")
+                loader._progress.caller_is_ahead = training and trainer.num_training_batches == float("inf")
 
     def on_train_epoch_start(self, trainer: Any, _: Any) -> None:
         self._tell_drop_ins(trainer)
@@ -153,15 +153,11 @@ class _Hooks:
         if not any(_ours(trainer)) or not _states(checkpoint):
             return
         if self._was_ahead or holds_a_batch(trainer):
+            self._tell_drop_ins(trainer)
             for index, loader, is_drop_in in _with_states(trainer):
-                if self._loaded:
-                    state = self._loaded[index]
-                elif is_drop_in:
-                    with loader._progress.one_batch_back():
-                        state = loader.state_dict()
-                else:
-                    state = loader.state_dict(before_last=True)
-                _states(checkpoint)[index] = state
+                state = loader.state_dict() if is_drop_in else loader.state_dict(before_last=True)
+                _states(checkpoint)[index] = self._loaded[index] if self._loaded else state
+            self._tell_drop_ins(trainer, training=not self._was_ahead)
         checkpoint[_KEY] = {
             "ended": self._has_ended,
             # Which of several loaders have run out and begun again. The epoch ends when all have.

@@ -83,7 +83,7 @@ class _Receiving:
 
     def __next__(self) -> Any:
         since = time.perf_counter()
-        if self._progress.keeps_before_last:
+        if self._progress.caller_is_ahead:
             self._progress.before_last = self._progress.noted()
         return self.receive(self.take(), since)
 

@@ -3,9 +3,8 @@
 import copy
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,8 +61,8 @@ class Progress:
         """Without workers, and if the dataset has a state: the fetcher, which is asked only when a state is."""
         self.call: Call | None = None
         self.before_last: Place | None = None
-        """The place before the latest batch. It costs time, so only a trainer that reads ahead has it kept."""
-        self.keeps_before_last = self._is_one_back = False
+        self.caller_is_ahead = False
+        """A trainer holds the latest batch unused, so its place is `before_last`, which is kept only then."""
         self._draws: Draws | None = None
         self._in_order = True
         self._last_received: float | None = None
@@ -131,19 +130,10 @@ class Progress:
         for place in filter(None, (self.place, self.restored)):
             place.in_epoch = False
 
-    @contextmanager
-    def one_batch_back(self) -> Iterator[None]:
-        """Meanwhile, the caller's place is that before the latest batch."""
-        self._is_one_back = True
-        try:
-            yield
-        finally:
-            self._is_one_back = False
-
     def current(self, loader: Any) -> Place:
         """A copy of the caller's place, with the random states that belong to it."""
         place = self.call.before if self.call else self.noted() or new_place(loader)
-        if self._is_one_back and place.in_epoch and not self.restored:
+        if self.caller_is_ahead and place.in_epoch and not self.restored:
             before = self.before_last or new_place(loader)
             # The latest batch may be the first, whose draw has decided the epoch's order.
             place = replace(before, sampler=replace(place.sampler, own_state=before.sampler.own_state))
