@@ -13,7 +13,7 @@ import xxhash
 from streamload.checkpoint.migrate.parts import Found, Reader
 from streamload.checkpoint.migrate.records import WHOLE, Address, Cursor, Span, coordinate, locate
 from streamload.checkpoint.migrate.windows import LEFT_OUT, ORDINAL, POSITION, Tail, over_rows, rows_back
-from streamload.data.block import PART, PARTS, ROW, SHARD, Block, places_among, times_before
+from streamload.data.block import PART, PARTS, REGROUPED, ROW, SHARD, Block, places_among, times_before
 from streamload.data.columns import MISSING, Indices, Objects, Ragged
 from streamload.data.groups import Group
 from streamload.data.text_size import text_bytes
@@ -28,7 +28,7 @@ from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
 COST = 1024
-_REGROUPED = 1 << 30
+
 _REMEMBERED_CARRIES = 64
 
 
@@ -200,7 +200,7 @@ class Chain:
             elif count and isinstance(each, Map):
                 text = max(text, text_bytes(block)) if self._counts_text and not each.filters else text
                 block, is_new = await self._map(number, each, block)
-                mark, by_map = _REGROUPED if is_new else mark, by_map or is_new
+                mark, by_map = REGROUPED if is_new else mark, by_map or is_new
             elif count and isinstance(each, Split):
                 kept = each.rows(block, describe)
                 block, carry.left_out = block.take(kept), carry.left_out + count - len(kept)
@@ -246,7 +246,6 @@ class Chain:
             len(block),
             by_rank=reader.local_numbers,
             shared=True,
-            stacks_windows=True,
         )
         mapped, skipped, filtered = await mapper.apply(reader.context, reader.epoch, block)
         if len(mapped) + len(skipped) + filtered != len(block):

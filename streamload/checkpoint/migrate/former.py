@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from streamload.checkpoint.adapt.changes import SourceChange
+from streamload.checkpoint.changes import SourceChange
 from streamload.checkpoint.identity import Identity, identify_arguments, sampler_class
 from streamload.checkpoint.migrate.chain import Chain
 from streamload.checkpoint.migrate.items import IterableReader, SequenceReader
@@ -14,7 +14,7 @@ from streamload.checkpoint.migrate.parts import STRATA, Reader
 from streamload.checkpoint.migrate.records import Address, Cut, Stored, coordinate
 from streamload.checkpoint.migrate.shards import REMOVED, ShardReader
 from streamload.concurrency.context import PassContext
-from streamload.epoch.config import Config
+from streamload.engine.config import Config
 from streamload.recipe import Branch
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.batch import BatchSampler

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streamload.checkpoint.adapt.changes import SourceChange
+from streamload.checkpoint.changes import SourceChange
+from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity
 from streamload.checkpoint.migrate.counting import count_up_to, start_of
 from streamload.checkpoint.migrate.decoding import decode
@@ -28,11 +29,11 @@ from streamload.checkpoint.migrate.records import (
     Unread,
 )
 from streamload.checkpoint.migrate.shares import Converter
-from streamload.checkpoint.new_checkpoint import Checkpoint, Position
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Indices
+from streamload.engine.config import Config
+from streamload.engine.ledger import Position
 from streamload.engine.remainder import Remainder
-from streamload.epoch.config import Config
 from streamload.errors import FieldError, ReplayError, StateError
 
 

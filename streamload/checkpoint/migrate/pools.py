@@ -2,8 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -135,7 +134,6 @@ class _Planner:
         former, packed, left = self._former, self.held.named.table[:, PACKED], np.ones(len(order), bool)
         facts = PoolFacts(
             describe=describe,
-            rules=cast(Any, SimpleNamespace(jitter=4, batches_for_each_jitter=64)),
             costly_to_reload=self._costly,
             drawn_ahead=former.drawn_ahead,
             sliced_sources=[number for number, chain in enumerate(former.chains) if chain.reader.sliced],
