@@ -94,7 +94,9 @@ async def _pool_comes_out_alike(checkpoint: Checkpoint, setup: Setup, context: P
         return own
 
     try:
-        async with aclosing(Planner(setup, context, context.rank, checkpoint.world_size, False, last_step).pools(before)) as pools:
+        async with aclosing(
+            Planner(setup, context, context.rank, checkpoint.world_size, False, last_step).pools(before)
+        ) as pools:
             pool = await anext(pools, None)
     except (ReplayError, FieldError):
         return False
@@ -133,7 +135,9 @@ async def _carry_over(
     same_end = same_sources and saved["stop"] == setup.config.data.stop
     for (rank, left), shares in zip(begun.items(), zip(*by_source, strict=True), strict=True):
         ended = left.ended and same_end and all(each.keeps_its_share for each in adapters)
-        left = fresh[rank]._replace(shares=shares, ended=ended, draws=None, pools=max(1, left.pools), blocks=left.blocks)
+        left = fresh[rank]._replace(
+            shares=shares, ended=ended, draws=None, pools=max(1, left.pools), blocks=left.blocks
+        )
         # What each source has served counts on only if those that are left keep their proportions.
         total = sum(share.weight for share in shares) or 1
         left = left._replace(shares=tuple(share._replace(weight=share.weight / total) for share in shares))

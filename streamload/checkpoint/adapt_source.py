@@ -44,7 +44,13 @@ class SourceAdapter:
         other_code: bool,
     ) -> None:
         assert change.new is not None
-        self.change, self._checkpoint, self._setup, self._context, self._report = change, checkpoint, setup, context, report
+        self.change, self._checkpoint, self._setup, self._context, self._report = (
+            change,
+            checkpoint,
+            setup,
+            context,
+            report,
+        )
         self._saved, self._identity, self._other_code, self._source = saved, identity, other_code, change.new
         self._chain, self._reader = setup.chains[change.new], setup.readers[change.new]
         self._old = {} if change.old is None else saved["sources"][change.old]
@@ -62,7 +68,9 @@ class SourceAdapter:
             )
         if change.old is None or (reason := self._reason_to_begin_anew()):
             if change.old is not None:
-                self._report.add_cost(f"{change.label} begins the epoch anew, since {reason}. Its delivered samples come again.")
+                self._report.add_cost(
+                    f"{change.label} begins the epoch anew, since {reason}. Its delivered samples come again."
+                )
             self.keeps_its_share = False
             return [left.shares[self._source]._replace(weight=0) for left in fresh]
         shares = await self._with_valid_keys([self._renumbered(left.shares[change.old]) for left in old])
@@ -74,7 +82,9 @@ class SourceAdapter:
                 added = await reader.whole_shards(context, change.added, 0)
                 shares[-1] = shares[-1]._replace(queue=np.concatenate([shares[-1].queue, added]))
             self.keeps_its_share &= not (change.added or change.has_removed or change.other_take)
-        elif isinstance(source, SequenceSource) and (change.other_take or shares[0].order.permuted > reader.traits.permutes):
+        elif isinstance(source, SequenceSource) and (
+            change.other_take or shares[0].order.permuted > reader.traits.permutes
+        ):
             shares, self.keeps_its_share = with_other_indices(shares, self._old, source, reader), False
         if self.keeps_its_share:
             return shares
@@ -83,15 +93,24 @@ class SourceAdapter:
         if change.added and reader.settings.shuffle:
             table = np.concatenate([each.unread() for each in shares])
             table = table[spread_order(len(table), shares[0].order.rng(len(table)))]
-            shares = [each._replace(lanes=(), queue=table[: 0 if number else None]) for number, each in enumerate(shares)]
+            shares = [
+                each._replace(lanes=(), queue=table[: 0 if number else None]) for number, each in enumerate(shares)
+            ]
         return await share_source(reader, context, shares, len(shares), range(len(shares)))
 
     def _reason_to_begin_anew(self) -> str | None:
         """Why the positions have lost their meaning, if they have."""
         if self.change.other_data:
             return f"it differs in its {self.change.other_data}"
-        drawn = [[each["sampler"], *map(each["sampler_options"].get, ("by", "samples"))] for each in (self._saved, self._identity)]
-        if self._new["kind"] != "shards" and (self._setup.drawn_ahead or drawn[0][0] == "balanced") and drawn[0] != drawn[1]:
+        drawn = [
+            [each["sampler"], *map(each["sampler_options"].get, ("by", "samples"))]
+            for each in (self._saved, self._identity)
+        ]
+        if (
+            self._new["kind"] != "shards"
+            and (self._setup.drawn_ahead or drawn[0][0] == "balanced")
+            and drawn[0] != drawn[1]
+        ):
             return "its rows are now read in another kind of order"
         cuts = _cut_of_flat_files(self._saved, self._old), _cut_of_flat_files(self._identity, self._new)
         return "its files are now cut into other rows" if self._is_flat and cuts[0] != cuts[1] else None
@@ -137,7 +156,7 @@ class SourceAdapter:
         slicing = self._reader.settings.slicing if self._is_flat and not self._reader.settings.transformed else None
 
         def renamed(half: HalfUsed) -> HalfUsed:
-            keys = half.keys * [1, 1, keeps_pieces]
+            keys = half.keys * np.array([1, 1, int(keeps_pieces)])
             if old != new and not half.regrouped:  # The rows that are left now give several samples each.
                 keys[:, PART] = ANY_PART
             elif slicing and keys[0, PART] > 0 and lengths[0] != lengths[1]:
@@ -156,7 +175,9 @@ class SourceAdapter:
         if not maps or not self._reader.traits.seekable:  # To read an iterable may move it on.
             return was_regrouped and (not maps or self.change.other_transforms)
         checked = tuple(halves if self._other_code else halves[:_CHECKED_BLOCKS])
-        async with aclosing(read_share(self._chain, self._context, Share(shares[0].order, as_table([]), (), checked))) as blocks:
+        async with aclosing(
+            read_share(self._chain, self._context, Share(shares[0].order, as_table([]), (), checked))
+        ) as blocks:
             return [rows.regrouped async for rows, _ in blocks] != [half.regrouped for half in checked]
 
 
@@ -170,4 +191,8 @@ def _cut_of_flat_files(loader: Identity, source: Identity) -> object:
     first = next((each for each in source["transforms"] if not each.startswith(("select(", "rename(", "mix("))), "")
     if first.startswith("windows(size") and "along=None" not in first:
         return "windows"
-    return first if first.startswith("documents(") else (not first or "late" in first) and loader["sampler_options"].get("split", False)
+    return (
+        first
+        if first.startswith("documents(")
+        else (not first or "late" in first) and loader["sampler_options"].get("split", False)
+    )

@@ -83,4 +83,6 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
             elif not each.world_size:
                 ranks[rank] = None
     unbegun = {key: left for each in begun for key, left in each.unbegun.items()}
-    return replace(first, ranks=dict(sorted(ranks.items())), unbegun=unbegun, step=max(each.step for each in checkpoints))
+    return replace(
+        first, ranks=dict(sorted(ranks.items())), unbegun=unbegun, step=max(each.step for each in checkpoints)
+    )

@@ -38,7 +38,9 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
     return {
         **{key: getattr(checkpoint, key) for key in (*_CHECKPOINT, "carried", "late_layout")},
         "planner": PLANNER,
-        "ranks": [{"rank": rank, **(_dump_position(own) if own else {})} for rank, own in sorted(checkpoint.ranks.items())],
+        "ranks": [
+            {"rank": rank, **(_dump_position(own) if own else {})} for rank, own in sorted(checkpoint.ranks.items())
+        ],
         "unbegun": [{"rank": rank, "rest": _dump_remainder(left)} for (_, rank), left in checkpoint.unbegun.items()],
     }
 
@@ -56,7 +58,11 @@ def load_checkpoint(record: Record) -> Checkpoint:
 
 def _dump_position(position: Position) -> Record:
     before, digest = position.before, position.digest
-    return {"before": before and _dump_remainder(before), "digest": digest, "rest": _dump_remainder(position.rest, before)}
+    return {
+        "before": before and _dump_remainder(before),
+        "digest": digest,
+        "rest": _dump_remainder(position.rest, before),
+    }
 
 
 def _load_position(record: Record) -> Position:
@@ -84,7 +90,11 @@ def load_pool(record: Record) -> OpenPool:
 
     before = _load_remainder(record["before"])
     after = _load_remainder(record["after"], before)
-    return OpenPool(before, after, record["digest"], load_ledger, record["seekable"]) if "ledger" in record else OpenPool(before, after)
+    return (
+        OpenPool(before, after, record["digest"], load_ledger, record["seekable"])
+        if "ledger" in record
+        else OpenPool(before, after)
+    )
 
 
 def _dump_remainder(left: Remainder, earlier: Remainder | None = None) -> Record:
@@ -106,7 +116,9 @@ def _load_remainder(record: Record, earlier: Remainder | None = None) -> Remaind
         **{key: record[key] for key in _COUNTS},
         layout=tuple(map(tuple, record["layout"])),
         shares=tuple(map(_load_share, record["shares"], queues)),
-        waiting=Waiting(tuple((source, _load_half(half)) for source, half in blocks), *map(_load_numbers, (order, ages))),
+        waiting=Waiting(
+            tuple((source, _load_half(half)) for source, half in blocks), *map(_load_numbers, (order, ages))
+        ),
         later=earlier.later if earlier else tuple(map(_load_remainder, record["later"])),
     )
 
@@ -150,12 +162,20 @@ def _dump_half(half: HalfUsed) -> list[Any]:
 def _load_half(record: list[Any]) -> HalfUsed:
     own, keys, regrouped = record
     if isinstance(keys, str):
-        return HalfUsed(Range(*own), plain_keys(np.unpackbits(np.frombuffer(b64decode(keys), np.uint8)).nonzero()[0]), regrouped)
+        return HalfUsed(
+            Range(*own), plain_keys(np.unpackbits(np.frombuffer(b64decode(keys), np.uint8)).nonzero()[0]), regrouped
+        )
     return HalfUsed(Range(*own), _load_table(keys), regrouped)
 
 
 def _dump_table(table: Indices) -> list[Any]:
-    return [len(table), *(column.item(0) if len(table) and (column == column[0]).all() else _dump_numbers(column) for column in table.T)]
+    return [
+        len(table),
+        *(
+            column.item(0) if len(table) and (column == column[0]).all() else _dump_numbers(column)
+            for column in table.T
+        ),
+    ]
 
 
 def _load_table(record: list[Any]) -> Indices:

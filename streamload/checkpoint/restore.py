@@ -34,7 +34,7 @@ def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, setup: Setup) -> N
 async def restore(
     checkpoint: Checkpoint, setup: Setup, context: PassContext, ranks: RankInfo, *, equal_steps: bool
 ) -> Position:
-    """This rank's position. With `equal_steps`, it gets the step at which all ranks end, if that can be counted ahead."""
+    """This rank's position. With `equal_steps`, it has the step at which all ranks end, if that can be counted."""
     counts = equal_steps and may_be_counted(setup)
     wanted, everyone = range(ranks.world_size) if counts else [ranks.rank], list[Remainder]()
     if checkpoint.world_size not in (0, ranks.world_size):
@@ -72,9 +72,11 @@ def reweighted(left: Remainder, setup: Setup) -> Remainder:
 async def _unbegun(
     checkpoint: Checkpoint, setup: Setup, context: PassContext, epoch: int, world_size: int, ranks: Sequence[int]
 ) -> list[Remainder]:
-    """The shares of ranks that have not begun an epoch. Those that a state holds fit the other ranks' in any release."""
+    """The shares of ranks that have not begun an epoch. Those in a state fit the others' in any release."""
     missing = [rank for rank in ranks if (epoch, rank) not in checkpoint.unbegun]
-    made = dict(zip(missing, await new_epoch(setup, context, epoch, world_size, missing) if missing else [], strict=True))
+    made = dict(
+        zip(missing, await new_epoch(setup, context, epoch, world_size, missing) if missing else [], strict=True)
+    )
     return [made.get(rank) or checkpoint.unbegun[epoch, rank] for rank in ranks]
 
 
@@ -100,7 +102,10 @@ def by_epoch(checkpoint: Checkpoint) -> dict[int, dict[int, Remainder | None]]:
 
     There are several such epochs only with `steps=`.
     """
-    own = {rank: {each.epoch: each for each in left.rest.epochs()} if left else {} for rank, left in checkpoint.ranks.items()}
+    own = {
+        rank: {each.epoch: each for each in left.rest.epochs()} if left else {}
+        for rank, left in checkpoint.ranks.items()
+    }
     found: dict[int, dict[int, Remainder | None]] = {}
     for epoch in checkpoint.begun_epochs():
         found[epoch] = {rank: each.get(epoch) or checkpoint.unbegun.get((epoch, rank)) for rank, each in own.items()}

@@ -42,8 +42,10 @@ class Loading:
     With `strict`, the identity must agree with the one that the state was saved with.
     """
 
-    def __init__(self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity, *, strict: bool) -> None:
-        self._states = list(given) if isinstance(given, list | tuple) else [given]
+    def __init__(
+        self, given: Mapping[str, Any] | Sequence[Mapping[str, Any]], identity: Identity, *, strict: bool
+    ) -> None:
+        self._states: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         self._identity, self._strict = json.loads(json.dumps(identity)), strict
         if not self._states:
             raise StateError("the list of states is empty")
@@ -76,7 +78,9 @@ class Loading:
 
     def checkpoint(self) -> Checkpoint:
         try:
-            found = [encoding.load_checkpoint(encoding.unpack(base64.b64decode(each["positions"]))) for each in self._states]
+            found = [
+                encoding.load_checkpoint(encoding.unpack(base64.b64decode(each["positions"]))) for each in self._states
+            ]
         except _DAMAGE as error:
             raise StateError("the state is damaged") from error
         return replace(merge(found), restored=True, lenient=not self._strict)
@@ -89,7 +93,11 @@ class Loading:
             checkpoint = replace(checkpoint, restored=True, lenient=not self._strict)
         else:
             checkpoint = self.checkpoint()
-        return (checkpoint, []) if self._strict else await adapt(checkpoint, self._saved, self._identity, changes, setup, context)
+        return (
+            (checkpoint, [])
+            if self._strict
+            else await adapt(checkpoint, self._saved, self._identity, changes, setup, context)
+        )
 
 
 def _migration() -> Any:

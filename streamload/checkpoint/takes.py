@@ -13,14 +13,31 @@ from streamload.data.columns import Indices
 from streamload.data.columns import ranges as stretches
 from streamload.engine.remainder import Share, merged
 from streamload.formats.first_rows import FirstRowsReader
-from streamload.sources.ranges import ANY_PART, END, LAP, START, STOP, STORED, HalfUsed, Order, Range, as_ranges, as_table
+from streamload.sources.ranges import (
+    ANY_PART,
+    END,
+    LAP,
+    START,
+    STOP,
+    STORED,
+    HalfUsed,
+    Order,
+    Range,
+    as_ranges,
+    as_table,
+)
 from streamload.sources.sequence import SequenceSource, ordered
 from streamload.sources.shards import ShardReader, ShardSource
 from streamload.sources.source import SourceReader
 
 
 async def with_other_limits(
-    shares: Sequence[Share], old: Identity, new: Identity, numbers: Indices | None, reader: ShardReader, context: PassContext
+    shares: Sequence[Share],
+    old: Identity,
+    new: Identity,
+    numbers: Indices | None,
+    reader: ShardReader,
+    context: PassContext,
 ) -> list[Share]:
     """For shards, some of which end at a row. `numbers` has today's number of each former shard."""
     assert numbers is not None
@@ -74,7 +91,10 @@ def _moved(share: Share, shard: int, limits: tuple[int, int], rows: Indices | No
         if old is None or new is None:
             return [own] if own.start < min(own.stop, limits[1]) else []
         edges = np.flatnonzero(np.diff(own.holds(old), prepend=False, append=False)).reshape(-1, 2)
-        return [Range(shard, own.lap, *bounds, own.size // len(edges)) for bounds in np.append(new, END)[edges].tolist()]
+        return [
+            Range(shard, own.lap, start, stop, own.size // len(edges))
+            for start, stop in np.append(new, END)[edges].tolist()
+        ]
 
     halves = []
     for half in share.half_used:
@@ -92,8 +112,10 @@ def _moved(share: Share, shard: int, limits: tuple[int, int], rows: Indices | No
     return share._replace(half_used=merged(halves), lanes=(), queue=as_table(queue))
 
 
-def with_other_indices(shares: Sequence[Share], old: Identity, source: SequenceSource, reader: SourceReader) -> list[Share]:
-    """For a sequence, whose places change with its length, or when it is no longer permuted. The first share gets all."""
+def with_other_indices(
+    shares: Sequence[Share], old: Identity, source: SequenceSource, reader: SourceReader
+) -> list[Share]:
+    """For a sequence, whose places change with its length, or when it is no longer permuted."""
     splits = tuple(each for each in source.subsets if not each[0].startswith("take("))
     before, now = replace(source, subsets=splits).indices()[: old.get("chosen_items")], source.indices()
     former = shares[0].order
@@ -119,6 +141,6 @@ def with_other_indices(shares: Sequence[Share], old: Identity, source: SequenceS
     left, size, blocks = left[np.argsort(left[:, STORED], kind="stable")], reader.settings.block_rows, []
     for own in np.split(left, np.flatnonzero(np.diff(left[:, STORED] // size)) + 1) if len(left) else ():
         start, stop = own.item(0, STORED), own.item(-1, STORED) + 1
-        blocks.append(HalfUsed(Range(0, 0, start, stop, len(own)), own - [start, 0, 0]))
+        blocks.append(HalfUsed(Range(0, 0, start, stop, len(own)), own - np.array([start, 0, 0])))
     empty = [each._replace(order=order, queue=as_table([]), lanes=(), half_used=(), next_lap=1) for each in shares]
     return [empty[0]._replace(half_used=tuple(blocks)), *empty[1:]]

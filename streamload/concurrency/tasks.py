@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -43,7 +43,7 @@ class Tasks:
         return results
 
     @contextmanager
-    def prefetch(self, stage: AsyncGenerator[T, None], depth: int) -> Iterator[AsyncIterator[T]]:
+    def prefetch(self, stage: AsyncGenerator[T, None], depth: int) -> Iterator["Prefetcher[T]"]:
         """The stage's items, up to `depth` of which are made before they are asked for."""
         reader = Prefetcher(self, stage, depth)
         try:
@@ -93,6 +93,12 @@ class Prefetcher(Generic[T]):
         self._ready.append(item)
         if self._arrived and not self._arrived.done():
             self._arrived.set_result(None)
+
+    def widen_if_idle(self) -> None:
+        """Lets the generator run one more item ahead, if it is waiting for room."""
+        if self._asked and not self._asked.done():
+            self._room += 1
+            self._asked.set_result(None)
 
     def __aiter__(self) -> "Prefetcher[T]":
         return self

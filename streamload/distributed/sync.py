@@ -21,7 +21,7 @@ from streamload.distributed.link import Link
 from streamload.distributed.ranks import RankInfo
 from streamload.errors import RankError
 
-_KEPT_STEPS, _KEPT_RECORDS = 4096, 64
+_KEPT_STEPS, _KEPT_RECORDS = 4096, 8
 """A record is deleted once it is older than both of these."""
 _LISTED_STEPS = 64
 """A record lists the first steps of so many records up to itself, so that a reader can jump to the one it needs."""
@@ -41,6 +41,12 @@ class Progress(NamedTuple):
     """It has batches up to this step."""
     finished: bool = False
     """It will plan no more."""
+    total: int = -1
+    """The step at which its own batches end, once it has asked for the others' or has been asked."""
+
+    @property
+    def steps(self) -> int:
+        return max(self.planned_step, self.total)
 
 
 class _Leftovers(NamedTuple):
@@ -77,7 +83,7 @@ class RankSync:
     def post(self, record: bytes, step: int, planned_step: int) -> None:
         """Posts the record that holds for the steps from `step` to `planned_step`. The first only marks the start."""
         own, number = f"{self.channel}/{self.ranks.rank}", self._own.records
-        self._own = Progress(number + 1, planned_step if number else step)
+        self._own = self._own._replace(records=number + 1, planned_step=planned_step, finished=False)
         # A rank that needs no word from the others goes on without the store.
         with self._posting, suppress(RankError):
             if self._is_closed:
@@ -86,7 +92,7 @@ class RankSync:
                 _tidy(self._link, self.channel)
             self._posted.append((number, step, planned_step))
             steps = b" ".join(b"%d" % first for _, first, _ in islice(reversed(self._posted), _LISTED_STEPS))
-            self._call("multi_set", [f"{own}/{number}", own], [steps + b"\n" + record, b"%d %d %d" % self._own])
+            self._call("multi_set", [f"{own}/{number}", own], [steps + b"\n" + record, b"%d %d %d %d" % self._own])
             if not number:
                 self._call("append", f"{self.channel}/present", f"{self.ranks.rank} ")
             while len(self._posted) > _KEPT_RECORDS and self._posted[0][2] < step - _KEPT_STEPS:
@@ -96,7 +102,23 @@ class RankSync:
         """Tells the others that this rank has planned all its batches."""
         self._own = self._own._replace(finished=True)
         with suppress(RankError):
-            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d" % self._own)
+            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % self._own)
+
+    def tell_total(self, step: int, *, asks: bool) -> None:
+        """Tells the others at which step this rank's own batches end. With `asks`, they are to do the same."""
+        self._own = self._own._replace(total=step)
+        with suppress(RankError):
+            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % self._own)
+            self._call("add", f"{self.channel}/asked", int(asks))
+
+    @property
+    def has_told_total(self) -> bool:
+        return self._own.finished or self._own.total >= 0
+
+    def is_asked(self) -> bool:
+        with suppress(RankError):
+            return bool(self._call("add", f"{self.channel}/asked", 0))
+        return False
 
     def progress(self) -> list[Progress]:
         """The progress of every rank."""
@@ -106,8 +128,8 @@ class RankSync:
         present, found = sorted(self._present), [Progress()] * self.ranks.world_size
         values = self._call("multi_get", [f"{self.channel}/{rank}" for rank in present]) if present else ()
         for rank, value in zip(present, values, strict=True):
-            records, planned_step, finished = map(int, value.split())
-            found[rank] = Progress(records, planned_step, bool(finished))
+            records, planned_step, finished, total = map(int, value.split())
+            found[rank] = Progress(records, planned_step, bool(finished), total)
         return found
 
     def records_at(self, step: int, timeout: float) -> dict[int, bytes]:
@@ -173,7 +195,7 @@ def _tidy(link: Link, opened: str) -> None:
             if link.call("add", f"{channel}/closed", int(not announced)) >= link.world_size:
                 del closed[channel]
                 if link.call("add", f"{channel}/tidied", 1) == link.world_size:
-                    keys = [*keys, *(f"{channel}/{name}" for name in ("present", "left", "closed", "tidied"))]
+                    keys = [*keys, *(f"{channel}/{name}" for name in ("present", "asked", "left", "closed", "tidied"))]
                 for key in keys:
                     link.call("delete_key", key)
 

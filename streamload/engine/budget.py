@@ -82,13 +82,19 @@ class PoolBudget:
         """Small first pools bring the first batch early. They double, so each lasts while the next one fills."""
         effort, growth = self._setup.traits.effort, 1 << min(self._left.pools, 32)
         first_bytes = _FIRST_COSTLY_POOL_BYTES if effort == Effort.HIGH else _FIRST_POOL_BYTES
-        slow = effort != Effort.LOW and self.blocks / share > _MANY_BLOCKS and self.blocks >= _FIRST_POOL_BLOCKS * growth
+        slow = (
+            effort != Effort.LOW and self.blocks / share > _MANY_BLOCKS and self.blocks >= _FIRST_POOL_BLOCKS * growth
+        )
         # Small pools would hold few of the groups that a sampler balances.
         if not (slow or self._bytes >= first_bytes * growth) or share >= _LARGEST_EARLY_SHARE or self._setup.balances:
             return False
         # Data that fits one pool is kept whole if it is read quickly, if that serves the order, or if the last batch is
         # filled from its start.
-        whole = effort == Effort.LOW or (effort == Effort.MEDIUM and self._serves_order) or self._setup.config.sampler.fills()
+        whole = (
+            effort == Effort.LOW
+            or (effort == Effort.MEDIUM and self._serves_order)
+            or self._setup.config.sampler.fills()
+        )
         return self._bytes / share > self._most_bytes or not whole
 
     def _is_an_equal_share(self, share: float) -> bool:
@@ -103,3 +109,17 @@ class PoolBudget:
             return left
         wanted = left * (self._size / self._size_left) if self._size_left else self._rows
         return min(left, round(wanted / self._least_rows) * self._least_rows)
+
+
+class OneBlock(PoolBudget):
+    """For reading without a sampler. A live source takes so many rows for each block."""
+
+    def __init__(self, rows: int = 1) -> None:
+        self._rows = rows
+
+    @property
+    def missing_rows(self) -> int:
+        return self._rows
+
+    def add(self, rows: SourceRows) -> bool:
+        return True

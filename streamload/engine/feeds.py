@@ -118,18 +118,24 @@ class MixFeed(Feed):
                 ended = stop == "first" or not turns
                 continue
             held[source].append(self._put_back.pop(source))
-            served[source] += int(np.sum(rows.mix_costs))
+            served[source] += _cost(rows)
             heapq.heapreplace(turns, (served[source] / left.shares[source].weight, source))
         # Samplers leave the rows read last to wait, which should not be those of a source that is about to repeat.
-        due = [each for source in sorted(running, key=first.__ne__) for each in self._due(left, source, held[source], time)]
+        due = [
+            each for source in sorted(running, key=first.__ne__) for each in self._due(left, source, held[source], time)
+        ]
         taken, times = [rows for rows, _ in due], [own for _, own in due]
-        order = np.lexsort((np.repeat([rows.source for rows in taken], list(map(len, taken))), np.concatenate(times))) if due else None
+        order = (
+            np.lexsort((np.repeat([rows.source for rows in taken], list(map(len, taken))), np.concatenate(times)))
+            if due
+            else None
+        )
         self._context.counters.add("repeated", self._counted * sum(len(rows) for rows in taken if rows.range.lap))
         shares = list(left.shares)
         for source in running:
             own = self._shares[source]
             halves = (rest.half_used(),) if (rest := self._put_back.get(source)) else ()
-            cost = sum(int(np.sum(rows.mix_costs)) for rows in taken if rows.source == source) if held[source] else 0
+            cost = sum(_cost(rows) for rows in taken if rows.source == source) if held[source] else 0
             shares[source] = own._replace(half_used=halves + own.half_used, served=shares[source].served + cost)
         return Taken(taken, order, tuple(shares), ended)
 
@@ -145,7 +151,8 @@ class MixFeed(Feed):
             ends = served + np.cumsum(costs)
             times, served = (ends - costs / 2) / share.weight, int(ends[-1])
             if (count := int(np.searchsorted(times, time, side="right"))) < len(rows):
-                self._put_back[source] = rows.take(np.arange(count, len(rows))) if count else rows
+                self._put_back[source] = rest = rows.take(np.arange(count, len(rows)))
+                rest.range = rest.range._replace(size=rest.range.size * len(rest) // len(rows))
                 rows = rows.take(np.arange(count))
             if count:
                 due.append((rows, times[:count]))
@@ -170,7 +177,9 @@ class MixFeed(Feed):
                 self._setup.forward[source].begin(share.order.epoch, share.next_lap)
             if is_own_lap := self._world_size > 1 and not had_rows:
                 # The other ranks have all the rows. This one reads them too, in a lap whose number is its own.
-                queue = await chain.reader.ranges(context, share.order, _OWN_LAPS + (share.next_lap << _RANK_BITS) + rank)
+                queue = await chain.reader.ranges(
+                    context, share.order, _OWN_LAPS + (share.next_lap << _RANK_BITS) + rank
+                )
             else:
                 queue = await lap_share(chain.reader, context, share.order, share.next_lap, rank, self._world_size)
             share, had_rows = share._replace(queue=queue, next_lap=share.next_lap + 1), False
@@ -196,6 +205,10 @@ class MixFeed(Feed):
         if len(self._empty) == sum(branch.weight > 0 for branch in data.branches):
             raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
+
+
+def _cost(rows: SourceRows) -> int:
+    return int(np.asarray(rows.mix_costs).sum())
 
 
 def new_feed(setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool) -> Feed:

@@ -94,7 +94,11 @@ class _Opener:
 
     def open(self, lane: Lane, *, scatter: bool) -> _Reading:
         blocks = self._blocks(lane, scatter and self._chain.reader.settings.shuffle and self._context.reads_ahead)
-        return Prefetcher(self._context.tasks, blocks, 1 + max(1, self._ahead // max(2, self._width))) if self._ahead else blocks
+        return (
+            Prefetcher(self._context.tasks, blocks, 1 + max(1, self._ahead // max(2, self._width)))
+            if self._ahead
+            else blocks
+        )
 
     def take(self, queue: Indices, count: int) -> list[_Reading]:
         """The lanes of the next ranges."""

@@ -54,16 +54,16 @@ class OpenPool:
 
     @cached_property
     def ledger(self) -> Ledger:
-        make, self.make_ledger = self.make_ledger, lambda: ledger
-        assert make
-        ledger = make()
-        return ledger
+        assert self.make_ledger
+        return self.make_ledger()
 
     def position(self, step: int) -> Position:
         """Where the rank stands at a step. Any past the pool's end only repeat batches."""
         if not self.make_ledger:
             waiting = self.after.waiting
-            ledger = Ledger(waiting.blocks, np.zeros(len(waiting.order), np.int64), np.zeros((0, 3), np.int64), None, None)
+            ledger = Ledger(
+                waiting.blocks, np.zeros(len(waiting.order), np.int64), np.zeros((0, 3), np.int64), None, None
+            )
             return Position(subtract(self.after, ledger, 0)._replace(step=step), self.before)
         # The pool's samples lie before the snapshots that were taken after it.
         pairs = zip(self.before.shares, self.after.shares, strict=True)
@@ -82,7 +82,9 @@ def subtract(after: Remainder, ledger: Ledger, delivered: int) -> Remainder:
     offsets, pieces = np.zeros(len(left), np.int64), ledger.pieces[ledger.pieces[:, 1] < delivered]
     np.maximum.at(offsets, pieces[:, 0], pieces[:, 2])
     halves, owed = [list[HalfUsed]() for _ in after.shares], [0] * len(after.shares)
-    for (source, block), stop in zip(ledger.blocks, accumulate(len(each.keys) for _, each in ledger.blocks), strict=True):
+    for (source, block), stop in zip(
+        ledger.blocks, accumulate(len(each.keys) for _, each in ledger.blocks), strict=True
+    ):
         own = slice(stop - len(block.keys), stop)
         keys = block.keys[left[own]]
         keys[:, OFFSET] = np.maximum(keys[:, OFFSET], offsets[own][left[own]])

@@ -20,7 +20,7 @@ from streamload.transforms.source_rows import SourceRows
 
 _FEWEST_ROWS_FOR_A_THREAD = 4096
 _BATCHES_IN_RESERVE, _BATCHES_IN_RESERVE_IF_COUNTED = 8, 2
-"""A rank that may have to cut its last batches smaller leaves so many to the next pool, which may be a tiny last one."""
+"""A rank that may have to cut its last batches smaller leaves so many to the next pool, which may be a tiny one."""
 _BATCHES_BEFORE_A_WAIT = 4
 """It gives so many before it waits to hear how many steps the others take, so that one rank may look at a batch."""
 
@@ -36,11 +36,13 @@ class Planner:
     counted: bool = False
     """Whether its rows enter the stats. Those that are only read to be repeated or counted do not."""
     last_step: Callable[[int, int], Awaitable[int]] | None = None
-    """Given this rank's last step, and the latest to which it could stretch, it tells the step at which all ranks end."""
+    """Given the rank's last step and the latest to which it could stretch, it gives the step at which all ranks end."""
 
     async def pools(self, left: Remainder) -> AsyncGenerator[PlannedPool, None]:
         """Each pool that has batches. To keep the rows that one leaves to the next only spares reading them again."""
-        async with aclosing(new_feed(self.setup, self.context, left, self.rank, self.world_size, counted=self.counted)) as feed:
+        async with aclosing(
+            new_feed(self.setup, self.context, left, self.rank, self.world_size, counted=self.counted)
+        ) as feed:
             left = self._with_snapshots(left)
             waited = await self._reread(left)
             while (waited or not left.ended) and left.draws != 0:
@@ -76,13 +78,15 @@ class Planner:
             pools=left.pools + 1,
             blocks=left.blocks + budget.blocks,
         )
-        drawn = left.draws is not None or (setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools)
+        drawn = left.draws is not None or (
+            setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools
+        )
         await context.workers.run(lambda: pool.finish(context, after, drawn=drawn), urgent=True)
         pool.open.after = self._with_snapshots(pool.open.after)
         return pool
 
     async def _stay_in_step(self, pool: PlannedPool, *, last: bool) -> None:
-        """Keeps a few batches in reserve, and cuts those of the last pool smaller until they last as long as others'."""
+        """Keeps a few batches in reserve, and cuts those of the last pool smaller to last as long as the others'."""
         left, count = pool.before, len(pool.plans)
         first = min(_BATCHES_BEFORE_A_WAIT, count // 2) if left.end_step is None and not left.step else 0
         if not last:
@@ -116,5 +120,7 @@ class Planner:
         shares = list(left.shares)
         for source, reader in self.setup.forward.items():
             lap, start = min(((each.lap, each.start) for each in left.ranges_of(source)), default=(0, END))
-            shares[source] = shares[source]._replace(snapshot=reader.snapshot_before(left.epoch, lap, start, forget=True))
+            shares[source] = shares[source]._replace(
+                snapshot=reader.snapshot_before(left.epoch, lap, start, forget=True)
+            )
         return left._replace(shares=tuple(shares))

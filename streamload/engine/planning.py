@@ -118,7 +118,7 @@ class PlannedPool:
     def _overdue(self, rows: Indices) -> Array:
         """Which of the rows that the sampler has left, oldest first, must go into batches now."""
         traits, config = self.setup.traits, self.setup.config
-        # A live source's pools are a few rows each, so their number says nothing. A flat file's rest must wait for more.
+        # A live source's pools are a few rows each, so their number says nothing. A flat file's rest needs another.
         due: Array = (self._ages(rows) >= _MOST_POOLS_WAITED) & (not traits.live and not traits.sliced)
         if len(rows) >= max(2, config.sampler.least_rows()):
             sizes = np.array([each.row_bytes for each in self._parts])[np.searchsorted(self._stops, rows, "right") - 1]
@@ -149,7 +149,9 @@ class PlannedPool:
             shuffled=setup.config.shuffle,
             live=setup.traits.live,
             world_size=self._world_size,
-            offsets=self._offsets.take(order) if any(each.own_keys is not None for each in self._parts) else np.zeros(len(order), np.int64),
+            offsets=self._offsets.take(order)
+            if any(each.own_keys is not None for each in self._parts)
+            else np.zeros(len(order), np.int64),
             draws=draws,
         )
         details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.

@@ -125,4 +125,4 @@ def _united(blocks: list[HalfUsed]) -> Indices:
     if (np.diff(keys[:, ranges.STORED]) > 0).all():
         return keys
     keys = keys[np.lexsort(keys.T[::-1])]
-    return keys[np.append(True, np.diff(keys[:, : ranges.OFFSET], axis=0).any(axis=1))]
+    return keys.compress(np.append(True, np.diff(keys[:, : ranges.OFFSET], axis=0).any(axis=1)), axis=0)

@@ -67,7 +67,9 @@ class Setup:
         )
         """Those of all its sources together, after their transforms."""
         skips = any(getattr(getattr(each.source, "options", None), "skip", False) for each in config.data.branches)
-        self.keeps_rows = not (config.data.is_mix or skips) and all(step.keeps_rows for step in self.chains[0].transforms)
+        self.keeps_rows = not (config.data.is_mix or skips) and all(
+            step.keeps_rows for step in self.chains[0].transforms
+        )
         """The sampler gets exactly the stored rows, so counting those tells how many it gets."""
         self.notes: dict[str, Any] = {}
         """What was learnt of the data, and the sampler's `PoolFacts.notes`."""

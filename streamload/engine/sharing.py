@@ -45,7 +45,9 @@ async def new_epoch(
 ) -> list[Remainder]:
     """What each of these ranks has at the start of an epoch."""
     orders = [order_of(setup, source, epoch) for source in range(len(setup.readers))]
-    tables = await context.tasks.gather(each.ranges(context, order, 0) for each, order in zip(setup.readers, orders, strict=True))
+    tables = await context.tasks.gather(
+        each.ranges(context, order, 0) for each, order in zip(setup.readers, orders, strict=True)
+    )
     if context.compare and setup.config.shuffle and not setup.balances:
         shared = [table for table, each in zip(tables, setup.readers, strict=True) if not each.traits.sharded]
         borders = xxhash.xxh32_hexdigest(b"".join(np.sort(table[:, ranges.START]).tobytes() for table in shared))
@@ -70,7 +72,9 @@ async def new_epoch(
 
 
 def _judge_ranges(first: str, own: str) -> Exception:
-    return RankError("cut the data into other ranges, so they would lose samples. Give all the same pool= and transforms")
+    return RankError(
+        "cut the data into other ranges, so they would lose samples. Give all the same pool= and transforms"
+    )
 
 
 def share_of_draws(setup: Setup, draws: int | None, rank: int, world_size: int) -> int | None:
@@ -150,12 +154,16 @@ async def _together(reader: SourceReader, context: PassContext, old: Sequence[Sh
     """All that the ranks have left of a source, as one share."""
     next_lap, tables = max(each.next_lap for each in old), [each.unread() for each in old]
     for rank, each in enumerate(old):  # A rank also leaves its part of the laps that only others have begun.
-        tables += [await lap_share(reader, context, each.order, lap, rank, len(old)) for lap in range(each.next_lap, next_lap)]
+        tables += [
+            await lap_share(reader, context, each.order, lap, rank, len(old)) for lap in range(each.next_lap, next_lap)
+        ]
     queue, snapshots = np.concatenate([as_table([]), *tables]), [each.snapshot for each in old if not each.is_empty]
     return old[0]._replace(
         queue=queue[np.argsort(queue[:, ranges.LAP], kind="stable")],
         lanes=(),
-        half_used=tuple(sorted(merged(half for each in old for half in each.half_used), key=lambda half: half.range.lap)),
+        half_used=tuple(
+            sorted(merged(half for each in old for half in each.half_used), key=lambda half: half.range.lap)
+        ),
         size=sum(each.size for each in old),
         snapshot=None if None in snapshots else min(filter(None, snapshots), default=None),
         served=sum(each.served for each in old),
@@ -218,3 +226,11 @@ async def common_end(
 def may_be_counted(setup: Setup) -> bool:
     """Whether the number of batches can follow from the number of stored rows."""
     return setup.traits.seekable and setup.keeps_rows and setup.config.sampler.count(0) is not None
+
+
+def share_delivered(setup: Setup, left: Remainder) -> float | None:
+    """About how much of its epoch lies before a remainder, by the size of the data. None if that is unknown."""
+    shares = [1 - min(1, each.size_left(0) / each.size) for each in left.shares if each.size and each.weight]
+    if not shares or setup.config.data.stop == "never":
+        return None
+    return 1.0 if left.ended else max(shares) if setup.config.data.stop == "first" else min(shares)

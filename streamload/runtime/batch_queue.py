@@ -15,7 +15,7 @@ from typing import Any
 
 from streamload.collate.fields import Layout
 from streamload.data.columns import Array
-from streamload.engine.position import Position
+from streamload.engine.ledger import OpenPool
 from streamload.runtime.origins import JobOrigins
 from streamload.transfer.delivery import Arrival
 
@@ -38,7 +38,7 @@ class ReadyBatches:
     """The batches of one job, which are for consecutive steps."""
 
     batches: list[Any]
-    position: Position
+    place: OpenPool
     step: int
     """The step of the first batch."""
     contents: Contents | None = None
@@ -58,9 +58,9 @@ class BatchQueue:
         """How many batches the caller has taken or skipped."""
         self.skip_until = 0
         """The caller skips batches until `taken` has reached this."""
-        self.delivered: tuple[Position, int] | None = None
-        """A position, and the step after the last batch that the caller took."""
-        self.delivered_before: tuple[Position, int] | None = None
+        self.delivered: tuple[OpenPool, int] | None = None
+        """The open pool, and the step after the last batch that the caller took."""
+        self.delivered_before: tuple[OpenPool, int] | None = None
         """The same, one batch earlier."""
         self.late_layout: Layout | None = None
         self.waiting_since: float | None = None
@@ -137,7 +137,7 @@ class BatchQueue:
         batch, ready.batches[index], ready.next_index = ready.batches[index], None, index + 1
         if ready.next_index == len(ready.batches):
             self.late_layout = self.ready.popleft().late_layout
-        self.delivered_before, self.delivered = self.delivered, (ready.position, ready.step + ready.next_index)
+        self.delivered_before, self.delivered = self.delivered, (ready.place, ready.step + ready.next_index)
         self.waiting_since = None
         self.taken += 1
         if self.taken >= self._wake_at:

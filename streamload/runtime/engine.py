@@ -1,35 +1,37 @@
-"""What a loader keeps from pass to pass: its streams, its checkpoint, and the pipeline that is running."""
+"""What a loader keeps from pass to pass: its setup, its checkpoint, and the pipeline that is running."""
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from streamload.checkpoint import encoding, state
-from streamload.checkpoint.adapt import adapt
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
-from streamload.checkpoint.restore import check_restorable
+from streamload.checkpoint.restore import check_restorable, has_other_weights, lagging, resized, with_unbegun
+from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.data import order_rules
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.engine.config import Config
-from streamload.engine.stream import RankStream
+from streamload.engine.ledger import OpenPool
+from streamload.engine.remainder import Remainder
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import share_delivered
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.blocking import result_of
-from streamload.runtime.lengths import Lengths
+from streamload.runtime.counting import Lengths
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
-from streamload.runtime.progress import Progress
-from streamload.runtime.streams import Streams
 from streamload.stats import Counters
 from streamload.transfer.routes import Router
+
+T = TypeVar("T")
 
 
 class PipelineStatus(Enum):
@@ -50,8 +52,7 @@ class Engine:
         self.config, self.pid, data = config, os.getpid(), config.data
         self.counters = Counters(data.labels if data.is_mix else (), tokens=data.counts_tokens)
         self.router = Router(config.device, config.dtype, config.pin_memory)
-        self._streams = Streams(config)
-        self._stream = self._streams.newest
+        self._setup = Setup(config)
 
         self.pass_number, self.steps_in_pass = start.epoch, start.taken
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
@@ -74,15 +75,18 @@ class Engine:
 
         self.peers = Peers()
         weakref.finalize(self, self.peers.drop)
-        self._lengths = Lengths()
-        self._progress: Progress | None = None
+        self._lengths = Lengths(self._setup)
+        self._progress: tuple[OpenPool | None, float | None, float | None] = None, None, None
+        """The latest pool that it was asked for, and the shares of the epoch before and after that."""
+        self._unbegun: dict[tuple[int, int], Remainder] = {}
+        """Those of the latest state, since the next is likely to need the same."""
         self._has_ended = False
         """The caller has had all of a pass, and has begun no other."""
         self._steps_of_last_pass = 0
         self._known_identity: Identity | None = None
         self._named_again_at: int | None = None
         """How many batches the caller had taken when `set_epoch` named the pass that was under way."""
-        for reader in self._stream.readers:
+        for reader in self._setup.readers:
             if reader.traits.live:  # Its task on the caller's loop would else outlive an engine that is in a cycle.
                 weakref.finalize(self, reader.close)
 
@@ -95,9 +99,8 @@ class Engine:
         """See `Loader.ranks`."""
         if vars(ranks) != vars(self.config.ranks):
             self._stop()
-            # The streams have the same `Config`, and look at its ranks anew in each pass.
-            object.__setattr__(self.config, "ranks", ranks)
-            self._known_identity, self._lengths = None, Lengths()
+            self._setup = self._setup.with_ranks(ranks)
+            self.config, self._known_identity, self._lengths = self._setup.config, None, Lengths(self._setup)
 
     @property
     def _identity(self) -> Identity:
@@ -125,13 +128,12 @@ class Engine:
         """Stops the latest pipeline, and starts one from where the caller stands."""
         start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
         self._stop()
-        check_restorable(start, ranks, self._stream)
-        streams = self._streams.by_epoch(start)
-        if start.restored:
-            self._streams.carry(start.carried)
-        self.peers.join(streams(start.first_epoch), start, ranks, in_step=self._in_step)
+        check_restorable(start, ranks, self._setup)
+        for source, reader in self._setup.forward.items() if start.restored and start.carried else ():
+            reader.carry(start.carried[source])
+        self.peers.join(self._setup, start, ranks, in_step=self._in_step)
         route, queue.skip_until = self.router.route(), self.to_skip
-        pipeline = Pipeline(streams, start, ranks, self.peers, route, queue)
+        pipeline = Pipeline(self._setup, start, ranks, self.peers, route, queue)
         self.thread = LoopThread(
             pipeline.run,
             queue.end,
@@ -161,10 +163,6 @@ class Engine:
         self.counters.end_pass()
         self._has_ended, self._steps_of_last_pass = True, self.queue.delivered[1] if self.queue.delivered else 0
         self._next_pass(finished=True)
-        if self.config.steps is not None and self._start.rules[-1][1] != order_rules.newest_version():
-            checkpoint = self._joint_checkpoint(before_last=False)
-            if not self._stream.traits.once and (newer := checkpoint.with_newest_rules(endless=True)) is not checkpoint:
-                self._go_to(newer)
 
     def leave_pass(self, ticket: int) -> None:
         """Notes that the caller has left a pass before its end."""
@@ -173,7 +171,7 @@ class Engine:
             self._stop()
 
     def _next_pass(self, *, finished: bool) -> None:
-        goes_on = self.config.steps is not None or (self._stream.traits.once and not finished)
+        goes_on = self.config.steps is not None or (self._setup.traits.once and not finished)
         self._set_pass(self.pass_number + 1, goes_on=goes_on)
 
     def set_epoch(self, epoch: int) -> None:
@@ -181,8 +179,8 @@ class Engine:
         if epoch != self.pass_number:
             is_next = self.config.steps is not None and epoch == self.pass_number + 1 and self.steps_in_pass > 0
             can_go_on = not isinstance(self.queue.error, ReplayError)
-            self._set_pass(epoch, goes_on=self._stream.traits.once or (is_next and can_go_on))
-        elif self.pass_has_batches and self.config.steps is None and not self._stream.traits.once:
+            self._set_pass(epoch, goes_on=self._setup.traits.once or (is_next and can_go_on))
+        elif self.pass_has_batches and self.config.steps is None and not self._setup.traits.once:
             self._named_again_at = self.queue.taken
 
     @property
@@ -194,15 +192,10 @@ class Engine:
         """Numbers the next pass, which goes on where this one stands, or else begins that epoch of the data."""
         if goes_on:
             self.pass_number, self.steps_in_pass, self.pass_has_batches = epoch, 0, False
-        elif self._stream.traits.once:  # Only the stream that has read it knows how far it is used up.
-            cuts = {epoch: kept} if (kept := self._start.cuts.get(self._start.first_epoch)) else {}
-            self._go_to(replace(Checkpoint.start_of(epoch), rules=self._start.rules, cuts=cuts))
         else:
             # One rank's state serves all, so it cannot hold what a source of each rank's own carries.
-            shared = self._ranks is None or self._ranks.world_size == 1 or not self._stream.traits.sharded
-            stream = self._streams.of(self._start, self._start.first_epoch)
-            carried = tuple(reader.carried for reader in stream.readers) if shared else ()
-            self._streams.carry(carried, besides=stream)
+            shared = self._ranks is None or self._ranks.world_size == 1 or not self._setup.traits.sharded
+            carried = tuple(getattr(reader, "carried", None) for reader in self._setup.readers) if shared else ()
             self._go_to(replace(Checkpoint.start_of(epoch), carried=carried if any(carried) else ()))
 
     def _go_to(self, start: Checkpoint) -> None:
@@ -211,59 +204,88 @@ class Engine:
         self.ticket += 1
         self.peers.part()
         self.status, self._start, self.queue = PipelineStatus.IDLE, start, BatchQueue()
-        self._known_identity = self._named_again_at = self._progress = None
+        self._known_identity = self._named_again_at = None
+        self._unbegun = {}
         self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
 
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
         queue, ranks = self.queue, self._ranks
         start = replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass, skip=self.to_skip)
-        # A source that is read once has moved even if no batch came, so there the pipeline's position counts at once.
-        if not ranks or not queue.delivered or not (queue.taken or self._stream.traits.once):
+        if not ranks or not queue.delivered:
             return start
-        position, step = queue.delivered
+        place, step = queue.delivered
         if before_last and self.pass_has_batches:
             start = replace(start, taken=max(0, self.steps_in_pass - 1))
-            if queue.taken == 1 or not queue.delivered_before:
+            if not queue.delivered_before:
                 return start
-            position, step = queue.delivered_before
+            place, step = queue.delivered_before
+        is_reweighted = any(each and has_other_weights(each.rest, self._setup) for each in start.ranks.values())
         return replace(
             start,
             step=step,
             world_size=ranks.world_size,
             in_step=self._in_step,
-            resharded=start.resharded or position.reshards > 0 or start.world_size not in (0, ranks.world_size),
-            ranks={ranks.rank: (step, position)},
+            changed=start.changed or is_reweighted or start.world_size not in (0, ranks.world_size),
+            ranks={ranks.rank: place.position(step)},
+            unbegun=start.unbegun if start.world_size == ranks.world_size else {},
             late_layout=tuple((queue.late_layout or {}).items()) or start.late_layout,
         )
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:
-        """The place of all ranks, as far as it is known here, as a state."""
-        if self._stream.traits.live:
+        """The place of all ranks, as far as it is known here, as a state. It may wait for the other ranks."""
+        if self._setup.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        return state.dump(self._streams.with_cuts(self._joint_checkpoint(before_last)), self._identity)
-
-    def _joint_checkpoint(self, before_last: bool) -> Checkpoint:
-        """This rank's checkpoint with the other ranks' positions, if they post them. It may wait for those."""
-        own, sync = self.checkpoint(before_last), self.peers.sync
-        if sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
+        own, sync, ranks = self.checkpoint(before_last), self.peers.sync, self.config.ranks.team()
+        if own.world_size not in (0, ranks.world_size) and self._knows_its_ranks(ranks):
+            # It has taken no batch since a resize. Its state must fit those of the ranks that have.
+            check_restorable(own, ranks, self._setup)
+            own = self._result(
+                lambda context: resized(own, self._setup, context, ranks.world_size, range(ranks.world_size)),
+                ranks.world_size,
+            )
+        elif sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
             records = sync.records_at(own.step, self.config.timeout or sync.ranks.timeout)
-            others = {rank: (own.step, encoding.load_position(encoding.unpack(each))) for rank, each in records.items()}
+            others = {
+                rank: encoding.load_pool(encoding.unpack(each)).position(own.step) for rank, each in records.items()
+            }
             own = replace(own, ranks={**others, **own.ranks})
-        return own
+        if not self._setup.traits.sharded:
+            own = self._with_unbegun(own)
+        return state.dump(own, self._identity)
+
+    def _with_unbegun(self, checkpoint: Checkpoint) -> Checkpoint:
+        known = {**self._unbegun, **checkpoint.unbegun}
+        wanted = [(epoch, rank) for epoch, ranks in lagging(checkpoint).items() for rank in ranks]
+        checkpoint = replace(checkpoint, unbegun={key: known[key] for key in wanted if key in known})
+        if len(checkpoint.unbegun) < len(wanted):
+            checkpoint = self._result(partial(with_unbegun, checkpoint, self._setup), checkpoint.world_size)
+        self._unbegun = dict(checkpoint.unbegun)
+        return checkpoint
+
+    def _result(self, work: Callable[[PassContext], Awaitable[T]], world_size: int) -> T:
+        async def run(context: PassContext) -> T:
+            context.world_size = world_size
+            return await work(context)
+
+        return result_of(run, self.config.workers, self.config.timeout)
+
+    def _knows_its_ranks(self, ranks: RankInfo) -> bool:
+        """Otherwise the process group may be yet to come."""
+        return ranks.world_size > 1 or self.config.ranks.rank is not None
 
     def load_state_dict(self, given: Any, *, strict: bool) -> list[str]:
         """Makes a state's checkpoint the start of the next pass. Returns what differed, and what that cost."""
-        if self._stream.traits.live:
+        if self._setup.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        config, identity, ranks = self.config, identify(self.config), self.config.ranks.team()
-        start, saved = state.load(given, identity, strict=strict)
-        report: list[str] = []
-        if not strict:
-            start, report = result_of(partial(adapt, start, saved, identity, config), config.workers, config.timeout)
-        start = start.with_newest_rules(endless=config.steps is not None)
-        if ranks.world_size > 1 or config.ranks.rank is not None:  # Else the process group may be yet to come.
-            check_restorable(start, ranks, self._stream)
+        loading, ranks = state.Loading(given, identify(self.config), strict=strict), self.config.ranks.team()
+        start, report = (
+            self._result(partial(loading.adapted, self._setup), ranks.world_size)
+            if loading.needs_data
+            else (loading.checkpoint(), [])
+        )
+        if self._knows_its_ranks(ranks):
+            check_restorable(start, ranks, self._setup)
         self._go_to(start)
         self._has_ended, self.to_skip = False, start.skip
         return report
@@ -272,39 +294,49 @@ class Engine:
         """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
         if self.config.steps is not None:
             return self.config.steps
-        stream, start = self._running_or_next()
-        return self._lengths.of(stream, start.epoch, self.config.ranks.team(), running=self._is_running)
+        return self._lengths.of(self._running_or_next().epoch, self.config.ranks.team(), running=self._is_running)
 
     @property
     def _is_running(self) -> bool:
         return self.status is PipelineStatus.RUNNING
 
-    def _running_or_next(self) -> tuple[RankStream, Checkpoint]:
-        """The stream and the start of the running pass, or else of the next."""
+    def _running_or_next(self) -> Checkpoint:
+        """The start of the running pass, or else of the next."""
         if self.pass_has_batches and not self._is_running and not self._begins_again:
-            return self._stream, Checkpoint.start_of(self.pass_number + 1)
-        return self._streams.of(self._start, self._start.first_epoch), replace(self._start, epoch=self.pass_number)
+            return Checkpoint.start_of(self.pass_number + 1)
+        return replace(self._start, epoch=self.pass_number)
 
     def count_batches(self, *, exact: bool) -> int:
         """See `Loader.count_batches`."""
         if self.config.steps is not None:
             return self.config.steps
         ranks = self.config.ranks.team()
-        return self._lengths.planned(*self._running_or_next(), ranks, running=self._is_running, exact=exact)
+        return self._lengths.planned(self._running_or_next(), ranks, running=self._is_running, exact=exact)
 
     def progress(self) -> float:
         """See `Loader.progress`."""
         if self._has_ended or self.config.steps is not None:
             return 1.0 if self._has_ended else min(1.0, self.steps_in_pass / (self.config.steps or 1))
-        start, delivered = self._start, self.queue.delivered if self.queue.taken else None
-        if not (step := delivered[1] if delivered else start.step):
+        start, (place, step) = self._start, self.queue.delivered or (None, self._start.step)
+        if not step:
             return 0.0
-        stream, ranks = self._streams.of(start, start.first_epoch), self.config.ranks.team()
-        if length := self._lengths.known(stream, start, ranks, running=self._is_running):
+        if length := self._lengths.known(start, self.config.ranks.team(), running=self._is_running):
             return min(1.0, step / length)
-        self._progress = self._progress or Progress(stream, start, ranks)
-        if (share := self._progress.at(delivered)) is not None:
-            return share
+        if place is None:
+            shares = [share_delivered(self._setup, each.rest) for each in start.ranks.values() if each]
+            if shares and None not in shares:
+                return sum(filter(None, shares)) / len(shares)
+        else:
+            if place is not self._progress[0]:
+                self._progress = (
+                    place,
+                    share_delivered(self._setup, place.before),
+                    share_delivered(self._setup, place.after),
+                )
+            _, before, after = self._progress
+            if before is not None and after is not None:
+                done = min(1.0, (step - place.before.step) / max(1, place.after.step - place.before.step))
+                return before + (after - before) * done
         return min(1.0, step / self._steps_of_last_pass) if self._steps_of_last_pass else 0.0
 
     def _stop(self) -> None:
@@ -318,7 +350,7 @@ class Engine:
         """Tells everything to end, and never waits for a thread of the loader. A finalizer may call it."""
         if self.pid == os.getpid():
             self._stop()
-            self._streams.close()
+            self._setup.close()
 
     def close(self) -> None:
         """Ends everything, and waits for the threads."""

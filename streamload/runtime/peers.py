@@ -15,7 +15,7 @@ from streamload.distributed.agreement import Agreement
 from streamload.distributed.link import link_to
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import RankSync
-from streamload.engine.stream import RankStream
+from streamload.engine.setup import Setup
 from streamload.errors import RankError
 from streamload.sources.fingerprints import short_hash
 from streamload.sources.source import Term
@@ -55,7 +55,7 @@ class Peers:
         self._uses: Counter[str] = Counter()
         """How often it has begun a pass at each place, and has opened each channel."""
 
-    def join(self, stream: RankStream, start: Checkpoint, ranks: RankInfo, *, in_step: bool) -> None:
+    def join(self, setup: Setup, start: Checkpoint, ranks: RankInfo, *, in_step: bool) -> None:
         """Begins a pass from a checkpoint. It raises if another rank has begun it with something else."""
         self._close_agreement()
         if self.sync and self.sync.ranks != ranks:
@@ -69,9 +69,9 @@ class Peers:
         self._restored |= start.restored
         same_epoch = in_step or not self._restored
         self._first_epoch = start.first_epoch if same_epoch else 0
-        terms = _terms(stream, start, ranks, same_epoch=same_epoch)
+        terms = _terms(setup, start, ranks, same_epoch=same_epoch)
         values = {phrase: term.value for phrase, term in terms.items()}
-        channel = self.sync.channel if self.sync else self._new_channel(stream, start) if in_step else None
+        channel = self.sync.channel if self.sync else self._new_channel(setup, start) if in_step else None
 
         def judge(first: Any, own: Any) -> Exception | None:
             return _judge(terms, first["terms"], own["terms"])
@@ -90,12 +90,12 @@ class Peers:
         self._uses[place] += 1
         return f"{place}/{self._number_at_place[place]}/{self._uses[place]}"
 
-    def _new_channel(self, stream: RankStream, start: Checkpoint) -> str:
+    def _new_channel(self, setup: Setup, start: Checkpoint) -> str:
         """A name that all ranks also find if they begin their passes on different lines, but in the same order."""
-        arguments = identify_arguments(stream.config)
-        if stream.traits.sharded or not stream.config.shuffle:
+        arguments = identify_arguments(setup.config)
+        if setup.traits.sharded or not setup.config.shuffle:
             del arguments["seed"]
-        shared = [term.value for phrase, term in stream.terms(0).items() if phrase.startswith("the number of")]
+        shared = [term.value for phrase, term in setup.terms(0).items() if phrase.startswith("the number of")]
         if (kind := short_hash([arguments, shared])) not in self._number_among_alike:
             _loaders_alike[kind] += 1
             self._number_among_alike[kind] = _loaders_alike[kind]
@@ -131,14 +131,14 @@ class Peers:
         self.agreement = None
 
 
-def _terms(stream: RankStream, start: Checkpoint, ranks: RankInfo, *, same_epoch: bool) -> dict[str, Term]:
+def _terms(setup: Setup, start: Checkpoint, ranks: RankInfo, *, same_epoch: bool) -> dict[str, Term]:
     """All that must be equal on the ranks at the start of a pass, by the words that name it in an error."""
-    steps, terms = stream.config.steps, stream.terms(start.first_epoch if same_epoch else None)
+    steps, terms = setup.config.steps, setup.terms(start.first_epoch if same_epoch else None)
     if steps is None:
         terms["uneven"] = Term(ranks.uneven, "Give all ranks the same Ranks(uneven=)")
     if ranks.uneven != "exact":
         terms["steps"] = Term(str(steps), "Give all ranks the same steps=")
-        if steps is None and not stream.traits.once:
+        if steps is None and not setup.traits.once:
             terms["the restored step"] = Term(start.step, "Load the same state on every rank")
     return terms
 

@@ -2,7 +2,7 @@
 
 from streamload.concurrency.workers import JobSize
 from streamload.engine.planning import PlannedPool
-from streamload.engine.stream import RankStream
+from streamload.engine.setup import Setup
 
 _JOB_BYTES = 4_000_000
 _MOST_BATCHES_IN_A_JOB = 256
@@ -14,13 +14,12 @@ _LIVE_BATCHES_AHEAD = 2
 class Prefetch:
     """Sizes the jobs of one pass by the bytes and the time that its batches have taken so far."""
 
-    def __init__(self, stream: RankStream) -> None:
-        self._stream, self._config = stream, stream.config
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._config = setup, setup.config
         self._by_time = JobSize(_MOST_BATCHES_IN_A_JOB)
         self._bytes_made = self._batches_made = 0
-        self.on_demand = stream.traits.live
+        self.on_demand = setup.traits.live
         """Nothing is read until there is room for its batch."""
-        self.pools_ahead = 0 if self.on_demand else 1
 
     def record(self, batches: int, nbytes: int, seconds: float) -> None:
         """Notes a finished job."""
@@ -30,7 +29,7 @@ class Prefetch:
 
     def job_size(self, pool: PlannedPool, *, first: bool) -> int:
         """How many of a pool's batches to make in the next job. `first` says that the caller has had none yet."""
-        if self.on_demand or pool.stream.late_maps:
+        if self.on_demand or pool.setup.late_steps:
             return 1
         size = min(int(_JOB_BYTES / self._batch_bytes(pool)), _MOST_BATCHES_IN_A_JOB)
         if self._config.collator.runs_user_code:
@@ -45,7 +44,7 @@ class Prefetch:
             return self._config.prefetch
         if self.on_demand or pool is None:
             return _LIVE_BATCHES_AHEAD
-        jobs = 2 + max([self._config.workers, *(2 * each.processes for each in self._stream.late_maps)])
+        jobs = 2 + max([self._config.workers, *(2 * each.processes for each in self._setup.late_steps)])
         return int(max(2, min(job_size * jobs, 2 * self._config.pool_bytes / self._batch_bytes(pool))))
 
     def _batch_bytes(self, pool: PlannedPool) -> float:

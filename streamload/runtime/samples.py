@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data import order_rules
 from streamload.data.block import PART, ROW, SHARD, Block, join
+from streamload.engine.budget import OneBlock
 from streamload.engine.config import default_workers, plain_config
-from streamload.engine.mixing import new_stream
+from streamload.engine.feeds import new_feed
+from streamload.engine.settings import USUAL_BLOCK_ROWS
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import new_epoch
 from streamload.recipe import Recipe
 from streamload.runtime.blocking import items_of, result_of
-from streamload.runtime.late_maps import map_rows
+from streamload.runtime.late.steps import map_rows
 from streamload.sources.first_rows import stored_rows
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
@@ -46,27 +49,33 @@ def blocks(
     transforms = [each for branch in data.branches for each in branch.transforms]
     # What a batched map gives may depend on where its blocks end, so those must be the usual ones.
     small = lazily and not any(isinstance(each, Map) and each.batched for each in transforms)
-    rules = replace(order_rules.newest(), few_shards=0)  # Each shard is opened when its turn comes.
 
     def rows_wanted(left: float) -> int:
-        return int(min(left, rules.usual_block_rows)) if small else rules.usual_block_rows
+        return int(min(left, USUAL_BLOCK_ROWS)) if small else USUAL_BLOCK_ROWS
 
     async def stage(context: PassContext) -> AsyncGenerator[Block, None]:
-        context.reads_ahead, context.rows_wanted, left = not lazily, rows_wanted(most), most
-        start = await stream.start(context, epoch, 0, 1)
-        async with aclosing(stream.reads(context, epoch, start, counted=True)) as reads:
-            async for read in reads:
-                rows, done = join([each.block for each in read.rows]), 0
-                rows = rows if read.order is None else rows.take(read.order)
+        context.reads_ahead, wanted = not lazily, most
+        (left,) = await new_epoch(setup, context, epoch, 1, [0])
+        async with aclosing(new_feed(setup, context, left, 0, 1, counted=True)) as feed:
+            while not left.ended:
+                taken = await feed.take(left, OneBlock(rows_wanted(most)))
+                left, rows, done = (
+                    left._replace(shares=taken.shares, ended=taken.ended),
+                    join([each.block for each in taken.rows]),
+                    0,
+                )
+                rows = rows if taken.order is None else rows.take(taken.order)
                 while done < len(rows):
-                    count = rows_wanted(left) if stream.late_maps else _ROWS_AT_ONCE
+                    count = rows_wanted(wanted) if setup.late_steps else _ROWS_AT_ONCE
                     block = rows.take(np.arange(done, min(done + count, len(rows))))
                     done += len(block)
-                    if stream.late_maps:
-                        block = await map_rows(context, stream, epoch, block, counted=True, only_to_count=only_to_count)
-                    yield block if len(block) <= left else block.take(np.arange(int(left)))
-                    if (left := left - len(block)) <= 0:
+                    if setup.late_steps:
+                        block = await map_rows(context, setup, epoch, block, counted=True, only_to_count=only_to_count)
+                    yield block if len(block) <= wanted else block.take(np.arange(int(wanted)))
+                    if (wanted := wanted - len(block)) <= 0:
                         return
+                for source, reader in setup.forward.items():
+                    reader.forget_before(min((each.start for each in left.ranges_of(source)), default=0))
 
     if not most:
         return
@@ -76,7 +85,7 @@ def blocks(
         )
         data = replace(data, branches=tuple(branches))
         config = plain_config(_with_late_tail(data) if lazily else data, rows_wanted(most))
-        stream = stack.enter_context(closing(new_stream(config, rules)))
+        setup = stack.enter_context(closing(Setup(config)))
         yield from items_of(stage, config.workers, timeout)
 
 

@@ -5,12 +5,12 @@ import numpy as np
 from streamload.data.block import LAP, SOURCE, Block, places_among
 from streamload.data.columns import Array, Indices
 from streamload.engine.planning import PlannedPool
+from streamload.samplers.plan import PlanTable
 
 
-def count_planned(pool: PlannedPool, numbers: list[int], *, repeats: bool) -> Array:
+def count_planned(pool: PlannedPool, plans: PlanTable, *, repeats: bool) -> Array:
     """Each source's samples, repeats and tokens in each of these plans. With `repeats`, every sample is one."""
-    plans = pool.plans.select(numbers)
-    sources, counts = _count_rows(pool, numbers, repeats)
+    sources, counts = _count_rows(pool, plans, repeats)
     if packings := [each for each in plans.packings if each]:
         # A sample that is split counts where it begins, and its tokens where they lie.
         counts[:2] *= np.concatenate([each.starts for each in packings]) == 0
@@ -20,26 +20,26 @@ def count_planned(pool: PlannedPool, numbers: list[int], *, repeats: bool) -> Ar
 
 def count_mapped(pool: PlannedPool, number: int, block: Block, *, repeats: bool) -> Array:
     """The same for a single plan, of which late maps have made this block."""
-    (sources, planned), before = _count_rows(pool, [number], repeats), pool.late_origin(number)
+    (sources, planned), before = _count_rows(pool, pool.plans.select([number]), repeats), pool.late_rows(number).origin
     counts, kept = np.ones((3, len(block))), places_among(before, block.origin)
     # Where a batched map has regrouped the rows, they share the repeats.
     counts[1] = planned[1].mean() if kept is None else planned[1, kept]
-    weigh = pool.stream.chains[sources[0]].weigh
-    counts[2] = weigh.tokens_after(block, planned[2], before, pool.stream.describe) if weigh else 0
+    weigh = pool.setup.chains[sources[0]].weigh
+    counts[2] = weigh.tokens_after(block, planned[2], before, pool.setup.describe) if weigh else 0
     return _summed(pool, 0, block.origin[:, SOURCE], counts, 1)
 
 
-def _count_rows(pool: PlannedPool, numbers: list[int], repeats: bool) -> tuple[Indices, Array]:
+def _count_rows(pool: PlannedPool, plans: PlanTable, repeats: bool) -> tuple[Indices, Array]:
     """The source of each row of some plans, and what the row adds to its samples, repeats and tokens."""
-    rows, origin = pool.plans.select(numbers).all_rows(), pool.rows.block.origin
+    rows, origin = plans.all_rows(), pool.block.origin
     counts = np.ones((3, len(rows)))
     if not repeats:
-        counts[1] = (origin[rows, LAP] > 0) | pool.planned_again(numbers)
-    counts[2] = 0 if pool.rows.tokens is None else pool.rows.tokens[rows]
+        counts[1] = (origin[rows, LAP] > 0) | pool.planned_again(plans)
+    counts[2] = 0 if pool.tokens is None else pool.tokens[rows]
     return origin[rows, SOURCE], counts
 
 
 def _summed(pool: PlannedPool, batch: Indices | int, sources: Indices, counts: Array, batches: int) -> Array:
-    width = len(pool.stream.readers)
+    width = len(pool.setup.readers)
     sums = [np.bincount(batch * width + sources, each, batches * width) for each in counts]
     return np.stack(sums, axis=1).reshape(batches, width, 3)

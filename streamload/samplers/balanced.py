@@ -12,12 +12,12 @@ from streamload import arguments
 from streamload.data.block import LAP, REPEAT, times_before
 from streamload.data.columns import Array, Indices
 from streamload.errors import FieldError
+from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes, group_needs
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.fingerprints import short_hash
-from streamload.recipe import Recipe
 
 _POOLS_BEFORE_A_WARNING = 8
 _TOLERANCE = 0.1

@@ -8,11 +8,11 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array, Indices
 from streamload.data.measure import By, check_by
+from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, check_last_batch, full_batches, short_batch
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.sequence import SequenceSource
-from streamload.recipe import Recipe
 
 GroupBy: TypeAlias = By | Sequence[Any] | Array
 

@@ -10,12 +10,12 @@ from streamload import arguments
 from streamload.data.block import SOURCE, Key
 from streamload.data.columns import Array, Indices, ranges
 from streamload.errors import FieldError
+from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.placing import Grid
 from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, aligned
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.transforms.documents import Documents
-from streamload.recipe import Recipe
 
 
 class PackSampler(Sampler):

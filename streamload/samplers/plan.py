@@ -125,6 +125,13 @@ class PlanTable:
         details: Any = ([values[number] for number in numbers] for values in (self.sizes, self.repeated, self.packings))
         return type(self)(self.rows, self.starts[numbers], self.counts[numbers], *details)
 
+    def stretch(self, numbers: range) -> Self:
+        """These consecutive plans."""
+        own = slice(numbers.start, numbers.stop)
+        return type(self)(
+            self.rows, self.starts[own], self.counts[own], self.sizes[own], self.repeated[own], self.packings[own]
+        )
+
     def cut_into(self, count: int) -> Self:
         """At least so many plans for the same rows. The last ones are cut first, and all as evenly as can be."""
         pieces = np.ones(len(self), np.int64)

@@ -16,8 +16,8 @@ from streamload.data.block import ROW, Block, Describe, Key
 from streamload.data.columns import Array, Indices
 from streamload.errors import FieldError
 from streamload.media.duration import Duration
-from streamload.samplers.plan import Plan
 from streamload.recipe import Recipe
+from streamload.samplers.plan import Plan
 
 T = TypeVar("T")
 _ROWS_MAPPED_AT_ONCE = 256

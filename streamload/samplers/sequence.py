@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from streamload.data.block import Key
 from streamload.data.measure import By
+from streamload.recipe import Recipe
 from streamload.samplers.batch import BatchSampler, LastBatch
 from streamload.transforms.windows import checked_windows
-from streamload.recipe import Recipe
 
 
 class SequenceSampler(BatchSampler):

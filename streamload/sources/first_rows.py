@@ -50,5 +50,7 @@ class FirstRowsSource(ShardSource):
         return f"the first {self.taken} samples of {super().__repr__()}"
 
     def identity(self) -> dict[str, Any]:
-        limits = [[number, each.rows] for number, each in enumerate(self.shards) if issubclass(each.reader, FirstRowsReader)]
+        limits = [
+            [number, each.rows] for number, each in enumerate(self.shards) if issubclass(each.reader, FirstRowsReader)
+        ]
         return {**super().identity(), "samples_taken": self.taken, "row_limits": limits}

@@ -41,7 +41,7 @@ class FlatTokens:
     def reread(self, block: HalfUsed) -> BlockTask:
         """Slices are read by their keys, so they stay the same whatever length is packed now."""
         has_slices = not self._shard.source.settings.transformed and block.keys[:, PART].min() > 0
-        return self._task(block.range, None, block.keys * [1, 1, 0] if has_slices else None)
+        return self._task(block.range, None, block.keys * np.array([1, 1, 0]) if has_slices else None)
 
     def _border(self, at: int) -> int:
         """Where the first window begins that a range from here on has. The last whole window's range has the rest."""
@@ -61,7 +61,9 @@ class FlatTokens:
             first, fields = self._reader.tokens(file, start, stop)
             starts = np.zeros(1 if fields else 0, np.int64) if keys is None else keys[:, STORED].copy()
             columns: dict[str, Column] = {
-                name: Ragged.from_spans(values, starts, np.array([len(values)]) if keys is None else keys[:, PART].copy())
+                name: Ragged.from_spans(
+                    values, starts, np.array([len(values)]) if keys is None else keys[:, PART].copy()
+                )
                 for name, values in fields.items()
             }
             return Rows(columns, first + starts)

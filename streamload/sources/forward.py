@@ -104,7 +104,9 @@ class ForwardReader(SourceReader):
                 self._wanted[number] = each._replace(start=stop)
         self._wanted = [each for each in self._wanted if each.start < each.stop]
         # Windows look a little beyond their block, and the next begins before that.
-        needed = start - 2 * self.settings.block_rows - self.settings.window_rows if self.settings.window_rows else start
+        needed = (
+            start - 2 * self.settings.block_rows - self.settings.window_rows if self.settings.window_rows else start
+        )
         needed = min([needed, *(each.first_from(0) for each in self._wanted), *[self._keep_from] * self.traits.once])
         while self._held and self._held[0][0] + len(self._held[0][1]) <= needed:
             self._held.popleft()
@@ -130,10 +132,10 @@ class ForwardReader(SourceReader):
                 del self._snapshots[key]
         return found and Snapshot(lap, found[2], self._snapshots[found])
 
-    def carry(self, carried: str | None) -> None:  # noqa: B027
+    def carry(self, carried: str | None) -> None:
         """Sets `carried`, from a state."""
 
-    async def finish(self, context: PassContext, epoch: int) -> None:  # noqa: B027
+    async def finish(self, context: PassContext, epoch: int) -> None:
         """Is told that this rank's epoch has ended before its share has."""
 
 

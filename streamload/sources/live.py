@@ -127,7 +127,7 @@ class LiveReader(ForwardReader):
         return f"item {row} of the live source"
 
     async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
-        return as_table([Range(0, lap, self._next)])
+        return as_table([Range(0, lap, self.first if self._epoch in (None, order.epoch) else self._next)])
 
     def begin(self, epoch: int, lap: int) -> None:
         has_ended = self._pump and self._pump.exhausted and not self._arrived

@@ -77,10 +77,15 @@ class ShardBlocks:
     ) -> AsyncGenerator[BlockTask, None]:
         """The blocks of a unit that must be read in order, such as a compressed stream."""
         context, key = shard.context, (rest.shard, rest.lap, unit)
-        threads, parked = self.catalog.threads(context, rest.shard), self._parked.get(context, partial(self._park, context))
-        if (cutter := parked.pop(key, None)) is None or cutter.earliest > rest.first_from(0):
-            if cutter:
-                self._close(context, rest.shard, cutter)
+        threads, parked = (
+            self.catalog.threads(context, rest.shard),
+            self._parked.get(context, partial(self._park, context)),
+        )
+        if key in parked and parked[key].earliest > rest.first_from(0):
+            self._close(context, rest.shard, parked.pop(key))
+        if key in parked:
+            cutter = parked.pop(key)
+        else:
             file = await shard.file.fetch(shard.reader.units[unit].ranges)
             cutter = _Cutter(shard, unit, file, start, stop, kept=4 if self.settings.window_rows else 1)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
@@ -99,6 +104,7 @@ class ShardBlocks:
 
         if threads is context.io:
             next_task = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count)).taken()(next_task)
+        is_parked = False
         try:
             while True:
                 try:
@@ -108,8 +114,8 @@ class ShardBlocks:
                     damage = str(error) if rest.first_from(cutter.reached) == cutter.reached else None
                     yield BlockTask(*rest.split(stop, 0), LoadedBlock.empty(damage))
                     return
-                if task.rest is None and cutter.reached < stop:
-                    parked[key], cutter = cutter, None
+                if is_parked := task.rest is None and cutter.reached < stop and key not in parked:
+                    parked[key] = cutter
                     if len(parked) > _MOST_PARKED:
                         self._close(context, (oldest := next(iter(parked)))[0], parked.pop(oldest))
                 yield task
@@ -117,7 +123,7 @@ class ShardBlocks:
                     return
                 rest = task.rest
         finally:
-            if cutter:
+            if not is_parked:
                 self._close(context, rest.shard, cutter)
 
     def _park(self, context: PassContext) -> "dict[tuple[int, int, int], _Cutter]":

@@ -145,7 +145,7 @@ class ShardReader(SourceReader):
             return table
         if self._few:
             indexes, rng = await self.catalog.open_all(context), order.rng(lap, 1)
-            counts = np.array([len(self._borders(index)) for index in indexes])
+            counts = np.array([len(self._borders(index)) or 1 for index in indexes])
             # Windows read a little before and after each range, so there it should have several blocks.
             most = max(PLACES * 2, counts.sum() // 8) if self.settings.window_rows else counts.sum()
             total = min(most, max(_RANGES_OF_FEW_SHARDS, PLACES * context.world_size))

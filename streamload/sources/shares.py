@@ -15,7 +15,7 @@ async def equal_share(
     world_size: int,
     cut: Callable[[Range, float, float], Awaitable[Range]],
 ) -> Indices:
-    """A rank's stretch of the ranges: an equal part of their rows, if each shard's are given, and else of their size."""
+    """A rank's stretch of the ranges: an equal part of their rows, if each shard's are given, or of their size."""
     counts = None if rows is None else rows_in(table, rows)
     amounts = np.maximum(1, table[:, SIZE]) * world_size if counts is None else counts
     table, amounts = table[amounts > 0], amounts[amounts > 0]

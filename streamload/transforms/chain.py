@@ -67,7 +67,9 @@ class TransformChain:
                 # Only values that were just decoded belong to one sample alone, and a map's are not used again.
                 shared, seed = bool(number) or each.filters or not traits.decodes, (settings.seed, number)
                 by_rank = traits.local_row_numbers
-                self._mappers[number] = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
+                self._mappers[number] = Mapper(
+                    each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared
+                )
             elif isinstance(each, Windows) and not each.along:
                 consecutive = traits.consecutive and all(step.keeps_rows for step in self.transforms[:number])
                 self._windows[number] = RowWindows(each, reader, describe, consecutive=consecutive)
@@ -79,13 +81,22 @@ class TransformChain:
         """By epoch and transform. See `Overlaps.noted`."""
 
     def find(
-        self, context: PassContext, order: Order, wanted: Range | HalfUsed, before: int | None = None, ahead: bool = True
+        self,
+        context: PassContext,
+        order: Order,
+        wanted: Range | HalfUsed,
+        before: int | None = None,
+        ahead: bool = True,
     ) -> AsyncGenerator[BlockTask, None]:
         """The blocks of a range, or a half-used one, after the last windows over rows that lie `before` a transform."""
         if numbers := [number for number in self._windows if before is None or number < before]:
             upstream = partial(self._transformed, context, order, numbers[-1])
             return self._windows[numbers[-1]].blocks(context, order, wanted, upstream, ahead and context.reads_ahead)
-        return self.reader.blocks(context, order, wanted) if isinstance(wanted, Range) else self._reread(context, order, wanted)
+        return (
+            self.reader.blocks(context, order, wanted)
+            if isinstance(wanted, Range)
+            else self._reread(context, order, wanted)
+        )
 
     async def _reread(self, context: PassContext, order: Order, block: HalfUsed) -> AsyncGenerator[BlockTask, None]:
         yield await self.reader.reread(context, order, block)
@@ -112,13 +123,22 @@ class TransformChain:
                 yield await job
 
     async def rows(
-        self, context: PassContext, epoch: int, found: AsyncGenerator[tuple[BlockTask, HalfUsed | None, T], None], *, counted: bool
+        self,
+        context: PassContext,
+        epoch: int,
+        found: AsyncGenerator[tuple[BlockTask, HalfUsed | None, T], None],
+        *,
+        counted: bool,
     ) -> AsyncGenerator[tuple[SourceRows, T], None]:
-        """The samples of blocks from `find`, each with the value that came with it. `counted` enters new ones in the stats."""
+        """The samples of blocks from `find`, each with its value. `counted` enters new ones in the stats."""
         # A block may take less time than handing it to a thread, so a job has several, unless they are slow to come.
-        size = JobSize(_MOST_BLOCKS_IN_A_JOB if self._is_one_job and self.reader.traits.seekable and context.reads_ahead else 1)
+        size = JobSize(
+            _MOST_BLOCKS_IN_A_JOB if self._is_one_job and self.reader.traits.seekable and context.reads_ahead else 1
+        )
 
-        def finish(group: list[tuple[BlockTask, HalfUsed | None, T]], loads: list[Load | LoadedBlock]) -> list[tuple[SourceRows, T]]:
+        def finish(
+            group: list[tuple[BlockTask, HalfUsed | None, T]], loads: list[Load | LoadedBlock]
+        ) -> list[tuple[SourceRows, T]]:
             start = time.perf_counter()
             done = [
                 (self._finish(context, task.range, _loaded(load), left, counted), value)
@@ -132,7 +152,9 @@ class TransformChain:
             if all(isinstance(load, LoadedBlock) and load.uncast_bytes is not None for load in loads):
                 return finish(group, loads)
             thread = group[0][0].thread if self._is_one_job else None
-            return await (thread.run(context, finish, group, loads) if thread else context.workers.run(finish, group, loads))
+            return await (
+                thread.run(context, finish, group, loads) if thread else context.workers.run(finish, group, loads)
+            )
 
         async def jobs() -> AsyncGenerator[asyncio.Task[list[tuple[SourceRows, T]]], None]:
             group, room = [], _JOB_BYTES * self.reader.settings.block_bytes

@@ -120,9 +120,7 @@ class Mapper:
         block = block.with_own_values() if self._shared else block
         if self.transform.batched:
             columns = block.by_field(self._describe).columns or {}
-            inputs: list[Any] = [
-                {key: _column_argument(column) for key, column in columns.items()}
-            ]
+            inputs: list[Any] = [{key: _column_argument(column) for key, column in columns.items()}]
         else:
             inputs = block.to_samples()
         if not self.transform.random:

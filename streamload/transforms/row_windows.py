@@ -51,9 +51,7 @@ class RowWindows:
         consecutive: A row's number tells its place in its shard.
     """
 
-    def __init__(
-        self, windows: Windows, reader: SourceReader, describe: Describe, *, consecutive: bool
-    ) -> None:
+    def __init__(self, windows: Windows, reader: SourceReader, describe: Describe, *, consecutive: bool) -> None:
         self._windows, self._reader, self._describe = windows, reader, describe
         self._before, self._after = windows.context
         self._anchored = consecutive and windows.by is None
@@ -210,7 +208,9 @@ class RowWindows:
         """The position of a range's start, which for a shard's end is found by cutting the shard in two."""
         return at.start if at.start < END else 2 * (await self._reader.cut(context, Range(at.shard), 0.5, 1)).start
 
-    async def _through(self, context: PassContext, order: Order, upstream: Upstream, stretch: Range, carry: _Carry) -> _Carry:
+    async def _through(
+        self, context: PassContext, order: Order, upstream: Upstream, stretch: Range, carry: _Carry
+    ) -> _Carry:
         """The carry after a stretch of rows."""
         if stretch.start < stretch.stop:
             async with aclosing(upstream(stretch, False)) as tasks:

@@ -54,7 +54,8 @@ class SourceRows:
         own, wanted = self.keys, left.keys
         places = places_of(wanted[:, :OFFSET], own[:, :OFFSET])
         if (wanted[:, PART] == ANY_PART).any():
-            places = np.maximum(places, places_of(wanted[:, :OFFSET], own[:, :OFFSET] * [1, 0] + [0, ANY_PART]))
+            whole = np.column_stack([own[:, STORED], np.full(len(own), ANY_PART)])
+            places = np.maximum(places, places_of(wanted[:, :OFFSET], whole))
         rows = self.take(kept := np.flatnonzero(places >= 0))
         rows.keys[:, OFFSET] = wanted[places[kept], OFFSET]
         return rows

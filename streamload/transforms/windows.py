@@ -109,7 +109,7 @@ class Windows:
         return gaps[1:] if self.by is None else gaps[1:] | (np.diff(measure.groups(rows, self.by, describe)[0]) != 0)
 
     def comes_back(self, firsts: Block, describe: Describe) -> bool:
-        """Whether the first rows of sequences that follow each other have so few values of `by` that those take turns."""
+        """Whether the first rows of consecutive sequences have so few values of `by` that those take turns."""
         return self.by is not None and 2 * len(measure.groups(firsts, self.by, describe)[1]) < len(firsts) - 2
 
     def over_rows(self, around: Surrounded, begins: Array, describe: Describe) -> tuple[Block, Overlaps]:

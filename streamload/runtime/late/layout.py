@@ -15,9 +15,9 @@ from streamload.data.columns import MISSING, Objects
 from streamload.data.measure import check_text_stays
 from streamload.engine.planning import PlannedPool
 from streamload.errors import FieldError
-from streamload.runtime.late_maps import Mapped, map_rows
+from streamload.runtime.late.steps import Mapped, map_rows
+from streamload.runtime.late.untouched import measured_text, untouched
 from streamload.runtime.schedule import Scheduled
-from streamload.runtime.untouched import measured_text, untouched
 
 _MOST_ROWS_AHEAD = 512
 
@@ -49,11 +49,11 @@ class LateLayout:
             await self._settle(context, due.pool)
         block = mapped.block
         if self._measured_text:
-            before = mapped.pool.rows_for_late_maps(mapped.number)
+            before = mapped.pool.late_rows(mapped.number)
             if (places := places_among(before.origin, block.origin)) is not None:
                 for by in self._measured_text:
-                    check_text_stays(before.take(places), block, by, due.pool.stream.describe)
-        if (names := self._untouched[due.pool]) and (block := block.by_field(due.pool.stream.describe)).form is dict:
+                    check_text_stays(before.take(places), block, by, due.pool.setup.describe)
+        if (names := self._untouched[due.pool]) and (block := block.by_field(due.pool.setup.describe)).form is dict:
             absent = {name: Objects([MISSING] * len(block)) for name in names if name not in (block.columns or {})}
             block = replace(block, columns={**(block.columns or {}), **absent})
         empty: set[str] = set()
@@ -81,13 +81,13 @@ class LateLayout:
 
     async def _settle(self, context: PassContext, pool: PlannedPool) -> None:
         """Types the fields that the late steps leave alone by the whole pool, as they would be without those steps."""
-        stream, layout, empty = pool.stream, dict(self.layout), set[str]()
+        setup, layout, empty = pool.setup, dict(self.layout), set[str]()
 
         def settle() -> list[Key]:
             self._measured_text = measured_text(pool)
             with suppress(FieldError):  # An error comes in its own batch's turn.
-                block, names = untouched(stream, pool.rows.block)
-                return stream.config.collator.settle(block, names, stream.describe, layout, empty)
+                block, names = untouched(setup, pool.block)
+                return setup.config.collator.settle(block, names, setup.describe, layout, empty)
             return []
 
         self._untouched[pool] = await context.workers.run(settle, urgent=True)
@@ -95,9 +95,9 @@ class LateLayout:
 
     async def _bind(self, context: PassContext, due: Scheduled, block: Block, empty: set[str]) -> Assembler:
         """Binds the rules and adds to the layout. `empty` gets the fields that are empty and have no type yet."""
-        stream, layout = due.pool.stream, dict(self.layout)
-        bind = stream.config.collator.bind
-        assemble = await context.workers.run(bind, block, stream.describe, layout, None, empty, urgent=True)
+        setup, layout = due.pool.setup, dict(self.layout)
+        bind = setup.config.collator.bind
+        assemble = await context.workers.run(bind, block, setup.describe, layout, None, empty, urgent=True)
         self._keep(layout, empty)
         return assemble
 
@@ -108,9 +108,9 @@ class LateLayout:
         """Maps other batches of the pool, until the wanted fields have shown their types."""
         pool, rows = due.pool, 0
         for ahead in range(1, len(pool.plans)):
-            block = pool.rows_for_late_maps((due.plans[0] + ahead) % len(pool.plans))
+            block = pool.late_rows((due.plans[0] + ahead) % len(pool.plans))
             with suppress(Exception):  # An error comes in its own batch's turn.
-                if len(mapped := await map_rows(context, pool.stream, due.position.epoch, block, counted=False)):
+                if len(mapped := await map_rows(context, pool.setup, pool.before.epoch, block, counted=False)):
                     await self._bind(context, due, mapped, set())
             if wanted <= self.layout.keys() or (rows := rows + len(block)) >= _MOST_ROWS_AHEAD:
                 return

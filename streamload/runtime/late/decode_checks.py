@@ -10,7 +10,10 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.data.block import SOURCE, Block
-from streamload.engine.stream import RankStream
+from streamload.engine.lanes import read_share
+from streamload.engine.remainder import Share
+from streamload.engine.setup import Setup
+from streamload.engine.sharing import order_of
 from streamload.errors import FieldError, ShardError
 from streamload.transforms.decode import DecodeBatch, DecodeRunner
 from streamload.transforms.map import Map
@@ -77,22 +80,22 @@ def check_rates(context: PassContext, sources: list[DecodeBatch], *, is_batch: b
 
 
 async def check_fields(
-    context: PassContext, stream: RankStream, epoch: int, runner: DecodeRunner, block: Block, pool: Block
+    context: PassContext, setup: Setup, epoch: int, runner: DecodeRunner, block: Block, pool: Block
 ) -> None:
     """Raises if no sample has a field that a decoder names. In a mix, one source that shares the `decode` will do."""
     # Rows that have nothing to decode get an error that is nearer to the cause.
     if not runner.unseen or not runner.present(block, dict(runner.transform.decoders)):
         return
     runner.unseen -= runner.present(block, runner.unseen)
-    present = dict.fromkeys(block.by_field(stream.describe).columns or ())
+    present = dict.fromkeys(block.by_field(setup.describe).columns or ())
     async with runner.seen(context).searching:
-        for source, chain in enumerate(stream.chains):
-            transforms, size = [each.transform for each in chain.late_mappers], 0
+        for source, chain in enumerate(setup.late_chains):
+            transforms, size = [each.transform for each in chain.steps], 0
             for place in [place for place, each in enumerate(transforms) if each is runner.transform]:
-                async with aclosing(_rows(context, stream, epoch, source, place, pool)) as found:
+                async with aclosing(_rows(context, setup, epoch, source, place, pool)) as found:
                     while runner.unseen and size < _MOST_BYTES_SEARCHED and (rows := await anext(found, None)):
                         size += rows.nbytes
-                        present |= dict.fromkeys(rows.by_field(stream.describe).columns or ())
+                        present |= dict.fromkeys(rows.by_field(setup.describe).columns or ())
                         runner.unseen -= runner.present(rows, runner.unseen)
     if runner.unseen:
         raise FieldError(
@@ -103,22 +106,22 @@ async def check_fields(
 
 
 async def check_skipped(
-    context: PassContext, stream: RankStream, epoch: int, runner: DecodeRunner, source: int, place: int
+    context: PassContext, setup: Setup, epoch: int, runner: DecodeRunner, source: int, place: int
 ) -> None:
     """Raises if `on_error="skip"` leaves nothing of a source, in any rank's share."""
-    seen, seekable = runner.seen(context), stream.readers[source].traits.seekable
+    seen, seekable = runner.seen(context), setup.readers[source].traits.seekable
     if seen.decoded or seen.skipped < (1 if seekable else _MOST_SKIPPED_OF_AN_ITERABLE):
         return
-    async with seen.searching, aclosing(_rows(context, stream, epoch, source, place + 1, None)) as found:
+    async with seen.searching, aclosing(_rows(context, setup, epoch, source, place + 1, None)) as found:
         if not seen.decoded:
             await anext(found, None)
     _refuse_if_none_decoded(context, runner)
 
 
-def refuse_if_all_was_skipped(context: PassContext, stream: RankStream) -> None:
+def refuse_if_all_was_skipped(context: PassContext, setup: Setup) -> None:
     """For a pass that has no batch to give: raises if that is because no file could be decoded."""
-    for chain in stream.chains:
-        for mapper in chain.late_mappers:
+    for chain in setup.late_chains:
+        for mapper in chain.steps:
             if isinstance(mapper, DecodeRunner):
                 _refuse_if_none_decoded(context, mapper)
 
@@ -130,16 +133,18 @@ def _refuse_if_none_decoded(context: PassContext, runner: DecodeRunner) -> None:
 
 
 async def _rows(
-    context: PassContext, stream: RankStream, epoch: int, source: int, steps: int, pool: Block | None
+    context: PassContext, setup: Setup, epoch: int, source: int, steps: int, pool: Block | None
 ) -> AsyncGenerator[Block, None]:
     """All ranks' rows of a source after so many late steps. An iterable is not read again, and gives the pool's."""
-    chain = stream.chains[source]
+    chain = setup.chains[source]
 
     async def stored() -> AsyncGenerator[Block, None]:
         if chain.reader.traits.seekable:
-            start = await chain.reader.start(context, epoch, 0, 1)
-            async with aclosing(chain.blocks(context, epoch, start, counted=False)) as blocks:
-                async for rows, _, _ in blocks:
+            order = order_of(setup, source, epoch)
+            async with aclosing(
+                read_share(chain, context, Share(order, await chain.reader.ranges(context, order, 0)))
+            ) as blocks:
+                async for rows, _ in blocks:
                     yield rows.block
         elif pool is not None:
             yield pool.take(np.flatnonzero(pool.origin[:, SOURCE] == source))
@@ -149,7 +154,7 @@ async def _rows(
             at_once = _ROWS_TRIED_AT_ONCE if steps else max(1, len(block))
             for at in range(0, len(block), at_once):
                 rows = block.take(np.arange(at, min(at + at_once, len(block))))
-                for mapper in chain.late_mappers[:steps]:
+                for mapper in setup.late_chains[source].steps[:steps]:
                     rows, _, _ = await mapper.apply(context, epoch, rows)
                 if len(rows):
                     yield rows
