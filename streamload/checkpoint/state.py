@@ -89,8 +89,9 @@ class Loading:
         """The checkpoint, and sentences that say what differed and what that cost. It may read some of the data."""
         changes = source_changes(self._saved, self._identity)
         if self._is_old:
-            checkpoint = await _migration().migrate(context, self._states, self._saved, setup.config, changes)
-            checkpoint = replace(checkpoint, restored=True, lenient=not self._strict)
+            checkpoint = await _migration().migrate(
+                context, self._states, self._saved, setup.config, changes, strict=self._strict
+            )
         else:
             checkpoint = self.checkpoint()
         return (

@@ -136,7 +136,7 @@ def _cut(record: Any) -> Cut:
 
 def _place(record: Any) -> Place:
     return Place(
-        **{key: _first(record[key]) for key in ("epoch", "step", "reshards", "layout", "draws")},
+        **{key: _first(record[key]) for key in ("epoch", "step", "reshards", "layout", "draws", "end_step")},
         unread=_unread(record["unread"]),
         open_pools=tuple(map(_pool, record["open_pools"])),
         waiting=_named(record["waiting"]),
@@ -238,7 +238,7 @@ _FIRST_RECORDS: dict[str, Callable[..., Any]] = {
         leftover=leftover,
         borrowed=borrowed,
     ),
-    "Position": lambda epoch, step, cursor, pools, waiting, _pools, _reads, reshards, layout, draws, _end, later: Place(
-        epoch, step, _first_unread(cursor), pools, waiting, reshards, layout, draws, later
+    "Position": lambda epoch, step, cursor, pools, waiting, _pools, _reads, reshards, layout, draws, end, later: Place(
+        epoch, step, _first_unread(cursor), pools, waiting, reshards, layout, draws, end, later
     ),
 }

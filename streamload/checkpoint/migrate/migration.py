@@ -101,7 +101,7 @@ async def _places(
             if not some.saved["steps"] or place.step in (step, stored.step):
                 break
             epoch, step = epoch + 1, place.step
-        places[own] = [place._replace(step=stored.step)]
+        places[own] = [place._replace(step=stored.step, end_step=stored.places()[0].end_step)]
     last = max(each.epoch for each in (*stored.places(), *(place for own in places.values() for place in own)))
     for rank, begun in places.items():
         begun += [await start_of(former(epoch), stored, rank) for epoch in range(begun[-1].epoch + 1, last + 1)]
@@ -128,7 +128,8 @@ async def _remainders(former: Former, places: dict[int, Place], strict: bool) ->
         ended = place.unread.ended and not len(place.waiting.table) if former.saved["stop"] else shares[0].is_empty
         draws = (place.draws or 0) if has_draws else None
         rest = Remainder(place.epoch, tuple(shares), ended=ended, draws=draws, step=place.step, pools=1)
-        result[rank] = rest._replace(layout=place.layout)
+        # A rank that knows no other's place could not count the common end again.
+        result[rank] = rest._replace(layout=place.layout, end_step=place.end_step)
     return result
 
 

@@ -173,6 +173,7 @@ class Place(NamedTuple):
     reshards: int = 0
     layout: Layout = ()
     draws: int | None = None
+    end_step: int | None = None
     later: tuple["Place", ...] = ()
 
     def at(self, step: int) -> "Place":
