@@ -16,8 +16,8 @@ from streamload.stats import Counters
 
 T = TypeVar("T")
 Judge: TypeAlias = Callable[[Any, Any], Exception | None]
-"""Given the first rank's value and this rank's, it returns a `RankError`, a warning or None. "ranks 0 and 1" will be
-put before the message."""
+"""Given two ranks' values, the lower rank's first, it returns a `RankError`, a warning or None. "ranks 0 and 1"
+will be put before the message."""
 
 
 @dataclass(kw_only=True, eq=False)

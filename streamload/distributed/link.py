@@ -7,6 +7,10 @@ import os
 import threading
 import time
 import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch.distributed as dist
@@ -23,18 +27,45 @@ class Link:
 
     def __init__(self, store: Any, rank: int, world_size: int) -> None:
         self.rank, self.world_size, self.pid = rank, world_size, os.getpid()
-        self._client, self._lock = None, threading.Lock()
-        self._store = store
+        self._client, self._store = None, store
+        self.lock = threading.RLock()  # A finalizer may make a call, on a thread that holds it.
+        self._opened: Counter[str] = Counter()
+        self._offered: dict[str, Callable[[], None]] = {}
 
     def call(self, method: str, *args: Any) -> Any:
         """Calls a method of the store. It raises `RankError` if the store is gone."""
-        with self._lock:
+        with self.lock:
             try:
                 if self._client is None:
                     self._client, self._store = self._connect(), None
                 return getattr(self._client, method)(*args)
             except RuntimeError as error:
                 raise RankError("the process group's store is gone, so the rank that held it has ended") from error
+
+    def open_channel(self, name: str) -> str:
+        """The next channel of this name, or the latest again if this rank has offered it and it is not used up."""
+        release = self._offered.get(latest := f"{name}/{self._opened[name]}")
+        if release and self.keep_channel(latest):
+            release()
+        else:
+            self._opened[name] += 1
+        return f"{name}/{self._opened[name]}"
+
+    def leave_channel(self, channel: str, release: Callable[[], None] | None) -> None:
+        """Uses a channel up, or with `release` offers it to the next pass: ranks that made no preview come there."""
+        with suppress(RankError):
+            if release:
+                self._offered[channel] = release
+            if release or self.call("check", [f"{channel}/offers"]):
+                self.call("append", f"{channel}/offers", f"{1 if release else self.world_size} ")
+
+    def keep_channel(self, channel: str) -> bool:
+        """Takes back an offer. It fails once all ranks have offered at one time, which the log tells each alike."""
+        with suppress(RankError):
+            if self._offered.pop(channel, None):
+                self.call("append", f"{channel}/offers", "-1 ")
+                return max(accumulate(map(int, self.call("get", f"{channel}/offers").split()))) < self.world_size
+        return False
 
     def _connect(self) -> Any:
         # These calls fail at once if the store is gone, where `clone` would try to reach it for minutes.

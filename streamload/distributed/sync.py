@@ -67,6 +67,8 @@ class RankSync:
 
     def __init__(self, ranks: RankInfo, link: Link, channel: str) -> None:
         self.ranks, self.channel, self._link, self._call = ranks, channel, link, link.call
+        self.holds_up_caller = False
+        """The caller has taken every batch that can be planned without word from the others."""
         self._own = Progress()
         self._posted: deque[tuple[int, int, int]] = deque()
         """The number, the first step and the planned step of each record that is still in the store."""
@@ -182,7 +184,7 @@ def silence(ranks: list[int], step: int, timeout: float) -> RankError:
     """The error for ranks that were waited for in vain."""
     return RankError(
         f"rank {', '.join(map(str, ranks[:8]))} did not reach step {step} within {timeout:g} s: "
-        "it is dead or stuck, or is not running the same loader and epoch"
+        "it is dead or stuck, or is not running the same loader and epoch. One that a rank runs alone needs Ranks(0, 1)"
     )
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -12,11 +13,12 @@ import anyio
 import anyio.lowlevel
 
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.errors import LoaderTimeoutError
+from streamload.errors import LoaderTimeoutError, RankError
 from streamload.runtime.engine import Engine, PipelineStatus
 
 _END = object()
 _NOT_YET = object()
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 class _Pass:
@@ -31,6 +33,8 @@ class _Pass:
         """Once the pass is over: `_END`, or the error that is raised again for whoever asks again."""
         self._skipped_at = 0.0
         """When a batch was last skipped. Timeouts count from then, as they are for one batch."""
+        self._awaits_peers = False
+        """It has given all its batches, and the other ranks have yet to begin it."""
         self._leave: Any = lambda: None
 
     def _poll(self, *, is_async: bool, take: bool = True) -> Any:
@@ -45,11 +49,10 @@ class _Pass:
         if self._ticket is None:
             engine.begin_pass(CallerLoop() if is_async else None)
             self._ticket, self._queue = engine.ticket, engine.queue
-            self._leave = weakref.finalize(self, engine.leave_pass, self._ticket)
+            self._leave = weakref.finalize(self, _leave, engine, self._ticket)
         if self._ticket != engine.ticket or engine.status is not PipelineStatus.RUNNING:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
-        self._look_for_verdicts(now=False)
-        queue = self._queue
+        queue, agreement = self._queue, engine.peers.agreement
         while True:
             if engine.steps_in_pass >= self._most_batches:
                 return self._end()
@@ -63,6 +66,8 @@ class _Pass:
         if not take and (is_ready or (ended and queue.error is not None)):
             return None
         if is_ready:
+            if agreement:
+                self._ask(agreement.count_batch)
             batch, contents, index = queue.take()
             counters = engine.counters
             counters.batches += 1
@@ -75,6 +80,8 @@ class _Pass:
             engine.count_step()
             return batch
         if not ended:
+            if agreement and (sync := engine.peers.sync) and sync.holds_up_caller:
+                self._ask(partial(agreement.look, stuck=True))
             return _NOT_YET
         assert engine.thread
         engine.thread.join()
@@ -83,17 +90,19 @@ class _Pass:
             raise queue.error
         return self._end()
 
-    def _look_for_verdicts(self, *, now: bool) -> None:
-        """Raises or warns if a rank that began later has found that it disagrees with this one."""
-        if (agreement := self._engine.peers.agreement) and agreement.unsettled:
-            try:
-                agreement.look(now=now)
-            except Exception as error:
-                self._fail(error)
-                raise
+    def _ask(self, question: Callable[[], Any]) -> Any:
+        """Asks the agreement. It raises, and may warn, if the ranks disagree."""
+        try:
+            return question()
+        except Exception as error:
+            self._fail(error)
+            raise
 
     def _end(self) -> object:
-        self._look_for_verdicts(now=True)
+        agreement = self._engine.peers.agreement
+        self._awaits_peers = bool(agreement and not self._ask(partial(agreement.look, at_end=True)))
+        if self._awaits_peers:
+            return _NOT_YET
         self._outcome = _END
         self._leave.detach()
         self._engine.end_pass()
@@ -101,12 +110,14 @@ class _Pass:
 
     def _fail(self, error: BaseException) -> None:
         self._outcome = error
+        if isinstance(error, RankError):
+            self._engine.peers.leave(refused=True)
         self._leave()
 
     def _time_left(self, since: float) -> float | None:
         """The seconds that the loader's `timeout` still allows for a wait. It raises if there are none."""
         timeout = self._engine.config.timeout
-        if timeout is None:
+        if timeout is None or self._awaits_peers:
             return None
         if (left := max(since, self._skipped_at) + timeout - time.perf_counter()) <= 0:
             self._fail(error := LoaderTimeoutError(f"no batch came within timeout={timeout:g} s"))
@@ -116,6 +127,12 @@ class _Pass:
     def _end_wait(self, since: float) -> None:
         self._queue.waiting_since = None
         self._engine.counters.waited += time.perf_counter() - since
+
+
+def _leave(engine: Engine, ticket: int) -> None:
+    if ticket == engine.ticket:
+        engine.peers.leave(had_all=engine.queue.ended and not engine.queue.ready)
+    engine.leave_pass(ticket)
 
 
 class BatchIterator(_Pass):
@@ -141,7 +158,9 @@ class BatchIterator(_Pass):
         try:
             while (batch := self._poll(is_async=False, take=take)) is _NOT_YET:
                 left, news = self._time_left(since), threading.Event()
-                if self._queue.must_wait(news.set, max(since, self._skipped_at)):
+                if self._awaits_peers:
+                    time.sleep(_SECONDS_BETWEEN_LOOKS)
+                elif self._queue.must_wait(news.set, max(since, self._skipped_at)):
                     # Ctrl-C may land on another thread, and is then noticed only when this one wakes.
                     news.wait(min(left or 0.2, 0.2))
         except KeyboardInterrupt:
@@ -177,8 +196,10 @@ class AsyncBatchIterator(_Pass):
         try:
             while (batch := self._poll(is_async=True)) is _NOT_YET:
                 left, news = self._time_left(since), anyio.Event()
-                if self._queue.must_wait(partial(loop.soon, news.set), max(since, self._skipped_at)):
-                    with anyio.move_on_after(min(left or 0.2, 0.2)):  # Another rank may have left a verdict.
+                if self._awaits_peers:
+                    await anyio.sleep(_SECONDS_BETWEEN_LOOKS)
+                elif self._queue.must_wait(partial(loop.soon, news.set), max(since, self._skipped_at)):
+                    with anyio.move_on_after(min(left or 0.2, 0.2)):  # The ranks may be waiting for each other.
                         await news.wait()
         finally:
             self._end_wait(since)

@@ -1,17 +1,16 @@
-"""Finds the passes of other ranks that belong with this rank's, and checks that they fit together."""
+"""Tells the other ranks what a pass reads, and names the channel in which they post its steps."""
 
-import inspect
-import os
-import threading
-from collections import Counter, deque
+import itertools
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import identify_arguments
 from streamload.concurrency.context import Judge
-from streamload.distributed.agreement import Agreement
+from streamload.distributed.agreement import SETTLED, Agreement
 from streamload.distributed.link import link_to
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import RankSync
@@ -20,26 +19,12 @@ from streamload.errors import RankError
 from streamload.sources.fingerprints import short_hash
 from streamload.sources.source import Term
 
-_ITERATORS = {"__iter__", "__next__", "__aiter__", "__anext__"}
-_loaders_at_place: Counter[str] = Counter()
-_loaders_alike: Counter[str] = Counter()
+_PREVIEW = 10
+"""A pass that is broken off within so many batches may have been one rank's alone."""
+_SAME_DATA = "Give all ranks the same data, transforms, sampler and batch size"
+_serials = itertools.count()
 _dropped: "deque[Peers]" = deque()
-"""Those of loaders that are gone. A finalizer may not wait for the store, so the next pass of any loader parts them."""
-
-
-def _place_in_program() -> str:
-    """A hash of the lines that have led to this call, which is the same on ranks that run the same loop.
-
-    It tells a loop that all ranks run from one that a single rank runs, to look at a batch. Generators and iterators
-    are left out, since one rank may wrap its loader in a progress bar.
-    """
-    lines, frame = [], inspect.currentframe()
-    while frame:
-        code = frame.f_code
-        if not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR) and code.co_name not in _ITERATORS:
-            lines.append((os.path.basename(code.co_filename), frame.f_lineno))
-        frame = frame.f_back
-    return short_hash([threading.current_thread().name, *lines])
+"""Those of loaders that are gone. A finalizer may not close a channel, so the next pass of any loader parts them."""
 
 
 class Peers:
@@ -48,60 +33,38 @@ class Peers:
     def __init__(self) -> None:
         self.sync: RankSync | None = None
         self.agreement: Agreement | None = None
-        self._first_epoch = 0
-        self._restored = False
-        self._number_at_place: dict[str, int] = {}
-        self._number_among_alike: dict[str, int] = {}
-        self._uses: Counter[str] = Counter()
-        """How often it has begun a pass at each place, and has opened each channel."""
+        self._serial, self._first_epoch, self._restored = next(_serials), 0, False
+        self._ranks: RankInfo | None = None
 
     def join(self, stream: RankStream, start: Checkpoint, ranks: RankInfo, *, in_step: bool) -> None:
-        """Begins a pass from a checkpoint. It raises if another rank has begun it with something else."""
-        self._close_agreement()
-        if self.sync and self.sync.ranks != ranks:
+        """Begins a pass from a checkpoint."""
+        if self._ranks != ranks:
             self.part()
-        if ranks.group is None:
+        self._ranks = ranks
+        self.leave()
+        if ranks.group is None or not (in_step or stream.terms(None)):  # They would share neither steps nor data.
             return
         with suppress(IndexError):
             while True:
                 _dropped.popleft().part()
         # Ranks that are not in step may have been saved in different epochs, and then each goes on from its own.
         self._restored |= start.restored
-        same_epoch = in_step or not self._restored
-        self._first_epoch = start.first_epoch if same_epoch else 0
+        same_epoch, link, arguments = in_step or not self._restored, link_to(ranks), identify_arguments(stream.config)
         terms = _terms(stream, start, ranks, same_epoch=same_epoch)
-        values = {phrase: term.value for phrase, term in terms.items()}
-        channel = self.sync.channel if self.sync else self._new_channel(stream, start) if in_step else None
-
-        def judge(first: Any, own: Any) -> Exception | None:
-            return _judge(terms, first["terms"], own["terms"])
-
-        self.agreement = Agreement(link_to(ranks), self._pass_key())
-        # The first rank's channel serves all, as a loader that one rank has run alone leads it to another name.
-        channel = self.agreement.compare("start", {"terms": values, "channel": channel}, judge)["channel"]
-        if channel and not self.sync:
-            self.sync = RankSync(ranks, link_to(ranks), channel)
-
-    def _pass_key(self) -> str:
-        """Names the pass by its place in the program, and by the numbers of the loader and of its pass there."""
-        if (place := _place_in_program()) not in self._number_at_place:
-            _loaders_at_place[place] += 1
-            self._number_at_place[place] = _loaders_at_place[place]
-        self._uses[place] += 1
-        return f"{place}/{self._number_at_place[place]}/{self._uses[place]}"
-
-    def _new_channel(self, stream: RankStream, start: Checkpoint) -> str:
-        """A name that all ranks also find if they begin their passes on different lines, but in the same order."""
-        arguments = identify_arguments(stream.config)
-        if stream.traits.sharded or not stream.config.shuffle:
-            del arguments["seed"]
-        shared = [term.value for phrase, term in stream.terms(0).items() if phrase.startswith("the number of")]
-        if (kind := short_hash([arguments, shared])) not in self._number_among_alike:
-            _loaders_alike[kind] += 1
-            self._number_among_alike[kind] = _loaders_alike[kind]
-        name = f"{kind}/{self._number_among_alike[kind]}/{start.epoch}-{start.step}-{start.world_size}"
-        self._uses[name] += 1
-        return f"{name}/{self._uses[name]}"
+        ends_together = in_step and stream.config.steps is None
+        sampler = short_hash([arguments["sampler"], arguments["sampler_options"]]) if ends_together else None
+        if self.sync:
+            link.keep_channel(self.sync.channel)
+        elif in_step:
+            # Only some ranks may know the terms of the data's bytes.
+            known = [term.value for phrase, term in terms.items() if term.fatal and not phrase.startswith("the data's")]
+            self.sync = RankSync(ranks, link, link.open_channel(short_hash([known, sampler, start.step])))
+        if self.agreement and self.agreement.record.state == SETTLED:  # With `steps=`, it goes on after `break`.
+            return
+        self._first_epoch = start.first_epoch if same_epoch else 0
+        self.agreement = Agreement(link, self._serial, ranks.timeout)
+        self.agreement.compare("start", {phrase: term.value for phrase, term in terms.items()}, partial(_judge, terms))
+        self.agreement.compare("sampler", sampler, lambda *_: RankError(f"would take other steps. {_SAME_DATA}"))
 
     def comparer(self) -> Callable[[str, int, Any, Judge], None] | None:
         """The function that is to be the pass's `PassContext.compare`."""
@@ -113,6 +76,18 @@ class Peers:
 
         return compare if agreement else None
 
+    def leave(self, *, had_all: bool = False, refused: bool = False) -> None:
+        """Notes that the caller has left the pass. A finalizer may call it."""
+        if (agreement := self.agreement) and agreement.close() and (sync := self.sync):
+            alone = agreement.record.batches <= _PREVIEW and agreement.record.state != SETTLED and not had_all
+            with suppress(RankError):
+                alone = sum(each.records > 0 for each in sync.progress()) < 2 if refused else alone
+            agreement.link.leave_channel(sync.channel, partial(self._release, sync) if alone else None)
+
+    def _release(self, sync: RankSync) -> None:
+        if self.sync is sync:
+            self.part()
+
     def drop(self) -> None:
         """Notes that the loader is gone. A finalizer may call it."""
         if self.sync or self.agreement:
@@ -120,20 +95,20 @@ class Peers:
 
     def part(self) -> None:
         """Ends the dealings from the current checkpoint on."""
-        self._close_agreement()
+        self.leave()
         if self.sync:
             self.sync.close()
-        self.sync = None
-
-    def _close_agreement(self) -> None:
-        if self.agreement:
-            self.agreement.close()
-        self.agreement = None
+        self.sync = self.agreement = None
 
 
 def _terms(stream: RankStream, start: Checkpoint, ranks: RankInfo, *, same_epoch: bool) -> dict[str, Term]:
     """All that must be equal on the ranks at the start of a pass, by the words that name it in an error."""
     steps, terms = stream.config.steps, stream.terms(start.first_epoch if same_epoch else None)
+    kinds = [
+        [type(branch.source).__name__, *(each.identity() for each in branch.transforms if not each.keeps_rows)]
+        for branch in stream.config.data.branches
+    ]
+    terms["the sources, filters and splits"] = Term(str(kinds), _SAME_DATA)
     if steps is None:
         terms["uneven"] = Term(ranks.uneven, "Give all ranks the same Ranks(uneven=)")
     if ranks.uneven != "exact":
@@ -143,15 +118,13 @@ def _terms(stream: RankStream, start: Checkpoint, ranks: RankInfo, *, same_epoch
     return terms
 
 
-def _judge(terms: dict[str, Term], first: dict[str, Any], own: dict[str, Any]) -> Exception | None:
+def _judge(terms: dict[str, Term], first: dict[str, Any], second: dict[str, Any]) -> Exception | None:
     """Names the first term that differs. One that either rank lacks, or has as None, agrees with anything."""
-    differing = [
-        phrase for phrase, value in own.items() if value is not None and first.get(phrase) not in (None, value)
-    ]
+    differing = [phrase for phrase in terms if len({first.get(phrase), second.get(phrase)} - {None}) > 1]
     if not differing:
         return None
     phrase = max(differing, key=lambda phrase: terms[phrase].fatal)
-    found = f"{phrase}: {first[phrase]} on one and {own[phrase]} on the other"
+    found = f"{phrase}: {first[phrase]} on one and {second[phrase]} on the other"
     if terms[phrase].fatal:
         return RankError(f"differ in {found}, so they would lose samples or fall out of step. {terms[phrase].remedy}")
     return UserWarning(f"differ in {found}, so their shares may not fit together. {terms[phrase].remedy}")

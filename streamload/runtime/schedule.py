@@ -205,7 +205,9 @@ class Schedule:
         assert self._sync
         for pause in pauses():
             progress: list[Progress] = await self._call_store(self._sync.progress)
-            if not (awaited := undecided(progress)):
+            awaited, delivered = undecided(progress), self._queue.delivered
+            self._sync.holds_up_caller = bool(awaited and delivered and delivered[1] >= step)
+            if not awaited:
                 break
             # Only the caller's own waiting counts: a rank that is busy saving a checkpoint is not dead.
             since = self._queue.waiting_since

@@ -1,7 +1,10 @@
 """Lets ranks that share out a user's indices or items check that they all have the same ones."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,13 @@ import xxhash
 
 from streamload.concurrency.context import PassContext
 from streamload.errors import RankError
+from streamload.sources.block_task import BlockTask
+from streamload.sources.marks import Marks, differing, is_label, marks_of
+from streamload.sources.reuse import leaves
 
 COMPARED_ITEMS = 8
 _MOST_FIELDS = 32
-_DEEPEST = 3
+_OWN_ITEMS = "If it holds this rank's items alone, give wrap(..., sharded=True). If it shuffles, seed all ranks equally"
 
 
 def compare_indices(
@@ -73,65 +79,101 @@ def _as_numbers(keys: Sequence[Any]) -> Any:
         return None
 
 
-def compare_items(context: PassContext, topic: str, epoch: int, what: str, items: Sequence[Any]) -> None:
-    """Warns if other ranks have other items in these places. Items may differ by augmentation, so it is no error."""
-    if context.compare is None:
-        return
-    fields: dict[str, list[tuple[bool, int]]] = {}
-    for item in items:
-        for name, value in list(leaves(item).items())[:_MOST_FIELDS]:
-            fields.setdefault(name, []).append(describe_value(value))
+class ItemComparison:
+    """Compares a few items with those that other ranks have in the same places. `what` names their source."""
 
-    def judge(first: Any, own: Any) -> Exception | None:
-        shared = [name for name in own if name in first]
-        differing = [name for name in shared if first[name]["hash"] != own[name]["hash"]]
-        # An id, a label or a name that is the same on both ranks shows that the items are.
-        recognised = any(own[name]["varies"] for name in shared if name not in differing)
-        if not differing or (recognised and not any(own[name]["label"] and own[name]["varies"] for name in differing)):
+    def __init__(self, context: PassContext, topic: str, epoch: int, what: str) -> None:
+        self._compare, self._topic, self._epoch, self._what = context.compare, topic, epoch, what
+        self._marks: list[Marks] = []
+        self._value: dict[str, Any] = {}
+        self._differs = self._recognised = self._tried = False
+
+    async def of_dataset(self, context: PassContext, keys: list[Any], task: Callable[[], BlockTask]) -> None:
+        """Loads the items twice, where and how the pass would: what differs then is augmentation."""
+        with suppress(Exception):  # The rank that reads a bad item reports it.
+            self._note(await _load(context, task()), keys=repr(keys))
+            noisy = differing(self._marks, map(marks_of, await _load(context, task())))
+            await context.workers.run(self._post, noisy)
+
+    def of_list(self, items: list[Any]) -> None:
+        """These are stored, so nothing augments them."""
+        self._note(items, stored=True)
+        self._post(set())
+
+    def of_iterable(self, items: list[Any], iterable: Iterable[Any] | None, *, ended: bool) -> None:
+        """Takes each block's items. If other ranks have others, it iterates a copy of `iterable`, if that is given."""
+        if (wanted := COMPARED_ITEMS - len(self._marks)) and items:
+            self._note(items[:wanted], iterated=True)
+        if self._tried:
+            return
+        if ended or (wanted and len(self._marks) == COMPARED_ITEMS):
+            self._post(None)
+        # A deep copy leaves the running iteration alone, but is costly, so it is made only in place of an error.
+        if iterable is not None and self._differs and (ended or not self._recognised):
+            self._tried = True
+            with suppress(Exception):
+                again = islice(copy.copy(iterable) if ended else copy.deepcopy(iterable), len(self._marks))
+                noisy = differing(self._marks, map(marks_of, again))
+                # Labels that change, while none stays, come from a shuffle.
+                self._post({name for name in noisy if self._recognised or not is_label(name)})
+
+    def _note(self, items: list[Any], **facts: Any) -> None:
+        self._marks += map(marks_of, items)
+        texts = [f"{name}#" for name, value in leaves(items[0]).items() if isinstance(value, str)]
+        names = list(self._marks[0])[:_MOST_FIELDS]
+        self._value = {
+            **facts,
+            "texts": texts,
+            "marks": {name: [each.get(name) for each in self._marks] for name in names},
+        }
+
+    def _post(self, noisy: set[str] | None) -> None:
+        if self._compare and self._marks:
+            self._value["noisy"] = None if noisy is None else sorted(noisy)
+            self._compare(self._topic, self._epoch, self._value, self._judge)
+
+    def _judge(self, first: Any, second: Any) -> Exception | None:
+        if first.get("keys") != second.get("keys"):
             return None
-        return UserWarning(
-            f"get other items from {what}, and each rank keeps only its share of them. If it holds this rank's items "
-            "alone, give wrap(..., sharded=True), or most are lost. If it shuffles, seed it equally on all ranks. If "
-            "the items differ by augmentation alone, all is well"
-        )
+        pairs = {
+            name: list(zip(marks, second["marks"].get(name, ()), strict=False))
+            for name, marks in first["marks"].items()
+        }
+        # A rare augmentation may show in neither rank's two loads.
+        slack = 0 if first.get("stored") else len(self._marks) // 4
+        changed = {name for name, each in pairs.items() if sum(one != other for one, other in each) > slack}
+        varying = {name for name, each in pairs.items() if len(set(each)) > 1}
+        recognised = varying - changed
+        ids, texts = {name for name in recognised if len(set(pairs[name])) == len(pairs[name])}, set(first["texts"])
+        known = [each["noisy"] for each in (first, second) if each["noisy"] is not None]
+        self._differs |= bool(changed) and not known
+        self._recognised |= bool(recognised)
+        steady = changed.difference(*known)
+        if not recognised:
+            other = bool(steady)
+        elif not known:  # They cannot be loaded again, so only their labels tell.
+            other = not ids and any(map(is_label, steady & varying))
+        elif any(known):
+            other = bool(steady & varying - (texts if ids else set()))
+        else:  # Only the same names show that these are the same items, under a transform that each rank seeds.
+            other = any(map(is_label, steady)) if ids & texts else bool(steady)
+        message = f"get other items from {self._what}, and each rank keeps only its share of them. {_OWN_ITEMS}"
+        if other:
+            return RankError(message)
+        unsure = changed and not recognised and first.get("iterated")
+        return UserWarning(f"{message}. If they differ by augmentation alone, all is well") if unsure else None
 
-    value = {
-        name: {"hash": hash(tuple(values)), "varies": len(set(values)) > 1, "label": values[0][0]}
-        for name, values in fields.items()
-    }
-    context.compare(topic, epoch, value, judge)
+
+async def _load(context: PassContext, task: BlockTask) -> list[Any]:
+    load: Any = await task.fetch() if task.fetch else task.load
+    return list((await (task.thread.run(context, load) if task.thread else context.workers.run(load))).block.samples)
 
 
 def compare_length(context: PassContext, topic: str, epoch: int, what: str, count: int) -> None:
-    """Warns if an iterable has ended after another number of items on other ranks."""
+    """It is an error if an iterable has ended after another number of items on other ranks."""
 
-    def judge(first: int, own: int) -> Exception:
-        return UserWarning(
-            f"got {first} and {own} items from {what}, and each rank keeps only its share of them, so some are lost. "
-            "If it holds this rank's items alone, give wrap(..., sharded=True)"
-        )
+    def judge(first: int, second: int) -> Exception:
+        return RankError(f"got {first} and {second} items from {what}, and each keeps only its share. {_OWN_ITEMS}")
 
     if context.compare:
         context.compare(topic, epoch, count, judge)
-
-
-def leaves(value: Any, name: str = "", depth: int = _DEEPEST) -> dict[str, Any]:
-    """A sample's values by their dotted paths."""
-    if not depth or not isinstance(value, Mapping | tuple):
-        return {name: value}
-    members = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {path: leaf for key, each in members for path, leaf in leaves(each, f"{name}.{key}", depth - 1).items()}
-
-
-def describe_value(value: Any) -> tuple[bool, int]:
-    """Whether a value is one that augmentation rarely changes, and a hash of its start that any process would give."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and getattr(value, "is_cpu", True):
-        dense = not isinstance(value, torch.Tensor) or (value.layout == torch.strided and not value.is_nested)
-        value = None if not dense else value.reshape(-1)[:256].tolist() if value.ndim else value.item()
-    if isinstance(value, list):
-        value = [each for each in value[:256] if isinstance(each, int | float | str)]
-    elif isinstance(value, str | bytes):
-        value = value[:256], value[-256:]
-    elif not isinstance(value, int | float):
-        value = None
-    return isinstance(value, int), xxhash.xxh32_intdigest(ascii(value).encode())

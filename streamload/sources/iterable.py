@@ -22,8 +22,8 @@ from streamload.errors import StateError
 from streamload.sources.block_task import BlockTask
 from streamload.sources.comparisons import (
     COMPARED_ITEMS,
+    ItemComparison,
     compare_indices,
-    compare_items,
     compare_length,
     enough_to_tell,
 )
@@ -121,6 +121,7 @@ class IterableReader(UnsizedReader):
         """The iterable's state before the next block."""
         self._first_items: list[Any] | None = None
         """Those that it has given so far, until there are enough to compare with the other ranks'."""
+        self._comparison: ItemComparison | None = None
 
         # What earlier iterations have shown.
         self._ever_begun = self._ever_gave_items = False
@@ -198,18 +199,19 @@ class IterableReader(UnsizedReader):
 
     def _compare(self, context: PassContext, epoch: int, items: list[Any], *, from_start: bool) -> None:
         """Checks with the other ranks that the iterable begins with the same items or indices."""
-        first = self._first_items = [] if from_start else self._first_items
-        if first is None:
-            return
-        first += items
         size, topic = self._dataset_size, f"iterable-{self.settings.index}"
-        enough = max(COMPARED_ITEMS, enough_to_tell(size or 0))
-        if len(first) >= enough or self._ended:
-            self._first_items = None
-            if self._dataset:
-                compare_indices(context, topic, epoch, "order=", first[:enough], size, self._items)
-            else:
-                compare_items(context, topic, epoch, self._what, first[:enough])
+        if from_start:
+            self._first_items, self._comparison = [], ItemComparison(context, topic, epoch, self._what)
+        if (first := self._first_items) is None:
+            return
+        if self._dataset:
+            first += items
+            if len(first) >= (enough := max(COMPARED_ITEMS, enough_to_tell(size or 0))) or self._ended:
+                self._first_items = None
+                compare_indices(context, f"order-{topic}", epoch, "order=", first[:enough], size, self._items)
+        elif self._comparison:
+            again = None if self._has_state or isinstance(self._items, Iterator) else self._items
+            self._comparison.of_iterable(items, again, ended=self._ended)
 
     def _restart(self, context: PassContext, epoch: int, at: int, snapshot: Address | None) -> None:
         """Begins a new iteration: at the snapshot if that lies before the coordinate, and else at the lap's start."""

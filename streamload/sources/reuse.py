@@ -1,13 +1,12 @@
 """Notices a source that fills one object again for each item. Reading ahead would turn all its items into the last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from streamload.errors import StreamloadError
-from streamload.sources.comparisons import leaves
 from streamload.sources.marks import mark_of
 
 _ITEMS_CHECKED = 4
@@ -40,6 +39,14 @@ class ReuseCheck:
                     )
         self._previous = (item, {name: mark_of(value) for name, value in values.items()}) if self._left else None
         return item
+
+
+def leaves(value: Any, name: str = "", depth: int = 3) -> dict[str, Any]:
+    """A sample's values by their dotted paths."""
+    if not depth or not isinstance(value, Mapping | tuple):
+        return {name: value}
+    members = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {path: leaf for key, each in members for path, leaf in leaves(each, f"{name}.{key}", depth - 1).items()}
 
 
 def _share_memory(first: Any, second: Any) -> bool:

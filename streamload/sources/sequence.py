@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator, Callable, Iterable, Sized
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from torch.utils.data import (
     RandomSampler,
     Subset,
     SubsetRandomSampler,
-    TensorDataset,
     WeightedRandomSampler,
 )
 
@@ -22,7 +22,7 @@ from streamload.data.block import times_before
 from streamload.data.columns import Indices, Objects
 from streamload.errors import StreamloadError
 from streamload.sources.block_task import BlockTask
-from streamload.sources.comparisons import COMPARED_ITEMS, compare_indices, compare_items
+from streamload.sources.comparisons import COMPARED_ITEMS, ItemComparison, compare_indices
 from streamload.sources.cursor import WHOLE, Cursor
 from streamload.sources.epochs import iterating, tell_epoch
 from streamload.sources.fingerprints import items_digest
@@ -151,7 +151,7 @@ class SequenceReader(SizedReader):
             indices = await context.workers.run(self._make_indices, epoch, lap, self._count_in(context, epoch, lap))
             made[epoch, lap] = indices, await context.workers.run(self._repeats, indices)
             if context.compare and not lap and not self.traits.sharded:
-                await context.workers.run(self._compare, context, epoch, indices)
+                await self._compare(context, epoch, indices)
         return made[epoch, lap]
 
     def _make_indices(self, epoch: int, lap: int, count: int) -> Any:
@@ -179,22 +179,30 @@ class SequenceReader(SizedReader):
             return None
         return times_before(indices) if isinstance(indices, np.ndarray) else np.arange(len(indices))
 
-    def _compare(self, context: PassContext, epoch: int, indices: Any) -> None:
+    async def _compare(self, context: PassContext, epoch: int, indices: Any) -> None:
         """Checks with the other ranks that the same indices are shared out, and stand for the same items."""
         items, order, index = self._source.items, self._source.order, self.settings.index
+        compare = partial(context.workers.run, compare_indices, context)
         if order is not None:
-            compare_indices(context, f"order-{index}", epoch, "order=", indices, len(items), order)
-        parts = items.datasets[:_COMPARED_PARTS] if isinstance(items, ConcatDataset) else [items]
-        for number, part in enumerate(parts):
-            topic, what = f"items-{index}-{number}", f"the wrapped {type(part).__name__}"
+            await compare(f"order-{index}", epoch, "order=", indices, len(items), order)
+        for number, part in enumerate(
+            items.datasets[:_COMPARED_PARTS] if isinstance(items, ConcatDataset) else [items]
+        ):
             if isinstance(part, Subset):
                 size = len(part.dataset) if isinstance(part.dataset, Sized) else None
-                compare_indices(context, topic, epoch, what, part.indices, size, part.indices)
-            elif (isinstance(part, IN_MEMORY) or type(part) is TensorDataset) and len(
-                part
-            ):  # These cost nothing to index.
-                some = [part[(len(part) - 1) * each // (COMPARED_ITEMS - 1)] for each in range(COMPARED_ITEMS)]
-                compare_items(context, topic, epoch, what, some)
+                await compare(f"subset-{index}-{number}", epoch, "the wrapped Subset", part.indices, size, part.indices)
+        stored = isinstance(items, IN_MEMORY)
+        known = range(len(items)) if stored else self._source.indices() if order is None else indices
+        places = sorted(
+            {(len(known) - 1) * each // (COMPARED_ITEMS - 1) for each in range(COMPARED_ITEMS)} if len(known) else ()
+        )
+        keys = [known[each].item() if isinstance(known, np.ndarray) else known[each] for each in places]
+        keys = [key[0] if isinstance(key, list) else key for key in keys]
+        comparison = ItemComparison(context, f"items-{index}", epoch, f"the wrapped {type(items).__name__}")
+        if keys and stored:
+            await context.workers.run(comparison.of_list, [items[key] for key in keys])
+        elif keys:
+            await comparison.of_dataset(context, keys, partial(self._loader.task, context, epoch, 0, 0, keys, 0, None))
 
     async def _shard_blocks(
         self, context: PassContext, epoch: int, lap: int, shard: int, low: int, high: int, lanes: int

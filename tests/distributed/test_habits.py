@@ -35,12 +35,15 @@ ERRORS = {
     "own order, no length": "sharded=True",
     "unseeded order": "seed them equally",
     "own subset": "the wrapped Subset",
+    "own length": "items from the wrapped Again",
+    "rows, filter, drop": "differ in the number of items",
+    "seed, filter, drop": "differ in the seed",
+    "seed, endless": "differ in the seed",
+    **dict.fromkeys(["own iterable", "own generator", "own tensors", "own list", "own dataset"], "sharded=True"),
+    **dict.fromkeys(["own dataset, augmented", "own dataset, processes", "own list, numbered alike"], "sharded=True"),
 }
 WARNINGS = {
-    "own iterable": "sharded=True",
-    "own length": "items from the wrapped Again",
-    "own tensors": "sharded=True",
-    "own list": "sharded=True",
+    "augmented, no ids": "by augmentation alone",
     "own draws": "other indices in order=",
     "own draws, no length": "other indices in order=",
     "weighted": "other indices in order=",
@@ -50,6 +53,8 @@ WARNINGS = {
 HARMLESS = {
     **dict.fromkeys(["plain", "seed, no shuffle", "seed, sharded", "preview", "augmented", "own groups", "pool"], ALL),
     **dict.fromkeys(["seed, filter", "a look, no shuffle", "a look, set_epoch", "preview alike"], KEPT),
+    **dict.fromkeys(["augmented dataset", "seeded by rank", "preview, other seed", "preview, other iterable"], ALL),
+    "preview, other batches": KEPT,
     "lopsided": set(range(460, 1000)),
     "short share": ALL,
 }
@@ -86,6 +91,29 @@ def test_random_differences_are_named_or_lose_nothing(two):
             assert set(first["ids"] + second["ids"]) == set(first["expected"]), first["case"]
             assert first["steps"] == second["steps"] or first["case"]["uneven"] == "exact", first["case"]
     assert min(outcomes[True], outcomes[False]) > 10
+
+
+@pytest.mark.parametrize("name", ["plain", "exact", "steps", "after a look by all", "async"])
+def test_a_whole_pass_that_no_peer_joins_is_an_error(two, name):
+    assert "rank 1 has not begun this pass within 0.2 s" in two[0]["alone"][name]
+    assert "Ranks(0, 1)" in two[0]["alone"][name]
+
+
+def test_the_wait_for_peers_ends_with_a_cancellation_or_ctrl_c(two):
+    assert two[0]["alone"]["cancelled"] == two[0]["alone"]["interrupted"] == 50
+
+
+def test_an_iterable_that_numbers_its_own_items_alike_is_an_error(two):
+    assert any("sharded=True" in (rank["own iterable, numbered alike"]["error"] or "") for rank in two)
+
+
+def test_training_and_validation_with_new_loaders_in_each_epoch_lose_nothing(two):
+    for first, second in zip(two[0]["training"], two[1]["training"], strict=True):
+        assert set(first + second) == KEPT
+
+
+def test_a_peer_that_has_joined_may_be_slow_or_break_off(two):
+    assert [rank["joined"] for rank in two] == [[50, 50], [50, 3]]
 
 
 def test_the_stores_keys_do_not_pile_up(two):
