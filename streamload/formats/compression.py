@@ -3,6 +3,7 @@
 import bz2
 import lzma
 import re
+import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -10,11 +11,13 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import lz4.frame
+import numpy as np
 import zstandard
 
 from streamload.errors import ShardError
 from streamload.formats.damage import as_damage, damaged, refuse_pointer
 from streamload.formats.reader import ReadOptions
+from streamload.kernels import recycler
 from streamload.storage.file import Bytes, File
 
 Burst: TypeAlias = tuple[Bytes, float]
@@ -35,9 +38,37 @@ _MAGIC = {
     "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "lz4": re.compile(rb"\x04\x22\x4d\x18"),
 }
+BEST_RATIO = 1 << 15
+"""The most that zstd, and so any codec of Arrow's, can compress."""
 _ZSTD_BLOCK = 1 << 17
 _HELD_OUTPUTS = 4
 _NOTHING = memoryview(b"")
+_BYTE = np.dtype(np.uint8)
+
+
+class _Kept(threading.local):
+    """A decompressor for each thread, since making one holds the GIL for longer than using it does."""
+
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_kept = _Kept()
+
+
+def decompressed(data: Bytes, size: int, codec: str) -> memoryview:
+    """The content of frames of "zstd" or "lz4". It is a ValueError unless that has exactly this size."""
+    try:
+        if codec == "zstd":
+            out = recycler.empty((size + 1,), _BYTE).data
+            out = out[: _kept.zstd.stream_reader(data, read_across_frames=True).readinto(out)]
+        else:
+            out = memoryview(lz4.frame.LZ4FrameDecompressor().decompress(data, size + 1))
+    except (zstandard.ZstdError, RuntimeError) as error:
+        raise ValueError(error) from None
+    if len(out) != size:
+        raise ValueError("a compressed buffer has another size than it claims")
+    return out.toreadonly()
 
 
 def named_codec(name: str) -> str | None:

@@ -5,12 +5,14 @@ import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from streamload.data.columns import BFLOAT16, Array, Fixed, Indices, Ragged, is_numeric
-from streamload.kernels.spans import concatenated
+from streamload.kernels import recycler
+from streamload.kernels.spans import copy_spans
 from streamload.storage.file import Bytes
 
 MAGIC = b"\x93NUMPY"
@@ -73,7 +75,12 @@ def _parse_header(header: bytes) -> Header:
     return Header(dtype, shape, fortran, len(header))
 
 
-_usual_header = lru_cache(maxsize=4096)(parse_header)
+@lru_cache(maxsize=4096)
+def _usual_layout(start: bytes) -> tuple[tuple[Any, ...], int, int]:
+    """From an array's first bytes: all of its header but its length, that length, and its size with the header."""
+    header = parse_header(start)
+    layout = header.dtype, header.shape[1:] if header.shape else None, header.fortran, header.size
+    return layout, header.shape[0] if header.shape else 1, header.size + header.nbytes
 
 
 def native(array: Array) -> Array:
@@ -93,33 +100,28 @@ def parse_array(data: Bytes) -> Array:
 
 def parse_arrays(data: Array, starts: Indices, sizes: Indices) -> Fixed | Ragged | None:
     """Arrays that start at multiples of 16 in `data`. None unless they are numbers alike in all but their length."""
-    if sizes.min() < _USUAL_HEADER:
+    if min(stored := sizes.tolist()) < _USUAL_HEADER:
         return None
-    window = np.lib.stride_tricks.sliding_window_view(data, _USUAL_HEADER)
-    keys = window[starts].view(f"V{_USUAL_HEADER}").ravel().tolist()
+    heads = np.ndarray(len(data) - _USUAL_HEADER + 1, f"V{_USUAL_HEADER}", data, strides=(1,))[starts].tolist()
     try:
-        headers = {key: _usual_header(key) for key in set(keys)}
+        layouts, counts, claimed = zip(*map(_usual_layout, heads), strict=True)
     except ValueError:
         return None
-    first = headers[keys[0]]
-    layouts = {(each.dtype, len(each.shape), each.shape[1:], each.fortran, each.size) for each in headers.values()}
-    if len(layouts) > 1 or first.fortran or first.size % 16 or not (is_numeric(first.dtype) and first.dtype.isnative):
+    dtype, inner, fortran, header = layouts[0]
+    if layouts.count(layouts[0]) < len(layouts) or list(claimed) != stored:
         return None
-    width, item = math.prod(first.shape[1:]), first.dtype.itemsize
-    counts = {key: each.shape[0] if each.shape else 1 for key, each in headers.items()}
-    if not 0 < width <= len(data) or max(counts.values()) > len(data):
+    width, item = math.prod(inner or ()), dtype.itemsize
+    if fortran or header % 16 or not (is_numeric(dtype) and dtype.isnative and 0 < width <= len(data)):
         return None
-    lengths = np.fromiter(map(counts.__getitem__, keys), np.int64, len(keys))
-    if (lengths * width * item != sizes - first.size).any():
-        return None
-    numbers, places = data[: len(data) // item * item].view(first.dtype), (starts + first.size) // item
-    if not first.shape:
+    numbers, places = np.frombuffer(data, dtype, len(data) // item), (starts + header) // item
+    if inner is None:
         return Fixed(numbers[places])
-    if (total := int(sizes.sum())) < _WORTH_A_VIEW * len(sizes):
-        joined = concatenated(Ragged.from_spans(numbers, places, lengths * width), first.dtype)
-        values = joined.reshape(-1, *first.shape[1:])
-        return Ragged.from_offsets(values, np.append(0, np.cumsum(lengths)))
-    spans = zip(places.tolist(), lengths.tolist(), strict=True)
-    arrays = [numbers[place : place + length * width].reshape(length, *first.shape[1:]) for place, length in spans]
+    lengths, firsts = np.array([counts, (0, *accumulate(counts[:-1]))])
+    if (total := sum(stored)) < _WORTH_A_VIEW * len(stored):
+        values = recycler.empty((sum(counts), *inner), dtype)
+        copy_spans(Ragged.from_spans(numbers, places, lengths * width), firsts * width, values.reshape(-1))
+        return Ragged.from_spans(values, firsts, lengths)
+    spans = zip(places.tolist(), counts, strict=True)
+    arrays = [numbers[place : place + length * width].reshape(length, *inner) for place, length in spans]
     # A view keeps all of `data` alive, which is only fair where the arrays are most of it.
     return Ragged.from_arrays(arrays if 4 * total > 3 * len(data) else [array.copy() for array in arrays])

@@ -52,8 +52,17 @@ def copy_integer_lists(rows: list[Any], out: Any, /) -> bool:
 def find_hashes(numbers: Any, salt: int, limit: int, below: bool, out: Any, /) -> int:
     """Does the work of `integers.places_by_hash` on int64 arrays, and returns how many places it wrote."""
 
-def read_file(path: bytes, offset: int, out: Any, /) -> tuple[int, int, int, int]:
-    """Reads into `out`, and returns how many bytes it got, the file's size, and when that was last modified.
+def tar_headers(data: Any, position: int, stop: int, /) -> list[tuple[int, str, int, int]]:
+    """The kind, name, data's start and size of each tar header from `position` on that begins before `stop`.
+
+    It ends after a block whose size is `reference.NO_SIZE` or `reference.WRONG_CHECKSUM`.
+    """
+
+def find_spans(offsets: Any, most: int, starts: Any, lengths: Any, /) -> bool:
+    """Does the work of `integers.spans_between`, into two int64 arrays that are one shorter than the offsets."""
+
+def read_file(path: bytes, ranges: list[tuple[int, int]], out: Any, /) -> tuple[int, int, int, int]:
+    """Reads ranges end to end into `out`. It returns how many bytes it got, the file's size, and its last change.
 
     The time is in seconds and nanoseconds. The function is missing on Windows.
     """

@@ -1,4 +1,4 @@
-"""Turns integers in JSON text or in Python lists into int64 arrays, as tokens usually come, and hashes integers."""
+"""Turns integers in JSON text or in Python lists into int64 arrays, as tokens usually come, and works on those."""
 
 from typing import Any
 
@@ -31,6 +31,13 @@ def join_integer_lists(rows: list[Any], lengths: Indices) -> Indices | None:
     values = recycler.empty((int(lengths.sum()),), _INT64)
     kernel = extension.native if extension.available() else reference
     return values if kernel.copy_integer_lists(rows, values) else None
+
+
+def spans_between(offsets: Array, most: int) -> tuple[Indices, Indices] | None:
+    """The starts, from 0, and lengths between int32 or int64 offsets. None unless they rise from 0 to `most`."""
+    starts, lengths = np.empty((2, len(offsets) - 1), _INT64)
+    kernel = extension.native or reference
+    return (starts, lengths) if kernel.find_spans(offsets, most, starts, lengths) else None
 
 
 def places_by_hash(numbers: Array, salt: int, limit: int, *, below: bool) -> Indices:

@@ -31,9 +31,8 @@ class _Loan:
     """The owner of a lent buffer in numpy's eyes. Every array and tensor on that memory keeps it alive."""
 
     __slots__ = ("__array_struct__", "__weakref__", "buffer")
-
-    def __init__(self, buffer: Array) -> None:
-        self.buffer, self.__array_struct__ = buffer, buffer.__array_struct__
+    buffer: Array
+    __array_struct__: Any
 
 
 class Recycler:
@@ -64,20 +63,18 @@ class Recycler:
                 insort(self._idle, buffer, key=len)
                 self._lent_bytes -= len(buffer)
                 self._idle_bytes += len(buffer)
-            buffer = self._take(size)
+            # The smallest idle buffer that fits without much waste, or else a new one.
+            best = bisect_left(self._idle, size, key=len)
+            if best < len(self._idle) and len(self._idle[best]) <= 2 * size:
+                self._idle_bytes -= len(buffer := self._idle.pop(best))
+            else:
+                buffer = np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind.
             self._lent_bytes += len(buffer)
             self._most_lent_bytes = max(self._most_lent_bytes, self._lent_bytes)
             while self._idle and self._lent_bytes + self._idle_bytes > _SLACK * self._most_lent_bytes:
                 self._idle_bytes -= len(self._idle.pop(0))
-            loan = _Loan(buffer)
+            loan = _Loan()
+            loan.buffer, loan.__array_struct__ = buffer, buffer.__array_struct__
             # The callback is not Python code, so it takes no lock on the user's thread and cannot swallow a Ctrl-C.
             self._lent[weakref.ref(loan, self._returned.append)] = buffer
         return np.asarray(loan)
-
-    def _take(self, size: int) -> Array:
-        """The smallest idle buffer that fits without much waste, or else a new one."""
-        best = bisect_left(self._idle, size, key=len)
-        if best == len(self._idle) or len(self._idle[best]) > 2 * size:
-            return np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind too.
-        self._idle_bytes -= len(self._idle[best])
-        return self._idle.pop(best)

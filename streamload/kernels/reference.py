@@ -5,6 +5,7 @@ They run where the extension is not built or has no loop for a rare cast, and th
 
 import os
 import re
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,8 @@ from streamload.data.dtypes import as_tensor
 
 _INFINITY_BITS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
 _INTEGER = rb"-?(?:0|[1-9]\d{0,17}+)"
+NO_SIZE, WRONG_CHECKSUM = -1, -2
+"""What `tar_headers` gives in place of a size."""
 
 
 class CastError(Exception):
@@ -96,12 +99,42 @@ def copy_integer_lists(rows: list[Any], out: Indices) -> bool:
     return True
 
 
-def read_file(path: bytes, offset: int, out: Array) -> tuple[int, int, int, int]:
+def read_file(path: bytes, ranges: Sequence[tuple[int, int]], out: Array) -> tuple[int, int, int, int]:
     """See `_native.read_file`."""
+    count = 0
     with open(path, "rb") as file:
-        file.seek(offset)
-        count, status = file.readinto(out.data), os.fstat(file.fileno())
+        for start, stop in ranges:
+            file.seek(start)
+            count += file.readinto(out.data[count : count + stop - start])
+        status = os.fstat(file.fileno())
     return count, status.st_size, *divmod(status.st_mtime_ns, 10**9)
+
+
+def tar_headers(data: memoryview, position: int, stop: int) -> list[tuple[int, str, int, int]]:
+    """See `_native.tar_headers`."""
+    found, size = [], 0
+    while size >= 0 and position < min(stop, len(data) - 511):
+        header = data[position : position + 512].tobytes()
+        name, digits = header[:100].partition(b"\0")[0], header[124:136].partition(b"\0")[0].strip()
+        if header[345] and not header[262] and header[257] == ord("u"):  # GNU tar keeps other things there.
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+        if header[124] == 0x80:
+            size = min(int.from_bytes(header[125:136], "big"), 1 << 62)
+        else:
+            size = int(digits, 8) if digits and not digits.strip(b"01234567") else NO_SIZE
+        claimed = int(re.sub(rb"[^0-7]", b"", header[148:156]) or b"0", 8)
+        if size >= 0 and claimed != sum(header) - sum(header[148:156]) + 8 * ord(" "):
+            size = WRONG_CHECKSUM
+        found.append((header[156], name.decode(errors="surrogateescape"), position + 512, size))
+        position += (size + 1023) & -512
+    return found
+
+
+def find_spans(offsets: Array, most: int, starts: Indices, lengths: Indices) -> bool:
+    """See `_native.find_spans`."""
+    bounds = offsets.astype(np.int64)
+    starts[:], lengths[:] = bounds[:-1] - bounds[0], np.diff(bounds)
+    return bool(bounds.min() >= 0 and bounds.max() <= most and (lengths >= 0).all())
 
 
 def find_hashes(numbers: Array, salt: int, limit: int, below: bool, out: Array) -> int:

@@ -4,7 +4,8 @@ import fnmatch
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from streamload.errors import NotFoundError, StorageError
 from streamload.kernels import extension, recycler, reference
-from streamload.storage.file import Bytes, Entry, File
+from streamload.storage.file import Bytes, Entry, File, Range
 
 _BYTE = np.dtype(np.uint8)
+_SMALL_RANGE = 1 << 14
 
 
 def _failure(path: str, error: OSError) -> StorageError:
@@ -115,10 +117,24 @@ class LocalFile(File):
         self._status = [status.st_size, *divmod(status.st_mtime_ns, 10**9)]
 
     def read(self, start: int, stop: int) -> Bytes:
-        out = recycler.empty((max(0, min(stop, self.size) - start),), _BYTE)
+        start = min(start, stop := min(stop, self.size))
+        return self._read([(start, stop)], stop - start)
+
+    def read_many(self, ranges: Sequence[Range]) -> list[Bytes]:
+        if len(ranges) == 1:
+            return [self.read(*ranges[0])]
+        if not ranges or not all(0 <= start <= stop <= min(start + _SMALL_RANGE, self.size) for start, stop in ranges):
+            return super().read_many(ranges)
+        # Small ranges, such as the metadata of all record batches, share a buffer and one wait for the GIL.
+        bounds = [0, *accumulate([stop - start for start, stop in ranges])]
+        data = self._read(list(ranges), bounds[-1])
+        return [data[start:stop] for start, stop in pairwise(bounds)]
+
+    def _read(self, ranges: list[Range], size: int) -> memoryview:
+        out = recycler.empty((size,), _BYTE)
         read_file = getattr(extension.native, "read_file", reference.read_file)
         try:
-            count, *status = read_file(self._path, min(start, self.size), out)
+            count, *status = read_file(self._path, ranges, out)
         except OSError as error:
             raise _failure(self.name, error) from None
         if status != self._status:

@@ -139,7 +139,8 @@ class ArrowWriter(_Columnar):
         for extent in footer.batches:
             batch = parse_message(file.read(extent.start, extent.body)).batch
             assert batch is not None
-            starts = {node.column: own[0][0] for node, _, own in reversed(list(decoder.buffers(batch))) if own}
+            arrays = reversed(decoder.arrays if decoder.fits(batch) else [])
+            starts = {node.column: batch.buffers[first][0] for _, first, node in arrays if node.buffers}
             bounds = [extent.body + start for start in sorted({0, *starts.values()})]
             cuts += [extent.body, *_column_cuts(list(pairwise([*bounds, extent.stop]))), extent.stop]
             batches.append((batch.rows, decoder.needs(batch, extent.stop - extent.body)[1]))

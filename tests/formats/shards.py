@@ -18,6 +18,7 @@ import streamload as sl
 from streamload.data.columns import MISSING
 from streamload.formats.discovery.discover import discover
 from streamload.formats.reader import ReadOptions
+from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 from streamload.storage.store import Store
 
@@ -47,6 +48,8 @@ class MemoryFile(LocalFile):
     def read(self, start, stop):
         self.reads.append(len(self.data[start:stop]))
         return memoryview(self.data)[start:stop]
+
+    read_many = File.read_many
 
     def stream(self, start=0, stop=None):
         stop = self.size if stop is None else stop

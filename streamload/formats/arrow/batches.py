@@ -4,16 +4,19 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 
-from streamload.data.columns import OBJECT_BYTES
-from streamload.formats.arrow.buffers import is_text, is_view
+from streamload.data.columns import OBJECT_BYTES, counting
+from streamload.formats.arrow.buffers import is_text, is_view, offset_dtype
 from streamload.formats.arrow.columns import MEMORY, NumberLayout, check_schema, to_rows
 from streamload.formats.arrow.declared import declared_types
 from streamload.formats.arrow.messages import BatchMetadata, parse_message
+from streamload.formats.arrow.numbers import Body, NumberColumn
+from streamload.formats.compression import BEST_RATIO
 from streamload.formats.damage import as_damage, check_size, select
 from streamload.formats.reader import Chunk, ReadOptions, Rows
 from streamload.formats.spans import merged, rows_per_chunk
@@ -21,8 +24,6 @@ from streamload.storage.file import Bytes, Range
 
 HUGE = 6_000_000
 """A larger batch is not decoded whole, if it can be helped."""
-BEST_RATIO = 1 << 15
-"""The most that zstd, and so any codec of Arrow's, can compress."""
 _TEXT_RATIO = 3
 _WORTH_JOINING = 1 << 20
 
@@ -100,11 +101,27 @@ class BatchDecoder:
         self._read_options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         check_schema([self.schema.field(index) for index in self.chosen], options.limits)
         try:
-            self._nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
+            nodes = [node for index, field in enumerate(self.schema) for node in _nodes(field.type, index)]
         except NotImplementedError:  # unions and views: their batches are read whole
-            self._nodes = []
+            nodes = []
+        firsts = [0, *accumulate(node.buffers for node in nodes)]
+        self._counts = (len(nodes), firsts[-1]) if nodes else None
+        self.arrays = [(place, firsts[place], node) for place, node in enumerate(nodes) if node.column in self.chosen]
+        """The stored arrays of the chosen columns: each after its place in a batch, and that of its first buffer."""
         plain = not any(_has_dictionary(self.schema.field(index).type) for index in self.chosen)
-        self._sliceable = plain and bool(self._nodes) and not parse_message(self._message).big_endian
+        self._sliceable = plain and bool(nodes) and not (message := parse_message(self._message)).big_endian
+        # Older versions may tell of their compression in a way that only pyarrow reads.
+        self._numbers = self._number_columns() if self._sliceable and message.version >= 5 else []
+
+    def _number_columns(self) -> list[NumberColumn]:
+        """The chosen columns in the order asked for, if all of them have plain numbers and names of their own."""
+        firsts = {node.column: (place, buffer) for place, buffer, node in reversed(self.arrays)}
+        found = {
+            field.name: NumberColumn(field.name, layout, offset_dtype(field.type), *firsts[index])
+            for index, (field, layout) in zip(self.chosen, self.fields, strict=True)
+            if layout
+        }
+        return [found[name] for name in self.names] if len(found) == len(self.chosen) else []
 
     @cached_property
     def fields(self) -> list[tuple[Any, NumberLayout | None]]:
@@ -115,36 +132,49 @@ class BatchDecoder:
         """Whether a batch of so many decoded bytes is read a few rows at a time."""
         return self._sliceable and decoded > HUGE
 
-    def buffers(self, batch: BatchMetadata) -> Iterator[tuple[_Node, int, list[Range]]]:
-        """Each stored array with its length and its buffers. Nothing where the layout is not known."""
-        buffers, used = batch.buffers, 0
-        if len(batch.nodes) == len(self._nodes) and len(buffers) == sum(node.buffers for node in self._nodes):
-            for node, (length, _) in zip(self._nodes, batch.nodes, strict=True):
-                yield node, length, buffers[used : used + node.buffers]
-                used += node.buffers
+    def fits(self, batch: BatchMetadata) -> bool:
+        """Whether the layout is known, and the batch has as many arrays and buffers as that demands."""
+        return self._counts == (len(batch.nodes), len(batch.buffers))
+
+    def buffers(self, batch: BatchMetadata) -> list[Range]:
+        """The buffers of the chosen columns, or none unless the batch `fits`."""
+        arrays = self.arrays if self.fits(batch) else []
+        return [each for _, first, node in arrays for each in batch.buffers[first : first + node.buffers]]
 
     def needs(self, batch: BatchMetadata, body: int) -> tuple[list[Range], int]:
         """The ranges of the body that the chosen columns lie in, and about how large they are once decoded."""
-        ratio = _TEXT_RATIO if batch.codec else 1
-        if not (arrays := list(self.buffers(batch))):
+        ratio, size = _TEXT_RATIO if batch.codec else 1, 0
+        if not self.fits(batch):
             return [(0, body)], body * ratio
-        arrays = [array for array in arrays if array[0].column in self.chosen]
-        size = sum(length * node.bits // 8 + (own[2][1] * ratio if node.text else 0) for node, length, own in arrays)
+        for place, first, node in self.arrays:
+            size += batch.nodes[place][0] * node.bits // 8 + (batch.buffers[first + 2][1] * ratio if node.text else 0)
         check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
-        ranges = merged(((start, start + length) for *_, own in arrays for start, length in own), gap=64)
+        if self.everything:
+            return [(0, body)], size
+        ranges = merged(((start, start + length) for start, length in self.buffers(batch)), gap=64)
         # Reading a little that is not needed costs less than piecing the body together.
-        whole = self.everything or 16 * sum(stop - start for start, stop in ranges) >= 15 * body
-        return [(0, body)] if whole else ranges, size
+        return [(0, body)] if 16 * sum(stop - start for start, stop in ranges) >= 15 * body else ranges, size
 
     def check_claims(self, batch: BatchMetadata, body: Bytes) -> None:
         """Refuses, before room is made for it, a compressed buffer that claims more than its rows may have."""
         if batch.codec:
-            chosen = [own for node, _, own in self.buffers(batch) if node.column in self.chosen]
-            for start, length in (each for own in chosen for each in own) if chosen else batch.buffers:
+            for start, length in self.buffers(batch) or batch.buffers:
                 claim = int.from_bytes(body[start : start + min(8, length)], "little", signed=True)
                 check_size(self._name, "a row", claim // max(1, batch.rows), self._options.limits)
                 if claim > length * BEST_RATIO:
                     raise ValueError("a compressed buffer claims more bytes than it can hold")
+
+    def number_rows(self, batch: BatchMetadata, body: Body, first: int) -> Rows | None:
+        """A batch's rows without pyarrow's help, if the chosen columns are plain numbers and nothing is unusual."""
+        if not (self._numbers and body and self.fits(batch)):
+            return None
+        # With a share for each buffer, no row can be past the limit.
+        columns, most = {}, int(self._options.limits.sample) // (2 * len(self._numbers))
+        for each in self._numbers:
+            if (column := each.cut(batch, body, most)) is None:
+                return None
+            columns[each.name] = column
+        return Rows(columns, counting(first, first + batch.rows))
 
     def read(self, parts: Sequence[Bytes]) -> Any:
         """The chosen columns of these messages, dictionaries and record batches, as one table."""

@@ -1,9 +1,8 @@
 """Arrow IPC files (Feather). A record batch is a unit."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ import pyarrow as pa
 from streamload.errors import ShardError
 from streamload.formats.arrow.batches import HUGE, BatchDecoder
 from streamload.formats.arrow.messages import BATCH, MAGIC, BatchMetadata, MessageExtent, parse_footer, parse_message
+from streamload.formats.arrow.numbers import Body
 from streamload.formats.arrow.slices import first_ranges, sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
 from streamload.formats.damage import as_damage, damaged
@@ -19,8 +19,7 @@ from streamload.formats.spans import is_single, merged, read_footer, read_tail
 from streamload.storage.file import Bytes, File, Range
 
 
-@dataclass(frozen=True, slots=True)
-class _BatchPlace:
+class _BatchPlace(NamedTuple):
     """Where a record batch lies in the file, which rows it has, and which ranges its chosen columns need."""
 
     extent: MessageExtent
@@ -88,9 +87,10 @@ class ArrowReader(FormatReader):
     def _unit(self, place: _BatchPlace) -> Unit:
         size = place.extent.stop - place.extent.start
         if is_single(place.decoded, place.rows, self._options):
-            return Unit(place.rows, size, merged([*self._dictionaries, *place.ranges]), single=True)
+            ranges = merged([*self._dictionaries, *place.ranges]) if self._dictionaries else place.ranges
+            return Unit(place.rows, size, ranges, single=True)
         if self._decoder.reads_in_slices(place.decoded):
-            ranges = first_ranges(self._decoder, place.batch, place.extent.body) if place.batch else ()
+            ranges = first_ranges(self._decoder, place.batch, place.extent.body) if place.batch else []
             return Unit(place.rows, size, ranges, held=min(place.decoded, HUGE))
         return Unit(
             place.rows, size, merged([*self._dictionaries, *place.ranges]) if size < HUGE else (), held=place.decoded
@@ -112,34 +112,44 @@ class ArrowReader(FormatReader):
                     self._decoder, batch, file, extent.body, place.first, place.decoded, self._options
                 )
         else:
-            yield from self._decoder.slices(self._read(place, file)[0], place.first, place.decoded)
+            table, _ = self._table(place, file, *self._read(place, file))
+            yield from self._decoder.slices(table, place.first, place.decoded)
 
     def _decode(self, place: _BatchPlace, file: File) -> Rows:
-        table, backing = self._read(place, file)
+        metadata, batch, body = self._read(place, file)
+        if batch.rows == place.rows and (rows := self._decoder.number_rows(batch, body, place.first)):
+            return rows
+        table, backing = self._table(place, file, metadata, batch, body)
         return self._decoder.rows(table, place.first, backing)
 
-    def _read(self, place: _BatchPlace, file: File) -> tuple[Any, int]:
-        """The batch, and the size of the memory that its buffers share."""
-        extent = place.extent
-        dictionaries, pieces = file.read_many(self._dictionaries), file.read_many(place.ranges)
+    def _read(self, place: _BatchPlace, file: File) -> tuple[Bytes, BatchMetadata, Body]:
+        """A batch's metadata as it is stored and as it is parsed, and what is needed of its body."""
+        extent, pieces = place.extent, file.read_many(place.ranges)
+        if place.metadata and place.batch:
+            parts = zip(place.ranges, pieces, strict=True)
+            return place.metadata, place.batch, [(start - extent.body, piece) for (start, _), piece in parts]
+        message, size = memoryview(pieces[0]), extent.body - extent.start
+        with as_damage(self._name):
+            return message[:size], _batch(message[:size], extent), [(0, message[size:])]
+
+    def _table(
+        self, place: _BatchPlace, file: File, metadata: Bytes, batch: BatchMetadata, parts: Body
+    ) -> tuple[Any, int]:
+        """The batch as pyarrow reads it, and the size of the memory that its buffers share."""
+        dictionaries, size = file.read_many(self._dictionaries), place.extent.stop - place.extent.body
         with as_damage(self._name, pa.ArrowException):
-            metadata: Bytes | None = place.metadata
-            if metadata is None:
-                message = memoryview(pieces[0])
-                metadata, body = message[: extent.body - extent.start], message[extent.body - extent.start :]
-            elif place.ranges == [(extent.body, extent.stop)]:
-                body = memoryview(pieces[0])
+            if parts and len(parts[0][1]) == size:
+                body = memoryview(parts[0][1])
             else:
                 # The pages of the other columns are never touched, so they take no memory.
-                body = np.zeros(extent.stop - extent.body, np.uint8).data
-                for (start, stop), piece in zip(place.ranges, pieces, strict=True):
-                    body[start - extent.body : stop - extent.body] = memoryview(piece).cast("B")
-            batch = place.batch or _batch(metadata, extent)
+                body = np.zeros(size, np.uint8).data
+                for start, piece in parts:
+                    body[start : start + len(piece)] = memoryview(piece).cast("B")
             self._decoder.check_claims(batch, body)
             table = self._decoder.read([*dictionaries, metadata, body])
             if table.num_rows != place.rows:
                 raise ValueError(f"a record batch has {table.num_rows} rows in place of {place.rows}")
-        return table, 0 if batch.codec else len(body)
+        return table, 0 if batch.codec else size
 
 
 def _recorded(extents: list[MessageExtent], batches: Sequence[tuple[int, int]]) -> list[_BatchPlace]:

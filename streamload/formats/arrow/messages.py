@@ -1,9 +1,8 @@
 """The flatbuffers of Arrow IPC, as far as pyarrow does not show them: where batches and buffers lie."""
 
 import struct
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamload.storage.file import Bytes
 
@@ -11,52 +10,39 @@ MAGIC = b"ARROW1"
 SCHEMA, DICTIONARY, BATCH = 1, 2, 3
 _CONTINUATION = b"\xff" * 4
 _EXTENT, _PAIR = struct.Struct("<qi4xq"), struct.Struct("<qq")
-_MOST_FIELDS = 4
-"""Of any table, only the first so many fields are needed here."""
+_TABLES = [struct.Struct(f"<{count}H") for count in range(5)]
+"""Of any table, only the first four fields are needed here."""
+_UINT16, _UINT32, _INT32, _INT64 = (struct.Struct(f"<{code}").unpack_from for code in "HIiq")
+_OUTSIDE = "Arrow's metadata points outside itself"
 
 
-class _Table:
-    """A flatbuffer table, whose fields are known by their numbers. Reading outside the data is a ValueError."""
-
-    def __init__(self, data: Bytes, pointer: int) -> None:
-        self._data = data
-        self.position = pointer + self._at("<I", pointer)[0]
-        slots = self.position - self._at("<i", self.position)[0]
-        self._offsets = self._at(f"<{min(_MOST_FIELDS, max(0, self._at('<H', slots)[0] - 3) // 2)}H", slots + 4)
-        self._offsets += (0,) * _MOST_FIELDS
-
-    def _at(self, code: str, position: int) -> tuple[int, ...]:
-        try:
-            if position >= 0:
-                return struct.unpack_from(code, self._data, position)
-        except struct.error:
-            pass
-        raise ValueError("Arrow's metadata points outside itself")
-
-    def number(self, slot: int, code: str) -> int:
-        return self._at(code, self.position + offset)[0] if (offset := self._offsets[slot]) else 0
-
-    def has(self, slot: int) -> bool:
-        return bool(self._offsets[slot])
-
-    def table(self, slot: int) -> "_Table":
-        if not (offset := self._offsets[slot]):
-            raise ValueError("a part of Arrow's metadata is missing")
-        return _Table(self._data, self.position + offset)
-
-    def vector(self, slot: int, member: struct.Struct) -> list[Any]:
-        """A vector of structs, each as a tuple."""
-        if not (offset := self._offsets[slot]):
-            return []
-        position = self.position + offset + self._at("<I", self.position + offset)[0]
-        stop = position + 4 + self._at("<I", position)[0] * member.size
-        if stop > len(self._data):
-            raise ValueError("Arrow's metadata points outside itself")
-        return list(member.iter_unpack(self._data[position + 4 : stop]))
+def _table(data: Bytes, pointer: int | None) -> list[int | None]:
+    """Where the first four fields lie of the flatbuffer table that is pointed at. None stands for a missing one."""
+    if pointer is None:
+        raise ValueError("a part of Arrow's metadata is missing")
+    position = pointer + _UINT32(data, pointer)[0]
+    if (slots := position - _INT32(data, position)[0]) < 0:
+        raise ValueError(_OUTSIDE)
+    fields: list[int | None] = [None] * 4
+    for slot, offset in enumerate(
+        _TABLES[min(4, max(0, _UINT16(data, slots)[0] - 3) // 2)].unpack_from(data, slots + 4)
+    ):
+        if offset:
+            fields[slot] = position + offset
+    return fields
 
 
-@dataclass(frozen=True, slots=True)
-class MessageExtent:
+def _vector(data: Bytes, pointer: int | None, member: struct.Struct) -> list[Any]:
+    """The flatbuffer vector of structs that is pointed at, each as a tuple."""
+    if pointer is None:
+        return []
+    start = pointer + _UINT32(data, pointer)[0] + 4
+    if (stop := start + _UINT32(data, start - 4)[0] * member.size) > len(data):
+        raise ValueError(_OUTSIDE)
+    return list(member.iter_unpack(data[start:stop]))
+
+
+class MessageExtent(NamedTuple):
     """The offsets in a file at which a message starts, its body starts, and it stops. Arrow calls it a Block."""
 
     start: int
@@ -64,8 +50,7 @@ class MessageExtent:
     stop: int
 
 
-@dataclass(frozen=True, slots=True)
-class Footer:
+class Footer(NamedTuple):
     """The schema of an Arrow file, and where its dictionaries and record batches lie."""
 
     schema: bytes
@@ -74,8 +59,7 @@ class Footer:
     batches: list[MessageExtent]
 
 
-@dataclass(frozen=True, slots=True)
-class BatchMetadata:
+class BatchMetadata(NamedTuple):
     """What a record batch's message tells about its body."""
 
     rows: int
@@ -86,8 +70,7 @@ class BatchMetadata:
     codec: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(NamedTuple):
     """The metadata of a schema, a dictionary or a record batch. `body` is the size of the body after it."""
 
     kind: int
@@ -96,6 +79,8 @@ class Message:
     dictionary: int = 0
     delta: bool = False
     big_endian: bool = False
+    version: int = 0
+    """For a schema, the version of Arrow's metadata, from 1."""
 
 
 def metadata_size(prefix: Bytes) -> tuple[int, int]:
@@ -107,36 +92,58 @@ def metadata_size(prefix: Bytes) -> tuple[int, int]:
 
 
 def parse_message(data: Bytes) -> Message:
-    root = _Table(data[metadata_size(data[:8])[0] :], 0)
-    kind, body = root.number(1, "<B"), root.number(3, "<q")
-    if body < 0 or kind not in (SCHEMA, DICTIONARY, BATCH):
-        raise ValueError("a message is neither a schema, a dictionary nor a record batch")
-    header = root.table(2)
-    if kind == SCHEMA:
-        return Message(kind, body, big_endian=bool(header.number(0, "<h")))
-    if kind == BATCH:
-        return Message(kind, body, _batch(header, body))
-    return Message(kind, body, _batch(header.table(1), body), header.number(0, "<q"), bool(header.number(2, "<B")))
+    data = data[metadata_size(data[:8])[0] :]
+    try:
+        version, kind, header, body = _table(data, 0)
+        kind, body = data[kind] if kind else 0, _INT64(data, body)[0] if body else 0
+        if body < 0 or kind not in (SCHEMA, DICTIONARY, BATCH):
+            raise ValueError("a message is neither a schema, a dictionary nor a record batch")
+        if kind == BATCH:
+            return Message(kind, body, _batch(data, header, body))
+        first, values, delta, _ = _table(data, header)
+        if kind == SCHEMA:
+            big_endian = bool(first and _UINT16(data, first)[0])
+            return Message(kind, body, big_endian=big_endian, version=1 + (data[version] if version else 0))
+        number = _INT64(data, first)[0] if first else 0
+        return Message(kind, body, _batch(data, values, body), number, bool(delta and data[delta]))
+    except (struct.error, IndexError):
+        raise ValueError(_OUTSIDE) from None
 
 
-def _batch(header: _Table, body: int) -> BatchMetadata:
-    codec = ("lz4", "zstd")[header.table(3).number(0, "<B")] if header.has(3) else None
-    rows, nodes, buffers = header.number(0, "<q"), header.vector(1, _PAIR), header.vector(2, _PAIR)
+def _batch(data: Bytes, pointer: int | None, body: int) -> BatchMetadata:
+    count, nodes_at, buffers_at, compression = _table(data, pointer)
+    codec = compression and ("lz4", "zstd")[data[at] if (at := _table(data, compression)[0]) else 0]
+    rows, nodes, buffers = (
+        _INT64(data, count)[0] if count else 0,
+        _vector(data, nodes_at, _PAIR),
+        _vector(data, buffers_at, _PAIR),
+    )
     if min(0, rows, *chain(*nodes, *buffers)) < 0 or max(map(sum, buffers), default=0) > body:
         raise ValueError("a buffer lies outside its record batch")
-    return BatchMetadata(rows, nodes, buffers, codec)
+    return BatchMetadata(rows, nodes, buffers, codec or None)
 
 
 def parse_footer(footer: bytes, file_size: int) -> Footer:
-    root = _Table(footer, 0)
-    dictionaries, batches = (
-        [MessageExtent(start, start + size, start + size + body) for start, size, body in root.vector(slot, _EXTENT)]
-        for slot in (2, 3)
-    )
+    try:
+        version, schema, *vectors = _table(footer, 0)
+        if schema is None:
+            raise ValueError("its footer has no schema")
+        version, schema = _UINT16(footer, version)[0] if version else 0, schema + _UINT32(footer, schema)[0]
+        dictionaries, batches = (
+            [
+                MessageExtent(start, start + size, start + size + body)
+                for start, size, body in _vector(footer, at, _EXTENT)
+            ]
+            for at in vectors
+        )
+    except struct.error:
+        raise ValueError(_OUTSIDE) from None
+    if schema > len(footer):
+        raise ValueError(_OUTSIDE)
     if not all(0 < extent.start < extent.body <= extent.stop <= file_size for extent in dictionaries + batches):
         raise ValueError("a record batch lies outside the file")
     # A message that points at the footer's own schema: one that pyarrow wrote anew would renumber the dictionaries.
     slots = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
-    table = struct.pack("<ihBxI4x", 12, root.number(0, "<h"), SCHEMA, 8 + root.table(1).position)
+    table = struct.pack("<iHBxI4x", 12, version, SCHEMA, 8 + schema)
     message = slots + table + footer + bytes(-len(footer) % 8)
     return Footer(_CONTINUATION + struct.pack("<i", len(message)) + message, dictionaries, batches)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ import zstandard
 from pyarrow import types
 
 from streamload.data.columns import Column, Indices
-from streamload.formats.arrow.batches import BEST_RATIO, BatchDecoder, storage_type
+from streamload.formats.arrow.batches import BatchDecoder, storage_type
 from streamload.formats.arrow.buffers import is_text, offset_dtype
 from streamload.formats.arrow.columns import NumberLayout, mixed_rows
 from streamload.formats.arrow.messages import BatchMetadata
+from streamload.formats.compression import BEST_RATIO
 from streamload.formats.damage import too_large
 from streamload.formats.reader import Chunk, Limits, ReadOptions, Rows
 from streamload.formats.spans import rows_per_chunk
@@ -169,7 +171,7 @@ class _ArrayReader:
 
 def first_ranges(decoder: BatchDecoder, batch: BatchMetadata, body: int) -> list[Range]:
     """The small buffers, and the sizes that the large ones begin with. A remote store gives these in one round trip."""
-    buffers = [each for node, _, own in decoder.buffers(batch) if node.column in decoder.chosen for each in own]
+    buffers = decoder.buffers(batch)
     return [(body + start, body + start + (length if length < _READ // 8 else 8)) for start, length in buffers]
 
 
@@ -177,13 +179,10 @@ def sliced_chunks(
     decoder: BatchDecoder, batch: BatchMetadata, file: File, body: int, first: int, decoded: int, options: ReadOptions
 ) -> Iterator[Chunk]:
     """Chunks that end at shares of the batch's rows. `body` is where its body starts in the file."""
-    if not any(decoder.buffers(batch)):
+    if not decoder.fits(batch):
         raise ValueError("a record batch does not fit the schema")
-    stored = (
-        (nulls, [_BufferReader(file, body + start, length, batch.codec) for start, length in buffers])
-        for (node, _, buffers), (_, nulls) in zip(decoder.buffers(batch), batch.nodes, strict=True)
-        if node.column in decoder.chosen
-    )
+    readers = (_BufferReader(file, body + start, length, batch.codec) for start, length in decoder.buffers(batch))
+    stored = ((batch.nodes[place][1], list(islice(readers, node.buffers))) for place, _, node in decoder.arrays)
     columns = []
     for field, layout in decoder.fields:
         array = _ArrayReader(field.type, stored, options.limits)

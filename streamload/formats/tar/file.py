@@ -2,19 +2,20 @@
 
 from collections.abc import Generator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects
+from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, counting
 from streamload.errors import ShardError
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import BadSamples, as_damage, check_size, too_large
 from streamload.formats.npy_arrays import parse_arrays
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
 from streamload.formats.tar import fields as tar_fields
-from streamload.formats.tar.headers import BLOCK, members, walk
-from streamload.formats.tar.samples import Samples, SeenKeys, group
+from streamload.formats.tar.headers import BLOCK, Walk
+from streamload.formats.tar.samples import Samples, SeenKeys
 from streamload.storage.file import File
 
 KEY = "__key__"
@@ -50,51 +51,49 @@ class TarReader(FormatReader):
 
     def _cut(self, content: Content) -> tuple[Array, Samples]:
         """Takes whole samples. The last one seen is left, since more of its members may follow."""
-        found: list[int] = []
-        position, reach = 0, self._options.block_bytes
+        walk, reach = Walk(content.taken), self._options.block_bytes
         while True:
-            if not content.fill(max(reach, position) + BLOCK) and len(content) < position + BLOCK:
+            if not content.fill(max(reach, walk.position) + BLOCK) and len(content) < walk.position + BLOCK:
                 raise EOFError("it ends without tar's closing blocks")
-            stop = min(max(reach, position + 1), len(content) - BLOCK + 1)
-            position, size = walk(content.buffer, content.start, position, stop, found)
-            seen = members(np.frombuffer(content.peek(len(content)), np.uint8), found, content.taken)
-            samples = group(seen)
+            ready = len(content)
+            size = walk.advance(content.peek(ready), min(max(reach, walk.position + 1), ready - BLOCK + 1))
+            samples = Samples(walk.members)
             if size is None:
-                data = np.frombuffer(content.take(position), np.uint8)
+                data = np.frombuffer(content.take(walk.position), np.uint8)
                 _finish(content)
                 return data, samples
-            if (count := len(samples.keys) - 1) > 0:
+            if len(samples.keys) > 1:
                 # Headers that give a long name come before their member, so the cut is after the previous one.
-                last = np.searchsorted(samples.sample, count) - 1
-                return _take_blocks(content, samples.starts[last] + samples.sizes[last]), samples.head(count)
+                return _take_blocks(content, samples.drop_last()), samples
             what = f"sample {samples.keys[0]!r}" if samples.keys else "a member"
-            check_size(
-                self._name, what, max(size, int(samples.sizes.sum()), position - _PASSED_OVER), self._options.limits
-            )
-            if not samples.keys and len(seen.starts) > 1:  # nothing but files that are passed over
-                return _take_blocks(content, seen.starts[-2] + seen.sizes[-2]), samples
-            reach = position + max(self._options.block_bytes // 4, BLOCK * len(found))
+            largest = max(size, *samples.sizes(), walk.position - _PASSED_OVER)
+            check_size(self._name, what, largest, self._options.limits)
+            if not samples.keys and len(walk.members) > 1:  # nothing but files that are passed over
+                return _take_blocks(content, sum(walk.members[-2][1:])), samples
+            reach = walk.position + max(self._options.block_bytes // 4, BLOCK * walk.headers)
 
     def _decode(self, data: Array, samples: Samples, first: int, start: int) -> Rows:
         """`start` is the offset of `data`. A sample's offset is that of its first member's own header."""
         count, asked, limits = len(samples.keys), self._options.columns, self._options.limits
         bad = BadSamples(self._name, self._options)
-        for row in np.flatnonzero(np.bincount(samples.sample, samples.sizes) > int(limits.sample)).tolist():
-            bad.report(row, f"sample {samples.keys[row]!r}", too_large(limits))
+        for row, size in enumerate(samples.sizes() if len(data) > int(limits.sample) else ()):
+            if size > int(limits.sample):
+                bad.report(row, f"sample {samples.keys[row]!r}", too_large(limits))
         columns: dict[str, Column] = {}
         for name in [KEY, *samples.fields] if asked is None else asked:
             if name == KEY and count:
                 columns[name] = Objects(samples.keys)
-            elif name in samples.fields and len(own := np.flatnonzero(samples.field == samples.fields.index(name))):
+            elif own := samples.fields.get(name):
                 columns[name] = self._column(name, data, samples, own, bad)
-        rows = bad.without(columns, np.arange(first, first + count))
-        rows.offsets = samples.starts[samples.sample.searchsorted(rows.numbers - first)] + (start - BLOCK)
+        rows = bad.without(columns, counting(first, first + count))
+        offsets = np.array(samples.starts, np.int64) + (start - BLOCK)
+        rows.offsets = offsets[rows.numbers - first] if rows.skipped else offsets
         return rows
 
-    def _column(self, name: str, data: Array, samples: Samples, own: Indices, bad: BadSamples) -> Column:
-        """Decodes one field. `own` has the indices of its members."""
-        rows, starts, sizes = samples.sample[own], samples.starts[own], samples.sizes[own]
-        repeated = rows[1:][rows[1:] == rows[:-1]].tolist()
+    def _column(self, name: str, data: Array, samples: Samples, own: list[int], bad: BadSamples) -> Column:
+        """Decodes one field. `own` is its entry in `Samples.fields`."""
+        rows, (starts, sizes) = own[::3], np.array([own[1::3], own[2::3]])
+        repeated = [a for a, b in pairwise(rows) if a == b] if len(set(rows)) < len(rows) else []
         for row in repeated:
             bad.report(row, f"sample {samples.keys[row]!r}", f"it has two files for the field {name!r}")
         suffix, complete = tar_fields.suffix_of(name), len(rows) == len(samples.keys) and not repeated
@@ -106,7 +105,7 @@ class TarReader(FormatReader):
         if complete and suffix not in tar_fields.DECODED and not self._options.allow_pickle:
             return Objects([view[start:stop].tobytes() for start, stop in spans])
         values: list[Any] = [MISSING] * len(samples.keys)
-        for row, (start, stop) in zip(rows.tolist(), spans, strict=True):
+        for row, (start, stop) in zip(rows, spans, strict=True):
             try:
                 values[row] = tar_fields.decode(name, view[start:stop], self._options)
             except tar_fields.FAILURES as error:
@@ -116,7 +115,7 @@ class TarReader(FormatReader):
 
 def _take_blocks(content: Content, size: int) -> Array:
     """Takes so many bytes, and the padding that fills their last tar block."""
-    return np.frombuffer(content.take(int(size + BLOCK - 1) // BLOCK * BLOCK), np.uint8)
+    return np.frombuffer(content.take((size + BLOCK - 1) // BLOCK * BLOCK), np.uint8)
 
 
 def _integers(data: Array, starts: Indices, sizes: Indices) -> Fixed | None:

@@ -1,90 +1,85 @@
 """Groups a tar archive's members into samples, by WebDataset's rules."""
 
-from dataclasses import dataclass
+from collections import defaultdict
 
 import numpy as np
 
-from streamload.data.columns import Array, Indices
-from streamload.formats.tar.headers import Members
+from streamload.data.columns import Indices
+from streamload.formats.tar.headers import Member
+
+_MOST_RECENT = 4096
 
 
-@dataclass(frozen=True, slots=True)
 class Samples:
-    """Consecutive samples of a tar: their keys, their fields' names, and where their members lie."""
+    """Consecutive samples of a tar. A name splits into key and field at the first dot of its last part."""
 
-    keys: list[str]
-    fields: list[str]
-    sample: Indices
-    """For each member, the index of its key. `field`, `starts` and `sizes` also have an entry for each member."""
-    field: Indices
-    starts: Indices
-    sizes: Indices
+    def __init__(self, members: list[Member]) -> None:
+        self.keys: list[str] = []
+        self.starts: list[int] = []
+        """Where each sample's first member begins."""
+        self.shapes: list[int] = []
+        """For each sample, a hash of the set of its fields."""
+        self.fields: dict[str, list[int]] = defaultdict(list)
+        """For each field, the row, start and size of one member after another."""
+        shapes, fields, last, row = self.shapes, self.fields, None, -1
+        for name, start, size in members:
+            dot = name.find(".", base := name.rfind("/") + 1)
+            if dot <= base or (name[:2] == "__" and name.partition("/")[0].endswith("__")):
+                continue  # It is hidden, has no suffix, or is metadata.
+            if (key := name[:dot]) != last:
+                last, row = key, row + 1
+                self.keys.append(key)
+                self.starts.append(start)
+                shapes.append(0)
+            fields[field := name[dot + 1 :].lower()] += row, start, size
+            shapes[row] += hash(field) >> 32
 
-    def head(self, count: int) -> "Samples":
-        """The first `count` samples."""
-        stop = int(np.searchsorted(self.sample, count))
-        members = (each[:stop] for each in (self.sample, self.field, self.starts, self.sizes))
-        return Samples(self.keys[:count], self.fields, *members)
+    def drop_last(self) -> int:
+        """Leaves out the last of several samples, and gives the end of the last member that is left."""
+        del self.keys[-1], self.starts[-1], self.shapes[-1]
+        for members in self.fields.values():
+            while members and members[-3] == len(self.keys):
+                del members[-3:]
+        return max([members[-2] + members[-1] for members in self.fields.values() if members])
 
-
-def _decoded(strings: Array) -> list[str]:
-    return b"\0".join(strings.tolist()).decode(errors="surrogateescape").split("\0")
-
-
-def group(members: Members) -> Samples:
-    """A name splits into key and field at the first dot of its last part. Neighbours with one key are a sample."""
-    names = members.names.astype(f"S{np.strings.str_len(members.names).max(initial=0) + 1}")
-    base = np.strings.rfind(names, b"/") + 1
-    dots = np.strings.find(names, b".", base)
-    wanted = dots > base  # neither hidden nor without a suffix
-    for index in np.flatnonzero(np.strings.startswith(names, b"__")).tolist():
-        wanted[index] &= not names[index].partition(b"/")[0].endswith(b"__")
-    names, dots, width = names[wanted], dots[wanted, None], names.itemsize
-    if not len(names):
-        return Samples([], [], *[np.zeros(0, np.int64)] * 4)
-    letters, columns = names.view(np.uint8).reshape(-1, width), np.arange(width)
-    keys = (letters * (columns < dots)).view(names.dtype).ravel()
-    longest = max(1, int((np.strings.str_len(names) - dots[:, 0]).max()) - 1)
-    suffixes = np.take_along_axis(letters, np.minimum(dots + 1 + columns[:longest], width - 1), axis=1)
-    spellings, first, spelling = np.unique(suffixes.view(f"S{longest}").ravel(), return_index=True, return_inverse=True)
-    lowered = [each.lower() for each in _decoded(spellings)]
-    fields = {name: code for code, name in enumerate(dict.fromkeys(lowered[index] for index in np.argsort(first)))}
-    field = np.array([fields[name] for name in lowered])[spelling]
-    opens = np.append(True, keys[1:] != keys[:-1])
-    sample = np.cumsum(opens) - 1
-    return Samples(_decoded(keys[opens]), list(fields), sample, field, members.starts[wanted], members.sizes[wanted])
+    def sizes(self) -> list[int]:
+        """The bytes of each sample's members."""
+        sizes = [0] * len(self.keys)
+        for members in self.fields.values():
+            for row, size in zip(members[::3], members[2::3], strict=True):
+                sizes[row] += size
+        return sizes
 
 
 class SeenKeys:
-    """Finds a sample whose members lie apart, at 12 bytes a sample.
+    """Finds a sample whose members lie apart, at 16 bytes a sample.
 
     A key that comes again with the same fields is another sample, as in archives merged from several.
     """
 
     def __init__(self) -> None:
-        self._runs: list[tuple[Array, Array]] = []
+        self._recent: dict[int, int] = {}
+        """The shapes by their keys' hashes. Sorted arrays are smaller, but too slow for a few samples at a time."""
+        self._runs: list[tuple[Indices, Indices]] = []
 
     def add(self, samples: Samples) -> str | None:
         """Notes these samples, and gives the first key that was seen before with other fields, if any."""
-        if not samples.keys:
-            return None
-        keys = np.fromiter(map(hash, samples.keys), np.int64, len(samples.keys))
-        codes = np.array([hash(name) & 0xFFFFFFFF for name in samples.fields], np.uint32)
-        fields = np.add.reduceat(
-            codes[samples.field], np.flatnonzero(np.diff(samples.sample, prepend=-1)), dtype=np.uint32
-        )
-        order = np.argsort(keys, kind="stable")
-        keys, fields = keys[order], fields[order]
-        apart = np.zeros(len(keys), bool)
-        for earlier_keys, earlier_fields in [*self._runs, (keys, fields)]:
-            places = np.minimum(np.searchsorted(earlier_keys, keys), len(earlier_keys) - 1)
-            apart |= (earlier_keys[places] == keys) & (earlier_fields[places] != fields)
-        if apart.any():
-            return samples.keys[int(order[apart].min())]
-        while self._runs and len(self._runs[-1][0]) <= 2 * len(keys):
-            earlier_keys, earlier_fields = self._runs.pop()
-            keys, fields = np.append(earlier_keys, keys), np.append(earlier_fields, fields)
-            order = np.argsort(keys, kind="stable")
-            keys, fields = keys[order], fields[order]
-        self._runs.append((keys, fields))
+        keys = list(map(hash, samples.keys))
+        before = list(map(self._recent.setdefault, keys, samples.shapes))
+        if self._runs and keys:
+            wanted, own, found = np.array([keys, samples.shapes, before])
+            for run, shapes in self._runs:
+                places = np.minimum(run.searchsorted(wanted), len(run) - 1)
+                found = np.where((run[places] == wanted) & (shapes[places] != own), shapes[places], found)
+            before = found.tolist()
+        if before != samples.shapes:
+            return next(key for key, a, b in zip(samples.keys, before, samples.shapes, strict=True) if a != b)
+        if len(self._recent) > _MOST_RECENT:
+            run, shapes = np.array(list(self._recent)), np.array(list(self._recent.values()))
+            while self._runs and len(self._runs[-1][0]) <= 2 * len(run):
+                earlier, earlier_shapes = self._runs.pop()
+                run, shapes = np.append(earlier, run), np.append(earlier_shapes, shapes)
+            order = run.argsort(kind="stable")
+            self._runs.append((run[order], shapes[order]))
+            self._recent.clear()
         return None

@@ -1,4 +1,4 @@
-/* Reads a range of a file in one call. From Python that takes four system calls, and each must wait to get the GIL
+/* Reads ranges of a file in one call. From Python that takes four system calls, and each must wait to get the GIL
  * back from the training loop. */
 
 #ifndef _WIN32
@@ -20,14 +20,16 @@
 
 enum { LARGEST_READ = 1 << 30 }; /* Some systems refuse 2 GB or more. */
 
-static int read_open_file(int descriptor, int64_t offset, Bytes target, FileRead *result) {
-    for (result->count = 0; result->count < target.size;) {
-        size_t size = target.size - result->count < LARGEST_READ ? target.size - result->count : LARGEST_READ;
-        ssize_t count = pread(descriptor, target.data + result->count, size, (off_t)((uint64_t)offset + result->count));
-        if (!count) break;
-        if (count < 0 && errno != EINTR) return errno;
-        if (count > 0) result->count += (size_t)count;
-    }
+static int read_open_file(int descriptor, const FileRange *ranges, size_t range_count, FileRead *result) {
+    result->count = 0;
+    for (const FileRange *range = ranges; range < ranges + range_count; range++)
+        for (size_t done = 0; done < range->target.size;) {
+            size_t size = range->target.size - done < LARGEST_READ ? range->target.size - done : LARGEST_READ;
+            ssize_t count = pread(descriptor, range->target.data + done, size, (off_t)((uint64_t)range->offset + done));
+            if (!count) break;
+            if (count < 0 && errno != EINTR) return errno;
+            if (count > 0) done += (size_t)count, result->count += (size_t)count;
+        }
     /* Asking last also shows a change that was made during the read. */
     struct stat status;
     if (fstat(descriptor, &status)) return errno;
@@ -37,11 +39,11 @@ static int read_open_file(int descriptor, int64_t offset, Bytes target, FileRead
     return 0;
 }
 
-int read_file(const char *path, int64_t offset, Bytes target, FileRead *result) {
+int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result) {
     int descriptor;
     while ((descriptor = open(path, O_RDONLY | O_CLOEXEC)) < 0)
         if (errno != EINTR) return errno;
-    int error = read_open_file(descriptor, offset, target, result);
+    int error = read_open_file(descriptor, ranges, count, result);
     close(descriptor);
     return error;
 }

@@ -97,8 +97,27 @@ typedef struct {
     long long file_size, modified_seconds, modified_nanoseconds;
 } FileRead;
 
-/* Fills the target from an offset of the file, as far as that goes. It returns 0, or the system's error number. */
-int read_file(const char *path, int64_t offset, Bytes target, FileRead *result);
+/* A part of a file, and where it goes. */
+typedef struct {
+    int64_t offset;
+    Bytes target;
+} FileRange;
+
+/* Fills each target from its offset, as far as the file goes. It returns 0, or the system's error number. */
+int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result);
+
+/* tar.c */
+
+enum { TAR_BLOCK = 512, NO_SIZE = -1, WRONG_CHECKSUM = -2 };
+
+typedef struct {
+    char name[256];
+    size_t name_size;
+    int64_t size; /* Or NO_SIZE, or WRONG_CHECKSUM. */
+    uint8_t kind;
+} TarHeader;
+
+void parse_tar_header(const uint8_t block[TAR_BLOCK], TarHeader *header);
 
 /* json.c */
 

@@ -246,17 +246,73 @@ static PyObject *py_find_hashes(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyLong_FromSize_t(found) : NULL;
 }
 
+/* It holds the GIL, for the same reason. */
+static PyObject *py_find_spans(PyObject *module, PyObject *args) {
+    PyObject *offsets_in, *starts_out, *lengths_out;
+    long long most;
+    if (!PyArg_ParseTuple(args, "OLOO", &offsets_in, &most, &starts_out, &lengths_out)) return NULL;
+    Borrowed borrowed = room_for(3);
+    Bytes offsets = borrow(&borrowed, offsets_in, PyBUF_SIMPLE), starts = borrow(&borrowed, starts_out, PyBUF_WRITABLE);
+    Bytes lengths = borrow(&borrowed, lengths_out, PyBUF_WRITABLE);
+    size_t count = starts.size / 8;
+    bool wide = offsets.size == 8 * (count + 1), rising = true;
+    require(&borrowed, lengths.size == starts.size && (wide || offsets.size == 4 * (count + 1)), "the arrays differ in size");
+    int64_t first = 0, last = 0;
+    for (size_t i = 0; !borrowed.failed && i <= count; i++) {
+        int32_t narrow;
+        memcpy(&narrow, offsets.data + 4 * i, 4);
+        int64_t offset = wide ? load_int64(offsets.data, i) : narrow;
+        if (!(rising = last <= offset && offset <= most)) break;
+        if (i) store_int64(starts.data, i - 1, last - first), store_int64(lengths.data, i - 1, offset - last);
+        else first = offset;
+        last = offset;
+    }
+    return give_back(&borrowed) ? PyBool_FromLong(rising) : NULL;
+}
+
+static PyObject *py_tar_headers(PyObject *module, PyObject *args) {
+    Py_buffer data;
+    long long position, stop;
+    if (!PyArg_ParseTuple(args, "y*LL", &data, &position, &stop)) return NULL;
+    PyObject *found = PyList_New(0);
+    while (found && position >= 0 && position < stop && position <= data.len - TAR_BLOCK) {
+        TarHeader header;
+        parse_tar_header((const uint8_t *)data.buf + position, &header);
+        PyObject *name = PyUnicode_DecodeUTF8(header.name, (Py_ssize_t)header.name_size, "surrogateescape");
+        PyObject *entry = Py_BuildValue("iNLL", header.kind, name, position += TAR_BLOCK, (long long)header.size);
+        if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
+        Py_XDECREF(entry);
+        if (header.size < 0) break;
+        position += (header.size + TAR_BLOCK - 1) / TAR_BLOCK * TAR_BLOCK;
+    }
+    PyBuffer_Release(&data);
+    return found;
+}
+
 #ifndef _WIN32
 static PyObject *py_read_file(PyObject *module, PyObject *args) {
     const char *path;
-    long long offset;
-    Py_buffer out;
-    if (!PyArg_ParseTuple(args, "yLw*", &path, &offset, &out)) return NULL;
-    FileRead result;
-    int error;
+    PyObject *range_list, *out;
+    if (!PyArg_ParseTuple(args, "yO!O", &path, &PyList_Type, &range_list, &out)) return NULL;
+    size_t count = (size_t)PyList_Size(range_list), used = 0;
+    Borrowed borrowed = room_for(1);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    FileRange *ranges = allocate(&borrowed, count + 1, sizeof(FileRange));
+    for (size_t i = 0; i < count && !borrowed.failed; i++) {
+        PyObject *range = PyList_GetItem(range_list, (Py_ssize_t)i);
+        long long start = 0, stop = 0;
+        borrowed.failed = !range || !PyArg_ParseTuple(range, "LL", &start, &stop);
+        uint64_t size = (uint64_t)stop - (uint64_t)start;
+        require(&borrowed, start <= stop && size <= target.size - used, "a range does not fit the target");
+        ranges[i] = (FileRange){start, {target.data + used, (size_t)size}};
+        used += (size_t)size;
+    }
+    FileRead result = {0};
+    int error = 0;
     /* Even a small read may wait long for a disk or a network. */
-    WITHOUT_THE_GIL(WORTH_THE_GIL, error = read_file(path, offset, (Bytes){out.buf, (size_t)out.len}, &result));
-    PyBuffer_Release(&out);
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, error = read_file(path, ranges, count, &result));
+    PyMem_Free(ranges);
+    if (!give_back(&borrowed)) return NULL;
     if ((errno = error)) return PyErr_SetFromErrno(PyExc_OSError);
     return Py_BuildValue("nLLL", (Py_ssize_t)result.count, result.file_size, result.modified_seconds,
                          result.modified_nanoseconds);
@@ -273,6 +329,8 @@ static PyMethodDef functions[] = {
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
     {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
     {"find_hashes", py_find_hashes, METH_VARARGS, NULL},
+    {"find_spans", py_find_spans, METH_VARARGS, NULL},
+    {"tar_headers", py_tar_headers, METH_VARARGS, NULL},
 #ifndef _WIN32
     {"read_file", py_read_file, METH_VARARGS, NULL},
 #endif
