@@ -5,12 +5,16 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from streamload.formats.compression import bursts, plain_bursts
+from streamload.formats.compression import bursts, may_be_compressed, named_codec, plain_bursts
+from streamload.formats.damage import refuse_pointer
 from streamload.formats.reader import ReadOptions, Unit
 from streamload.kernels.spans import joined_bytes
 from streamload.storage.file import Bytes, File
+from streamload.storage.local import LocalFile
 
 _BEFORE_THE_END = math.nextafter(1.0, 0.0)
+_NOTHING = memoryview(b"")
+_SMALLEST_READ = 1 << 16
 
 
 def whole_stream(file: File, options: ReadOptions) -> Unit:
@@ -20,10 +24,10 @@ def whole_stream(file: File, options: ReadOptions) -> Unit:
 
 
 class Content:
-    """A buffer over a file's decompressed bytes. `buffer[start:]` is ready and not yet taken."""
+    """A buffer over a file's decompressed bytes. Its length is that of the bytes which are ready and not taken."""
 
     def __init__(self, file: File, options: ReadOptions) -> None:
-        self.buffer, self.start = b"", 0
+        self._ready = _NOTHING
         self.taken = 0
         self._file, self._options, self._bursts = file, options, bursts(file, options)
         self._marks: deque[tuple[int, float]] = deque([(0, 0.0)])
@@ -36,11 +40,11 @@ class Content:
         self._bursts.close()
 
     def __len__(self) -> int:
-        return len(self.buffer) - self.start
+        return len(self._ready)
 
     def fill(self, size: int) -> bool:
         """Makes `size` bytes ready. False if fewer are left, and then the stream has ended well."""
-        parts, have = [], len(self)
+        parts, have = [], len(self._ready)
         while have < size and (data := self._next()) is not None:
             parts.append(data)
             have += len(data)
@@ -60,18 +64,17 @@ class Content:
         return True
 
     def peek(self, size: int) -> memoryview:
-        return memoryview(self.buffer)[self.start : self.start + size]
+        return self._ready[:size]
 
     def take(self, size: int) -> memoryview:
-        data = self.peek(size)
-        self.start += len(data)
+        data, self._ready = self._ready[:size], self._ready[size:] or _NOTHING  # An empty view would keep the memory.
         self.taken += len(data)
         return data
 
     def jump(self, size: int) -> None:
         """Passes over bytes without fetching them. Only for a file that is not compressed."""
         self._bursts.close()
-        self.buffer, self.start, self.taken = b"", 0, self.taken + size
+        self._ready, self.taken = _NOTHING, self.taken + size
         if self.taken > self._file.size:
             raise EOFError("it ends inside a record")
         self._bursts = plain_bursts(self._file, self.taken, self._options)
@@ -98,4 +101,26 @@ class Content:
 
     def _append(self, parts: Sequence[Bytes]) -> None:
         if parts:
-            self.buffer, self.start = joined_bytes([self.peek(len(self)), *parts]), 0
+            self._ready = joined_bytes([self._ready, *parts])
+
+
+class _LocalContent(Content):
+    """Of a plain file on disk, reading the bytes that were left once more costs less than joining pieces to them."""
+
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        self._marks.append((file.size, file.size))
+
+    def fill(self, size: int) -> bool:
+        if len(self._ready) < min(size, self._file.size - self.taken):
+            self._ready = memoryview(self._file.read(self.taken, self.taken + max(size, _SMALLEST_READ)))
+        return len(self._ready) >= size
+
+
+def sized_records(file: File, options: ReadOptions) -> Content:
+    """The content for a format that knows how many bytes it wants, and so neither jumps nor calls `fill_past`."""
+    if isinstance(file, LocalFile) and not named_codec(file.name):
+        refuse_pointer(file.name, head := bytes(file.read(0, 32)))
+        if not may_be_compressed(head):
+            return _LocalContent(file, options)
+    return Content(file, options)

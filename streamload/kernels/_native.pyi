@@ -29,7 +29,7 @@ def copy_spans(
 ) -> int:
     """Does the work of `spans.copy_spans`. It returns the number of the first span that overflows, or -1."""
 
-def join(parts: list[Any], /) -> bytes:
+def join(parts: list[Any], out: Any, /) -> None:
     """Does the work of `spans.joined_bytes`."""
 
 def find_levels(data: Any, bits: int, count: int, below: int, places: Any, levels: Any, /) -> int:
@@ -56,6 +56,14 @@ def tar_headers(data: Any, position: int, stop: int, /) -> list[tuple[int, str, 
     """The kind, name, data's start and size of each tar header from `position` on that begins before `stop`.
 
     It ends after a block whose size is `reference.NO_SIZE` or `reference.WRONG_CHECKSUM`.
+    """
+
+def group_tar_members(members: list[Any], /) -> tuple[list[str], list[int], list[int], dict[str, list[int]]]:
+    """Groups entries of `tar_headers` into samples, and passes over hidden files, metadata and names without a suffix.
+
+    A name splits into key and field at the first dot of its last part, and neighbours with one key are a sample. It
+    gives the samples' keys, the starts of their first members, and hashes of their sets of fields; and for each field,
+    the row, start and size of one member after another.
     """
 
 def find_spans(offsets: Any, most: int, starts: Any, lengths: Any, /) -> bool:

@@ -130,6 +130,21 @@ def tar_headers(data: memoryview, position: int, stop: int) -> list[tuple[int, s
     return found
 
 
+def group_tar_members(members: list[Any]) -> tuple[list[str], list[int], list[int], dict[str, list[int]]]:
+    """See `_native.group_tar_members`."""
+    keys, starts, shapes, fields = list[str](), [], [], dict[str, list[int]]()
+    for _, name, start, size in members:
+        dot = name.find(".", base := name.rfind("/") + 1)
+        if dot > base and not (name.startswith("__") and name.partition("/")[0].endswith("__")):
+            if keys[-1:] != [name[:dot]]:
+                keys.append(name[:dot])
+                starts.append(start)
+                shapes.append(0)
+            fields.setdefault(field := name[dot + 1 :].lower(), []).extend((len(keys) - 1, start, size))
+            shapes[-1] += hash(field) & 0xFFFFFFFF
+    return keys, starts, shapes, fields
+
+
 def find_spans(offsets: Array, most: int, starts: Indices, lengths: Indices) -> bool:
     """See `_native.find_spans`."""
     bounds = offsets.astype(np.int64)

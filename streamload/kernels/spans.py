@@ -12,6 +12,8 @@ from streamload.kernels.reference import CastError
 
 __all__ = ["CastError", "cast", "cast_into", "concatenated", "copy_spans", "holds", "joined_bytes"]
 
+_BYTE = np.dtype(np.uint8)
+
 
 def copy_spans(spans: Ragged, slots: Indices, out: Array, fill: float | None = None, mask: Array | None = None) -> None:
     """Casts span `i` into `out[slots[i]:]`, in one pass and without the GIL.
@@ -50,9 +52,12 @@ def concatenated(spans: Ragged, dtype: np.dtype[Any]) -> Array:
     return out
 
 
-def joined_bytes(parts: list[bytes | memoryview]) -> bytes:
-    """Like `b"".join`, which keeps the GIL while it copies if any part is a view."""
-    return extension.native.join(parts) if extension.available() else b"".join(parts)
+def joined_bytes(parts: list[bytes | memoryview]) -> memoryview:
+    """Like `b"".join`, which takes fresh memory, and keeps the GIL while it copies if any part is a view."""
+    if not extension.available():
+        return memoryview(b"".join(parts))
+    extension.native.join(parts, out := recycler.empty((sum(map(len, parts)),), _BYTE))
+    return out.data.toreadonly()
 
 
 def cast(values: Array, dtype: np.dtype[Any]) -> Array:

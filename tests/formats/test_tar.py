@@ -167,3 +167,10 @@ def test_what_webdataset_writes_reads_as_it_does_there(tmp_path):
         for sample in samples:
             writer.write(dict(sample))
     assert exact(load(tmp_path / "a.tar")) == exact(samples)
+
+
+def test_members_that_lie_far_apart_are_an_error_too(tmp_path):
+    members = [(f"{row}.cls", b"1") for row in [*range(15_000), 4]]
+    assert len(decoded(shard_at(saved(tmp_path, "a.tar", tar(members))), block_bytes=1 << 20)) == len(members)
+    with pytest.raises(sl.ShardError, match="sample '7' lie apart"):
+        decoded(shard_at(saved(tmp_path, "a.tar", tar([*members, ("7.txt", b"")]))), block_bytes=1 << 20)

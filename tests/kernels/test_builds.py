@@ -76,7 +76,9 @@ def test_the_tests_of_the_extension_pass_under_address_and_undefined_behaviour_s
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    tests = [f"tests/kernels/test_{name}.py" for name in ("casts", "spans", "parquet_runs", "integers", "files")]
+    tests = [
+        f"tests/kernels/test_{name}.py" for name in ("casts", "spans", "parquet_runs", "integers", "files", "headers")
+    ]
     script = (
         "import sys, pytest; from streamload.kernels import _native; "
         f"assert _native.__file__ == {str(built)!r}; sys.exit(pytest.main(sys.argv[1:]))"

@@ -32,3 +32,8 @@ def test_a_file_that_is_gone_is_named(path):
     path.unlink()
     with pytest.raises(sl.NotFoundError, match=r"größe\.bin: No such file"):
         file.read(0, 10)
+
+
+@pytest.mark.parametrize("ranges", [[], [(9, 20), (0, 3), (3, 3), (1000, 1024)], [(5, 8), (1020, 1030)]])
+def test_several_ranges_come_in_the_order_asked_for(path, ranges):
+    assert LocalFile(entry(str(path))).read_many(ranges) == [CONTENT[start:stop] for start, stop in ranges]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamload.kernels import extension, reference
-from streamload.kernels.integers import join_integer_lists, parse_integer_lines
+from streamload.kernels.integers import join_integer_lists, parse_integer_lines, spans_between
 from tests.support import needs_kernel
 
 LITERALS = [b'{"id": ', b', "tokens": [', b"]}"]
@@ -68,3 +68,11 @@ def test_hashes_agree_with_numpy(below):
     assert counts[0] == counts[1] == pytest.approx(263 if below else 789, abs=45) and (found[0] == found[1]).all()
     with pytest.raises(ValueError, match="no room"):
         extension.native.find_hashes(numbers, 0, 0, below, found[0, 1:])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_spans_lie_between_offsets_that_rise(kernel, dtype):
+    starts, lengths = spans_between(np.array([2, 2, 5, 9], dtype), 9)
+    assert (starts.tolist(), lengths.tolist()) == ([0, 0, 3], [0, 3, 4])
+    for offsets in ([-1, 2], [0, 3, 2], [0, 10]):
+        assert spans_between(np.array(offsets, dtype), 9) is None

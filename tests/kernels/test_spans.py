@@ -124,7 +124,7 @@ def test_python_runs_while_the_extension_copies():
 def test_joined_bytes_are_the_parts_end_to_end(kernel, sizes):
     parts = [np.random.default_rng(size).bytes(size) for size in sizes]
     joined = joined_bytes([memoryview(part) if place % 2 else part for place, part in enumerate(parts)])
-    assert type(joined) is bytes
+    assert joined.readonly
     assert joined == b"".join(parts)
 
 

@@ -30,6 +30,7 @@ from streamload.formats.arrow.tensors import (
 )
 from streamload.formats.damage import as_damage, check_size, too_deep
 from streamload.formats.reader import Limits, Rows
+from streamload.kernels.integers import spans_between
 
 MEMORY = pa.system_memory_pool()
 """The allocator that numpy uses too, so that each can reuse what the other has freed."""
@@ -93,7 +94,11 @@ class NumberLayout:
         """Makes the column from a buffer of values and, for ragged rows, their bounds in elements from 0."""
         values = np.frombuffer(data, self.dtype).reshape(-1, *self.element_shape)
         values = values if values.flags.aligned else values.copy()
-        return Fixed(values, self.plain) if offsets is None else Ragged.from_offsets(values, offsets, plain=self.plain)
+        if offsets is None:
+            return Fixed(values, self.plain)
+        if (spans := spans_between(offsets, len(values))) is None:
+            raise ValueError("its offsets are out of order")
+        return Ragged.from_spans(values[offsets.item(0) : offsets.item(-1)], *spans, plain=self.plain)
 
 
 def mixed_rows(name: str, parts: Sequence[tuple[Any, Any]], first: int, count: int, limits: Limits) -> Rows:

@@ -1,5 +1,6 @@
 """How one file's text is cut into rows, and how those are decoded."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
@@ -14,6 +15,9 @@ from streamload.storage.file import Bytes
 
 Where: TypeAlias = Callable[[int], str]
 """Names a row of a chunk in a message, given its place in the chunk."""
+_NEWLINE = re.compile(b"\n")
+_USUAL_LINES = 1 << 15
+"""A chunk's last newline is sought in so many bytes first, since searching a view takes a copy."""
 
 
 class Syntax(ABC):
@@ -48,9 +52,11 @@ class Syntax(ABC):
         size = self.options.block_bytes
         if not content.fill(size + 1):
             return len(content)
-        stop = content.buffer.rfind(b"\n", content.start, content.start + size)
-        if stop < 0 and (stop := content.buffer.find(b"\n", content.start + size)) < 0:
+        for start in (max(0, size - _USUAL_LINES), 0):
+            if (stop := content.peek(size)[start:].tobytes().rfind(b"\n")) >= 0:
+                return start + stop + 1
+        if not (found := _NEWLINE.search(content.peek(len(content)), size)):
             if not content.fill_past(b"\n", int(self.options.limits.sample)):
                 raise self.too_large(line)
-            stop = content.buffer.find(b"\n", content.start + size)
-        return len(content) if stop < 0 else stop + 1 - content.start
+            found = _NEWLINE.search(content.peek(len(content)), size)
+        return found.end() if found else len(content)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import zstandard
 from pyarrow import types
 
-from streamload.data.columns import Array, Indices
+from streamload.data.columns import Array, Indices, counting
 from streamload.errors import StreamloadError
 from streamload.formats.arrow.buffers import number_dtype, offset_dtype
 from streamload.formats.arrow.columns import NumberLayout
@@ -100,23 +100,28 @@ class ListColumn:
         starts, levels = np.zeros(0, np.int64), np.zeros(0, np.int8)
         entries_left, values_held = column.values, 0
         for first in range(0, rows, step):
-            count, row_firsts = min(step, rows - first), np.flatnonzero(levels <= 0)
+            count, row_firsts = min(step, rows - first), self._row_firsts(levels)
             # A row may go on in the next page, so it is whole only once the row after it has begun.
             while len(row_firsts) <= count and entries_left > 0:
                 page = next(pages, None)
                 if page is None or not 0 < page.entries <= entries_left:
                     raise ValueError("the pages do not hold as many values as their column")
                 own_starts, own_levels, values = self._list_starts(page)
-                starts, levels = np.append(starts, own_starts + values_held), np.append(levels, own_levels)
+                starts = _joined(starts, own_starts + values_held if values_held else own_starts)
+                levels = _joined(levels, own_levels)
                 unread.append((page, values))
                 entries_left, values_held = entries_left - page.entries, values_held + values
-                row_firsts = np.flatnonzero(levels <= 0)
+                row_firsts = self._row_firsts(levels)
             more = len(row_firsts) > count
             if len(row_firsts) < count or row_firsts[0] or starts[0] or more != (first + count < rows):
                 raise ValueError("the levels do not give the rows of the row group")
             cut, size = (row_firsts[count], int(starts[row_firsts[count]])) if more else (len(starts), values_held)
             yield self._array(_read_values(unread, size, dtype), starts[:cut], levels[:cut])
             starts, levels, values_held = starts[cut:] - size, levels[cut:], values_held - size
+
+    def _row_firsts(self, levels: Array) -> Indices:
+        """Which of the lists with these levels begin a row."""
+        return np.flatnonzero(levels <= 0) if self.ragged > 1 else counting(0, len(levels))
 
     def _list_starts(self, page: DataPage) -> tuple[Indices, Array, int]:
         """Where the lists of the ragged axes begin among a page's values, their levels, and the number of values."""
@@ -132,7 +137,7 @@ class ListColumn:
 
     def _array(self, values: Array, starts: Indices, levels: Array) -> Any:
         """Nests flat values into a column or an Arrow array, by the starts and levels of their lists."""
-        bounds = np.append(starts, len(values))
+        bounds = _joined(starts, np.array([len(values)], np.int64))
         if (width := math.prod(kind.list_size for kind in self.lists[self.ragged :])) != 1:
             bounds, rest = np.divmod(bounds, width)
             if not width or rest.any():
@@ -148,6 +153,11 @@ class ListColumn:
             array = _list_array(self.lists[axis], bounds[np.append(begins, True)], array)
             bounds = np.append(0, np.cumsum(begins))
         return _list_array(self.lists[0], bounds[np.append(levels <= 0, True)] if self.ragged > 1 else bounds, array)
+
+
+def _joined(first: Array, second: Array) -> Array:
+    """Like `np.append` for contiguous arrays of one dtype, without letting go of the GIL."""
+    return np.frombuffer(bytearray().join([first.data, second.data]), first.dtype)
 
 
 def _list_array(kind: Any, offsets: Indices, members: Any) -> Any:

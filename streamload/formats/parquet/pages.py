@@ -10,6 +10,7 @@ import pyarrow as pa
 import zstandard
 
 from streamload.data.columns import Array
+from streamload.formats.compression import decompressed
 from streamload.formats.parquet.footer import ColumnChunk
 from streamload.formats.parquet.input import REREAD
 from streamload.formats.parquet.thrift import Wanted, struct
@@ -46,7 +47,7 @@ def data_pages(read: ReadAt, column: ColumnChunk, stored: np.dtype[Any], dtype: 
 
     `stored` is the values' type in the file, where small integers take four bytes.
     """
-    codec, dictionary = pa.Codec(name) if (name := CODECS[column.codec]) else None, None
+    codec, dictionary = CODECS[column.codec], None
     for header, body in _stored_pages(read, *column.range):
         kind, size = header[_KIND], header[_SIZE]
         if not 0 <= size <= column.uncompressed:
@@ -91,13 +92,15 @@ def _stored_pages(read: ReadAt, start: int, stop: int) -> Iterator[tuple[Any, me
 class _PageBody:
     """The decompressed bytes of a page, to be taken in order."""
 
-    def __init__(self, body: memoryview, size: int, codec: Any) -> None:
+    def __init__(self, body: memoryview, size: int, codec: str | None) -> None:
         self._left, self._whole, self._stream = size, body, None
-        if size > _AT_ONCE and codec and codec.name == "zstd":
+        if codec == "zstd" and size > _AT_ONCE:
             self._stream = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
+        elif codec == "zstd":
+            self._whole = decompressed(body, size, codec)
         elif codec:
             # Not into Arrow's aligned buffers: glibc reuses those poorly, and its heap would keep growing.
-            self._whole = memoryview(codec.decompress(body, size, asbytes=True))
+            self._whole = memoryview(pa.decompress(body, size, codec, asbytes=True))
 
     def take(self, size: int) -> Bytes:
         data: Bytes = b""

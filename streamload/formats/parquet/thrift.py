@@ -29,12 +29,15 @@ def struct(data: bytes, at: int, wanted: Wanted) -> tuple[dict[int, Any], int]:
             number, at = number + (head >> 4), at + 1
         else:
             number, at = _value(data, at + 1, _I16, _NOTHING)
-        if (kind := head & 15) > _FALSE:  # a flag's value is in its type
+        if _I16 <= (kind := head & 15) <= _I64:  # Most fields are small integers, which are not worth a call.
+            value, at = (data[at], at + 1) if data[at] < 0x80 else varint(data, at)
+            value = value >> 1 ^ -(value & 1)
+        elif kind > _FALSE:
             value, at = _value(data, at, kind, wanted.get(number, _NOTHING))
-            if number in wanted:
-                fields[number] = value
-        elif number in wanted:
-            fields[number] = kind == _TRUE
+        else:  # a flag's value is in its type
+            value = kind == _TRUE
+        if number in wanted:
+            fields[number] = value
     return fields, at + 1
 
 

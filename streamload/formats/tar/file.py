@@ -9,7 +9,7 @@ import numpy as np
 
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, counting
 from streamload.errors import ShardError
-from streamload.formats.content import Content, whole_stream
+from streamload.formats.content import Content, sized_records, whole_stream
 from streamload.formats.damage import BadSamples, as_damage, check_size, too_large
 from streamload.formats.npy_arrays import parse_arrays
 from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard
@@ -36,7 +36,7 @@ class TarReader(FormatReader):
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         seen, first, share = SeenKeys(), 0, 0.0
-        with Content(file, self._options) as content, as_damage(self._name):
+        with sized_records(file, self._options) as content, as_damage(self._name):
             while share < 1:
                 start = content.taken
                 data, samples = self._cut(content)
@@ -69,7 +69,7 @@ class TarReader(FormatReader):
             largest = max(size, *samples.sizes(), walk.position - _PASSED_OVER)
             check_size(self._name, what, largest, self._options.limits)
             if not samples.keys and len(walk.members) > 1:  # nothing but files that are passed over
-                return _take_blocks(content, sum(walk.members[-2][1:])), samples
+                return _take_blocks(content, sum(walk.members[-2][2:])), samples
             reach = walk.position + max(self._options.block_bytes // 4, BLOCK * walk.headers)
 
     def _decode(self, data: Array, samples: Samples, first: int, start: int) -> Rows:

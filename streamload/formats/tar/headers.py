@@ -1,5 +1,6 @@
 """Finds the members of a tar archive, and their names."""
 
+from operator import itemgetter
 from typing import TypeAlias
 
 from streamload.kernels import extension, reference
@@ -11,8 +12,8 @@ _LONG_NAME, _PAX, _SPARSE = b"LxS"
 _LONGEST_NAME = 4096
 _NO_SPARSE = "it holds a sparse file; pack it again without --sparse"
 
-Member: TypeAlias = tuple[str, int, int]
-"""A regular file's name, start and size."""
+Member: TypeAlias = tuple[int, str, int, int]
+"""A regular file's kind, name, start and size."""
 
 
 class Walk:
@@ -29,9 +30,13 @@ class Walk:
 
     def advance(self, data: memoryview, stop: int) -> int | None:
         """Reads the headers that begin before `stop`. Gives the last one's size, or None if it met no header."""
-        size, add = 0, self.members.append
+        size = 0
         while self.position < stop:
-            for kind, name, start, stored in (extension.native or reference).tar_headers(data, self.position, stop):
+            found = (extension.native or reference).tar_headers(data, self.position, stop)
+            if not self._extensions and _REGULAR.issuperset(map(itemgetter(0), plain := found[:-1])):
+                self.members += plain
+                self.headers, found = self.headers + len(plain), found[-1:]
+            for kind, name, start, stored in found:
                 if (size := stored) < 0:
                     self.position = start - BLOCK
                     if size == NO_SIZE:
@@ -44,7 +49,7 @@ class Walk:
                 if self._extensions:
                     name, size = self._extended(data, name, size)
                 if kind in _REGULAR:
-                    add((name, start, size))
+                    self.members.append((kind, name, start, size))
                 elif kind == _SPARSE:
                     raise ValueError(_NO_SPARSE)
                 if size != stored:  # The kernel went on from the wrong place.

@@ -1,38 +1,20 @@
 """Groups a tar archive's members into samples, by WebDataset's rules."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from streamload.data.columns import Indices
 from streamload.formats.tar.headers import Member
+from streamload.kernels import extension, reference
 
 _MOST_RECENT = 4096
 
 
 class Samples:
-    """Consecutive samples of a tar. A name splits into key and field at the first dot of its last part."""
+    """Consecutive samples of a tar, with the lists of `_native.group_tar_members`."""
 
     def __init__(self, members: list[Member]) -> None:
-        self.keys: list[str] = []
-        self.starts: list[int] = []
-        """Where each sample's first member begins."""
-        self.shapes: list[int] = []
-        """For each sample, a hash of the set of its fields."""
-        self.fields: dict[str, list[int]] = defaultdict(list)
-        """For each field, the row, start and size of one member after another."""
-        shapes, fields, last, row = self.shapes, self.fields, None, -1
-        for name, start, size in members:
-            dot = name.find(".", base := name.rfind("/") + 1)
-            if dot <= base or (name[:2] == "__" and name.partition("/")[0].endswith("__")):
-                continue  # It is hidden, has no suffix, or is metadata.
-            if (key := name[:dot]) != last:
-                last, row = key, row + 1
-                self.keys.append(key)
-                self.starts.append(start)
-                shapes.append(0)
-            fields[field := name[dot + 1 :].lower()] += row, start, size
-            shapes[row] += hash(field) >> 32
+        group = extension.native.group_tar_members if extension.available() else reference.group_tar_members
+        self.keys, self.starts, self.shapes, self.fields = group(members)
 
     def drop_last(self) -> int:
         """Leaves out the last of several samples, and gives the end of the last member that is left."""

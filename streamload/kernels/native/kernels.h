@@ -1,4 +1,4 @@
-/* The inner loops, in plain C. Only module.c knows of Python, so the rest also builds alone for another processor.
+/* The inner loops, in plain C. Only module.c and tar.c know of Python, so the rest also builds alone.
  *
  * No pointer need be aligned, and no loop trusts its input: each checks what it reads and writes against the sizes
  * that it is given.
@@ -105,19 +105,6 @@ typedef struct {
 
 /* Fills each target from its offset, as far as the file goes. It returns 0, or the system's error number. */
 int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result);
-
-/* tar.c */
-
-enum { TAR_BLOCK = 512, NO_SIZE = -1, WRONG_CHECKSUM = -2 };
-
-typedef struct {
-    char name[256];
-    size_t name_size;
-    int64_t size; /* Or NO_SIZE, or WRONG_CHECKSUM. */
-    uint8_t kind;
-} TarHeader;
-
-void parse_tar_header(const uint8_t block[TAR_BLOCK], TarHeader *header);
 
 /* json.c */
 

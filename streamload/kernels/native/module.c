@@ -133,25 +133,24 @@ static PyObject *py_copy_spans(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyLong_FromLongLong(outcome) : NULL;
 }
 
-static void copy_end_to_end(const Py_buffer *parts, size_t count, char *out) {
+static void copy_end_to_end(const Py_buffer *parts, size_t count, uint8_t *out) {
     for (size_t i = 0; i < count; out += parts[i++].len)
         if (parts[i].len) memcpy(out, parts[i].buf, (size_t)parts[i].len);
 }
 
 static PyObject *py_join(PyObject *module, PyObject *args) {
-    PyObject *parts;
-    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &parts)) return NULL;
+    PyObject *parts, *out;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &parts, &out)) return NULL;
     size_t count = (size_t)PyList_Size(parts), total = 0;
     Borrowed borrowed = room_for(1 + count);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    require(&borrowed, target.data, "there is no target");
     for (size_t i = 0; i < count && !borrowed.failed; i++) {
         total += borrow(&borrowed, PyList_GetItem(parts, (Py_ssize_t)i), PyBUF_SIMPLE).size;
-        require(&borrowed, total <= PY_SSIZE_T_MAX, "the parts are too large to join");
+        require(&borrowed, total <= target.size, "the target is too small");
     }
-    PyObject *joined = borrowed.failed ? NULL : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)total);
-    char *out = joined ? PyBytes_AsString(joined) : NULL;
-    if (out) WITHOUT_THE_GIL(total, copy_end_to_end(borrowed.views, borrowed.count, out));
-    give_back(&borrowed);
-    return joined;
+    if (!borrowed.failed) WITHOUT_THE_GIL(total, copy_end_to_end(borrowed.views + 1, borrowed.count - 1, target.data));
+    return give_back(&borrowed) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_find_levels(PyObject *module, PyObject *args) {
@@ -270,25 +269,6 @@ static PyObject *py_find_spans(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyBool_FromLong(rising) : NULL;
 }
 
-static PyObject *py_tar_headers(PyObject *module, PyObject *args) {
-    Py_buffer data;
-    long long position, stop;
-    if (!PyArg_ParseTuple(args, "y*LL", &data, &position, &stop)) return NULL;
-    PyObject *found = PyList_New(0);
-    while (found && position >= 0 && position < stop && position <= data.len - TAR_BLOCK) {
-        TarHeader header;
-        parse_tar_header((const uint8_t *)data.buf + position, &header);
-        PyObject *name = PyUnicode_DecodeUTF8(header.name, (Py_ssize_t)header.name_size, "surrogateescape");
-        PyObject *entry = Py_BuildValue("iNLL", header.kind, name, position += TAR_BLOCK, (long long)header.size);
-        if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
-        Py_XDECREF(entry);
-        if (header.size < 0) break;
-        position += (header.size + TAR_BLOCK - 1) / TAR_BLOCK * TAR_BLOCK;
-    }
-    PyBuffer_Release(&data);
-    return found;
-}
-
 #ifndef _WIN32
 static PyObject *py_read_file(PyObject *module, PyObject *args) {
     const char *path;
@@ -319,6 +299,10 @@ static PyObject *py_read_file(PyObject *module, PyObject *args) {
 }
 #endif
 
+/* tar.c */
+PyObject *py_tar_headers(PyObject *module, PyObject *args);
+PyObject *py_group_tar_members(PyObject *module, PyObject *args);
+
 static PyMethodDef functions[] = {
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
     {"cast", py_cast, METH_VARARGS, NULL},
@@ -330,6 +314,7 @@ static PyMethodDef functions[] = {
     {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
     {"find_hashes", py_find_hashes, METH_VARARGS, NULL},
     {"find_spans", py_find_spans, METH_VARARGS, NULL},
+    {"group_tar_members", py_group_tar_members, METH_VARARGS, NULL},
     {"tar_headers", py_tar_headers, METH_VARARGS, NULL},
 #ifndef _WIN32
     {"read_file", py_read_file, METH_VARARGS, NULL},
