@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from jobs import Job
 
 import streamload as sl
+from streamload.storage.file import File
 from streamload.storage.local import LocalFile
 
 
@@ -34,7 +35,7 @@ def counted_reads():
         reads.append((file.name, len(data)))
         return data
 
-    with patch.object(LocalFile, "read", read):
+    with patch.multiple(LocalFile, read=read, read_many=File.read_many):
         yield reads
 
 

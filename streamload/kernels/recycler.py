@@ -21,10 +21,13 @@ _SLACK = 1.05
 _thread = threading.local()
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Like `np.empty`, but from the recycler of this thread's pass, if it has one."""
-    recycler: Recycler | None = getattr(_thread, "recycler", None)
-    return np.empty(shape, dtype) if recycler is None else recycler.empty(shape, dtype)
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], recycler: "Recycler | None" = None) -> Array:
+    """Like `np.empty`, but from a recycler: by default that of this thread's pass, if it has one."""
+    size = math.prod(shape) * dtype.itemsize
+    # Small and huge arrays are not worth keeping.
+    if _SMALLEST <= size <= _LARGEST and (recycler := recycler or getattr(_thread, "recycler", None)):
+        return np.ndarray(shape, dtype, recycler.lend(size))
+    return np.empty(shape, dtype)
 
 
 class _Loan:
@@ -51,9 +54,7 @@ class Recycler:
         _thread.recycler = self
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Like `np.empty`. Small and huge arrays are not worth keeping."""
-        size = math.prod(shape) * dtype.itemsize
-        return np.ndarray(shape, dtype, self.lend(size)) if _SMALLEST <= size <= _LARGEST else np.empty(shape, dtype)
+        return empty(shape, dtype, self)
 
     def lend(self, size: int) -> Array:
         """A buffer of at least so many bytes, with any content. It comes back once nothing refers to it."""

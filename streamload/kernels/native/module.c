@@ -163,8 +163,9 @@ static PyObject *py_find_levels(PyObject *module, PyObject *args) {
     Bytes places = borrow(&borrowed, places_out, PyBUF_WRITABLE), levels = borrow(&borrowed, levels_out, PyBUF_WRITABLE);
     require(&borrowed, data.data && count >= 0 && places.size / 8 == levels.size, "a size is out of range");
     int64_t found = 0;
-    if (!borrowed.failed)
-        WITHOUT_THE_GIL(data.size, found = find_levels(data, bits, (size_t)count, below, places.data, levels.data, levels.size));
+    if (!borrowed.failed) /* A byte of runs takes far longer than copying one. */
+        WITHOUT_THE_GIL(8 * data.size,
+                        found = find_levels(data, bits, (size_t)count, below, places.data, levels.data, levels.size));
     require(&borrowed, found >= 0, "the levels of a page are damaged");
     return give_back(&borrowed) ? PyLong_FromLongLong(found) : NULL;
 }

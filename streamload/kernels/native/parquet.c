@@ -52,7 +52,6 @@ int64_t find_levels(Bytes data, unsigned bits, size_t count, unsigned below, uin
     if (!bits || bits > 7) return -1;
     const uint8_t *end = data.data + data.size;
     unsigned mask = (1u << bits) - 1;
-    uint64_t ones = (((uint64_t)1 << 8 * bits) - 1) / mask;
     size_t found = 0;
     Run run;
     for (size_t done = 0; done < count; done += run.count) {
@@ -60,14 +59,7 @@ int64_t find_levels(Bytes data, unsigned bits, size_t count, unsigned below, uin
         if (!run.packed && run.value >= below) continue;
         uint64_t group = 0;
         for (size_t i = 0; i < run.count; i++, group >>= bits) {
-            if (run.packed && i % 8 == 0) {
-                group = word_before(run.packed + i / 8 * bits, end);
-                /* Subtracting 1 from all eight levels at once shows whether one is 0. Most lists inside rows have none. */
-                if (below == 1 && !((group - ones) & ~group & ones << (bits - 1))) {
-                    i += 7;
-                    continue;
-                }
-            }
+            if (run.packed && i % 8 == 0) group = word_before(run.packed + i / 8 * bits, end);
             unsigned level = run.packed ? (unsigned)group & mask : run.value;
             if (level >= below) continue;
             if (found < room) {
