@@ -12,6 +12,10 @@ except ImportError:
     if not TYPE_CHECKING:
         native = None
 
+# A checkout keeps its old build when its sources change. The number rises with each change to a function's arguments.
+if native and getattr(native, "INTERFACE", 1) != 2:
+    raise ImportError("streamload's native kernel is older than its sources; run `python setup.py build_ext --inplace`")
+
 
 def available() -> bool:
     return native is not None

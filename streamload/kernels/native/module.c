@@ -329,5 +329,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 2)) Py_CLEAR(module); /* See extension.py. */
     return module;
 }
