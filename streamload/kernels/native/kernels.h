@@ -1,4 +1,4 @@
-/* The inner loops, in plain C. Only module.c knows of Python, so the rest also builds alone for another processor.
+/* The inner loops, in plain C. Only module.c and tar.c know of Python, so the rest also builds alone.
  *
  * No pointer need be aligned, and no loop trusts its input: each checks what it reads and writes against the sizes
  * that it is given.
@@ -97,8 +97,14 @@ typedef struct {
     long long file_size, modified_seconds, modified_nanoseconds;
 } FileRead;
 
-/* Fills the target from an offset of the file, as far as that goes. It returns 0, or the system's error number. */
-int read_file(const char *path, int64_t offset, Bytes target, FileRead *result);
+/* A part of a file, and where it goes. */
+typedef struct {
+    int64_t offset;
+    Bytes target;
+} FileRange;
+
+/* Fills each target from its offset, as far as the file goes. It returns 0, or the system's error number. */
+int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result);
 
 /* json.c */
 

@@ -133,25 +133,24 @@ static PyObject *py_copy_spans(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyLong_FromLongLong(outcome) : NULL;
 }
 
-static void copy_end_to_end(const Py_buffer *parts, size_t count, char *out) {
+static void copy_end_to_end(const Py_buffer *parts, size_t count, uint8_t *out) {
     for (size_t i = 0; i < count; out += parts[i++].len)
         if (parts[i].len) memcpy(out, parts[i].buf, (size_t)parts[i].len);
 }
 
 static PyObject *py_join(PyObject *module, PyObject *args) {
-    PyObject *parts;
-    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &parts)) return NULL;
+    PyObject *parts, *out;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &parts, &out)) return NULL;
     size_t count = (size_t)PyList_Size(parts), total = 0;
     Borrowed borrowed = room_for(1 + count);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    require(&borrowed, target.data, "there is no target");
     for (size_t i = 0; i < count && !borrowed.failed; i++) {
         total += borrow(&borrowed, PyList_GetItem(parts, (Py_ssize_t)i), PyBUF_SIMPLE).size;
-        require(&borrowed, total <= PY_SSIZE_T_MAX, "the parts are too large to join");
+        require(&borrowed, total <= target.size, "the target is too small");
     }
-    PyObject *joined = borrowed.failed ? NULL : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)total);
-    char *out = joined ? PyBytes_AsString(joined) : NULL;
-    if (out) WITHOUT_THE_GIL(total, copy_end_to_end(borrowed.views, borrowed.count, out));
-    give_back(&borrowed);
-    return joined;
+    if (!borrowed.failed) WITHOUT_THE_GIL(total, copy_end_to_end(borrowed.views + 1, borrowed.count - 1, target.data));
+    return give_back(&borrowed) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *py_find_levels(PyObject *module, PyObject *args) {
@@ -164,8 +163,9 @@ static PyObject *py_find_levels(PyObject *module, PyObject *args) {
     Bytes places = borrow(&borrowed, places_out, PyBUF_WRITABLE), levels = borrow(&borrowed, levels_out, PyBUF_WRITABLE);
     require(&borrowed, data.data && count >= 0 && places.size / 8 == levels.size, "a size is out of range");
     int64_t found = 0;
-    if (!borrowed.failed)
-        WITHOUT_THE_GIL(data.size, found = find_levels(data, bits, (size_t)count, below, places.data, levels.data, levels.size));
+    if (!borrowed.failed) /* A byte of runs takes far longer than copying one. */
+        WITHOUT_THE_GIL(8 * data.size,
+                        found = find_levels(data, bits, (size_t)count, below, places.data, levels.data, levels.size));
     require(&borrowed, found >= 0, "the levels of a page are damaged");
     return give_back(&borrowed) ? PyLong_FromLongLong(found) : NULL;
 }
@@ -246,22 +246,63 @@ static PyObject *py_find_hashes(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyLong_FromSize_t(found) : NULL;
 }
 
+/* It holds the GIL, for the same reason. */
+static PyObject *py_find_spans(PyObject *module, PyObject *args) {
+    PyObject *offsets_in, *starts_out, *lengths_out;
+    long long most;
+    if (!PyArg_ParseTuple(args, "OLOO", &offsets_in, &most, &starts_out, &lengths_out)) return NULL;
+    Borrowed borrowed = room_for(3);
+    Bytes offsets = borrow(&borrowed, offsets_in, PyBUF_SIMPLE), starts = borrow(&borrowed, starts_out, PyBUF_WRITABLE);
+    Bytes lengths = borrow(&borrowed, lengths_out, PyBUF_WRITABLE);
+    size_t count = starts.size / 8;
+    bool wide = offsets.size == 8 * (count + 1), rising = true;
+    require(&borrowed, lengths.size == starts.size && (wide || offsets.size == 4 * (count + 1)), "the arrays differ in size");
+    int64_t first = 0, last = 0;
+    for (size_t i = 0; !borrowed.failed && i <= count; i++) {
+        int32_t narrow;
+        memcpy(&narrow, offsets.data + 4 * i, 4);
+        int64_t offset = wide ? load_int64(offsets.data, i) : narrow;
+        if (!(rising = last <= offset && offset <= most)) break;
+        if (i) store_int64(starts.data, i - 1, last - first), store_int64(lengths.data, i - 1, offset - last);
+        else first = offset;
+        last = offset;
+    }
+    return give_back(&borrowed) ? PyBool_FromLong(rising) : NULL;
+}
+
 #ifndef _WIN32
 static PyObject *py_read_file(PyObject *module, PyObject *args) {
     const char *path;
-    long long offset;
-    Py_buffer out;
-    if (!PyArg_ParseTuple(args, "yLw*", &path, &offset, &out)) return NULL;
-    FileRead result;
-    int error;
+    PyObject *range_list, *out;
+    if (!PyArg_ParseTuple(args, "yO!O", &path, &PyList_Type, &range_list, &out)) return NULL;
+    size_t count = (size_t)PyList_Size(range_list), used = 0;
+    Borrowed borrowed = room_for(1);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    FileRange *ranges = allocate(&borrowed, count + 1, sizeof(FileRange));
+    for (size_t i = 0; i < count && !borrowed.failed; i++) {
+        PyObject *range = PyList_GetItem(range_list, (Py_ssize_t)i);
+        long long start = 0, stop = 0;
+        borrowed.failed = !range || !PyArg_ParseTuple(range, "LL", &start, &stop);
+        uint64_t size = (uint64_t)stop - (uint64_t)start;
+        require(&borrowed, start <= stop && size <= target.size - used, "a range does not fit the target");
+        ranges[i] = (FileRange){start, {target.data + used, (size_t)size}};
+        used += (size_t)size;
+    }
+    FileRead result = {0};
+    int error = 0;
     /* Even a small read may wait long for a disk or a network. */
-    WITHOUT_THE_GIL(WORTH_THE_GIL, error = read_file(path, offset, (Bytes){out.buf, (size_t)out.len}, &result));
-    PyBuffer_Release(&out);
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, error = read_file(path, ranges, count, &result));
+    PyMem_Free(ranges);
+    if (!give_back(&borrowed)) return NULL;
     if ((errno = error)) return PyErr_SetFromErrno(PyExc_OSError);
     return Py_BuildValue("nLLL", (Py_ssize_t)result.count, result.file_size, result.modified_seconds,
                          result.modified_nanoseconds);
 }
 #endif
+
+/* tar.c */
+PyObject *py_tar_headers(PyObject *module, PyObject *args);
+PyObject *py_group_tar_members(PyObject *module, PyObject *args);
 
 static PyMethodDef functions[] = {
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
@@ -273,6 +314,9 @@ static PyMethodDef functions[] = {
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
     {"copy_integer_lists", py_copy_integer_lists, METH_VARARGS, NULL},
     {"find_hashes", py_find_hashes, METH_VARARGS, NULL},
+    {"find_spans", py_find_spans, METH_VARARGS, NULL},
+    {"group_tar_members", py_group_tar_members, METH_VARARGS, NULL},
+    {"tar_headers", py_tar_headers, METH_VARARGS, NULL},
 #ifndef _WIN32
     {"read_file", py_read_file, METH_VARARGS, NULL},
 #endif
@@ -285,5 +329,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 2)) Py_CLEAR(module); /* See extension.py. */
     return module;
 }
