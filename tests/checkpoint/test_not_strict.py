@@ -12,7 +12,6 @@ import pytest
 
 import streamload as sl
 from streamload.checkpoint import encoding
-from streamload.checkpoint.adapt import adaptation
 from tests.cases import Pairs, Stateful
 from tests.support import batches, ids, samples, through_json, write
 
