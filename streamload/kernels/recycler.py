@@ -21,19 +21,21 @@ _SLACK = 1.05
 _thread = threading.local()
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Like `np.empty`, but from the recycler of this thread's pass, if it has one."""
-    recycler: Recycler | None = getattr(_thread, "recycler", None)
-    return np.empty(shape, dtype) if recycler is None else recycler.empty(shape, dtype)
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], recycler: "Recycler | None" = None) -> Array:
+    """Like `np.empty`, but from a recycler: by default that of this thread's pass, if it has one."""
+    size = math.prod(shape) * dtype.itemsize
+    # Small and huge arrays are not worth keeping.
+    if _SMALLEST <= size <= _LARGEST and (recycler := recycler or getattr(_thread, "recycler", None)):
+        return np.ndarray(shape, dtype, recycler.lend(size))
+    return np.empty(shape, dtype)
 
 
 class _Loan:
     """The owner of a lent buffer in numpy's eyes. Every array and tensor on that memory keeps it alive."""
 
     __slots__ = ("__array_struct__", "__weakref__", "buffer")
-
-    def __init__(self, buffer: Array) -> None:
-        self.buffer, self.__array_struct__ = buffer, buffer.__array_struct__
+    buffer: Array
+    __array_struct__: Any
 
 
 class Recycler:
@@ -52,9 +54,7 @@ class Recycler:
         _thread.recycler = self
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Like `np.empty`. Small and huge arrays are not worth keeping."""
-        size = math.prod(shape) * dtype.itemsize
-        return np.ndarray(shape, dtype, self.lend(size)) if _SMALLEST <= size <= _LARGEST else np.empty(shape, dtype)
+        return empty(shape, dtype, self)
 
     def lend(self, size: int) -> Array:
         """A buffer of at least so many bytes, with any content. It comes back once nothing refers to it."""
@@ -64,20 +64,18 @@ class Recycler:
                 insort(self._idle, buffer, key=len)
                 self._lent_bytes -= len(buffer)
                 self._idle_bytes += len(buffer)
-            buffer = self._take(size)
+            # The smallest idle buffer that fits without much waste, or else a new one.
+            best = bisect_left(self._idle, size, key=len)
+            if best < len(self._idle) and len(self._idle[best]) <= 2 * size:
+                self._idle_bytes -= len(buffer := self._idle.pop(best))
+            else:
+                buffer = np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind.
             self._lent_bytes += len(buffer)
             self._most_lent_bytes = max(self._most_lent_bytes, self._lent_bytes)
             while self._idle and self._lent_bytes + self._idle_bytes > _SLACK * self._most_lent_bytes:
                 self._idle_bytes -= len(self._idle.pop(0))
-            loan = _Loan(buffer)
+            loan = _Loan()
+            loan.buffer, loan.__array_struct__ = buffer, buffer.__array_struct__
             # The callback is not Python code, so it takes no lock on the user's thread and cannot swallow a Ctrl-C.
             self._lent[weakref.ref(loan, self._returned.append)] = buffer
         return np.asarray(loan)
-
-    def _take(self, size: int) -> Array:
-        """The smallest idle buffer that fits without much waste, or else a new one."""
-        best = bisect_left(self._idle, size, key=len)
-        if best == len(self._idle) or len(self._idle[best]) > 2 * size:
-            return np.empty(size + size // 16, np.uint8)  # With a little to spare, it fits the next of its kind too.
-        self._idle_bytes -= len(self._idle[best])
-        return self._idle.pop(best)

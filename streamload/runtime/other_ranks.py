@@ -36,10 +36,12 @@ class OtherRanks:
         self._context, self._ranks, self._sync, self._queue, self._seekable = context, ranks, sync, queue, seekable
         self.are_reachable = sync is not None
         self._end: int | None = None
+        self._first_step = 0
 
     async def begin(self, place: OpenPool, step: int, *, compares: bool) -> None:
         """Posts where the pass begins, and checks that all ranks have counted the same end."""
         self._end = end = place.before.end_step
+        self._first_step = step
         await self.post(place)
         if compares and self._context.compare:
             await self._call(partial(self._context.compare, "steps", place.before.epoch, end, _judge_steps))
@@ -92,7 +94,7 @@ class OtherRanks:
             busy = [rank for rank, each in enumerate(progress) if not each.finished and each.total < 0]
             return [] if any(each.steps >= most for each in progress) else busy
 
-        return min(most, max(each.steps for each in await self._progress(undecided, own)))
+        return min(most, max(each.steps for each in await self._progress(undecided, self.reached.step)))
 
     @contextmanager
     def answering(self, planner: Planner, pools: Prefetcher[Any]) -> Iterator[None]:
@@ -132,7 +134,9 @@ class OtherRanks:
         assert self._sync
         for pause in pauses():
             progress: list[Progress] = await self._call(self._sync.progress)
-            if not (awaited := undecided(progress)):
+            awaited, delivered = undecided(progress), self._queue.delivered
+            self._sync.holds_up_caller = bool(awaited and (delivered[1] if delivered else self._first_step) >= step)
+            if not awaited:
                 break
             # Only the caller's own waiting counts: a rank that is busy saving a checkpoint is not dead.
             since = self._queue.waiting_since
