@@ -79,7 +79,8 @@ class SourceAdapter:
             if change.other_take:
                 shares = await with_other_limits(shares, self._old, self._new, change.numbers, reader, context)
             if change.added:
-                added = await reader.whole_shards(context, change.added, 0)
+                added = await reader.ranges(context, shares[0].order, 0)
+                added = added[np.isin(added[:, ranges.SHARD], change.added)]
                 shares[-1] = shares[-1]._replace(queue=np.concatenate([shares[-1].queue, added]))
             self.keeps_its_share &= not (change.added or change.has_removed or change.other_take)
         elif isinstance(source, SequenceSource) and (

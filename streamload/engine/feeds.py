@@ -90,7 +90,7 @@ class MixFeed(Feed):
         running = [source for source, share in enumerate(left.shares) if share.weight]
         if left.ended:
             return Taken([], None, left.shares, True)
-        unseen = {source for source in running if (left.shares[source].everything()[:, LAP] == 0).any()}
+        unseen = {source for source in running if _has_first_lap(left.shares[source])}
         held: dict[int, list[SourceRows]] = {source: [] for source in running}
         served = {source: left.shares[source].served for source in running}
         # By the time at which each source's rows at hand are used up. Before its first block, that is the start.
@@ -106,7 +106,7 @@ class MixFeed(Feed):
             self._context.rows_wanted = max(1, budget.missing_rows)
             await self._bring_to_hand(source)
             rows = self._put_back.get(source)
-            if source in unseen and (rows is None or rows.range.lap):
+            if source in unseen and (rows is None or (rows.range.lap and not _has_first_lap(self._shares[source]))):
                 unseen.remove(source)
                 ended = stop == "first" or (stop == "all" and not unseen)
                 # A pool's order is not that of the reading, so a repeat in it could come before the row's first time.
@@ -151,8 +151,7 @@ class MixFeed(Feed):
             ends = served + np.cumsum(costs)
             times, served = (ends - costs / 2) / share.weight, int(ends[-1])
             if (count := int(np.searchsorted(times, time, side="right"))) < len(rows):
-                self._put_back[source] = rest = rows.take(np.arange(count, len(rows)))
-                rest.range = rest.range._replace(size=rest.range.size * len(rest) // len(rows))
+                self._put_back[source] = rows.take(np.arange(count, len(rows)))
                 rows = rows.take(np.arange(count))
             if count:
                 due.append((rows, times[:count]))
@@ -205,6 +204,10 @@ class MixFeed(Feed):
         if len(self._empty) == sum(branch.weight > 0 for branch in data.branches):
             raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
+
+
+def _has_first_lap(share: Share) -> bool:
+    return bool((share.everything()[:, LAP] == 0).any())
 
 
 def _cost(rows: SourceRows) -> int:

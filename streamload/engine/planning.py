@@ -257,7 +257,8 @@ class PlannedPool:
         bounds = np.searchsorted(rows, self._stops)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             own = rows[bounds[number] : bounds[number + 1]]
-            self.leftover.append(self._parts[number].take(own - self._stops[number], self.block.take(own).compacted()))
+            start, stop = self._stops[number : number + 2].tolist()
+            self.leftover.append(self._parts[number].take(own - start, self.block.take(own).compacted(), stop - start))
             self.leftover[-1].keys[:, OFFSET] = self._offsets[own]
         blocks = tuple((each.source, each.half_used()) for each in self.leftover)
         return Waiting(blocks, np.searchsorted(rows, self._left), self._ages(rows) + 1)

@@ -230,7 +230,18 @@ def may_be_counted(setup: Setup) -> bool:
 
 def share_delivered(setup: Setup, left: Remainder) -> float | None:
     """About how much of its epoch lies before a remainder, by the size of the data. None if that is unknown."""
-    shares = [1 - min(1, each.size_left(0) / each.size) for each in left.shares if each.size and each.weight]
+    sizes = [each.size_left(0) for each in left.shares]
+    for source, block in left.waiting.blocks:
+        sizes[source] += block.range.size * (not block.range.lap)
+    shares = [
+        1 - min(1, size / each.size) for size, each in zip(sizes, left.shares, strict=True) if each.size and each.weight
+    ]
     if not shares or setup.config.data.stop == "never":
         return None
-    return 1.0 if left.ended else max(shares) if setup.config.data.stop == "first" else min(shares)
+    return (
+        1.0
+        if left.ended and not left.waiting.blocks
+        else max(shares)
+        if setup.config.data.stop == "first"
+        else min(shares)
+    )

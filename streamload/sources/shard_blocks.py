@@ -14,6 +14,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
+from streamload.concurrency.tasks import Prefetcher
 from streamload.data.block import Block, Key, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
@@ -28,15 +29,17 @@ from streamload.sources.source import ReadSettings
 from streamload.storage.file import File
 
 _CLOSE_SECONDS = 1.0
-_MOST_PARKED = 32
+_MOST_PARKED, _MOST_OPENED_EARLY = 32, 16
 _LABELS_OF_A_MIX: PerPass[ColumnTypes] = PerPass()
 
 
 class ShardBlocks:
     """Makes the block tasks for a catalog's shards."""
 
-    def __init__(self, catalog: Catalog, settings: ReadSettings) -> None:
+    def __init__(self, catalog: Catalog, settings: ReadSettings, read_ahead: int) -> None:
         self.catalog, self.settings = catalog, settings
+        self._horizon = max(4 * settings.block_bytes, read_ahead // 2 // (settings.lanes if settings.shuffle else 1))
+        """How many bytes ahead of a lane remote units are opened. More would starve the streams that are in use."""
         self.types = ColumnTypes(catalog.shards, settings.split_keys)
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
@@ -53,27 +56,55 @@ class ShardBlocks:
         assert index.reader
         shard, bounds, rest = await self.open(context, whole.shard, index.reader), index.bounds, whole
         remote = self.catalog.shards[whole.shard].entry.remote
-        while True:
-            place = min(bisect_right(bounds, rest.first_from(0)), len(index.units)) - 1
-            number, start, stop = index.numbers[place], bounds[place], bounds[place + 1]
-            stop = END if place == len(index.units) - 1 else stop
-            if (unit := index.units[number]).single:
-                own, later = rest.split(stop, _size_before(rest, stop, bounds[-1]))
-                decode = partial(shard.decode, own, start, stop)
-                load = partial(decode, partial(_read_unit, index.reader, number, shard.file))
-                fetch = partial(_fetch_unit, decode, index.reader, number, shard.file) if remote else None
-                yield BlockTask(own, later, load, fetch, nbytes=unit.size)
-            else:
-                async with aclosing(self._cut(shard, number, start, stop, bounds[-1], rest)) as tasks:
+        horizon = self._horizon if remote and context.reads_ahead else 0
+        early: dict[int, Prefetcher[BlockTask]] = {}
+
+        def span(place: int) -> tuple[int, int]:
+            return bounds[place], END if place == len(index.units) - 1 else bounds[place + 1]
+
+        def cut(place: int) -> AsyncGenerator[BlockTask, None]:
+            start, stop = span(place)
+            own = rest._replace(start=max(start, rest.start), stop=min(stop, rest.stop))
+            return self._cut(shard, index.numbers[place], start, stop, own)
+
+        def open_early(place: int, position: int) -> None:
+            """The first block of a remote unit takes several round trips."""
+            for later in range(place + 1, min(len(index.units), place + 1 + _MOST_OPENED_EARLY)):
+                if bounds[later] >= rest.stop or (bounds[later] - position) * shard.file.size > horizon * bounds[-1]:
+                    break
+                if later not in early and not index.units[index.numbers[later]].single:
+                    early[later] = Prefetcher(context.tasks, cut(later), 1)
+
+        try:
+            while True:
+                place = min(bisect_right(bounds, rest.first_from(0)), len(index.units)) - 1
+                if (unit := index.units[number := index.numbers[place]]).single:
+                    start, stop = span(place)
+                    own, later = rest.split(stop, _size_before(rest, stop, bounds[-1]))
+                    decode = partial(shard.decode, own, start, stop)
+                    load = partial(decode, partial(_read_unit, index.reader, number, shard.file))
+                    fetch = partial(_fetch_unit, decode, index.reader, number, shard.file) if remote else None
+                    yield BlockTask(own, later, load, fetch, nbytes=unit.size)
+                    if later is None:
+                        return
+                    rest = later
+                    continue
+                async with aclosing(early.pop(place) if place in early else cut(place)) as tasks:
                     async for task in tasks:
-                        later = task.rest
+                        size = task.range.size if bounds[-1] == END else _size_before(rest, task.range.stop, bounds[-1])
+                        task.range, task.rest = rest.split(task.range.stop if task.rest else span(place)[1], size)
+                        if horizon and task.rest:
+                            open_early(place, task.rest.start)
                         yield task
-            if later is None:
-                return
-            rest = later
+                        if task.rest is None:
+                            return
+                        rest = task.rest
+        finally:
+            for unused in early.values():
+                unused.close()
 
     async def _cut(
-        self, shard: "OpenShard", unit: int, start: int, stop: int, length: int, rest: Range
+        self, shard: "OpenShard", unit: int, start: int, stop: int, rest: Range
     ) -> AsyncGenerator[BlockTask, None]:
         """The blocks of a unit that must be read in order, such as a compressed stream."""
         context, key = shard.context, (rest.shard, rest.lap, unit)
@@ -94,8 +125,7 @@ class ShardBlocks:
 
         def next_task(rest: Range) -> BlockTask:
             found = cutter.chunk_with(rest.first_from(0))
-            size = rest.size * found.share if length == END else _size_before(rest, found.stop, length)
-            own, later = rest.split(found.stop, size)
+            own, later = rest.split(found.stop, rest.size * found.share)
             load: Load = partial(shard.decode, own, found.start, found.stop, found.decode)
             if finish is None:
                 return BlockTask(own, later, load, nbytes=self.settings.block_bytes)

@@ -39,7 +39,7 @@ _FEW_SHARDS, _RANGES_OF_FEW_SHARDS = 32, 256
 """A shuffle opens so few shards at the start, and cuts them into about so many ranges."""
 _RANGES_OF_A_LANE = 4
 _MOST_OPENED_FOR_SHARES, _MOST_OPENED_FOR_LEN, _MOST_ASKED_FOR_SIZE = 128, 2048, 1024
-_UNKNOWN_SIZE = 1 << 30
+_NOMINAL_SIZE = 1 << 40
 _LEAST_BYTES_FOR_LANES = 32_000_000
 """Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
 _FOUND_AHEAD = 16
@@ -135,7 +135,7 @@ class ShardReader(SourceReader):
             scan_lines=stored_bytes <= MOST_SCANNED_BYTES,
         )
         self.catalog = Catalog(source.shards, source.store, options)
-        self._blocks = ShardBlocks(self.catalog, settings)
+        self._blocks = ShardBlocks(self.catalog, settings, source.store.options.read_ahead)
         self._row_counts: dict[int, Indices | None] = {}
         """By how many shards could be opened for them."""
 
@@ -155,16 +155,24 @@ class ShardReader(SourceReader):
         return table[spread_order(len(table), order.rng(lap))]
 
     async def whole_shards(self, context: PassContext, numbers: Sequence[int], lap: int) -> Indices:
-        """The table with a range for each of these shards."""
-        sizes = [self._shards[number].entry.size for number in numbers]
-        if None in sizes and context.world_size > 1 and len(sizes) <= _MOST_ASKED_FOR_SIZE:
-            sizes = list(await context.tasks.gather(self.catalog.size(context, number) for number in numbers))
-        table = np.repeat(as_table([Range(0, lap, size=_UNKNOWN_SIZE)]), len(sizes), axis=0)
+        """The table with a range for each of these shards.
+
+        Many shards count as equally large, since not every store lists sizes, and all must give the same batches.
+        """
+        table = np.repeat(as_table([Range(0, lap, size=_NOMINAL_SIZE)]), len(numbers), axis=0)
         table[:, ranges.SHARD] = numbers
-        if None not in sizes:  # A few digits are enough, and take less room in a state.
-            digits, exponents = np.frexp(np.array(sizes, np.float64))
-            table[:, ranges.SIZE] = np.ldexp(np.round(digits * 256), exponents - 8)
+        if self._few and (context.reads_ahead or self.settings.shuffle):
+            table[:, ranges.SIZE] = await context.tasks.gather(self.catalog.size(context, each) for each in numbers)
         return table
+
+    async def sizes(self, context: PassContext, table: Indices) -> Indices:
+        sizes, stored = table[:, ranges.SIZE], [shard.entry.size for shard in self._shards]
+        if None in stored and len(stored) > _MOST_ASKED_FOR_SIZE:
+            return sizes
+        if None in stored:
+            stored = list(await context.tasks.gather(self.catalog.size(context, each) for each in range(len(stored))))
+        whole = np.array(stored, np.int64)[table[:, ranges.SHARD]]
+        return np.where(sizes > whole, sizes / _NOMINAL_SIZE * whole, sizes).astype(np.int64)
 
     def _flat(self, index: ShardIndex) -> FlatArrayReader | None:
         """The reader of a flat token file that is read in slices."""

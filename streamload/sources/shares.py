@@ -4,30 +4,30 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from streamload.data.columns import Indices
-from streamload.sources.ranges import END, LAP, SIZE, Range, as_ranges, as_table, rows_in
+from streamload.data.columns import Array, Indices
+from streamload.sources.ranges import END, LAP, Range, as_ranges, as_table
 
 
 async def equal_share(
     table: Indices,
-    rows: Indices | None,
+    amounts: Array,
     rank: int,
     world_size: int,
     cut: Callable[[Range, float, float], Awaitable[Range]],
 ) -> Indices:
-    """A rank's stretch of the ranges: an equal part of their rows, if each shard's are given, or of their size."""
-    counts = None if rows is None else rows_in(table, rows)
-    amounts = np.maximum(1, table[:, SIZE]) * world_size if counts is None else counts
+    """A rank's stretch of the ranges: an equal part of their amounts, which are their rows or their sizes."""
     table, amounts = table[amounts > 0], amounts[amounts > 0]
-    stops = np.cumsum(amounts, dtype=np.float64 if counts is None else np.int64)
+    stops = np.cumsum(amounts)
     starts, total = stops - amounts, int(stops[-1]) if len(stops) else 0
     low, high = (-(-total * each // world_size) for each in (rank, rank + 1))
-    first, last = int(np.searchsorted(stops, low, "right")), int(np.searchsorted(starts, high))
-    if low == high:
+    first, last = int((stops <= amounts.dtype.type(low)).sum()), int((starts < amounts.dtype.type(high)).sum())
+    if low == high or first >= last:
         return table[:0]
     own = table[first:last].copy()
     for place in {first, last - 1}:
-        if (shares := np.clip((np.array([low, high]) - starts[place]) / amounts[place], 0, 1).tolist()) != [0, 1]:
+        if (
+            shares := np.clip((np.array([low, high], amounts.dtype) - starts[place]) / amounts[place], 0, 1).tolist()
+        ) != [0, 1]:
             own[place - first] = await cut(Range._make(table[place].tolist()), *shares)
     is_empty = [place for place in {0, len(own) - 1} if _is_empty(Range._make(own[place].tolist()))]
     return np.delete(own, is_empty, axis=0)

@@ -14,7 +14,7 @@ from streamload.concurrency.context import PassContext
 from streamload.data.columns import Array, Indices
 from streamload.formats.reader import DocumentEnds
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock, joined
-from streamload.sources.ranges import HalfUsed, Order, Range
+from streamload.sources.ranges import SIZE, HalfUsed, Order, Range, rows_in
 from streamload.sources.shares import equal_share
 from streamload.storage.file import Entry
 
@@ -183,7 +183,13 @@ class SourceReader(ABC):
     async def share(self, context: PassContext, order: Order, table: Indices, rank: int, world_size: int) -> Indices:
         """One rank's part of some ranges."""
         rows = await self.rows(context, order, cheaply=True)
-        return await equal_share(table, rows, rank, world_size, partial(self.cut, context))
+        counts = None if rows is None else rows_in(table, rows)
+        amounts = np.maximum(1.0, await self.sizes(context, table)) * world_size if counts is None else counts
+        return await equal_share(table, amounts, rank, world_size, partial(self.cut, context))
+
+    async def sizes(self, context: PassContext, table: Indices) -> Indices:
+        """The ranges' sizes, as well as they can be had for sharing."""
+        return table[:, SIZE]
 
     async def lanes(self, context: PassContext) -> int:
         """How many ranges to read side by side in a shuffle."""

@@ -40,12 +40,13 @@ class SourceRows:
     def half_used(self) -> HalfUsed:
         return HalfUsed(self.range, self.keys, self.regrouped)
 
-    def take(self, rows: Indices, block: Block | None = None) -> "SourceRows":
-        """Some of the samples. `block` may have their values."""
+    def take(self, rows: Indices, block: Block | None = None, count: int = 0) -> "SourceRows":
+        """Some of the samples. `block` may have their values, if they were taken from `count` that have none."""
         costs, tokens = (None if each is None else each[rows] for each in (self.mix_costs, self.tokens))
         keys = plain_keys(rows) if self.own_keys is None else self.own_keys[rows]
         block = self.block.take(rows).trimmed() if block is None else block
-        return replace(self, block=block, own_keys=keys, mix_costs=costs, tokens=tokens)
+        own = self.range._replace(size=self.range.size * len(rows) // max(1, count or len(self)))
+        return replace(self, block=block, range=own, own_keys=keys, mix_costs=costs, tokens=tokens)
 
     def only(self, left: HalfUsed) -> "SourceRows":
         """The samples that a half-used block has left. If a map regroups it differently now, that is all of them."""
@@ -57,7 +58,7 @@ class SourceRows:
             whole = np.column_stack([own[:, STORED], np.full(len(own), ANY_PART)])
             places = np.maximum(places, places_of(wanted[:, :OFFSET], whole))
         rows = self.take(kept := np.flatnonzero(places >= 0))
-        rows.keys[:, OFFSET] = wanted[places[kept], OFFSET]
+        rows.keys[:, OFFSET], rows.range = wanted[places[kept], OFFSET], self.range
         return rows
 
 

@@ -27,7 +27,7 @@ REMOVED = _DAMAGED = -1
 _FEW = 32
 """Up to so many shards were opened at the start, and their units were the parts."""
 _NEARLY_NOTHING = 1e-3
-_UNKNOWN_SIZE = 1 << 30
+_UNKNOWN_SIZE = 1 << 40
 
 
 class ShardReader(SizedReader):
