@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Array, Indices
 from streamload.engine.budget import PoolBudget
 from streamload.engine.lanes import read_share
@@ -81,6 +82,8 @@ class MixFeed(Feed):
         self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
     ) -> None:
         super().__init__(setup, context, left, rank, world_size, counted=counted)
+        # Each has a task of its own, so it can be closed while it is being read, as when another has raised.
+        self._sources = [Prefetcher(context.tasks, blocks, 0) for blocks in self._blocks]
         self._put_back: dict[int, SourceRows] = {}
         self._empty: set[int] = set()
         """The sources that were found to have no row for any rank."""
@@ -139,8 +142,12 @@ class MixFeed(Feed):
             shares[source] = own._replace(half_used=halves + own.half_used, served=shares[source].served + cost)
         return Taken(taken, order, tuple(shares), ended)
 
+    async def aclose(self) -> None:
+        for source in self._sources:
+            source.close()
+
     async def _bring_to_hand(self, source: int) -> None:
-        if source not in self._put_back and (found := await anext(self._blocks[source], None)):
+        if source not in self._put_back and (found := await anext(self._sources[source], None)):
             self._put_back[source], self._shares[source] = found
 
     def _due(self, left: Remainder, source: int, held: list[SourceRows], time: float) -> list[tuple[SourceRows, Array]]:

@@ -28,6 +28,8 @@ class LoadedBlock:
     """SHARD is the position of a torch batch sampler's batch. Each becomes one item after the transforms."""
     keys: Indices | None = None
     """The keys of its rows, for a source whose rows have no fixed borders. See `HalfUsed.keys`."""
+    row_bytes: float = 0.0
+    """The size of such a row, which must not depend on how many of them are left."""
 
     stored_numbers: Indices | None = None
     """The ROW of each row that it had before its first transform."""

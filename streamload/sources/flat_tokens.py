@@ -1,10 +1,12 @@
 """Cuts a flat token file, which is one long sequence, into blocks and rows. Its positions are tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from streamload.data.block import ROW, Block
 from streamload.data.columns import Column, Indices, Ragged
 from streamload.formats.reader import Rows
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
@@ -59,18 +61,17 @@ class FlatTokens:
 
         def read(file: File) -> Rows:
             first, fields = self._reader.tokens(file, start, stop)
-            starts = np.zeros(1 if fields else 0, np.int64) if keys is None else keys[:, STORED].copy()
             columns: dict[str, Column] = {
-                name: Ragged.from_spans(
-                    values, starts, np.array([len(values)]) if keys is None else keys[:, PART].copy()
-                )
-                for name, values in fields.items()
+                name: Ragged.from_offsets(values, np.array([0, len(values)])) for name, values in fields.items()
             }
-            return Rows(columns, first + starts)
+            return Rows(columns, np.full(1 if fields else 0, first))
 
         def load(file: File) -> LoadedBlock:
+            # It is decoded whole, so that its fingerprint does not depend on which slices are left.
             loaded = shard.decode(Range(own.shard, own.lap), 0, END, partial(read, file))
-            loaded.keys = keys if len(loaded.block) else None
+            if keys is not None and len(loaded.block):
+                loaded.block, loaded.keys = _sliced(loaded.block, keys), keys
+                loaded.row_bytes = self._slicing.multiple * self._reader.entry_bytes
             return loaded
 
         async def fetch() -> Load:
@@ -78,6 +79,22 @@ class FlatTokens:
 
         remote, nbytes = shard.source.catalog.shards[own.shard].entry.remote, (stop - start) * self._reader.entry_bytes
         return BlockTask(own, rest, partial(load, shard.file), fetch if remote else None, nbytes=nbytes)
+
+
+def _sliced(whole: Block, keys: Indices) -> Block:
+    """The slices of a block's only row."""
+    block = whole.take(np.zeros(len(keys), np.int64))
+    block.origin[:, ROW] += keys[:, STORED]
+    columns = (block.columns or {}).items()
+    return replace(
+        block,
+        columns={
+            name: replace(each, starts=keys[:, STORED].copy(), lengths=keys[:, PART].copy())
+            if isinstance(each, Ragged)
+            else each
+            for name, each in columns
+        },
+    )
 
 
 def slice_keys(starts: Indices, stops: Indices, slicing: Slicing) -> Indices:

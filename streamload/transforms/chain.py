@@ -258,8 +258,8 @@ class TransformChain:
         if loaded.uncast_bytes is None:
             self._cast(loaded)
         count, nbytes = len(loaded.block.origin) or 1, loaded.uncast_bytes or 0
-        source, regrouped = self.reader.settings.index, loaded.regrouped
-        rows = SourceRows(loaded.block, source, own, keys, regrouped, nbytes / count, loaded.fingerprint)
+        source, regrouped, row_bytes = self.reader.settings.index, loaded.regrouped, loaded.row_bytes or nbytes / count
+        rows = SourceRows(loaded.block, source, own, keys, regrouped, row_bytes, loaded.fingerprint)
         rows.row_text = loaded.mapped_text / count
         if (costs := loaded.mix_costs) is not None:
             # After a filter behind the mix, the rows left bear all the cost.

@@ -1,7 +1,5 @@
 """`load_state_dict(strict=False)`: what it says, and the cases that the random chains of changes leave out."""
 
-import base64
-import copy
 import pickle
 import shutil
 from collections import Counter
@@ -11,7 +9,6 @@ import numpy as np
 import pytest
 
 import streamload as sl
-from streamload.checkpoint import encoding
 from tests.cases import Pairs, Stateful
 from tests.support import batches, ids, samples, through_json, write
 
@@ -39,12 +36,6 @@ def begun(data, count=20, **options):
 def add_shard(folder, first=600):
     rows = [{**row, "id": first + number} for number, row in enumerate(samples(100))]
     shutil.move(next(write(folder.parent / "new", rows, shards=1).iterdir()), folder / f"a-{first}.parquet")
-
-
-@pytest.fixture
-def no_ledgers(monkeypatch):
-    """As for the other ranks of a large job, in one rank's state."""
-    monkeypatch.setattr(encoding, "_dump_ledger", lambda *_: None)
 
 
 def test_the_strict_refusal_names_the_option(folder):
@@ -141,7 +132,7 @@ def test_ranks_in_two_epochs_each_keep_their_place(folder):
 
 
 def test_a_changed_filter_is_noticed_and_loses_nothing(folder):
-    seen, state = begun(sl.read(folder).filter(lambda row: row["id"] % 2))
+    seen, state = begun(sl.read(folder).filter(lambda row: row["id"] % 2), 3)
     loader = loader_of(sl.read(folder).filter(lambda row: row["id"] % 3))
     assert loader.load_state_dict(state, strict=False)[0].startswith("A function or the data gives other rows")
     rest = ids(loader)
@@ -149,17 +140,7 @@ def test_a_changed_filter_is_noticed_and_loses_nothing(folder):
     assert {i for i in ALL if i % 2 and i % 3} <= {*seen, *rest}
 
 
-def test_a_pool_that_was_not_checked_is_planned_anew_when_its_turn_comes(folder, monkeypatch):
-    monkeypatch.setattr(adaptation, "_CHECKED_POOLS", 0)
-    seen, state = begun(sl.read(folder).filter(lambda row: row["id"] >= 0))
-    loader = loader_of(sl.read(folder).filter(lambda row: row["id"] % 3))
-    assert loader.load_state_dict(state, strict=False) == []
-    with pytest.warns(UserWarning, match="planned anew"):
-        assert sorted(ids(loader)) == [i for i in ALL if i % 3 and i not in seen]
-
-
-def test_a_large_pools_summary_is_exact_without_its_shards(folder, monkeypatch):
-    monkeypatch.setattr(encoding, "_MOST_SAVED_ENTRIES", 10)
+def test_an_open_pool_is_exact_without_its_shards(folder):
     seen, state = begun(folder, pool="1MB")
     (folder / "part-005.parquet").unlink()
     loader = loader_of(folder)
@@ -167,24 +148,13 @@ def test_a_large_pools_summary_is_exact_without_its_shards(folder, monkeypatch):
     assert sorted(ids(loader)) == sorted(set(range(500)) - set(seen))
 
 
-@pytest.mark.usefixtures("no_ledgers")
-@pytest.mark.parametrize("sampler", [sl.BucketSampler("tokens", max_tokens=90), sl.GroupSampler("group", 5)])
-def test_without_a_ledger_a_built_in_samplers_pool_is_made_again(folder, sampler):
+@pytest.mark.parametrize("sampler", [sl.BucketSampler("tokens", max_tokens=90), sl.GroupSampler("group", 5), Pairs()])
+def test_the_pool_of_a_former_sampler_is_exact(folder, sampler):
     seen, state = begun(folder, sampler=sampler)
     add_shard(folder)
     loader = loader_of(folder, pool=5000)
     assert loader.load_state_dict(state, strict=False)[-1] == EXACT
     assert sorted(seen + ids(loader)) == list(range(700))
-
-
-@pytest.mark.usefixtures("no_ledgers")
-def test_without_a_ledger_the_half_used_pool_of_a_users_sampler_comes_again(folder):
-    seen, state = begun(folder, 150, sampler=Pairs())
-    loader = loader_of(folder)
-    assert "come again. None is lost" in loader.load_state_dict(state, strict=False)[-1]
-    counts = Counter(seen + ids(loader))
-    assert sorted(counts) == ALL
-    assert 0 < counts.total() - 600 < 150
 
 
 def test_other_windows_lose_no_row_on_any_rank(folder):
@@ -315,21 +285,6 @@ def test_a_shard_that_changes_its_source_is_said_to_come_again(folder):
     report = loader_of(sl.mix({"a": sl.read(paths)}, weights={"a": 1})).load_state_dict(state, strict=False)
     assert "counts 3 shards" in report[-1]
     assert "comes again" in report[-1]
-
-
-def test_a_list_of_states_has_each_ranks_own_ledger(folder):
-    """As in a large job, where each rank's state has the others' positions without their ledgers."""
-    seen, states = zip(*(begun(folder, 5, ranks=sl.Ranks(rank, 2)) for rank in range(2)), strict=True)
-    records = [encoding.unpack(base64.b64decode(state["positions"])) for state in states]
-    bare = [copy.deepcopy(record["ranks"][0]) for record in records]
-    for state, record, other in zip(states, records, reversed(bare), strict=True):
-        for pool in other["position"]["open_pools"]:
-            pool["ledger"] = None
-        state["positions"] = base64.b64encode(encoding.pack({**record, "ranks": [*record["ranks"], other]})).decode()
-    (folder / "part-005.parquet").unlink()
-    loader = loader_of(folder)
-    assert loader.load_state_dict(states, strict=False)[-1] == EXACT
-    assert sorted(each for each in [*seen[0], *seen[1], *ids(loader)] if each < 500) == ALL[:500]
 
 
 def test_it_tells_of_a_pending_skip_and_of_a_pass_that_is_over(folder):

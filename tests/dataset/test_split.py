@@ -1,13 +1,12 @@
 """`Dataset.split` holds the same samples out, however the data is loaded."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import streamload as sl
-from streamload.data import order_rules
+from streamload.engine import settings
 from tests.cases import doubled
 from tests.support import ids, samples, write
 
@@ -22,9 +21,7 @@ def ids_of(data):
 @pytest.mark.parametrize("by", [None, "id"])
 def test_the_sides_are_disjoint_complete_and_the_same_in_every_epoch(tmp_path, monkeypatch, format, by):
     # A large source of JSON Lines would go by offsets in a shuffle, and by rows without one.
-    monkeypatch.setitem(
-        order_rules.VERSIONS, order_rules.newest_version(), replace(order_rules.newest(), most_numbered_bytes=0)
-    )
+    monkeypatch.setattr(settings, "_MOST_NUMBERED_BYTES", 0)
     data = sl.wrap(ROWS) if format == "list" else sl.read(write(tmp_path, ROWS, format, group=200))
     rest, part = map(ids_of, sides := data.split(0.1, by=by))
     assert sorted(rest + part) == list(range(2000)) and 160 < len(part) < 240

@@ -1,7 +1,7 @@
-"""A restore behind a map of text maps little of it again. The rules' sizes are scaled down by a hundred."""
+"""A restore behind a map of text maps little of it again. The sizes are scaled down by a hundred."""
 
 import json
-from dataclasses import replace
+from contextlib import aclosing
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamload as sl
-from streamload.data import order_rules
 from streamload.data.block import Block, origins
 from streamload.data.text_size import text_bytes
-from streamload.epoch.pools import Epoch
+from streamload.engine import budget, settings
+from streamload.engine.planner import Planner
 
 ROWS, MOST_TEXT = 500, 40_000
 POOL_ROWS = MOST_TEXT // 300
@@ -26,9 +26,10 @@ SAMPLERS = {
 
 
 @pytest.fixture(autouse=True)
-def small_rules(monkeypatch):
-    sizes = {"most_mapped_text": MOST_TEXT, "largest_mapped_block": 2500, "first_costly_pool_bytes": 20_000}
-    monkeypatch.setitem(order_rules.VERSIONS, order_rules.newest_version(), replace(order_rules.newest(), **sizes))
+def small_sizes(monkeypatch):
+    monkeypatch.setattr(budget, "_MOST_MAPPED_TEXT", MOST_TEXT)
+    monkeypatch.setattr(budget, "_FIRST_COSTLY_POOL_BYTES", 20_000)
+    monkeypatch.setattr(settings, "_LARGEST_MAPPED_BLOCK", 2500)
 
 
 @pytest.fixture(scope="module")
@@ -60,15 +61,15 @@ def run(loader):
 @pytest.fixture
 def at_first_pool(monkeypatch):
     """Gives how long a list was when a pass first had a pool to deliver from. What is read ahead later is left out."""
-    seen, counts, pools = [], [], Epoch.pools
+    seen, counts, pools = [], [], Planner.pools
 
-    async def noting(self, *args, **options):
-        async for opened in pools(self, *args, **options):
-            if opened[0].planned_step > args[3]:
+    async def noting(self, left):
+        async with aclosing(pools(self, left)) as planned:
+            async for pool in planned:
                 counts.append(len(seen))
-            yield opened
+                yield pool
 
-    monkeypatch.setattr(Epoch, "pools", noting)
+    monkeypatch.setattr(Planner, "pools", noting)
     return seen, counts
 
 

@@ -7,9 +7,8 @@ from click.testing import CliRunner
 
 import streamload as sl
 from streamload.cli import main
-from streamload.data import order_rules
 from tests.formats.shards import every_format, saved
-from tests.support import batches, samples, write
+from tests.support import samples, write
 
 ROWS = [{"id": i, "meta": {"url": f"u{i}", "size": {"w": i}}, "a.b": i, "a": {"b": -1}} for i in range(6)]
 NESTED = ["parquet", "arrow", "arrows", "jsonl.zst"]
@@ -61,19 +60,6 @@ def test_partitions_are_columns_and_a_stored_column_wins(partitioned):
 def test_a_partition_may_be_the_only_column_in_every_format(tmp_path, name):
     saved(tmp_path, f"label=3/{name}", every_format()[name])
     assert rows(tmp_path, columns=["label"]) == [{"label": 3}] * (1 if name == "llmc.bin" else 6)
-
-
-def test_the_released_order_rules_give_the_batches_that_they_gave_without_partitions(tmp_path, monkeypatch):
-    monkeypatch.setattr(order_rules, "newest_version", lambda: 1)
-    found = [
-        batches(
-            sl.Loader(
-                sl.read(write(tmp_path / name / inner, samples(200)).parent), shuffle=True, pool=8000, batch_size=9
-            )
-        )
-        for name, inner in (("a", "label=1"), ("b", "plain"))
-    ]
-    assert found[0] == found[1]
 
 
 def test_the_commands_give_the_rows_of_read(tmp_path):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import streamload as sl
-from streamload.data import order_rules
-from tests.support import ids, through_json
+from tests.support import ids
 
 ROWS = [{"id": i, "seconds": 1.5 + i, "text": "ab " * (1 + i), "tokens": [1] * (1 + i)} for i in range(12)]
 USES = {
@@ -119,16 +118,3 @@ def test_an_axis_that_is_named_or_comes_before_a_late_map_must_be_the_one_that_v
         sampler = sl.BucketSampler("x", max_tokens=100, axis=axis)
         with pytest.raises(sl.FieldError, match=r"every row counts as 2 long.*axis=-1"):
             list(sl.Loader(data, sampler=sampler, collate={"x": sl.Pad(axes=-1), "y": None}))
-
-
-def test_an_epoch_that_was_planned_without_the_padding_ends_as_it_began(monkeypatch):
-    def make():
-        sampler = sl.BucketSampler("x", max_tokens=100)
-        return sl.Loader(recordings(int), sampler=sampler, collate={"x": sl.Pad(multiple=16)}, shuffle=True)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(order_rules, "newest_version", lambda: 2)
-        whole, given = ids(make()), ids(loader := make(), 3)
-        state = through_json(loader.state_dict())
-    (loader := make()).load_state_dict(state)
-    assert given + ids(loader) == whole != ids(make())

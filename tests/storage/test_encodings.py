@@ -92,5 +92,5 @@ def test_a_state_of_the_plain_file_is_refused(server):
         state = loader.state_dict()
     data = sl.read(f"gs://box/{path.name}", storage=store_as(server, "gzip"))
     (loader := sl.Loader(data, batch_size=7, shuffle=True, pool=20_000)).load_state_dict(state)
-    with pytest.raises(sl.StateError, match="compressed now"):
+    with pytest.raises(sl.StateError, match="cannot be made again"):
         list(loader)

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamload as sl
-from streamload.data import order_rules
 from tests.support import write
 
 OFFSETS = st.one_of(
@@ -98,11 +97,10 @@ def test_batched_maps_get_whole_windows_as_arrays(options, late):
     assert [row["state"].tolist() for row in mapped] == [(np.array(row["state"]) * 4).tolist() for row in data]
 
 
-def test_partial_windows_and_released_epochs_give_lists(monkeypatch):
+def test_partial_windows_give_lists():
     def kinds(**options):
         data = sl.wrap(steps([9])).windows(2, **options)
         return {row["kind"] for row in data.map(lambda each: {"kind": [type(each["id"]).__name__]}, batched=True)}
 
     assert kinds(partial=True) == {"list"}
-    monkeypatch.setattr(order_rules, "newest_version", lambda: 1)
-    assert kinds() == {"list"}
+    assert kinds() == {"ndarray"}

@@ -134,7 +134,7 @@ class FlatArrayReader(FormatReader):
         if self._sequence:
             start, fields = self.tokens(file, start, stop)
             if not fields:
-                return Rows({}, np.zeros(0, np.int64))
+                return Rows({}, np.full(0 if self._names else 1, unit))
             stop = start + len(values := next(iter(fields.values())))
             starts = np.array(self._row_starts(start, stop))
             tokens = Ragged.from_offsets(values, np.append(starts, stop) - start)
