@@ -115,10 +115,11 @@ class Collator:
         """The fields that a pool's plans pack, if any. It is an error if they differ, or `collate=` does not fit."""
         if not packings:
             return self._needs.packs
+        if not any(packings):
+            return None
         if len({each and (*each.fields, *each.shape, each.align, each.max_segments) for each in packings}) > 1:
             raise ValueError(f"{self._sampler_name} must give all its plans a Packing of the same fields and shape")
-        if packings[0] is None:
-            return None
+        assert packings[0]
         self._check_packing(packings[0].fields)
         return packings[0].fields
 

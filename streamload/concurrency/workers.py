@@ -7,17 +7,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 
+from streamload.concurrency.doorbell import Doorbell
 from streamload.kernels.recycler import Recycler
 
 T = TypeVar("T")
-_Job: TypeAlias = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+_Job: TypeAlias = tuple[Doorbell, asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 _JOB_SECONDS = 0.016
 """A job's time includes its waits for the GIL, which are 5 ms each, so it must be a few of those."""
 
@@ -82,8 +82,9 @@ class Workers:
 
     def run(self, function: Callable[..., T], *args: Any, urgent: bool = False) -> asyncio.Future[T]:
         """Starts a job. Urgent ones, which the consumer needs next, go before the reading ahead."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        (self._urgent if urgent else self._ordinary).append((future, function, args))
+        doorbell = Doorbell.of_this_loop()
+        future: asyncio.Future[T] = doorbell.loop.create_future()
+        (self._urgent if urgent else self._ordinary).append((doorbell, future, function, args))
         self._tickets.put(None)
         if len(self._threads) < self.count:
             self._unfinished += 1
@@ -112,7 +113,7 @@ class Workers:
         with self._choosing:
             if self._stopped:
                 return False
-            future, function, args = (self._urgent or self._ordinary).popleft()
+            doorbell, future, function, args = (self._urgent or self._ordinary).popleft()
         if future.cancelled():
             return True
         result, failure = None, None
@@ -120,8 +121,7 @@ class Workers:
             result = function(*args)
         except BaseException as error:
             failure = transportable(error)
-        with suppress(RuntimeError):  # The loop has closed.
-            future.get_loop().call_soon_threadsafe(_settle, future, result, failure)
+        doorbell.call(_settle, future, result, failure)
         return True
 
     def stop(self) -> None:

@@ -19,7 +19,7 @@ from streamload.engine.feeds import Taken
 from streamload.engine.ledger import Ledger, OpenPool
 from streamload.engine.remainder import Remainder, Waiting
 from streamload.engine.setup import Setup
-from streamload.samplers.plan import Plan, PlanTable
+from streamload.samplers.plan import Plan, Plans, PlanTable
 from streamload.samplers.sampler import Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
 from streamload.transforms.source_rows import SourceRows, plain_keys
@@ -154,24 +154,30 @@ class PlannedPool:
             else np.zeros(len(order), np.int64),
             draws=draws,
         )
-        details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.
-        if not hasattr(plans := sampler.plans(pool), "__aiter__"):
+        if not hasattr(plans := sampler._in_bulk(pool), "__aiter__"):
             getattr(plans, "close", bool)()  # Or Python would also warn of a coroutine that was never awaited.
             raise TypeError(f"{type(sampler).__name__}.plans must be an `async def` that yields each Plan")
+        rows: list[Array] = []
+        details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.
         async with aclosing(plans):
             async for plan in plans:
-                if not isinstance(plan, Plan):
+                if isinstance(plan, Plans):
+                    rows.append(plan.rows.reshape(-1))
+                    details += (bulk := [plan.rows.shape[1], None, 0, None, False] * len(plan.rows))
+                    if plan.sizes:
+                        details[1 - len(bulk) :: _DETAILS_OF_A_PLAN] = plan.sizes
+                elif not isinstance(plan, Plan):
                     raise TypeError(f"{type(sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])")
-                if len(plan.rows):
-                    # The rows are copied, since the sampler may fill the same array or list again.
-                    details += np.array(plan.rows), plan.size, plan.repeated, plan.packing, bool(plan.drop)
-                    if not len(details) % (_PLANS_BETWEEN_PAUSES * _DETAILS_OF_A_PLAN):
+                elif len(plan.rows):
+                    rows.append(np.array(plan.rows))  # A copy, since the sampler may fill the same array or list again.
+                    details += len(plan.rows), plan.size, plan.repeated, plan.packing, bool(plan.drop)
+                    if not len(rows) % _PLANS_BETWEEN_PAUSES:
                         await asyncio.sleep(0)
         if not details:
             return order
         if len(order) < _FEWEST_ROWS_FOR_A_THREAD:
-            return self._add_plans(details, order)
-        return await pool.run(self._add_plans, details, order)
+            return self._add_plans(rows, details, order)
+        return await pool.run(self._add_plans, rows, details, order)
 
     def _facts(self, context: PassContext) -> PoolFacts:
         setup, epoch = self.setup, self.before.epoch
@@ -198,18 +204,18 @@ class PlannedPool:
             compare=compare,
         )
 
-    def _add_plans(self, details: list[Any], order: Indices) -> Indices:
+    def _add_plans(self, plan_rows: list[Array], details: list[Any], order: Indices) -> Indices:
         """Checks the plans and enters them in `plans`. Returns the rows that are in none, or not packed to the end."""
-        plan_rows, sizes, repeated, packings, drops = (
+        lengths, sizes, repeated, packings, drops = (
             details[field::_DETAILS_OF_A_PLAN] for field in range(_DETAILS_OF_A_PLAN)
         )
-        rows = np.concatenate(plan_rows)
+        rows = np.concatenate(plan_rows) if len(plan_rows) > 1 else plan_rows[0]
         if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
             name = type(self.setup.config.sampler).__name__
             raise ValueError(f"{name} planned rows that are not among the pool's, which are 0 to {len(order) - 1}")
         left, rows = np.ones(len(order), bool), rows.astype(np.int64, copy=False)
         left[rows] = False
-        counts = np.fromiter(map(len, plan_rows), np.int64, len(plan_rows))
+        counts = np.array(lengths, np.int64)
         table = PlanTable(order.take(rows), counts.cumsum() - counts, counts, sizes, repeated, packings)
         kept = np.flatnonzero(np.logical_not(drops)).tolist()
         self.plans += table if len(kept) == len(table) else table.select(kept)
@@ -218,7 +224,7 @@ class PlannedPool:
             last_plan = np.zeros(len(order), np.int64)
             last_plan[rows] = np.repeat(np.arange(len(table)), counts)
             for number in kept:
-                row, packing = plan_rows[number][-1], packings[number]
+                row, packing = rows[table.starts[number] + counts[number] - 1], packings[number]
                 if packing and packing.unfinished and last_plan[row] == number:
                     left[row], self._offsets[order[row]] = True, packing.unfinished
         return order[left]

@@ -9,11 +9,12 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from streamload.collate.fields import Layout
+from streamload.concurrency.doorbell import Doorbell
 from streamload.data.columns import Array
 from streamload.engine.ledger import OpenPool
 from streamload.runtime.origins import JobOrigins
@@ -70,7 +71,7 @@ class BatchQueue:
         self._lock = threading.Lock()
         self._wake_caller: Callable[[], None] | None = None
         self._spent = 0
-        self._wake_pipeline: Callable[[], None] = lambda: None
+        self._wake_pipeline: Callable[[], object] = bool
         self._wake_at = math.inf
         """The pipeline is waiting for the caller to have taken so many batches."""
 
@@ -78,19 +79,16 @@ class BatchQueue:
 
     async def room(self, count: int, capacity: int) -> None:
         """Waits until so many more batches fit. With a capacity of 0, that is when the caller waits for one."""
-        loop = asyncio.get_running_loop()
-        while True:
-            freed = asyncio.Event()
-
-            def wake(freed: asyncio.Event = freed) -> None:
-                with suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(freed.set)
-
-            self._wake_pipeline, self._wake_at = wake, self._spent + count - capacity
-            if self.taken >= self._wake_at or (self.waiting_since is not None and self.taken == self._spent):
-                self._wake_at = math.inf
-                return
-            await freed.wait()
+        try:
+            while True:
+                freed = asyncio.Event()
+                self._wake_pipeline = partial(Doorbell.of_this_loop().call, freed.set)
+                self._wake_at = self._spent + count - capacity
+                if self.taken >= self._wake_at or (self.waiting_since is not None and self.taken == self._spent):
+                    return
+                await freed.wait()
+        finally:
+            self._wake_pipeline, self._wake_at = bool, math.inf
 
     @property
     def skips_ahead(self) -> int:
@@ -151,5 +149,6 @@ class BatchQueue:
             if self.ready or self.ended:
                 return False
             self._wake_caller, self.waiting_since = wake, since
-        self._wake_pipeline()
+        if self.taken == self._spent:  # Otherwise batches are under way, and the pipeline needs no telling.
+            self._wake_pipeline()
         return True

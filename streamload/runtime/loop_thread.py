@@ -14,6 +14,7 @@ import anyio
 import torch
 
 from streamload.concurrency.context import PassContext
+from streamload.concurrency.doorbell import Doorbell
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
 from streamload.concurrency.workers import EscapedError, Workers, use_gpu
@@ -77,6 +78,7 @@ class LoopThread:
             pools.extend([Workers(workers, "worker", recycler, self._gpu), Workers(_IO_THREADS, "io", recycler)])
             failure = RuntimeError("the loader was closed during this pass")
             async with AsyncExitStack() as cleanup:
+                cleanup.enter_context(Doorbell().installed())
                 context = PassContext(
                     workers=pools[0],
                     io=pools[1],

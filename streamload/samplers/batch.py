@@ -1,13 +1,13 @@
 """Batches of a fixed size, in the pool's order."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Indices
-from streamload.samplers.plan import Plan
+from streamload.samplers.plan import Plan, Plans, one_by_one
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 LastBatch: TypeAlias = Literal["normal", "drop", "fill"]
@@ -25,9 +25,9 @@ def short_batch(rows: Indices, batch_size: int, last_batch: str, fillers: Indice
     return Plan(rows, drop=last_batch == "drop")
 
 
-def full_batches(rows: Indices, batch_size: int) -> Iterator[Indices]:
-    """The rows cut into batches, without a short one at the end."""
-    return iter(rows[: len(rows) // batch_size * batch_size].reshape(-1, batch_size))
+def full_batches(rows: Indices, batch_size: int) -> Indices:
+    """The rows with a line for each batch, without a short one at the end."""
+    return rows[: len(rows) // batch_size * batch_size].reshape(-1, batch_size)
 
 
 def batch_count(rows: int, batch_size: int, last_batch: str) -> int:
@@ -46,10 +46,15 @@ class BatchSampler(Sampler):
         self.batch_size = arguments.integer("batch_size", batch_size)
         self.last_batch = check_last_batch(last_batch)
 
-    async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+    def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+        return one_by_one(self._plans(pool))
+
+    def _in_bulk(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
+        return self._plans(pool) if plans_like(self, BatchSampler) else self.plans(pool)
+
+    async def _plans(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
         rows = pool.latest_last(np.arange(len(pool)), 1, len(pool) % self.batch_size)
-        for batch in full_batches(rows, self.batch_size):
-            yield Plan(batch)
+        yield Plans(full_batches(rows, self.batch_size))
         if pool.last and (rest := len(rows) % self.batch_size):
             yield short_batch(rows[-rest:], self.batch_size, self.last_batch, rows[: self.batch_size])
 

@@ -1,6 +1,7 @@
 """Batches of similar lengths."""
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from numbers import Integral
 from typing import Any
@@ -12,7 +13,7 @@ from streamload.data.columns import Array, Indices, counting
 from streamload.data.measure import By, check_by
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import members
-from streamload.samplers.plan import Plan
+from streamload.samplers.plan import Plan, Plans, one_by_one
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 
 _MOST_AXES = 64
@@ -97,24 +98,31 @@ class BucketSampler(Sampler):
         if any(low >= high for low, high in pairwise(self.boundaries)):
             raise ValueError(f"boundaries must rise, not {boundaries}")
 
-    async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+    def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+        return one_by_one(self._plans(pool))
+
+    def _in_bulk(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
+        return self._plans(pool) if plans_like(self, BucketSampler) else self.plans(pool)
+
+    async def _plans(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
         axis, padding = self._axis, pool.facts.padding
         if axis is None:
             axis = padding.axis(self.by) if padding and not callable(self.by) else 0
         lengths = await pool.lengths(self.by, axis=axis)
         widths = await pool._padded(self.by, self._axis, lengths) if self.max_tokens else lengths
         for plan in await pool.run(self._plan, pool, lengths, widths):
-            if not pool.shuffled and pool.world_size == 1:  # With sizes, the loader would interleave long and short.
-                plan.size = None
-            yield plan
+            if pool.shuffled or pool.world_size > 1:
+                yield plan
+            else:  # With sizes, the loader would interleave long and short.
+                yield Plans(plan.rows) if isinstance(plan, Plans) else replace(plan, size=None)
 
-    def _plan(self, pool: Pool, lengths: Array, widths: Array) -> Iterator[Plan]:
+    def _plan(self, pool: Pool, lengths: Array, widths: Array) -> Iterator[Plan | Plans]:
         buckets = members(np.searchsorted(self.boundaries, lengths)) if self.boundaries else [np.arange(len(lengths))]
         if self.max_tokens is None:
             return chain(*[self._by_rows(pool, rows, lengths) for rows in buckets])
         return chain(*[list(self._by_tokens(pool, rows, lengths, widths)) for rows in buckets])
 
-    def _by_rows(self, pool: Pool, rows: Indices, lengths: Array) -> Iterator[Plan]:
+    def _by_rows(self, pool: Pool, rows: Indices, lengths: Array) -> list[Plan | Plans]:
         size = self.batch_size or 1
         rest = len(rows) % size
         # The rest is the latest rows, whatever their length: else the longest would wait, or be dropped, every time.
@@ -127,10 +135,8 @@ class BucketSampler(Sampler):
         if pool.last and rest:
             short.append(short_batch((rows if spare else ordered)[-rest:], size, self.last_batch, rows[:size]))
             short[0].size = lengths[short[0].rows].max()
-        sizes = lengths[ordered[: len(ordered) // size * size]].reshape(-1, size).max(axis=1)
-        # The plans are made as they are asked for, so that thousands of them never wait for the garbage collector.
-        batches = zip(full_batches(ordered, size), sizes.tolist(), strict=True)
-        return chain((Plan(batch, size=longest) for batch, longest in batches), short)
+        batches = full_batches(ordered, size)
+        return [Plans(batches, lengths.take(batches).max(axis=1).tolist()), *short]
 
     def _by_tokens(self, pool: Pool, rows: Indices, lengths: Array, widths: Array) -> Iterator[Plan]:
         budget, ordered = self.max_tokens or 1, _by_length(rows, lengths)

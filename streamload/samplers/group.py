@@ -84,7 +84,7 @@ class GroupSampler(Sampler):
         full: list[Indices] = []
         short = []
         for rows in members(codes):
-            full += full_batches(rows, self.batch_size)
+            full.extend(full_batches(rows, self.batch_size))
             if last and (rest := len(rows) % self.batch_size):
                 short.append(rows[-rest:])
         # A batch leaves when its last row arrives, as it would from a stream.

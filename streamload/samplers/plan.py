@@ -1,8 +1,10 @@
 """What a sampler says: which rows of a pool make a batch."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from itertools import repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -76,6 +78,24 @@ class Plan:
     repeated: int = 0
     drop: bool = False
     packing: Packing | None = None
+
+
+class Plans(NamedTuple):
+    """Many plans with equally many rows. The built-in samplers spare the loader an object for each."""
+
+    rows: Indices
+    """A line for each plan."""
+    sizes: list[Any] | None = None
+
+
+async def one_by_one(plans: AsyncGenerator[Plan | Plans, None]) -> AsyncGenerator[Plan, None]:
+    async with aclosing(plans):
+        async for each in plans:
+            if isinstance(each, Plan):
+                yield each
+            else:
+                for rows, size in zip(each.rows, each.sizes or repeat(None), strict=False):
+                    yield Plan(rows, size=size)
 
 
 @dataclass(slots=True)

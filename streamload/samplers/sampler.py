@@ -17,7 +17,7 @@ from streamload.data.columns import Array, Indices
 from streamload.errors import FieldError
 from streamload.media.duration import Duration
 from streamload.recipe import Recipe
-from streamload.samplers.plan import Plan
+from streamload.samplers.plan import Plan, Plans
 
 T = TypeVar("T")
 _ROWS_MAPPED_AT_ONCE = 256
@@ -223,6 +223,10 @@ class Sampler(ABC):
     @abstractmethod
     def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
         """An async generator of the pool's batches, in the order that they should come."""
+
+    def _in_bulk(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
+        """The same plans, as the loader takes them."""
+        return self.plans(pool)
 
     def count(self, rows: int) -> int | None:
         """How many batches so many rows give, if that follows from the number alone. `len(loader)` needs it."""

@@ -43,13 +43,20 @@ class ShardBlocks:
         self.types = ColumnTypes(catalog.shards, settings.split_keys)
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._closing: PerPass[set[asyncio.Future[None]]] = PerPass()
+        self._opened: PerPass[dict[int, OpenShard]] = PerPass()
         self._parked: PerPass[dict[tuple[int, int, int], _Cutter]] = PerPass()
         """Streams that were left inside a unit, since the next range often begins there. By shard, lap and unit."""
 
     async def open(self, context: PassContext, shard: int, reader: FormatReader) -> "OpenShard":
+        opened = self._opened.get(context, dict)
+        if shard in opened and opened[shard].reader is reader:
+            return opened[shard]
+        if len(opened) > 2 * _MOST_PARKED:
+            del opened[next(iter(opened))]
         file, labels = await self.catalog.file(context, shard), _LABELS_OF_A_MIX.get(context, ColumnTypes)
         by_offsets = reader.has_offsets and self.catalog.shards[shard].rows is None
-        return OpenShard(self, context, asyncio.get_running_loop(), labels, shard, reader, file, by_offsets)
+        opened[shard] = OpenShard(self, context, asyncio.get_running_loop(), labels, shard, reader, file, by_offsets)
+        return opened[shard]
 
     async def find(self, context: PassContext, index: ShardIndex, whole: Range) -> AsyncGenerator[BlockTask, None]:
         """The blocks of a range of an opened shard."""
