@@ -27,10 +27,11 @@ async def adapt(
     changes: list[SourceChange],
     setup: Setup,
     context: PassContext,
+    costs: list[str],
 ) -> tuple[Checkpoint, list[str]]:
     """The checkpoint from which this loader goes on, and sentences that say what differed and what that cost.
 
-    The result is the same on all ranks, and is still for the old number of them.
+    The result is the same on all ranks, and is still for the old number of them. `costs` are those of a migration.
     """
     report, config = Report(f"{phrase}." for phrase in argument_differences(saved, identity)), setup.config
     report.add(*(sentence for change in changes for sentence in change.sentences))
@@ -54,6 +55,8 @@ async def adapt(
         report.add(f"the pass has had {checkpoint.taken} steps, so it is over, and the next pass goes on from here.")
     if any(each and has_other_weights(each.rest, setup) for each in checkpoint.ranks.values()):
         report.add("the mix has other weights.")
+    for cost in costs:
+        report.add_cost(cost)
     if not needs_change:
         return checkpoint, report.finished()
 

@@ -87,17 +87,17 @@ class Loading:
 
     async def adapted(self, setup: Setup, context: PassContext) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and sentences that say what differed and what that cost. It may read some of the data."""
-        changes = source_changes(self._saved, self._identity)
+        changes, costs = source_changes(self._saved, self._identity), list[str]()
         if self._is_old:
             checkpoint = await _migration().migrate(
-                context, self._states, self._saved, setup.config, changes, strict=self._strict
+                context, self._states, self._saved, setup.config, changes, None if self._strict else costs
             )
         else:
             checkpoint = self.checkpoint()
         return (
             (checkpoint, [])
             if self._strict
-            else await adapt(checkpoint, self._saved, self._identity, changes, setup, context)
+            else await adapt(checkpoint, self._saved, self._identity, changes, setup, context, costs)
         )
 
 

@@ -113,7 +113,7 @@ class DecodeRunner:
             if decoder.random:
                 # Each field of a sample gets the same numbers, so that an image and its mask get the same crop.
                 seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
-                rng = np.random.default_rng([*seed, epoch, rank, *origin.tolist()])
+                rng = np.random.default_rng([*seed, epoch, rank, *origin.astype(np.uint64).tolist()])
             pictures = batch.pictures.setdefault(origin.tobytes(), []) if self.mask_seed else None
             return running[index](media.encoded(pictures, rates[index]), fields, rng)
 

@@ -126,7 +126,7 @@ class Mapper:
         if not self.transform.random:
             return inputs, None
         seed = [*self._seed, epoch, context.rank if self._by_rank else 0]
-        return inputs, [[*seed, *origin] for origin in block.origin[: len(inputs)].tolist()]
+        return inputs, [[*seed, *origin] for origin in block.origin[: len(inputs)].astype(np.uint64).tolist()]
 
     async def _await_each(self, context: PassContext, inputs: list[Any], seeds: list[list[int]] | None) -> _Outcome:
         room = self._async_calls.get(context, partial(asyncio.Semaphore, self.transform.concurrency))

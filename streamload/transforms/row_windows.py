@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.data.block import ROW, Block, Describe, join
+from streamload.data import measure
+from streamload.data.block import LAP, ROW, Block, Describe, join
 from streamload.data.columns import Array
 from streamload.errors import FieldError
 from streamload.sources.block_task import BlockTask, LoadedBlock
@@ -30,6 +31,8 @@ Upstream: TypeAlias = Callable[[Range | HalfUsed, bool], AsyncGenerator[BlockTas
 
 _REMEMBERED = 64
 _FIRST_LOOK_BACK = 16
+_MOST_WATCHED, _SHORT_RUNS_OF_LABELS = 1 << 18, 256
+"""A `by` may be a label that comes back, so it takes many runs that are too short to show interleaved series."""
 
 
 class _Carry(NamedTuple):
@@ -59,7 +62,9 @@ class RowWindows:
         """By shard, lap and position. The next range often begins where one has ended."""
         self._lasting: dict[tuple[Order, int, int, int], _Carry] = {}
         """The same for a source that is read once, which a pass after `break` cannot look back in."""
-        self._has_windows = windows.by is None or windows.span == 1
+        self._has_windows = windows.span == 1
+        self._has_neighbours, self._firsts, self._values = False, set[tuple[int, ...]](), set[object]()
+        """Until there is a window: whether two rows have belonged together, and the sequences' first rows and keys."""
 
     async def blocks(
         self, context: PassContext, order: Order, wanted: Range | HalfUsed, upstream: Upstream, ahead: bool
@@ -145,7 +150,7 @@ class RowWindows:
                 around = Surrounded(rows, start, stop, place, final)
                 loaded.block, overlaps = self._windows.over_rows(around, begins, self._describe)
                 loaded.overlaps = overlaps if self._windows.overlaps else None
-                self._refuse_interleaved(rows, begins, len(loaded.block))
+                self._refuse_interleaved(rows, begins & ~gaps[1:-1], len(loaded.block))
             own_begins = np.flatnonzero(begins[: stop - 1]) + 1
             seen = stop - int(own_begins[-1]) if len(own_begins) else place + stop
             kept = np.arange(max(0, stop - self._before), stop)
@@ -153,13 +158,17 @@ class RowWindows:
             sure = carry.sure or bool(len(own_begins)) or needs_no_start
             return _Carry(rows.take(kept).compacted(), np.append(gaps[kept], last_gap), seen, sure)
 
-    def _refuse_interleaved(self, rows: Block, begins: Array, windows: int) -> None:
+    def _refuse_interleaved(self, rows: Block, firsts: Array, windows: int) -> None:
         """Series whose rows take turns would give no window, or only padded ones, and nothing would show that."""
-        if self._has_windows:
+        if self._has_windows or self._windows.by is None:
             return
-        runs = np.flatnonzero(np.append(True, begins))
-        self._has_windows = len(runs) < len(rows) and windows > 0
-        if not self._has_windows and self._windows.comes_back(rows.take(runs), self._describe):
+        self._has_neighbours |= not firsts.all()
+        self._has_windows = (self._has_neighbours and windows > 0) or len(self._firsts) > _MOST_WATCHED
+        begun = rows.take(np.flatnonzero(firsts) + 1)
+        self._firsts.update(map(tuple, begun.origin[:, :LAP].tolist()))
+        self._values.update(measure.groups(begun, self._windows.by, self._describe)[1])
+        allowed = 2 * len(self._values) + (_SHORT_RUNS_OF_LABELS if self._has_neighbours else 2)
+        if not self._has_windows and len(self._firsts) > allowed:
             raise FieldError(
                 f"windows need the rows of each sequence next to each other, but by={self._windows.by!r} leaves a "
                 f"value and comes back to it near {self._describe(rows.origin[0])}, so no window is whole. Sort the "

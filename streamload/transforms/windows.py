@@ -108,10 +108,6 @@ class Windows:
         """Whether a new sequence begins with each row after the first. One also ends where a split left out rows."""
         return gaps[1:] if self.by is None else gaps[1:] | (np.diff(measure.groups(rows, self.by, describe)[0]) != 0)
 
-    def comes_back(self, firsts: Block, describe: Describe) -> bool:
-        """Whether the first rows of consecutive sequences have so few values of `by` that those take turns."""
-        return self.by is not None and 2 * len(measure.groups(firsts, self.by, describe)[1]) < len(firsts) - 2
-
     def over_rows(self, around: Surrounded, begins: Array, describe: Describe) -> tuple[Block, Overlaps]:
         """The windows that begin in a block, and where they lie."""
         rows, index, begins = around.rows, np.arange(len(around.rows)), np.append(False, begins)

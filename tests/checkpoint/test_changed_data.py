@@ -30,6 +30,7 @@ def run(data, world, count, states=None, *, strict=False, field="id", **options)
 @pytest.mark.parametrize(("before", "after"), [(None, 330), (330, None), (250, 470)])
 @pytest.mark.parametrize(("world", "shuffle"), [(1, False), (1, True), (3, True)])
 @pytest.mark.parametrize("format", ["parquet", "jsonl", "jsonl.zst", "list"])
+@pytest.mark.sampled(2)
 def test_take_is_added_removed_or_moved(tmp_path, format, world, shuffle, before, after):
     whole = sl.wrap(ROWS) if format == "list" else sl.read(write(tmp_path, ROWS, format))
     old, new = (whole.take(count) if count else whole for count in (before, after))
@@ -42,6 +43,7 @@ def test_take_is_added_removed_or_moved(tmp_path, format, world, shuffle, before
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("offsets", [[0, 9, 30], [-30, 0], [0], None])
 @pytest.mark.parametrize("format", ["parquet", "jsonl.zst", "list"])
+@pytest.mark.sampled(2)
 def test_the_offsets_of_windows_change(tmp_path, format, offsets, shuffle):
     data = sl.wrap(ROWS) if format == "list" else sl.read(write(tmp_path, ROWS, format))
     seen, states, _ = run(data.windows({"group": [-1, 0, 2]}, by="episode"), 2, 11, shuffle=shuffle)

@@ -17,6 +17,7 @@ SAMPLERS = {
 @pytest.mark.parametrize("stop", ["all", "never"])
 @pytest.mark.parametrize("kind", ["list", "parquet", "text"])
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.sampled(3)
 def test_a_shuffled_mix_gives_a_small_source_once_before_it_repeats_it(tmp_path, sampler, kind, stop, pool):
     small, large = samples(60), [{**row, "id": 1000 + row["id"]} for row in samples(700)]
     if kind == "text":

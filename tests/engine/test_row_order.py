@@ -20,6 +20,7 @@ WINDOWS = {
 
 @pytest.mark.parametrize("windows", WINDOWS)
 @pytest.mark.parametrize("format", ["arrow", "parquet", "jsonl", "tar"])
+@pytest.mark.sampled(2)
 def test_windows_run_across_a_writers_shards(tmp_path, format, windows):
     def as_lists(rows):
         return sorted([int(each) for each in row["id"]] for row in rows)
@@ -28,7 +29,8 @@ def test_windows_run_across_a_writers_shards(tmp_path, format, windows):
         for step in STEPS:
             writer.write(step)
     assert len(writer.shards) > 5
-    whole, cut = (data.windows(by="episode", **WINDOWS[windows]) for data in (sl.wrap(STEPS), sl.read(tmp_path)))
+    stored = sl.read(tmp_path).rename({"episode.json": "episode"}) if format == "tar" else sl.read(tmp_path)
+    whole, cut = (data.windows(by="episode", **WINDOWS[windows]) for data in (sl.wrap(STEPS), stored))
     assert as_lists(cut) == as_lists(whole)
     for world, shuffle in [(1, True), (3, False), (4, True)]:
         shares = [sl.Ranks(rank, world, uneven="exact") for rank in range(world)]

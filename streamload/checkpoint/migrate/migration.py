@@ -1,6 +1,5 @@
 """Turns each rank's old place into a remainder."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -43,16 +42,15 @@ async def migrate(
     saved: Identity,
     config: Config,
     changes: Sequence[SourceChange],
-    *,
-    strict: bool = True,
+    costs: list[str] | None,
 ) -> Checkpoint:
     """The checkpoint in one state or in every rank's, for the saved sources, shards and number of ranks.
 
-    Unless `strict`, rows come again with a warning where it cannot be told whether they were delivered.
+    Where it cannot be told whether rows were delivered, they come again and `costs` says so. Without, it raises.
     """
     stored, team = decode(states), config.ranks.team()
     kept = "epoch", "first_epoch", "step", "world_size", "in_step", "taken", "skip", "carried", "late_layout"
-    checkpoint = Checkpoint(**{name: getattr(stored, name) for name in kept}, restored=True, lenient=not strict)
+    checkpoint = Checkpoint(**{name: getattr(stored, name) for name in kept}, restored=True, lenient=costs is not None)
     if not stored.world_size:
         return checkpoint
     if unlisted := next((change for change in changes if change.unlisted), None):
@@ -75,7 +73,7 @@ async def migrate(
         epochs: dict[int, list[Remainder]] = {rank: [] for rank in places}
         for epoch in sorted({place.epoch for own in places.values() for place in own}):
             in_epoch = {rank: place for rank, own in places.items() for place in own if place.epoch == epoch}
-            for rank, rest in (await _remainders(former(epoch), in_epoch, strict)).items():
+            for rank, rest in (await _remainders(former(epoch), in_epoch, costs)).items():
                 epochs[rank].append(rest)
     ranks = {rank: Position(rest._replace(later=tuple(later))) for rank, (rest, *later) in epochs.items()}
     return replace(checkpoint, changed=True, ranks=ranks)
@@ -108,17 +106,17 @@ async def _places(
     return dict(sorted(places.items()))
 
 
-async def _remainders(former: Former, places: dict[int, Place], strict: bool) -> dict[int, Remainder]:
+async def _remainders(former: Former, places: dict[int, Place], costs: list[str] | None) -> dict[int, Remainder]:
     closed, result = {}, {}
     for rank, place in places.items():
-        closed[rank] = await _closed(former, place, strict)
+        closed[rank] = await _closed(former, place, costs)
         if len(places) > 1:
             former.forget()
     _keep_earliest_pieces(closed)
     has_draws = any(place.draws is not None for place in closed.values())
     for rank, place in closed.items():
         shares = [
-            await Converter(former, source, strict=strict).share(cursor, place.waiting)
+            await Converter(former, source, costs).share(cursor, place.waiting)
             for source, cursor in enumerate(place.unread.cursors)
         ]
         former.forget()
@@ -133,7 +131,7 @@ async def _remainders(former: Former, places: dict[int, Place], strict: bool) ->
     return result
 
 
-async def _closed(former: Former, place: Place, strict: bool) -> Place:
+async def _closed(former: Former, place: Place, costs: list[str] | None) -> Place:
     """The place with all the rows that it has taken from its cursors, and not delivered, among the waiting ones."""
     owed, unread, draws = [place.waiting], place.unread, place.draws
     for pool in place.open_pools:
@@ -144,7 +142,7 @@ async def _closed(former: Former, place: Place, strict: bool) -> Place:
             continue
         # The only pool of its data, or one that every rank has, keeps all its rows to draw from.
         is_all = former.balances and pool.last and not pool.seed[4] and (pool.draws is not None or pool.world_size == 1)
-        ledger = await _ledger(former, pool, strict, only_counts=is_all)
+        ledger = await _ledger(former, pool, costs, only_counts=is_all)
         if is_all or pool.draws is not None:
             counted = len(_undelivered(ledger, pool, leftover=False)) if ledger else None
             draws = (draws or 0) + (len(pool.undelivered) * former.sampler.least_rows() if counted is None else counted)
@@ -163,7 +161,7 @@ async def _closed(former: Former, place: Place, strict: bool) -> Place:
     return place._replace(unread=unread, open_pools=(), waiting=Named.joined(owed), draws=draws)
 
 
-async def _ledger(former: Former, pool: OpenPool, strict: bool, *, only_counts: bool) -> Ledger | None:
+async def _ledger(former: Former, pool: OpenPool, costs: list[str] | None, *, only_counts: bool) -> Ledger | None:
     """The pool's own if that is exact. That of `BalancedSampler` has the draws, and not the rows that are left."""
     is_exact = pool.ledger and pool.ledger.summary_of in (None, pool.undelivered)
     if is_exact and (only_counts or not (former.is_balanced and former.replaces)):
@@ -173,9 +171,9 @@ async def _ledger(former: Former, pool: OpenPool, strict: bool, *, only_counts: 
             raise ReplayError
         return await replay(former, pool)
     except (ReplayError, FieldError):
-        if strict:
+        if costs is None:
             raise
-    warnings.warn("a half-used pool of the state cannot be made again, so its samples may come again", stacklevel=1)
+    costs.append("a half-used pool of the state cannot be made again, so its samples may come again.")
     return pool.ledger
 
 

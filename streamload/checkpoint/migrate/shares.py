@@ -1,6 +1,5 @@
 """Turns what a rank had left of one source into ranges."""
 
-import warnings
 from contextlib import aclosing
 from itertools import groupby
 
@@ -32,8 +31,8 @@ def _keeps_rows(transform: str) -> bool:
 class Converter:
     """For one source of a former loader."""
 
-    def __init__(self, former: Former, source: int, *, strict: bool) -> None:
-        self._former, self._source, self._strict = former, source, strict
+    def __init__(self, former: Former, source: int, costs: list[str] | None) -> None:
+        self._former, self._source, self._costs = former, source, costs
         self._chain = former.chains[source]
         self._reader, self._cut = self._chain.reader, former.cuts[source]
         self._one_each = all(map(_keeps_rows, former.saved["sources"][source].get("transforms", ())))
@@ -95,15 +94,14 @@ class Converter:
                 keys[:, OFFSET] = packed[known]
                 block = block if names_stored else made.samples.today._replace(keys=keys)
             except (ReplayError, FieldError):
-                if self._strict:
+                if self._costs is None:
                     raise
-                block = block if names_stored else await self._whole(found)
+                if not names_stored:
+                    self._costs.append("the data now makes other rows, so the half-used blocks come again whole.")
+                    block = await self._whole(found)
         return await self._in_slices(block), cost
 
     async def _whole(self, found: Found) -> HalfUsed:
-        warnings.warn(
-            "the data now makes other rows of its blocks, so the half-used ones come again whole", stacklevel=1
-        )
         if self._chain.windows:
             return (await self._chain.make(found)).samples.today
         stored = np.arange(len(np.unique((await found.load()).positions)))

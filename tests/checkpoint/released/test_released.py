@@ -161,6 +161,13 @@ def test_a_state_of_version_1_is_refused_if_its_pool_cannot_be_made_again(unpack
         other_filter.rest(unpacked / "0.1.0", RELEASES["0.1.0"]["filter"]["states"])
 
 
+def test_the_report_tells_of_a_pool_that_cannot_be_made_again(unpacked):
+    data, options = sl.read(unpacked / "0.1.0" / "parquet").filter(bool), CASES["filter"].upgraded().options
+    with sl.Loader(data, **{"shuffle": True, "seed": 7, **options}) as loader:
+        report = loader.load_state_dict(RELEASES["0.1.0"]["filter"]["states"], strict=False)
+    assert "again" in report[-1]
+
+
 @pytest.mark.parametrize(("release", "name"), [each for each in SAVED if CASES[each[1]].once])
 @pytest.mark.sampled(4)
 def test_a_released_state_gives_the_samples_that_were_left_under_other_sizes_too(unpacked, release, name):
