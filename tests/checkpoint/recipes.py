@@ -21,6 +21,7 @@ WINDOWS = {
     "rows": lambda data: data.windows(3, stride=2).map(_name_window),
     "episodes": lambda data: data.windows(2, stride=3, dilation=2, by="episode", partial=True).map(_name_window),
     "filtered rows": lambda data: data.filter(lambda row: row["id"] % 4).windows(4, stride=3).map(_name_window),
+    "regrouped": lambda data: data.map(_every_other_token, batched=True),
     "offsets": lambda data: data.windows({"id": [0, -2, 3]}, by="episode").map(_name_window),
 }
 PACKERS = {
@@ -66,6 +67,10 @@ def _written(shards):
 def _name_window(window):
     ids = [int(each) for each in window["id"]]
     return {"tokens": [(ids[0] * 1000 + sum(ids) % 1000) * 1000 + place for place in range(len(ids))]}
+
+
+def _every_other_token(rows):
+    return {"tokens": [[int(token)] for tokens in rows["tokens"] for token in tokens[:-1:2]]}
 
 
 class Indexed:

@@ -1,5 +1,6 @@
 """Random recipes go through restores, resizes, other weights, arguments and planners, and each sample comes once."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -53,6 +54,8 @@ def first_recipes(draw):
     own, eos = tuple(draw(sources(kind)) for kind in chosen), draw(one_of([None, None, None, EOS]))
     if stop:
         own = tuple(replace(each, shards=each.shards[:7]) for each in own)
+    if steps:  # A rank whose share of an epoch is empty would repeat another's.
+        own = (replace(own[0], shards=tuple(range(max(8, len(own[0].shards))))),)
     sampler, by = draw(one_of(samplers_for(own, eos))), draw(one_of([None, "tokens"])) if stop else None
     by = "tokens" if stop and any(each.is_one_sequence for each in own) else by
     return Recipe(own, sampler, draw(st.booleans()), stop, by, eos, steps)
@@ -94,8 +97,12 @@ class History(RuleBasedStateMachine):
             reports.append(report)
         assert all(report == reports[0] for report in reports)
         if reports[0] and reports[0][-1] != EXACT:
-            assert "packed in part" in reports[0][-1]
-            self.spare += PACKED_IN_PART * len(self.states) * len(self.recipe.sources)
+            if any("half-used blocks come again" in each for each in reports[0]):
+                assert any(each.windows == "regrouped" for each in self.recipe.sources)
+                self.spare = math.inf
+            else:
+                assert "packed in part" in reports[0][-1], reports[0]
+                self.spare += PACKED_IN_PART * len(self.states) * len(self.recipe.sources)
         self.states, self.strict, self.is_sound = states, True, True
 
     def change(self, recipe, *, strict=False):
@@ -149,7 +156,7 @@ class History(RuleBasedStateMachine):
             if source.kind in STORED:
                 more = (*source.shards, *range(source.shards[-1] + 1, SHARDS)[:2])
                 values["shards"] = one_of([more, source.shards[1:] or more, source.shards[::2]])
-            if source.kind in {*STORED, *SEQUENCES} - {"npy"} and source.windows in (None, "along"):
+            if source.kind in {*STORED, *SEQUENCES} - {"npy"} and source.windows in (None, "along", "regrouped"):
                 values["take"] = st.none() | st.integers(ROWS // 2, ROWS * len(source.shards) + ROWS)
         name = self.draw(one_of(list(values)[::-1]))
         own[place] = replace(source, **{name: self.draw(values[name])})

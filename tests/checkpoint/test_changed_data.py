@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamload as sl
+from tests.distributed.launch import results
 from tests.support import ids, samples, through_json, write
 
 EXACT = "The place in this epoch is kept exactly."
@@ -53,14 +54,11 @@ def test_the_offsets_of_windows_change(tmp_path, format, offsets, shuffle):
     assert report[-1] == EXACT
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_a_filter_is_added_to_many_rows_on_two_ranks(tmp_path, shuffle):
+def test_a_filter_is_added_to_many_rows_on_two_ranks(tmp_path):
     pq.write_table(pa.table({"id": np.arange(300_000)}), tmp_path / "rows.parquet", row_group_size=20_000)
-    data, options = sl.read(tmp_path), {"batch_size": 1000, "pool": None, "shuffle": shuffle}
-    seen, states, _ = run(data, 2, 40, **options)
-    rest, _, report = run(data.filter(lambda rows: rows["id"] % 3 > 0, batched=True), 2, None, states, **options)
-    assert sorted(rest) == sorted({i for i in range(300_000) if i % 3} - set(seen))
-    assert report[-1] == EXACT
+    seen, (first, second), reports = zip(*results("job_added_filter.py", 2, tmp_path), strict=True)
+    assert sorted(first + second) == sorted({i for i in range(300_000) if i % 3}.difference(*seen))
+    assert reports[0][-1] == reports[1][-1] == EXACT
 
 
 @pytest.mark.parametrize("pool", [None, 100_000])
