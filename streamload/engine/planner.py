@@ -8,12 +8,12 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.engine.budget import PoolBudget
+from streamload.engine.census import extra_rows, rows_if_small
 from streamload.engine.feeds import Feed, new_feed
 from streamload.engine.lanes import read_share
 from streamload.engine.planning import PlannedPool
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
-from streamload.engine.sharing import rows_if_small
 from streamload.errors import ReplayError
 from streamload.sources.ranges import END, as_table
 from streamload.transforms.source_rows import SourceRows
@@ -44,6 +44,7 @@ class Planner:
             new_feed(self.setup, self.context, left, self.rank, self.world_size, counted=self.counted)
         ) as feed:
             left = self._with_snapshots(left)
+            self.setup.notes.pop("marks", None)  # Repeated draws are counted from here on.
             waited = await self._reread(left)
             while (waited or not left.ended) and left.draws != 0:
                 pool = await self._next_pool(feed, left, waited)
@@ -57,17 +58,22 @@ class Planner:
 
     async def _next_pool(self, feed: Feed, left: Remainder, waited: list[SourceRows]) -> PlannedPool:
         setup, context, budget = self.setup, self.context, PoolBudget(self.setup, left, self.world_size)
-        if self.world_size > 1 and setup.balances and await rows_if_small(setup, context):
+        is_shared = self.world_size > 1 and not setup.traits.sharded
+        if is_all := is_shared and setup.balances and bool(await rows_if_small(setup, context)):
             budget.take_all()
         taken = await feed.take(left, budget)
+        draws, extra = budget.draws(last=taken.ended), None
+        is_all = is_all or (taken.ended and not left.pools and not is_shared)
+        if setup.balances and not is_all and draws != 0 and (waited or taken.rows):
+            extra = await extra_rows(setup, context, left, self.rank, self.world_size if is_shared else 1)
         is_large = sum(map(len, taken.rows)) >= _FEWEST_ROWS_FOR_A_THREAD or len(taken.rows) > 1
 
         def gather() -> PlannedPool:
             with context.counters.timed("pool"):
-                return PlannedPool(setup, left, waited, taken, self.rank, self.world_size)
+                return PlannedPool(setup, left, waited, taken, self.rank, self.world_size, extra)
 
         pool = await context.workers.run(gather, urgent=True) if is_large else gather()
-        await pool.plan(context, last=taken.ended, draws=(draws := budget.draws(last=taken.ended)))
+        await pool.plan(context, last=taken.ended, draws=draws)
         if setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live:
             await self._stay_in_step(pool, last=taken.ended)
         context.counters.add("dropped", pool.dropped * self.counted)

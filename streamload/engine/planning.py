@@ -20,7 +20,7 @@ from streamload.engine.ledger import Ledger, OpenPool
 from streamload.engine.remainder import Remainder, Waiting
 from streamload.engine.setup import Setup
 from streamload.samplers.plan import Plan, Plans, PlanTable
-from streamload.samplers.sampler import Pool, PoolFacts
+from streamload.samplers.sampler import ExtraRows, Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
 from streamload.transforms.source_rows import SourceRows, plain_keys
 
@@ -41,16 +41,25 @@ class PlannedPool:
         before: The remainder at which it begins.
         waited: The rows of that remainder's waiting samples.
         taken: The new rows. The list is emptied, so that their blocks can go.
+        extra: Rows that the sampler may draw too. They are no part of the remainder.
     """
 
     def __init__(
-        self, setup: Setup, before: Remainder, waited: list[SourceRows], taken: Taken, rank: int, world_size: int
+        self,
+        setup: Setup,
+        before: Remainder,
+        waited: list[SourceRows],
+        taken: Taken,
+        rank: int,
+        world_size: int,
+        extra: ExtraRows | None = None,
     ) -> None:
         self.setup, self.before, self._rank, self._world_size = setup, before, rank, world_size
         self._rng = np.random.default_rng([setup.config.seed, before.epoch, rank, before.step, before.pools])
         parts = [*waited, *taken.rows]
         taken.rows.clear()
-        self.block = join([rows.block for rows in parts])
+        self.block = join([rows.block for rows in parts] + ([extra.block] if extra else []))
+        self._extra = extra and extra._replace(block=_NO_VALUES)
         self._stops = np.cumsum([0, *map(len, parts)])
         self.tokens = _joined([rows.tokens for rows in parts])
         """In a mix by tokens, those of each row."""
@@ -79,7 +88,7 @@ class PlannedPool:
 
     def _first_order(self, interleaved: Indices | None) -> Indices:
         """The order in which the sampler sees the rows. Those that have waited come first."""
-        order, start = np.arange(len(self.block)), len(self.before.waiting.order)
+        order, start = np.arange(self._stops[-1]), len(self.before.waiting.order)
         order[:start] = self.before.waiting.order
         if interleaved is not None and not self._shuffled:
             order[start:] = start + interleaved
@@ -139,6 +148,8 @@ class PlannedPool:
         if not len(order):
             return order
         setup, sampler = self.setup, self.setup.config.sampler
+        if self._extra:
+            order = np.append(order, np.arange(self._stops[-1], len(self.block)))
         pool = Pool(
             context,
             self.block,
@@ -202,6 +213,7 @@ class PlannedPool:
             measured=self.measured,
             notes=setup.notes,
             compare=compare,
+            extra=self._extra,
         )
 
     def _add_plans(self, plan_rows: list[Array], details: list[Any], order: Indices) -> Indices:
@@ -227,6 +239,7 @@ class PlannedPool:
                 row, packing = rows[table.starts[number] + counts[number] - 1], packings[number]
                 if packing and packing.unfinished and last_plan[row] == number:
                     left[row], self._offsets[order[row]] = True, packing.unfinished
+        left &= order < self._stops[-1]
         return order[left]
 
     @property
@@ -252,8 +265,8 @@ class PlannedPool:
                 digest.update(np.ascontiguousarray(numbers, "<i8").data)
             blocks = [(each.source, each.range, each.own_keys, each.regrouped) for each in self._parts]
             costs = _joined([each.mix_costs for each in self._parts]) if self.setup.config.data.counts_tokens else None
-            draws = self.setup.balances and not drawn
-            ledger = partial(_ledger, blocks, np.diff(self._stops), plans, self._left, costs, pays=draws, drawn=drawn)
+            pays = self.setup.balances
+            ledger = partial(_ledger, blocks, np.diff(self._stops), plans, self._left, costs, pays=pays, drawn=drawn)
             self.open = OpenPool(self.before, after, digest.hexdigest(), ledger, self.setup.traits.seekable)
             self._parts, self._offsets = [], self._left
 

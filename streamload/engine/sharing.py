@@ -1,7 +1,6 @@
 """Shares out data among ranks: a whole epoch, or all that other ranks have left. Data changes hands nowhere else."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing
 from functools import partial
 
 import numpy as np
@@ -9,16 +8,13 @@ import xxhash
 
 from streamload.concurrency.context import PassContext
 from streamload.data.columns import Indices
-from streamload.engine.lanes import read_share
+from streamload.engine.census import rows_if_small
 from streamload.engine.remainder import Remainder, Share, merged
 from streamload.engine.setup import Setup
 from streamload.errors import RankError
 from streamload.sources import ranges
 from streamload.sources.ranges import HalfUsed, Order, as_table, rows_in
 from streamload.sources.source import SourceReader
-
-_SURELY_TOO_LARGE = 4
-"""Data that would fill so many pools, by what was read of it, is not read on to be sure."""
 
 
 def order_of(setup: Setup, source: int, epoch: int) -> Order:
@@ -84,24 +80,6 @@ def share_of_draws(setup: Setup, draws: int | None, rank: int, world_size: int) 
     size, draws = setup.config.sampler.least_rows(), int(draws)
     low, high = (min(draws, -(-draws // size) * each // world_size * size) for each in (rank, rank + 1))
     return high - low
-
-
-async def rows_if_small(setup: Setup, context: PassContext) -> int | None:
-    """The rows of all ranks together, if they fit one pool. It reads up to a pool to find out, once."""
-    if not setup.traits.seekable or setup.traits.sharded or setup.config.data.is_mix:
-        return None
-    if setup.notes.get("small", [None])[0] != (terms := setup.terms(None)):  # A list may have grown.
-        order = order_of(setup, 0, 0)
-        share, count, nbytes, size = Share(order, await setup.readers[0].ranges(context, order, 0)), 0, 0.0, 0
-        whole, most = share.size_left(), setup.config.pool_bytes
-        async with aclosing(read_share(setup.chains[0], context, share)) as blocks:
-            async for rows, _ in blocks:
-                count, nbytes, size = count + len(rows), nbytes + rows.row_bytes * len(rows), size + rows.range.size
-                if nbytes > most or nbytes * whole > _SURELY_TOO_LARGE * most * max(1, size):
-                    count = 0
-                    break
-        setup.notes["small"] = terms, count or None
-    return setup.notes["small"][1]  # type: ignore[no-any-return]
 
 
 async def share_out(

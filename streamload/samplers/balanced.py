@@ -1,7 +1,7 @@
 """Batches drawn evenly from groups of unequal size."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from streamload import arguments
-from streamload.data.block import LAP, REPEAT, times_before
+from streamload.data import measure
+from streamload.data.block import LAP, PART, REPEAT, ROW, SHARD, Block, Describe, times_before
 from streamload.data.columns import Array, Indices
 from streamload.errors import FieldError
 from streamload.recipe import Recipe
@@ -20,16 +21,17 @@ from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.fingerprints import short_hash
 
 _POOLS_BEFORE_A_WARNING = 8
+_MARKS = 1 << 24
 _TOLERANCE = 0.1
 """A group's share may miss what was asked by this much of it."""
-_REMEDY = "Each pool needs every group: shuffle, give a larger pool=, or give by= a wrapped sequence's ids"
+_REMEDY = "Each pool of an iterable or a mix needs every group, and so does each rank's part of sharded data"
 
 
 class BalancedSampler(Sampler):
     """Draws a group, then a row of it, with replacement.
 
-    It draws from all the data if `by` is an array of ids, or if the data fits one pool. Otherwise it draws from each
-    pool, and warns if that misses the weights.
+    Data that is larger than a pool is read once to count its groups, unless `by` is an array of ids. An iterable or a
+    mix is balanced pool by pool, with a warning if that misses the weights.
 
     Args:
         by: A field, a dotted path, a function of the sample, or for a wrapped sequence an array of ids by index.
@@ -69,9 +71,23 @@ class BalancedSampler(Sampler):
         if pool.facts.drawn_ahead:
             plans = self._plan_drawn(pool)
         else:
-            plans = await pool.run(self._plan, pool, *await group_codes(pool, self.by))
+            plans = await pool.run(self._plan, pool, None if pool.facts.extra else await group_codes(pool, self.by))
         for plan in plans:
             yield plan
+
+    def groups(self, block: Block, describe: Describe) -> tuple[Indices, list[Any]]:
+        """A code for each row, and the key that each code stands for."""
+        if isinstance(self.by, np.ndarray):
+            keys, codes = np.unique(self.by[block.origin[:, ROW]], return_inverse=True)
+            return self._checked(codes, keys.tolist(), lambda row: describe(block.origin[row]))
+        return self._checked(*measure.groups(block, self.by, describe), lambda row: describe(block.origin[row]))
+
+    def shares(self, keys: list[Any]) -> Array:
+        """Each of these groups' share of the draws."""
+        weights = np.array([1.0 if self.weights is None else self.weights[key] for key in keys])
+        if not weights.any():
+            raise FieldError(f"every group that there is to draw from has the weight 0, such as {keys[0]!r}")
+        return weights / weights.sum()  # type: ignore[no-any-return]
 
     def can_draw_ahead(self) -> bool:
         return isinstance(self.by, np.ndarray) and plans_like(self, BalancedSampler)
@@ -84,9 +100,8 @@ class BalancedSampler(Sampler):
     def draw_ahead(self, draws: int, rng: np.random.Generator) -> Indices:
         """So many indices, drawn by the array of ids alone."""
         keys, codes = np.unique(np.asarray(self.by), return_inverse=True)
-        if not (shares := self._shares(codes, keys.tolist(), lambda row: f"item {row}")).any() and draws:
-            raise FieldError("every group has the weight 0")
-        return _draw(codes, shares, draws, rng) if draws else codes
+        codes, names = self._checked(codes, keys.tolist(), lambda row: f"item {row}")
+        return _draw(codes, self.shares(names), draws, rng) if draws else codes
 
     def _plan_drawn(self, pool: Pool) -> list[Plan]:
         rows, again, size = np.arange(len(pool)), pool.origins(LAP) >= REPEAT, self.batch_size
@@ -96,36 +111,36 @@ class BalancedSampler(Sampler):
             plans[-1].repeated += int(again[-rest:].sum())
         return plans
 
-    def _plan(self, pool: Pool, codes: Indices, keys: list[Any]) -> list[Plan]:
-        size, draws = self.batch_size, pool.draws
+    def _plan(self, pool: Pool, groups: tuple[Indices, list[Any]] | None) -> list[Plan]:
+        size, draws, extra = self.batch_size, pool.draws, pool.facts.extra
+        paying = own = len(pool) - (len(extra.chances) if extra else 0)
         if draws is None:
             # Each row pays for one draw. Those that pay for no whole batch wait.
-            draws = len(codes) if pool.last else len(codes) // size * size
-            codes = codes[:draws]
+            paying = draws = own if pool.last else own // size * size
         if self.last_batch != "normal":
             draws = batch_count(draws, size, self.last_batch) * size
-        sizes = np.bincount(codes, minlength=len(keys))
-        shares = self._shares(codes, keys, pool.describe) * (sizes > 0)
-        if not draws or not shares.any():
-            if draws and len(codes):
-                raise FieldError(f"every group in the pool from {pool.describe(0)} on has the weight 0")
-            return [Plan(np.arange(len(codes)), drop=True)]
-        pool.facts.notes.setdefault("shares", _ReachedShares(self.weights)).add(
-            pool, keys, shares / shares.sum() * draws
-        )
-        rows = _draw(codes, shares, draws, pool.rng)
-        again = times_before(rows) > 0
+        if not draws:
+            return [Plan(np.arange(paying), drop=True)]
+        if extra:
+            chances = np.concatenate([np.full(paying, extra.own_share / paying), np.zeros(own - paying), extra.chances])
+            rows, reached = pool.rng.choice(len(pool), draws, p=chances / chances.sum()), extra.groups
+        else:
+            assert groups
+            present, codes = np.unique(groups[0][:paying], return_inverse=True)
+            codes, keys = self._checked(codes, [groups[1][code] for code in present.tolist()], pool.describe)
+            rows = _draw(codes, shares := self.shares(keys), draws, pool.rng)
+            reached = dict(zip(keys, shares.tolist(), strict=True))
+        _check_shares(pool, self.weights, reached, draws)
+        again = _drawn_before(pool, rows) if extra else times_before(rows) > 0
         plans = [Plan(rows[i : i + size], repeated=int(again[i : i + size].sum())) for i in range(0, draws, size)]
-        return [*plans, Plan(np.setdiff1d(np.arange(len(codes)), rows), drop=True)]
+        return [*plans, Plan(np.setdiff1d(np.arange(paying), rows), drop=True)]
 
-    def _shares(self, codes: Indices, keys: list[Any], describe: Callable[[int], str]) -> Array:
-        if self.weights is None:
-            return np.ones(len(keys))
-        for code in np.unique(codes).tolist():
-            if keys[code] not in self.weights:
+    def _checked(self, codes: Indices, keys: list[Any], describe: Callable[[int], str]) -> tuple[Indices, list[Any]]:
+        for code, key in enumerate(keys if self.weights else ()):
+            if key not in (self.weights or ()):
                 row = describe(int(np.argmax(codes == code)))
-                raise FieldError(f"weights has none for the group {keys[code]!r} of {row}; give 0 to leave it out")
-        return np.array([self.weights.get(key, 0.0) for key in keys])
+                raise FieldError(f"weights has none for the group {key!r} of {row}; give 0 to leave it out")
+        return codes, keys
 
     def count(self, rows: int) -> int:
         return batch_count(rows, self.batch_size, self.last_batch)
@@ -134,47 +149,39 @@ class BalancedSampler(Sampler):
 def _draw(codes: Indices, shares: Array, draws: int, rng: np.random.Generator) -> Indices:
     """So many rows: for each a group by its share, and then any row that has that group's code."""
     sizes = np.bincount(codes, minlength=len(shares))
-    drawn = rng.choice(len(shares), draws, p=shares / shares.sum())
+    drawn = rng.choice(len(shares), draws, p=shares)
     places = (np.cumsum(sizes) - sizes)[drawn] + rng.integers(sizes[drawn])
     rows: Indices = np.argsort(codes, kind="stable")[places]
     return rows
 
 
-class _ReachedShares:
+def _drawn_before(pool: Pool, rows: Indices) -> Array:
+    """Whether the epoch has had each of these draws, for the stats. Among many millions of rows, some share a mark."""
+    marks = pool.facts.notes.setdefault("marks", np.zeros(_MARKS, bool))
+    places = (pool.origins(ROW) + pool.origins(SHARD) * 10_368_889 + pool.origins(PART) * 6_949_403)[rows] % _MARKS
+    again: Array = marks[places] | (times_before(places) > 0)
+    marks[places] = True
+    return again
+
+
+def _check_shares(pool: Pool, weights: Mapping[Any, float] | None, shares: dict[Any, float], draws: int) -> None:
     """Adds up the draws that each group can expect from pool to pool, and warns once if they miss the weights."""
-
-    def __init__(self, weights: Mapping[Any, float] | None) -> None:
-        self._weights, self._pools, self._warned = weights, 0, False
-        self._draws: defaultdict[Any, float] = defaultdict(float)
-
-    def add(self, pool: Pool, keys: list[Any], draws: Array) -> None:
-        if self._warned:
-            return
-        self._pools += 1
-        for key, count in zip(keys, draws.tolist(), strict=True):
-            self._draws[key] += count
-        if pool.last or not self._pools % _POOLS_BEFORE_A_WARNING:
-            self._check()
-        if pool.last and not self._warned and self._weights is None:
-            names = sorted(map(repr, self._draws))
-            pool.facts.compare("groups", [f"{len(names)} groups ({', '.join(names[:6])})", short_hash(names)], _judge)
-
-    def _reached(self) -> dict[Any, float]:
-        total = sum(self._draws.values())
-        return {key: self._draws.get(key, 0) / total for key in self._weights or self._draws}
-
-    def _check(self) -> None:
-        weights, reached = self._weights or dict.fromkeys(self._draws, 1.0), self._reached()
-        total = sum(weights.values())
-        misses = {key: abs(reached[key] * total / weight - 1) for key, weight in weights.items() if weight}
-        if max(misses.values()) > _TOLERANCE:
-            self._warned = True
-            worst = sorted(misses, key=lambda key: (-misses[key], reached[key]))[:4]
-            shares = (f"{key!r} gets {reached[key]:.1%} where {weights[key] / total:.1%} was asked" for key in worst)
-            message = f"BalancedSampler misses its weights: so far, {'; '.join(shares)}"
-            if absent := [key for key in worst if not reached[key]]:
-                message += f". No row of the group {absent[0]!r} was met; if there is none, give it the weight 0"
-            warnings.warn(f"{message}. {_REMEDY}", stacklevel=1)
+    notes = pool.facts.notes
+    reached, notes["pools"] = notes.setdefault("draws", Counter()), notes.get("pools", 0) + 1
+    reached.update({key: share * draws for key, share in shares.items()})
+    if "warned" in notes or (not pool.last and notes["pools"] % _POOLS_BEFORE_A_WARNING):
+        return
+    asked = weights or dict.fromkeys(reached, 1.0)
+    total, whole = reached.total(), sum(asked.values())
+    misses = {key: abs(reached[key] / total * whole / weight - 1) for key, weight in asked.items() if weight}
+    if misses[key := max(misses, key=lambda key: (round(misses[key], 6), -reached[key]))] > _TOLERANCE:
+        notes["warned"] = True
+        message = f"so far, {key!r} gets {reached[key] / total:.1%} where {asked[key] / whole:.1%} was asked"
+        remedy = _REMEDY if reached[key] else "No row of it was met; if there is none, give it the weight 0"
+        warnings.warn(f"BalancedSampler misses its weights: {message}. {remedy}", stacklevel=1)
+    elif pool.last and weights is None:
+        names = sorted(map(repr, reached))
+        pool.facts.compare("groups", [f"{len(names)} groups ({', '.join(names[:6])})", short_hash(names)], _judge)
 
 
 def _judge(first: Any, own: Any) -> Exception:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Seque
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,18 @@ class Padding(Protocol):
         """
 
 
+class ExtraRows(NamedTuple):
+    """Rows from elsewhere in the data, which come last in a pool so that draws from it reach the groups' weights."""
+
+    block: Block
+    chances: Array
+    """Each one's share of the draws."""
+    own_share: float
+    """That of the pool's own rows together."""
+    groups: dict[Any, float]
+    """The share that each group of the data then gets."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolFacts:
     """What the built-in samplers know of a pool's loader. It is no part of the public interface."""
@@ -58,6 +70,7 @@ class PoolFacts:
     """What a sampler keeps from pool to pool, for its warnings. Plans must not depend on it."""
     compare: Callable[[str, Any, Judge], None]
     """See `PassContext.compare`."""
+    extra: ExtraRows | None = None
 
 
 @contextmanager

@@ -48,7 +48,6 @@ WARNINGS = {
     "own draws, no length": "other indices in order=",
     "weighted": "other indices in order=",
     "balanced": "differ in the seed",
-    "other groups": "BalancedSampler misses its weights",
 }
 HARMLESS = {
     **dict.fromkeys(["plain", "seed, no shuffle", "seed, sharded", "preview", "augmented", "own groups", "pool"], ALL),
@@ -79,6 +78,12 @@ def test_a_harmless_difference_loses_no_row_and_fill_gives_none_a_third_time(two
     counts = Counter(i for rank in two for i in rank[name]["ids"])
     assert set(counts) == HARMLESS[name]
     assert max(counts.values()) <= 2
+
+
+def test_ranks_whose_shares_have_other_groups_reach_the_weights_together(two):
+    assert [(rank["other groups"]["error"], rank["other groups"]["warnings"]) for rank in two] == [(None, [])] * 2
+    counts = Counter(i // 250 for rank in two for i in rank["other groups"]["ids"])
+    assert len(counts) == 4 and min(counts.values()) > 200
 
 
 def test_random_differences_are_named_or_lose_nothing(two):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import streamload as sl
-from tests.support import batches, through_json, write
+from tests.support import batches, ids, through_json, write
 
 LABELS = (np.arange(6000) < 60).astype(int)
 ROWS = [{"id": i, "label": label} for i, label in enumerate(LABELS.tolist())]
@@ -82,21 +82,105 @@ def test_draws_by_ids_resume_and_count_their_repeats():
     assert whole.stats().repeated == 800 - len({i for batch in expected for i in batch["id"][2]})
 
 
-def test_pools_that_miss_a_group_are_warned_of_with_the_shares(kinds):
+def test_an_iterables_pools_that_miss_a_group_are_warned_of_with_the_shares():
     with pytest.warns(UserWarning, match=r"1 gets \d\.\d% where 50.0% was asked") as caught:
-        drawn(kinds["parquet"], "label", pool=20_000)
+        drawn(Stream(), "label", pool=20_000)
     assert len(caught) == 1
+
+
+def labelled(labels):
+    return [{"id": i, "label": label} for i, label in enumerate(labels.tolist())]
+
+
+def draws_of_each_row(data, rows, world=1, by="label", pool=40_000, shuffle=False, **options):
+    sampler = sl.BalancedSampler(by, 50, **options)
+    ranks = [sl.Ranks(rank, world, uneven="exact") for rank in range(world)]
+    return [
+        np.bincount(ids(sl.Loader(data, sampler=sampler, ranks=each, pool=pool, shuffle=shuffle)), minlength=rows)
+        for each in ranks
+    ]
+
+
+@pytest.mark.parametrize(("world", "shuffle", "samples"), [(1, False, None), (3, True, None), (3, False, 9001)])
+@pytest.mark.parametrize("rare", [slice(None, None, 101), slice(-100, None)], ids=["scattered", "last"])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.zst", "list"])
+def test_a_rare_group_gets_its_half_in_data_of_many_pools(tmp_path, kind, rare, world, shuffle, samples):
+    labels = np.zeros(10_100, int)
+    labels[rare] = 1
+    data = labelled(labels) if kind == "list" else sl.read(write(tmp_path, labelled(labels), kind, 10, 50))
+    by = (lambda row: row["label"]) if shuffle else "label"
+    ranks = draws_of_each_row(data, len(labels), world, by, shuffle=shuffle, samples=samples)
+    counts = sum(ranks)
+    assert counts.sum() == (samples or len(labels))
+    assert all(0.46 < own[rare].sum() / own.sum() < 0.54 for own in ranks)
+    assert 15 < counts[rare].min() <= counts[rare].max() < 100
+    assert (counts[labels == 0] > 0).mean() > 0.33
+
+
+@pytest.mark.parametrize("world", [1, 3])
+@pytest.mark.parametrize("weights", [[1, 1, 1, 1], [1, 0, 5, 2]])
+def test_sorted_groups_that_are_each_larger_than_a_pool_reach_their_weights(tmp_path, weights, world):
+    labels = np.repeat(np.arange(4), [12_000, 5000, 2000, 1000])
+    data = sl.read(write(tmp_path, labelled(labels), "parquet", 10, 50))
+    counts = sum(draws_of_each_row(data, len(labels), world, weights=weights))
+    assert np.bincount(labels, counts) / len(labels) == pytest.approx(np.divide(weights, sum(weights)), abs=0.02)
+    assert (counts[labels == 3] > 0).mean() > 0.9
+
+
+@pytest.mark.parametrize("samples", [None, 19_500])
+def test_a_thousand_sorted_groups_are_drawn_from_all_their_rows(tmp_path, samples):
+    labels = np.repeat(np.arange(1000), np.linspace(35, 5, 1000).astype(int))
+    data = sl.read(write(tmp_path, labelled(labels), "parquet", 10, 50))
+    (counts,) = draws_of_each_row(data, len(labels), samples=samples)
+    assert np.bincount(labels // 100, counts) / counts.sum() == pytest.approx(0.1, abs=0.015)
+    assert (counts > 0).mean() > 0.5 and (np.bincount(labels, counts) > 0).mean() > (0.9 if samples else 0.999)
+
+
+@pytest.mark.parametrize("samples", [None, 3000])
+@pytest.mark.parametrize("pool", [4000, 40_000])
+@pytest.mark.parametrize("kind", ["parquet", "dataset"])
+def test_draws_from_many_pools_are_counted_and_resume(kinds, kind, pool, samples):
+    def make(rank=0, world=1):
+        sampler, ranks = sl.BalancedSampler("label", 20, samples=samples), sl.Ranks(rank, world, uneven="exact")
+        return sl.Loader(kinds[kind], sampler=sampler, shuffle=True, pool=pool, ranks=ranks)
+
+    expected, loader = batches(make()), make()
+    given, state = batches(loader, 70), through_json(loader.state_dict())
+    (restored := make()).load_state_dict(state)
+    assert given + batches(restored) == expected and len(make()) == len(expected)
+    later = []
+    for rank in range(2):
+        (resized := make(rank, 2)).load_state_dict(state)
+        later += ids(resized)
+    assert len(later) == (samples or 6000) - 1400 and 0.44 < LABELS[later].mean() < 0.56
+
+
+def test_a_batch_of_large_sorted_items_has_many_groups():
+    rows = [{"label": label, "x": np.zeros(500)} for label in np.repeat(range(20), np.arange(20) * 5 + 30).tolist()]
+    loader = sl.Loader(rows, sampler=sl.BalancedSampler("label", 32, samples=640), pool=130_000)
+    assert min(len(batch["label"].unique()) for batch in loader) > 8
+
+
+def test_data_that_fits_one_pool_is_read_once():
+    seen = []
+    drawn(sl.wrap(ROWS).filter(lambda row: not seen.append(row["id"])), "label")
+    assert len(seen) == len(ROWS)
+
+
+def test_the_sources_of_a_mix_are_balanced():
+    data = sl.mix([ROWS[:60], ROWS[60:]], weights=[1, 20], stop="all")
+    assert 0.45 < drawn(data, "label", pool=100_000)[0].float().mean() < 0.55
 
 
 def noisy(sample, rng):
     return {**sample, "noise": int(rng.integers(1 << 60)), "group": sample["label"]}
 
 
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize(("world", "pool"), [(1, None), (2, None), (2, 100_000)])
 @pytest.mark.parametrize(("by", "late"), [("group", False), ("label", True), (LABELS, False), (LABELS, True)])
-def test_a_row_that_is_drawn_again_gets_new_augmentation(by, late, world):
+def test_a_row_that_is_drawn_again_gets_new_augmentation(by, late, world, pool):
     data = sl.wrap(ROWS).map(noisy, random=True, late=late)
-    noise = torch.cat(drawn(data, by, world, "noise", samples=400))
+    noise = torch.cat(drawn(data, by, world, "noise", samples=400, pool=pool))
     assert len(noise.unique()) == len(noise) == 400
 
 
