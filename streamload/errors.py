@@ -80,7 +80,7 @@ class ReplayError(StateError):
     """The pool that a saved position stands in came out differently when it was read again."""
 
     def __str__(self) -> str:
-        return (
+        return super().__str__() or (
             "the state's pool cannot be made again: the data has changed, or a function, an order= or a sampler is "
             "not repeatable, so going on would lose or repeat samples. Draw random numbers in map(random=True). If you "
             "set a sampler's epoch, set the same again. If the change is meant, load the state with strict=False. Or "

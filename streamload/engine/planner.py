@@ -15,14 +15,17 @@ from streamload.engine.planning import PlannedPool
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
 from streamload.errors import ReplayError
-from streamload.sources.ranges import END, as_table
+from streamload.sources.ranges import END, as_ranges, as_table
+from streamload.sources.source import Effort
 from streamload.transforms.source_rows import SourceRows
 
 _FEWEST_ROWS_FOR_A_THREAD = 4096
-_BATCHES_IN_RESERVE, _BATCHES_IN_RESERVE_IF_COUNTED = 8, 2
+_FEWEST_IN_RESERVE, _MOST_IN_RESERVE, _IN_RESERVE_IF_COUNTED, _BYTES_IN_RESERVE = 8, 64, 2, 4_000_000
 """A rank that may have to cut its last batches smaller leaves so many to the next pool, which may be a tiny one."""
-_BATCHES_BEFORE_A_WAIT = 4
-"""It gives so many before it waits to hear how many steps the others take, so that one rank may look at a batch."""
+PREVIEWED = 2
+"""So many come without word from the other ranks, since one rank may be looking at them alone."""
+STEPS_FORESEEN = 64
+"""An iterable cannot be counted beside its pass, so it answers how many steps it has by planning up to so many more."""
 
 
 @dataclass(eq=False)
@@ -82,6 +85,7 @@ class Planner:
             ended=taken.ended,
             draws=None if left.draws is None else left.draws - ((draws or 0) if len(pool.block) else 0),
             pools=left.pools + 1,
+            cut_to=None,
             blocks=left.blocks + budget.blocks,
         )
         drawn = left.draws is not None or (
@@ -93,17 +97,23 @@ class Planner:
 
     async def _stay_in_step(self, pool: PlannedPool, *, last: bool) -> None:
         """Keeps a few batches in reserve, and cuts those of the last pool smaller to last as long as the others'."""
-        left, count = pool.before, len(pool.plans)
-        first = min(_BATCHES_BEFORE_A_WAIT, count // 2) if left.end_step is None and not left.step else 0
+        left, count, rows = pool.before, len(pool.plans), int(pool.plans.counts.sum())
+        own, traits = left.step + count, self.setup.traits
         if not last:
-            reserve = _BATCHES_IN_RESERVE if left.end_step is None else _BATCHES_IN_RESERVE_IF_COUNTED
+            fitting = min(_MOST_IN_RESERVE, int(count * _BYTES_IN_RESERVE / max(1, pool.nbytes)))
+            if traits.effort == Effort.HIGH:  # The first batch would come late.
+                fitting = min(fitting, own * 3 // 4)
+            reserve = max(_FEWEST_IN_RESERVE, fitting) if left.end_step is None else _IN_RESERVE_IF_COUNTED
             pool.keep_first(max(0, count - reserve))
-        elif first:
+        elif (traits.sharded or not traits.seekable) and (first := min(PREVIEWED - left.step, count - 1)) > 0:
             pool.keep_first(first)
-        elif self.last_step and (rows := int(pool.plans.counts.sum())) > count:
-            end = left.cut_to or left.end_step or await self.last_step(left.step + count, left.step + rows)
-            pool.before = left._replace(cut_to=end)
-            pool.plans = pool.plans.cut_into(min(rows, end - left.step))
+        elif rows > count:
+            most = left.step + rows if traits.seekable else min(left.step + rows, own + STEPS_FORESEEN)
+            if end := left.cut_to or (self.last_step and (left.end_step or await self.last_step(own, most))):
+                pool.before = left._replace(cut_to=end)
+                pool.plans = pool.plans.cut_into(rows if end >= most else end - left.step)
+                if end == most < left.step + rows:  # The others may go on for longer, so it asks again after these.
+                    pool.keep_first(STEPS_FORESEEN)
 
     async def _reread(self, left: Remainder) -> list[SourceRows]:
         """The rows of a remainder's waiting samples."""
@@ -122,11 +132,13 @@ class Planner:
         return [found[number] for number in range(len(found))]
 
     def _with_snapshots(self, left: Remainder) -> Remainder:
-        """Gives each iterable's share the latest state of its own that lies before all that is left of it."""
+        """Gives each iterable's share the latest state of its own that lies before all that is left, and its marks."""
         shares = list(left.shares)
         for source, reader in self.setup.forward.items():
             lap, start = min(((each.lap, each.start) for each in left.ranges_of(source)), default=(0, END))
+            unread = min(((each.lap, each.start) for each in as_ranges(shares[source].unread())), default=(END, 0))
             shares[source] = shares[source]._replace(
-                snapshot=reader.snapshot_before(left.epoch, lap, start, forget=True)
+                snapshot=reader.snapshot_before(left.epoch, lap, start, forget=True),
+                marks=reader.trail.between(left.epoch, lap, unread),
             )
         return left._replace(shares=tuple(shares))

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamload.data.columns import Indices
 from streamload.sources import ranges
+from streamload.sources.marks import Marked
 from streamload.sources.ranges import HalfUsed, Order, Range, Snapshot, as_ranges, as_table
 
 Layout: TypeAlias = tuple[tuple[str, str], ...]
@@ -40,6 +41,9 @@ class Share(NamedTuple):
     """The cost of the rows that the source has given under this weight, in 1,024ths of a sample or token."""
     next_lap: int = 1
     """The first lap of which the rank has not taken its share."""
+
+    marks: tuple[Marked, ...] = ()
+    """Of an iterable: a few of the items that were read, which it must give again after a restore."""
 
     @property
     def is_empty(self) -> bool:

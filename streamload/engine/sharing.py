@@ -144,6 +144,7 @@ async def _together(reader: SourceReader, context: PassContext, old: Sequence[Sh
         ),
         size=sum(each.size for each in old),
         snapshot=None if None in snapshots else min(filter(None, snapshots), default=None),
+        marks=max((each.marks for each in old), key=len),
         served=sum(each.served for each in old),
         next_lap=next_lap,
     )

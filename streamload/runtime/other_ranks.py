@@ -15,13 +15,10 @@ from streamload.concurrency.workers import Workers
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import Progress, RankSync, pauses, silence
 from streamload.engine.ledger import OpenPool
-from streamload.engine.planner import Planner
+from streamload.engine.planner import STEPS_FORESEEN, Planner
 from streamload.engine.remainder import Remainder
 from streamload.errors import RankError
 from streamload.runtime.batch_queue import BatchQueue
-
-_MOST_STEPS_PLANNED_AHEAD = 64
-"""An iterable cannot be counted beside its pass, so it answers how many steps it has by planning up to so many more."""
 
 
 class OtherRanks:
@@ -87,7 +84,6 @@ class OtherRanks:
     async def last_step(self, own: int, most: int) -> int:
         """See `Planner.last_step`. The ranks that are not there yet are asked to count what they have left."""
         assert self._sync
-        most = most if self._seekable else min(most, own + _MOST_STEPS_PLANNED_AHEAD)
         await self._call(partial(self._sync.tell_total, own, asks=True))
 
         def undecided(progress: list[Progress]) -> list[int]:
@@ -117,7 +113,7 @@ class OtherRanks:
             if await self._call(sync.is_asked):
                 break
         while not self._seekable and not sync.has_told_total:
-            wanted = max(each.total for each in await self._call(sync.progress)) + _MOST_STEPS_PLANNED_AHEAD
+            wanted = max(each.total for each in await self._call(sync.progress)) + STEPS_FORESEEN
             if is_behind := self.reached.step < wanted:
                 pools.widen_if_idle()
             await asyncio.sleep(0.002 if is_behind else 0.05)

@@ -1,5 +1,6 @@
 """Finds batches that a rank can give a second time, where a step must be taken and it has no new one for that."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -10,6 +11,9 @@ from streamload.engine.planning import PlannedPool
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch
 from streamload.errors import RankError, StreamloadError
+
+_HEAD_START = 0.25
+"""Seconds. Ranks that are there tell their steps at far less cost, and the result is the same."""
 
 
 class Repeats:
@@ -62,6 +66,17 @@ class Repeats:
         async with aclosing(planner.pools(start._replace(blocks=blocks))) as pools:
             async for pool in pools:
                 yield pool
+
+    async def last_step(self, epoch: int, most: int) -> int:
+        """See `Planner.last_step`. It plans the other ranks' shares, so they need not be asked."""
+        end = 0
+        await asyncio.sleep(_HEAD_START)
+        for rank in range(self._ranks.world_size):
+            async with aclosing(self._pools_of(epoch, rank)) as pools:
+                async for pool in pools:
+                    if (end := max(end, pool.open.after.step)) >= most:
+                        return most
+        return end
 
     async def borrow(self, epoch: int) -> PlannedPool:
         """For a rank without data: the first pool of the lowest rank that has some. That rank need not be asked."""

@@ -1,5 +1,6 @@
 """Decides which batch a rank delivers at each step of an epoch, so that all ranks end together."""
 
+import asyncio
 import warnings
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,7 +11,7 @@ from streamload.checkpoint.restore import restore
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
 from streamload.engine.ledger import OpenPool, Position
-from streamload.engine.planner import Planner
+from streamload.engine.planner import PREVIEWED, Planner
 from streamload.engine.planning import PlannedPool
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
@@ -70,8 +71,8 @@ class Schedule:
         self._uneven = ranks.uneven if ranks.equal_steps and setup.config.steps is None else "exact"
         self.needs_every_step = self._uneven != "exact"
         """A batch that late steps have emptied must be replaced, since its step is counted on."""
-        self._planner = Planner(setup, context, ranks.rank, ranks.world_size, True, others.last_step)
-        self._lenient = False
+        self._planner = Planner(setup, context, ranks.rank, ranks.world_size, True, self._last_step)
+        self._lenient = self._is_whole = False
         self._planned_rows = 0
         """The rows of the plans that were made, and not yet scheduled."""
 
@@ -80,6 +81,9 @@ class Schedule:
         context, others, in_step = self._context, self._others, self._uneven != "exact"
         position = await restore(checkpoint, self._setup, context, self._ranks, equal_steps=in_step)
         start, self._lenient = position.rest, checkpoint.lenient
+        self._is_whole = not checkpoint.world_size
+        for source, reader in self._setup.forward.items():
+            reader.trail.go_on(start.epoch, start.shares[source].marks, checks=checkpoint.restored)
         place, step = OpenPool(position.before or start, position.before or start), start.step
         if in_step and start.end_step is None and not others.are_reachable:
             raise RankError(
@@ -105,6 +109,19 @@ class Schedule:
             await others.leave()
         if not step and (self._ranks.world_size == 1 or in_step):
             await self._refuse_if_all_was_dropped(start, context.counters.count("dropped") > dropped_before)
+
+    async def _last_step(self, own: int, most: int) -> int:
+        """Asks the other ranks. For a preview they may never come, so it also plans their shares where it can."""
+        traits, reached, start = self._setup.traits, self._others.reached, self._context.tasks.start
+        ways = [start(self._others.last_step(own, most))]
+        if reached.step < PREVIEWED and self._is_whole and traits.seekable and not traits.sharded:
+            ways.append(start(self.repeats.last_step(reached.epoch, most)))
+        try:
+            done, _ = await asyncio.wait(ways, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        finally:
+            for way in ways:
+                way.cancel()
 
     async def _own_steps(self, position: Position) -> AsyncGenerator[Scheduled, None]:
         """The plans of this rank's own share. Under "drop" they end when any rank's do."""

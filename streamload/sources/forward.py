@@ -11,6 +11,7 @@ from streamload.data.block import Block, origins
 from streamload.data.columns import Indices, counting
 from streamload.errors import StreamloadError
 from streamload.sources.block_task import BlockTask, LoadedBlock
+from streamload.sources.marks import Trail
 from streamload.sources.ranges import Order, Range, Snapshot, as_table
 from streamload.sources.shares import striped_share
 from streamload.sources.source import ReadSettings, SourceReader, Traits
@@ -35,6 +36,7 @@ class ForwardReader(SourceReader):
         """A source that is read once holds what it has given from here on, for a pass after `break`."""
         self._snapshots: dict[tuple[int, int, int], str] = {}
         """By epoch, lap and position."""
+        self.trail = Trail()
 
     @abstractmethod
     async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import base64
 import copy
-import dis
 import io
 import pickle
 import threading
@@ -10,7 +9,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from functools import cache
+from inspect import isfunction
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,22 @@ from streamload.sources.epochs import iterating, tell_epoch, watch_epoch
 from streamload.sources.forward import ForwardReader, used_up
 from streamload.sources.items import ItemLoader, as_lists
 from streamload.sources.marks import Places
-from streamload.sources.own_state import StartCheck, has_state, iterate_from, load_for_next, only_next, stand_in
+from streamload.sources.own_state import (
+    StartCheck,
+    has_state,
+    history_of,
+    iterate_from,
+    load_for_next,
+    only_next,
+    stand_in,
+)
 from streamload.sources.ranges import END, Range
 from streamload.sources.reuse import ReuseCheck
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Term, Traits
 
-_RESETS = ("reset", "_reset", "seek", "rewind", "restart")
 _PROBED_ITEMS = 32
+_MOST_ITEMS_TO_AN_END = 1 << 22
+"""An iterator that is run to its end, so that it starts anew, may have none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +72,7 @@ class IterableSource(Source):
 
     @property
     def is_read_once(self) -> bool:
-        return _is_read_once(self.items)
+        return isinstance(self.items, Iterator) and _only_returns_itself(type(self.items).__iter__)
 
     @property
     def countable(self) -> bool:
@@ -110,7 +120,8 @@ class IterableReader(ForwardReader):
         self._dataset = None if source.dataset is None else ItemLoader(source.dataset, source.processes, settings)
         self._dataset_size = len(source.dataset) if isinstance(source.dataset, Sized) else None
         self._thread: PerPass[Workers] = PerPass()
-        self._in_use = threading.Lock()
+        self._history = history_of(source.items)
+        self._in_use = self._history.in_use if isinstance(source.items, Iterator) else threading.Lock()
 
         # The current iteration.
         self._iterator: Iterator[Any] | None = None
@@ -145,9 +156,6 @@ class IterableReader(ForwardReader):
         return self._dataset.task(context, epoch, own, rest, items, places)
 
     def begin(self, epoch: int, lap: int) -> None:
-        if self.traits.once and self._next and (lap or epoch != self._epoch):
-            raise used_up()
-        self._epoch = epoch
         if self.carried:
             self._snapshots.setdefault((epoch, lap, 0), self.carried)
 
@@ -173,10 +181,11 @@ class IterableReader(ForwardReader):
                 raise InterruptedError
         try:
             if self.traits.once:
+                is_elsewhere = self._iteration[1:] != (epoch, lap) if self._iteration else bool(self.trail.expected)
+                if (is_elsewhere and self._history.midway is not None) or not self._can_give(start, stop):
+                    self._run_out(context, is_restore=bool(self.trail.expected) or not is_elsewhere)
                 peeked = (self._peeked.popleft() for _ in range(len(self._peeked)))
-                self._iterator = chain(peeked, only_next(iter(self._items)))
-                if not self._can_give(start, stop):
-                    raise StateError("the wrapped iterator is past this state's place; restore into a new one")
+                self._iterator, self._iteration = chain(peeked, only_next(self._items)), (context.stopped, epoch, lap)
             elif self._iteration != (context.stopped, epoch, lap) or not self._can_give(start, stop):
                 if context.stopped.is_set():
                     raise InterruptedError
@@ -211,6 +220,22 @@ class IterableReader(ForwardReader):
             again = None if self._has_state or isinstance(self._items, Iterator) else self._items
             self._comparison.of_iterable(items, again, ended=self._ended)
 
+    def _run_out(self, context: PassContext, *, is_restore: bool) -> None:
+        """Takes an iterator to its end, where one of the user's own class may go back to its start."""
+        if may_rewind := isfunction(type(self._items).__next__):
+            rest = islice(only_next(self._items), _MOST_ITEMS_TO_AN_END if self._history.midway else 0)
+            may_rewind = sum(1 for _ in takewhile(lambda _: not context.stopped.is_set(), rest)) < _MOST_ITEMS_TO_AN_END
+        if context.stopped.is_set():
+            raise InterruptedError
+        if not may_rewind:
+            raise (
+                StateError("the wrapped iterator is past this state's place; restore into a new one")
+                if is_restore
+                else used_up()
+            )
+        self._next, self._keep_from, self._ended, self._history.midway = 0, 0, False, False
+        self._held.clear()
+
     def _restart(self, context: PassContext, epoch: int, lap: int, start: int) -> None:
         """Begins a new iteration: at the latest snapshot before a position, or else at the lap's start."""
         snapshot = self.snapshot_before(epoch, lap, start) if self._has_state else None
@@ -220,7 +245,10 @@ class IterableReader(ForwardReader):
             with stand_in(self._items) if self._has_state else nullcontext(self._items) as items:
                 self._places.check(list(islice(only_next(iter(items)), _PROBED_ITEMS)), 0, self._what)
         # An object with a state may go on from where reading ahead left it, unless it is told to go back.
-        if self._has_state and not self._ever_begun:
+        has_moved = self._history.midway or (self._history.midway is not None and not watch_epoch(self._items))
+        if self._has_state and has_moved and not snapshot and (epoch, lap, 0) in self.trail.expected:
+            self._initial_state, self._ended = self._initial_state or self._history.first_state, False
+        if self._has_state and not self._ever_begun and self._initial_state is None:
             with suppress(AttributeError):  # Its state exists only once it is iterated.
                 self._initial_state = copy.deepcopy(self._items.state_dict())
         elif self._initial_state is not None and not snapshot and not self._ended:
@@ -256,9 +284,16 @@ class IterableReader(ForwardReader):
             # A generator that has raised would look finished from now on.
             self._failure = error if self.traits.once else None
             raise
+        self._history.midway = len(items) == size
         if self._places is not None:
             self._places.check(items, first, self._what)
-        if not items and self._ever_gave_items and not first and isinstance(self._items, Iterator):
+        self.trail.note(epoch, lap, first, items, self._what)
+        if (
+            not items
+            and (self._ever_gave_items or self.trail.expected)
+            and not first
+            and isinstance(self._items, Iterator)
+        ):
             raise used_up()
         self._ever_gave_items |= bool(items)
         self._next += len(items)
@@ -290,15 +325,13 @@ class IterableReader(ForwardReader):
             self._iterator = self._iteration = None
 
 
-def _is_read_once(items: Any) -> bool:
-    """Whether it is an iterator, and not one whose `__iter__` sets it back to its start before it returns itself."""
-    if not isinstance(items, Iterator) or not hasattr(method := type(items).__iter__, "__code__"):
-        return isinstance(items, Iterator)
-    # To call it and see would lose items, so its code is looked at: does it set an attribute, or call a reset?
-    return not any(
-        each.opname.startswith(("STORE_ATTR", "STORE_SUBSCR")) or each.argval in _RESETS
-        for each in dis.get_instructions(method)
-    )
+@cache
+def _only_returns_itself(method: Any) -> bool:
+    """Whether an iterator's `__iter__` leaves it as it is. To try that on the iterator itself could lose items."""
+    try:
+        return method(blank := object()) is blank
+    except Exception:
+        return not isfunction(method)
 
 
 def _unpack(snapshot: str) -> Any:

@@ -11,14 +11,16 @@ import xxhash
 from streamload.data.columns import Array
 from streamload.data.copies import is_hashed_by_value
 from streamload.data.dtypes import as_array
-from streamload.errors import StreamloadError
+from streamload.errors import ReplayError, StreamloadError
 
 Marks: TypeAlias = dict[str, int]
 """A hash of each field of an item, the same in every process. States hold these, so they must never change."""
+Marked: TypeAlias = tuple[int, int, Marks]
+"""A lap, a position in it, and the marks of the item there."""
 _LABEL = "#"
 """It ends the name of a field that is one whole number or text, which augmentation rarely changes."""
 _MOST_MEMBERS, _SHORT_LIST, _DEEPEST, _ELEMENTS = 32, 8, 3, 1024
-_FIRST_PLACES = 256
+_FIRST_PLACES, _FIRST_OF_A_TRAIL, _LAST_OF_A_TRAIL = 256, 8, 4
 
 
 def marks_of(value: Any, name: str = "", depth: int = _DEEPEST, *, may_label: bool = True) -> Marks:
@@ -86,6 +88,48 @@ def is_label(name: str) -> bool:
 def are_other_items(changed: set[str], telling: set[str]) -> bool:
     """Whether augmentation cannot explain the changed fields: one is a label, or no other tells items apart."""
     return bool(changed) and (any(map(is_label, changed)) or changed >= telling)
+
+
+class Trail:
+    """The marks of a few items that an iterable has given, by which a restore tells whether it gives them again."""
+
+    def __init__(self) -> None:
+        self._marks: dict[tuple[int, int, int], Marks] = {}
+        """By epoch, lap and position."""
+        self.go_on(0, (), checks=False)
+
+    def go_on(self, epoch: int, saved: Iterable[Marked], *, checks: bool) -> None:
+        """Begins a pass with the marks of its checkpoint."""
+        self._marks = {(epoch, lap, position): marks for lap, position, marks in saved}
+        self.expected, known = dict(self._marks) if checks else {}, list(self._marks.values())
+        self._changed, self._telling = set[str](), varying(known) or {name for each in known for name in each}
+
+    def note(self, epoch: int, lap: int, first: int, items: list[Any], what: str) -> None:
+        """Is shown each block. It raises if these are not the items that the checkpoint has seen."""
+        for key in [key for key in self.expected if (epoch, lap, first) <= key < (epoch, lap, first + len(items))]:
+            self._changed |= differing([self.expected.pop(key)], [marks_of(items[key[2] - first])])
+        if are_other_items(self._changed, self._telling):
+            raise ReplayError(
+                f"{what} does not repeat itself: it gives other items than when the state was saved, so going on would "
+                "lose and repeat samples. Seed its order by the epoch that its set_epoch is told, or hold its "
+                "generator in a state_dict, or leave chance to shuffle=True and map(random=True). To give up the rest "
+                "of this epoch, call loader.set_epoch(loader.epoch + 1)"
+            )
+        for index, item in enumerate(items[: max(1, _FIRST_OF_A_TRAIL - first)]):
+            self._marks[epoch, lap, first + index] = marks_of(item)
+
+    def between(self, epoch: int, lap: int, stop: tuple[int, int]) -> tuple[Marked, ...]:
+        """From a lap up to a lap and position: the first, the last, and ever fewer between. It forgets the others."""
+        keys, kept, scale = sorted(key for key in list(self._marks) if key < (epoch, *stop)), [], None
+        for key in keys:
+            scale, before = (*key[:2], key[2].bit_length()), scale
+            if key >= (epoch, lap) and (
+                key[2] < _FIRST_OF_A_TRAIL or scale != before or key in keys[-_LAST_OF_A_TRAIL:]
+            ):
+                kept.append((*key[1:], self._marks[key]))
+            else:
+                del self._marks[key]
+        return tuple(kept)
 
 
 class Places:

@@ -2,11 +2,12 @@
 
 import copy
 import inspect
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, repeat
 from typing import Any
 
@@ -43,17 +44,20 @@ def load_for_next(items: Any, state: Any) -> None:
     A Hugging Face dataset carries nothing from one to the next, and would begin each at the state's place.
     """
     if not _is_hugging_faces(items):
-        _history(items).loaded = True
+        history_of(items).loaded = True
         items.load_state_dict(copy.deepcopy(state))
     for each in filter(_is_hugging_faces, _parts(items)):
         each.load_state_dict(None)
 
 
 @dataclass
-class _History:
+class History:
     """What is known of an iterable, whichever loader has it."""
 
     first_state: Any = None
+    midway: bool | None = None
+    """Its latest iteration has not ended. It is None before the first."""
+    in_use: threading.Lock = field(default_factory=threading.Lock)
     loaded: bool = False
     """It has not been iterated since `load_for_next`."""
     resumed: int | None = None
@@ -62,12 +66,12 @@ class _History:
     """The mark of the iteration in which that state was taken."""
 
 
-_histories: dict[int, _History] = {}
+_histories: dict[int, History] = {}
 
 
-def _history(items: Any) -> _History:
+def history_of(items: Any) -> History:
     if (history := _histories.get(id(items))) is None:
-        history = _History()
+        history = History()
         with suppress(Exception):  # Its state may exist only once it is iterated.
             history.first_state = copy.deepcopy(items.state_dict())
         with suppress(TypeError):  # Without a weak reference, nothing can be remembered of it.
@@ -127,7 +131,7 @@ class StartCheck:
     """
 
     def __init__(self, items: Any, mark: int | None = None) -> None:
-        self._items, self.mark, self._history = items, mark, _history(items)
+        self._items, self.mark, self._history = items, mark, history_of(items)
 
     def _begin(self, iterator: Any) -> tuple[list[Any], Iterator[Any], int]:
         """An iteration's first item, its others, and its mark."""
