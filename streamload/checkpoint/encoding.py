@@ -127,7 +127,7 @@ def _dump_share(share: Share, earlier: Indices) -> Record:
     is_end = np.array_equal(earlier[len(earlier) - len(share.queue) :], share.queue)
     return {
         **{key: getattr(share, key) for key in ("order", "size", "snapshot", "weight", "served", "next_lap")},
-        **({"marks": share.marks} if share.marks else {}),
+        **({"marks": [(*place, list(marks.items())) for *place, marks in share.marks]} if share.marks else {}),
         "half_used": list(map(_dump_half, share.half_used)),
         "lanes": [(lane.size, list(map(_dump_range, lane.ranges))) for lane in share.lanes],
         "queue": len(share.queue) if is_end else _dump_table(share.queue),
@@ -140,7 +140,7 @@ def _load_share(record: Record, earlier: Indices) -> Share:
         **{key: record[key] for key in ("size", "weight", "served", "next_lap")},
         order=Order(*record["order"]),
         snapshot=record["snapshot"] and Snapshot(*record["snapshot"]),
-        marks=tuple(map(tuple, record.get("marks", ()))),
+        marks=tuple((lap, position, dict(marks)) for lap, position, marks in record.get("marks", ())),
         half_used=tuple(map(_load_half, record["half_used"])),
         lanes=tuple(Lane(tuple(Range(*each) for each in ranges), size) for size, ranges in record["lanes"]),
         queue=earlier[len(earlier) - queue :] if isinstance(queue, int) else _load_table(queue),
