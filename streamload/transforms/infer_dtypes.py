@@ -7,12 +7,14 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
 
-from streamload.data.columns import Array, Column, Fixed, Objects, Ragged, common_dtype
+from streamload.data.columns import LONG_ROW, Array, Column, Fixed, Objects, Ragged, common_dtype
 from streamload.data.dtypes import as_array
 from streamload.kernels.integers import join_integer_lists
 
 _NUMBERS = {int, float, bool}
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 def is_untyped(value: Any) -> bool:
@@ -65,12 +67,26 @@ def infer(column: Column) -> Column:
                 return column
         if numbers is not None:
             return Ragged.from_lengths(numbers, lengths, plain=True)
+    if kinds == {torch.Tensor} and (joined := _small_tensors(values)):
+        return joined
     if (column.nested and any(issubclass(kind, tuple) for kind in kinds)) or (arrays := as_arrays(values)) is None:
         return column
     shapes = {array.shape[1:] if array.ndim else None for array in arrays}
     if len(shapes) > 1:
         return column
     return Fixed(np.array(arrays)) if None in shapes else Ragged.from_arrays(arrays, plain=kinds == {list})
+
+
+def _small_tensors(values: list[torch.Tensor]) -> Column | None:
+    """Joins them in one call, where each would cost more to convert than to copy. None if they are not alike."""
+    with suppress(RuntimeError):  # Nested and sparse tensors, or those of several devices, go one by one.
+        shapes = list(map(_SHAPE, values))
+        if values[0].nbytes >= LONG_ROW or len(set(map(_DTYPE, values))) > 1 or len(set(map(len, shapes))) > 1:
+            return None
+        if (joined := as_array(torch.cat(values) if shapes[0] else torch.stack(values))) is not None:
+            joined = np.ascontiguousarray(joined)
+            return Ragged.from_lengths(joined, np.array([each[0] for each in shapes])) if shapes[0] else Fixed(joined)
+    return None
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> Array | None:
