@@ -1,6 +1,6 @@
 """Gives each field its rule, and puts the fields together as batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ from streamload.collate.fields import (
     plain,
 )
 from streamload.collate.pad import Concat, Pad
-from streamload.collate.rules import Builder, Function, Job, List, Rule, Stack
+from streamload.collate.rules import Builder, Function, Job, List, Outputs, Rule, Stack
 from streamload.data import measure
 from streamload.data.block import Block, Key
 from streamload.data.columns import MISSING, Array, Fixed, Objects
@@ -28,7 +28,7 @@ from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
 
 Rules: TypeAlias = dict[Key, "Rule | Rules | None"]
-Assembler: TypeAlias = Callable[[Job], list[Any]]
+Assembler: TypeAlias = Callable[[Job], Iterable[Any]]
 
 
 def _checked(rules: Mapping[Key, Any]) -> Rules:
@@ -80,7 +80,7 @@ class Collate:
         build, form = _bind_level(self.rules, fields)
         lengths = None if self.sort_by is None else self._sort_lengths(self.sort_by, fields)
 
-        def assemble(job: Job) -> list[Any]:
+        def assemble(job: Job) -> Iterable[Any]:
             job.batch_first = self.batch_first
             if lengths is None:
                 return self.shape(build(job), form, len(job.counts))
@@ -99,26 +99,26 @@ class Collate:
         parts = rule.fields if isinstance(rule, Concat) else [by]
         return np.sum([measure.lengths(fields.block, part, fields.describe) for part in parts], axis=0)  # type: ignore[no-any-return]
 
-    def shape(self, outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
+    def shape(self, outputs: Outputs, form: type | None, count: int) -> Iterable[Any]:
         if self.targets is None:
             return _shape(outputs, form, count)
         for name in self.targets:
             if name not in outputs:
                 raise FieldError(f"targets names {name!r}, but the batch has {', '.join(map(repr, outputs))}")
         targets = {name: outputs.pop(name) for name in self.targets}
-        return list(zip(_shape(outputs, dict, count), _shape(targets, dict, count), strict=True))
+        return zip(_shape(outputs, dict, count), _shape(targets, dict, count), strict=True)
 
 
-def _shape(outputs: dict[Key, list[Any]], form: type | None, count: int) -> list[Any]:
-    """Turns each field's list of values into a list of batches, which have the samples' form, such as a dict."""
+def _shape(outputs: Outputs, form: type | None, count: int) -> Iterable[Any]:
+    """Turns each field's values into batches, as they are taken. Those have the samples' form, such as a dict."""
     rows = zip(*outputs.values(), strict=True) if outputs else [()] * count
     if form is dict:
-        return list(map(dict, map(zip, repeat(tuple(outputs)), rows)))
+        return map(dict, map(zip, repeat(tuple(outputs)), rows))
     if form is None and len(outputs) == 1:
-        return [row[0] for row in rows]
+        return next(iter(outputs.values()))
     if form is not None and hasattr(form, "_fields") and list(outputs) == list(range(len(form._fields))):
         return [form(*row) for row in rows]
-    return list(rows)
+    return rows
 
 
 def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
@@ -141,8 +141,8 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
             if added in builders:
                 raise FieldError(f"the rule for {name!r} adds {added!r}, which the samples have; set that to None")
 
-    def build(job: Job) -> dict[Key, list[Any]]:
-        outputs: dict[Key, list[Any]] = {name: [] for name in builders}  # What rules add goes after these.
+    def build(job: Job) -> Outputs:
+        outputs: Outputs = {name: [] for name in builders}  # What rules add goes after these.
         for builder in builders.values():
             outputs.update(builder(job))
         return outputs
@@ -208,4 +208,4 @@ def _bind_nested(name: Key, rules: Rules, fields: Fields) -> Builder:
     shadowed = any(str(other).startswith(f"{name}.") for other in fields.block.columns or ())
     prefix = f"{fields.path(name)}.*." if shadowed else f"{fields.path(name)}."
     build, form = _bind_level(rules, replace(fields, block=block, prefix=prefix))
-    return lambda job: {name: _shape(build(replace(job, block=block)), form, len(job.counts))}
+    return lambda job: {name: _shape(build(job.of_nested(block)), form, len(job.counts))}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ class Collator:
             or any(map(callable, (collate.sort_by, *measures)))
         )
         """A user's code gets the samples after they were read, so they must stay as they are until then."""
-        self._concatenates = _has(collate.rules, Concat)
+        self._narrower: dict[tuple[Key, np.dtype[Any]], np.dtype[Any] | None] = {}
+        """By a field and its stored dtype: a smaller one for floats, if its batches will have that."""
         if self._needs.packs:
             self._check_packing(self._needs.packs)
 
@@ -83,27 +85,25 @@ class Collator:
 
     def cast_early(self, block: Block, describe: Describe) -> Block:
         """A block with typed columns and narrowed floats, if nobody can tell. Pools then take less time and memory."""
-        if self._samples_are_seen or not len(block):
+        if self._samples_are_seen or not len(block.origin):
             return block
-        block = block.by_field(describe)
-        columns = {key: self._cast_column(key, column) for key, column in (block.columns or {}).items()}
-        return Block(block.origin, columns, form=block.form, nested=block.nested)
+        columns, rules = dict((block := block.by_field(describe)).columns or {}), self._collate.rules
+        for key, column in columns.items():
+            if key in self._needs.keeps or (key in rules and not isinstance(rules[key], Rule)):
+                continue
+            if isinstance(column, Objects) and isinstance(column := infer(column), Objects):
+                continue
+            if (kind := (key, column.dtype)) not in self._narrower:
+                self._narrower[kind] = _narrower(rules, self._floats, *kind)
+            columns[key] = (
+                column if (narrow := self._narrower[kind]) is None else self._cast_column(key, column, narrow)
+            )
+        return Block(block.origin, columns, None, block.form, block.nested)
 
-    def _cast_column(self, key: Key, column: Column) -> Column:
-        rules = self._collate.rules
-        rule = rules.get(key)
-        if isinstance(rule, dict) or (key in rules and rule is None) or key in self._needs.keeps:
-            return column
-        column = infer(column)
-        dtype = rule.dtype if rule and rule.dtype else self._floats
-        if dtype is None or not dtype.is_floating_point or isinstance(column, Objects) or self._concatenates:
-            return column
-        narrow, stored = numpy_dtype(dtype), column.dtype
-        if not is_floating(stored) or narrow.itemsize >= stored.itemsize:
-            return column
+    def _cast_column(self, key: Key, column: Fixed | Ragged, narrow: np.dtype[Any]) -> Column:
         try:
             if isinstance(column, Ragged):
-                return column.with_chunks([cast(chunk, narrow) for chunk in column.chunks])
+                return column.with_chunks(list(map(cast, column.chunks, repeat(narrow))))
             # Single numbers may be lengths, and a measured array may be a group's key, so those stay exact.
             if column.values.ndim > 1 and key not in (self._needs.measures or ()):
                 return Fixed(cast(column.values, narrow), column.plain)
@@ -177,6 +177,13 @@ class Collator:
         (batch,) = self._bind_samples(replace(fields, block=block, layout={}))(inner)
         job.members[index], job.cut[index] = origin[inner.rows], inner.cut.sum()
         return batch
+
+
+def _narrower(rules: Rules, floats: torch.dtype | None, key: Key, stored: np.dtype[Any]) -> np.dtype[Any] | None:
+    dtype = getattr(rules.get(key), "dtype", None) or floats
+    if dtype is None or not dtype.is_floating_point or not is_floating(stored) or _has(rules, Concat):
+        return None
+    return narrow if (narrow := numpy_dtype(dtype)).itemsize < stored.itemsize else None
 
 
 def _has(rules: Rules, kind: type) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamload.collate.fields import IGNORED_LABEL, LIST, Fields
 from streamload.collate.pad import Pad, as_ragged
-from streamload.collate.rules import Builder, Job, List
+from streamload.collate.rules import Builder, Job, List, Outputs
 from streamload.data.block import Key
 from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
@@ -41,7 +41,7 @@ def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any]
         fillings[name] = dtype, IGNORED_LABEL if is_labels and not pad.has_value else value
     kept = [_bind_kept(name, fields) for name in keep]
 
-    def build(job: Job) -> dict[Key, list[Any]]:
+    def build(job: Job) -> Outputs:
         packings = job.packings
         rows, length = shape = packings[0].shape
         area, positions = rows * length, np.arange(length, dtype=np.int64)
@@ -56,7 +56,7 @@ def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any]
         borders = np.unique(np.concatenate([slots, slots + padded, np.arange(0, total + 1, length)]))
         sizes = np.diff(borders)
         counted = Ragged.from_spans(positions, np.zeros_like(sizes), sizes)
-        outputs: dict[Key, list[Any]] = {}
+        outputs: Outputs = {}
         at_eos = slots[:0]
         for name, column in columns.items():
             spans, (dtype, fill) = column.take(job.rows), fillings[name]

@@ -1,8 +1,8 @@
 """Padding, with masks and lengths."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from streamload import arguments
 from streamload.collate.fields import IGNORED_LABEL, Fields
-from streamload.collate.rules import Builder, Job, Rule, check_dtype
+from streamload.collate.rules import Builder, Job, Outputs, Rule, check_dtype
 from streamload.data.block import Key
 from streamload.data.columns import Array, Fixed, Indices, Objects, Ragged, common_dtype, is_floating
 from streamload.data.dtypes import as_array, numpy_dtype
@@ -150,18 +150,16 @@ class Pad(Rule):
         dtype, fill = self.filling(name, fields, stored, 1 + len(element_shape))
         fields.note_shape(name, element_shape)
 
-        def build(job: Job) -> dict[Key, list[Any]]:
+        def build(job: Job) -> Outputs:
             spans = select(job)
             lengths, widths = self._measure(spans.lengths[:, None], job)
-            spans, row_widths = replace(spans, lengths=lengths[:, 0]), np.repeat(widths[:, 0], job.counts)
-            ends = np.cumsum(row_widths)
+            spans.lengths, row_widths = lengths[:, 0], widths[:, 0].repeat(job.counts)
+            ends = row_widths.cumsum()
             slots = ends - (spans.lengths if self._left else row_widths)
             buffer = _buffer(job, (int(ends[-1]), *element_shape), dtype)
             mask = _buffer(job, (int(ends[-1]),), _BOOL) if self.mask else None
             job.copy(name, fields, spans, slots, buffer.array, fill, mask.array if mask else None)
-            shapes = [
-                (count, width, *element_shape) for count, width in zip(job.counts, widths[:, 0].tolist(), strict=True)
-            ]
+            shapes = list(zip(job.counts, widths[:, 0].tolist(), *map(repeat, element_shape), strict=False))
             return self._outputs(name, job, buffer, shapes, mask, lengths, widths)
 
         return build
@@ -183,7 +181,7 @@ class Pad(Rule):
         dtype, fill = self.filling(name, fields, arrays[0].dtype, ndim)
         fields.note_shape(name, tuple(0 if axis in axes else size for axis, size in enumerate(arrays[0].shape))[1:])
 
-        def build(job: Job) -> dict[Key, list[Any]]:
+        def build(job: Job) -> Outputs:
             lengths, widths = self._measure(sizes[job.rows][:, axes], job)
             padded = np.tile(sizes[0], (len(widths), 1))
             padded[:, axes] = widths
@@ -230,9 +228,9 @@ class Pad(Rule):
         mask: Buffer | None,
         lengths: Indices,
         widths: Indices,
-    ) -> dict[Key, list[Any]]:
+    ) -> Outputs:
         """Sends the padded field, and gives it with the mask and the lengths where those are asked for."""
-        outputs: dict[Key, list[Any]] = {name: _send(job, buffer, shapes)}
+        outputs: Outputs = {name: _send(job, buffer, shapes)}
         if self.mask and mask:
             outputs[self.mask] = _send(job, mask, _mask_shapes(job, widths))
         if self.lengths:
@@ -299,7 +297,7 @@ def _views(array: Array, shapes: list[Shape]) -> list[Array]:
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> list[Any]:
+def _send(job: Job, buffer: Buffer, shapes: list[Shape]) -> Iterable[Any]:
     """Cuts the buffer into batches and sends them, with their first two axes swapped unless `batch_first`."""
     if job.batch_first:
         return job.delivery.send(buffer, shapes)

@@ -1,10 +1,10 @@
 """Rules that make one field of a batch, and the simple ones among them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,21 +41,24 @@ class Job:
     batch_first: bool = True
     members: dict[int, Indices] = field(default_factory=dict)
     """For each batch that was made from a row that is a list of samples: their origins, in the batch's order."""
-    cut: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    cut: Array = field(init=False)
     """For each row, how many samples it has of which a field was cut short. Only a list of samples has several."""
+    bounds: list[int] = field(init=False)
+    """Where each batch starts in `rows`, followed by where the last one ends."""
 
     def __post_init__(self) -> None:
-        if not len(self.cut):
-            self.cut = np.zeros(len(self.rows), np.int64)
+        self.cut = np.frombuffer(bytearray(8 * len(self.rows)), np.int64)  # np.zeros would let go of the GIL.
+        self.bounds = list(accumulate(self.counts, initial=0))
+
+    def of_nested(self, block: Block) -> "Job":
+        """The same job for the members of a field."""
+        job = replace(self, block=block)
+        job.cut = self.cut
+        return job
 
     def split(self, values: list[Any]) -> list[list[Any]]:
         """Cuts a list with a value for each row into a list for each batch."""
         return [values[start:stop] for start, stop in pairwise(self.bounds)]
-
-    @cached_property
-    def bounds(self) -> list[int]:
-        """Where each batch starts in `rows`, followed by where the last one ends."""
-        return np.cumsum([0, *self.counts]).tolist()  # type: ignore[no-any-return]
 
     @cached_property
     def samples(self) -> list[list[Any]]:
@@ -78,7 +81,8 @@ class Job:
             raise fields.error(name, self.rows[error.index], str(error)) from None
 
 
-Builder: TypeAlias = Callable[[Job], dict[Key, list[Any]]]
+Outputs: TypeAlias = dict[Key, Iterable[Any]]
+Builder: TypeAlias = Callable[[Job], Outputs]
 """Gives each batch's value, for the rule's own field and for any that it adds."""
 
 
@@ -141,7 +145,7 @@ class Stack(Rule):
         dtype = fields.dtype(name, column.dtype, axes, normalization.dtype if normalization else self.dtype)
         values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
-        def build(job: Job) -> dict[Key, list[Any]]:
+        def build(job: Job) -> Outputs:
             if values is not None:  # Each row is one element of the column's array.
                 spans = Ragged.from_spans(values, job.rows, np.ones_like(job.rows))
                 shapes = [(count, *spans.element_shape) for count in job.counts]
@@ -217,7 +221,7 @@ class List(Rule):
     def bind(self, name: Key, fields: Fields) -> Builder:
         column = fields.column(name)
 
-        def build(job: Job) -> dict[Key, list[Any]]:
+        def build(job: Job) -> Outputs:
             values = column.take(job.rows).tolist()
             values = own_copies(values) if isinstance(column, Objects) else values
             return {name: job.split([None if value is MISSING else value for value in values])}
@@ -232,7 +236,7 @@ class Function(Rule):
         self._function = function
 
     def bind(self, name: Key, fields: Fields) -> Builder:
-        def build(job: Job) -> dict[Key, list[Any]]:
+        def build(job: Job) -> Outputs:
             return {name: call_on_batches(self._function, f"the collate rule for {fields.path(name)!r}", job, fields)}
 
         return build

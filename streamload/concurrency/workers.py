@@ -6,7 +6,8 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import closing
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -64,6 +65,26 @@ def _settle(future: asyncio.Future[Any], result: Any, error: BaseException | Non
         future.set_exception(error)
 
 
+class _Whole(threading.local):
+    is_running = False
+
+
+_whole = _Whole()
+
+
+def _to_its_end(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    _whole.is_running = True
+    try:
+        with closing(coroutine := work()):
+            while coroutine.send(None) is None:  # `asyncio.sleep(0)` gives that.
+                pass
+            raise RuntimeError("a coroutine in a worker thread has waited for the loop")
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        _whole.is_running = False
+
+
 class Workers:
     """Daemon threads, started as needed. Unlike an executor's, a stuck one does not hold up the interpreter's exit."""
 
@@ -94,6 +115,14 @@ class Workers:
                 self._threads.append(threading.Thread(target=self._work, name=f"streamload-{self._name}", daemon=True))
                 self._threads[-1].start()
         return future
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs an urgent job. Inside `run_whole` that is a plain call."""
+        return function(*args) if _whole.is_running else await self.run(function, *args, urgent=True)
+
+    def run_whole(self, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Future[T]:
+        """Runs a coroutine that awaits nothing but `call` as one urgent job, since each wait for a thread is long."""
+        return self.run(_to_its_end, work, urgent=True)
 
     def _finished(self, _: object) -> None:
         self._unfinished -= 1

@@ -1,5 +1,6 @@
 """A block: some rows, as columns or as the samples that a user's code gave, and where each came from."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
@@ -7,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from streamload.data.columns import MISSING, Column, Indices, Objects, Ragged, compact, concatenate
+from streamload.data.columns import MISSING, Column, Indices, Objects, Ragged, concatenate
 from streamload.data.copies import own_copies
 from streamload.errors import FieldError
 
@@ -24,6 +25,7 @@ REGROUPED = 1 << 30
 """This is added to the PART of rows that a batched map has made, since their ROW is only that of its first input."""
 REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
+_ORIGIN = struct.Struct("5q").pack
 
 
 def times_before(rows: Indices) -> Indices:
@@ -51,7 +53,8 @@ def places_among(before: Indices, after: Indices) -> Indices | None:
 
 def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
     """The `Block.origin` of these rows of one shard."""
-    origin = np.array([[source, shard, 0, 0, lap]], np.int64).repeat(len(rows), axis=0)
+    # numpy would let go of the GIL to repeat the line, and getting that back takes longer than the work.
+    origin = np.ndarray((len(rows), 5), np.int64, bytearray(_ORIGIN(source, shard, 0, 0, lap)) * len(rows))
     origin[:, ROW] = rows
     return origin
 
@@ -92,19 +95,16 @@ class Block:
 
     def trimmed(self) -> Self:
         """The same rows, without the stretches of shared arrays that lie outside them. It copies nothing."""
-        return self._with_columns(_trim)
-
-    def compacted(self) -> Self:
-        """The same rows in memory of their own, so that the arrays they were part of can be freed."""
-        return self._with_columns(compact)
+        return self.with_columns(_trim)
 
     def with_own_values(self) -> Self:
         """With copies of its Python values, for a user's code. Typed columns give copies of their rows anyway."""
         if self.columns is None:
             return replace(self, samples=own_copies(self.to_samples()))
-        return self._with_columns(_own_values)
+        return self.with_columns(_own_values)
 
-    def _with_columns(self, change: Callable[[Column], Column]) -> Self:
+    def with_columns(self, change: Callable[[Column], Column]) -> Self:
+        """With each of its columns changed, if it has any."""
         if self.columns is None:
             return self
         return replace(self, columns={key: change(column) for key, column in self.columns.items()})

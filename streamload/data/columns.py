@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Self, TypeAlias
 
 import ml_dtypes
@@ -20,6 +21,7 @@ LONG_ROW = 4096
 OBJECT_BYTES = 48
 """What Python adds to each string."""
 _MANY_CHUNKS = 128
+_NBYTES = attrgetter("nbytes")
 _COUNTING, _ZEROS = np.arange(1 << 16), np.zeros(1 << 16, np.int64)
 _COUNTING.flags.writeable = _ZEROS.flags.writeable = False
 _PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
@@ -76,7 +78,7 @@ class Fixed:
         return self.values.nbytes
 
     def take(self, rows: Indices) -> Self:
-        return replace(self, values=self.values[rows])
+        return type(self)(self.values[rows], self.plain)
 
     def tolist(self) -> list[Any]:
         if self.plain or (self.values.ndim == 1 and self.dtype in _PYTHON_DTYPES):
@@ -125,7 +127,7 @@ class Ragged:
     def from_spans(cls, values: Array, starts: Indices, lengths: Indices, *, plain: bool = False) -> Self:
         """Row `i` is `values[starts[i]:][:lengths[i]]`, of a contiguous array."""
         chunk = _ZEROS[: len(starts)] if len(starts) <= len(_ZEROS) else np.zeros(len(starts), np.int64)
-        return cls([values], chunk, starts, lengths, plain=plain)
+        return cls([values], chunk, starts, lengths, 1, plain)
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[Array], *, plain: bool = False) -> Self:
@@ -149,7 +151,7 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return sum([chunk.nbytes for chunk in self.chunks]) + self.lengths.nbytes
+        return sum(map(_NBYTES, self.chunks)) + self.lengths.nbytes
 
     @property
     def spanned_bytes(self) -> int:
@@ -240,14 +242,6 @@ def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
     if len(dtypes) == 1:
         return next(iter(dtypes))
     return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
-
-
-def compact(column: Column) -> Column:
-    """The same rows, holding no memory but their own."""
-    if not isinstance(column, Ragged) or not len(column):
-        return column
-    own = Ragged.from_arrays([view.copy() for view in column.views()])
-    return replace(own, plain=column.plain, fixed=column.fixed, windows=column.windows)
 
 
 def concatenate(columns: Sequence[Column]) -> Column:

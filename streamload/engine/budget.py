@@ -7,9 +7,9 @@ from streamload.engine.setup import Setup
 from streamload.sources.source import Effort
 from streamload.transforms.source_rows import SourceRows
 
-_FIRST_POOL_BYTES, _FIRST_COSTLY_POOL_BYTES, _FIRST_POOL_BLOCKS = 8_000_000, 2_000_000, 16
+_FIRST_POOL_BYTES, _FIRST_COSTLY_POOL_BYTES, _FIRST_POOL_BLOCKS = 16_000_000, 2_000_000, 16
 """An epoch's first pool is small, so that the first batch comes early. Later ones double."""
-_MANY_BLOCKS = 256
+_EARLY_POOLS, _MANY_BLOCKS = 16, 256
 _LARGEST_EARLY_SHARE = 2 / 3
 """A pool ends early only while it holds less than this share of all that is left."""
 _MOST_BLOCKS, _MOST_BLOCKS_OF_REPEATS = 1024, 32
@@ -43,6 +43,7 @@ class PoolBudget:
         self._least_row_bytes = 0.0 if setup.balances else _LEAST_ROW_BYTES
         if not config.pool_given:
             self._least_row_bytes = max(self._least_row_bytes, config.pool_bytes * world_size / _MOST_ROWS_OF_A_JOB)
+        self._is_early = left.pools < _EARLY_POOLS
         self._serves_order = setup.needs_pool or shuffles_pools(setup, left)
         if traits.live:
             self._most_blocks = 1
@@ -64,7 +65,7 @@ class PoolBudget:
 
     def add(self, rows: SourceRows) -> bool:
         """Counts a block, and tells whether the pool is full with it."""
-        count, repeats = len(rows), rows.range.lap > 0
+        count, repeats = len(rows.block.origin), rows.range.lap > 0
         self.blocks += 1
         self._rows += count
         self._size += rows.range.size
@@ -75,12 +76,12 @@ class PoolBudget:
         full = self._bytes >= self._most_bytes or self._text >= _MOST_MAPPED_TEXT or self.blocks >= self._most_blocks
         if not full and 0 < self._size < self._size_left:
             share = self._size / self._size_left
-            full = self._is_enough_to_begin(share) or self._is_an_equal_share(share)
+            full = (self._is_early and self._is_enough_to_begin(share)) or self._is_an_equal_share(share)
         return full and self.missing_rows <= 0
 
     def _is_enough_to_begin(self, share: float) -> bool:
         """Small first pools bring the first batch early. They double, so each lasts while the next one fills."""
-        effort, growth = self._setup.traits.effort, 1 << min(self._left.pools, 32)
+        effort, growth = self._setup.traits.effort, 1 << self._left.pools
         first_bytes = _FIRST_COSTLY_POOL_BYTES if effort == Effort.HIGH else _FIRST_POOL_BYTES
         slow = (
             effort != Effort.LOW and self.blocks / share > _MANY_BLOCKS and self.blocks >= _FIRST_POOL_BLOCKS * growth

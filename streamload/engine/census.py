@@ -18,6 +18,7 @@ from streamload.data.columns import Array, Indices
 from streamload.engine.lanes import read_share
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
+from streamload.kernels.spans import compact
 from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.sampler import ExtraRows
 from streamload.sources.block_task import BlockTask
@@ -130,7 +131,7 @@ class _Census:
             async for rows, share in found:
                 codes, keys = await self._groups(setup, context, epoch, rows.block)
                 own = np.array([excess[self._codes[key]] if key in self._codes else 0 for key in keys])[codes]
-                blocks.append(rows.block.take(np.flatnonzero(own)).compacted())
+                blocks.append(rows.block.take(np.flatnonzero(own)).with_columns(compact))
                 chances.append(own[own > 0] / share)
         return join(blocks), np.concatenate(chances)
 

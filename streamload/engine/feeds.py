@@ -58,9 +58,10 @@ class Feed:
 
     async def take(self, left: Remainder, budget: PoolBudget) -> Taken:
         """The rows of the next pool. `left` must have the shares that the last one has left."""
-        taken, (share,) = [], left.shares
+        taken, (share,), is_live = [], left.shares, self._setup.traits.live
         while not share.is_empty:
-            self._context.rows_wanted = max(1, budget.missing_rows)
+            if is_live:
+                self._context.rows_wanted = max(1, budget.missing_rows)
             rows, share = await anext(self._blocks[0])
             if len(rows):
                 taken.append(rows)

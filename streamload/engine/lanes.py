@@ -1,9 +1,11 @@
 """Reads one source's share: its half-used blocks, and then its ranges, several side by side for the shuffle."""
 
+import asyncio
 import heapq
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from operator import attrgetter
 from typing import TypeAlias
 
 from streamload.concurrency.context import PassContext
@@ -11,12 +13,13 @@ from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Indices
 from streamload.engine.remainder import Lane, Share
 from streamload.sources.block_task import BlockTask
-from streamload.sources.ranges import SIZE, HalfUsed, Order, Range, as_ranges
+from streamload.sources.ranges import SIZE, HalfUsed, Order, as_ranges
 from streamload.transforms.chain import TransformChain
 from streamload.transforms.source_rows import SourceRows
 
-_Reading: TypeAlias = "Prefetcher[tuple[BlockTask | None, Lane]] | AsyncGenerator[tuple[BlockTask | None, Lane], None]"
+_Reading: TypeAlias = "Prefetcher[tuple[BlockTask, Lane]] | AsyncGenerator[tuple[BlockTask, Lane], None]"
 _MOST_OPENED_EARLY = 16
+_RANGES, _SIZE = attrgetter("ranges"), attrgetter("size")
 
 
 def read_share(
@@ -40,31 +43,33 @@ async def _find(
     if not (share.lanes or len(queue)):
         return
     width = width or (await chain.reader.lanes(context) if chain.reader.settings.shuffle else 1)
-    lanes, opener = list(share.lanes), _Opener(chain, context, order, width)
-    readings = [opener.open(lane, scatter=False) for lane in lanes]
+    opener = _Opener(chain, context, order, width)
+    opening = [opener.open(lane, scatter=False) for lane in share.lanes]
     try:
-        while readings or len(queue):
-            if not readings:
+        while opening or len(queue):
+            if not opening:
                 count = _wave(len(queue), width)
-                readings, queue = opener.take(queue, count), queue[count:]
-            lanes = [(await anext(reading))[1] for reading in readings]
+                opening, queue = opener.take(queue, count), queue[count:]
+            lanes, readings = map(list, zip(*[await each for each in opening], strict=True))
             left, turns = sum(map(_size_left, lanes)), [(_done(lane), number) for number, lane in enumerate(lanes)]
             heapq.heapify(turns)
             while turns:
                 number = turns[0][1]
-                found, lanes[number] = await anext(readings[number])
-                assert found
-                if lanes[number].ranges:
-                    heapq.heapreplace(turns, (_done(lanes[number]), number))
+                found, lane = await anext(readings[number])
+                lanes[number] = lane
+                if lane.ranges:
+                    heapq.heapreplace(turns, (_done(lane), number))
                 else:
                     heapq.heappop(turns)
-                    await readings[number].aclose()
+                    await opener.close(readings[number])
                 opener.look_ahead(queue, left := left - found.range.size, found.range.size)
-                yield found, None, Share(order, queue, tuple([lane for lane in lanes if lane.ranges]), (), *others)
-            readings = []
+                yield found, None, Share(order, queue, tuple(filter(_RANGES, lanes)), (), *others)
+            opening = []
     finally:
-        for reading in [*readings, *opener.early]:
-            await reading.aclose()
+        for each in [*opening, *opener.early]:
+            each.cancel()
+        for reading in list(opener.readings):
+            await opener.close(reading)
 
 
 def _wave(ranges: int, width: int) -> int:
@@ -73,7 +78,7 @@ def _wave(ranges: int, width: int) -> int:
 
 
 def _size_left(lane: Lane) -> int:
-    return sum([each.size for each in lane.ranges])
+    return sum(map(_SIZE, lane.ranges))
 
 
 def _done(lane: Lane) -> float:
@@ -89,18 +94,31 @@ class _Opener:
         self._ahead = chain.reader.traits.finds_ahead if context.reads_ahead else 0
         self._block_size = 0.0
         """A moving mean, because one short range must not open many long ones."""
-        self.early: deque[_Reading] = deque()
+        self.early: deque[asyncio.Task[tuple[Lane, _Reading]]] = deque()
         """The lanes of the first ranges in the queue."""
+        self.readings: set[_Reading] = set()
 
-    def open(self, lane: Lane, *, scatter: bool) -> _Reading:
-        blocks = self._blocks(lane, scatter and self._chain.reader.settings.shuffle and self._context.reads_ahead)
-        return (
-            Prefetcher(self._context.tasks, blocks, 1 + max(1, self._ahead // max(2, self._width)))
-            if self._ahead
-            else blocks
-        )
+    def open(self, lane: Lane, *, scatter: bool) -> asyncio.Task[tuple[Lane, _Reading]]:
+        """Gives the lane as it is once it is open, and its blocks."""
+        return self._context.tasks.start(self._open(lane, scatter))
 
-    def take(self, queue: Indices, count: int) -> list[_Reading]:
+    async def _open(self, lane: Lane, scatter: bool) -> tuple[Lane, _Reading]:
+        chain, context = self._chain, self._context
+        if scatter and chain.reader.settings.shuffle and context.reads_ahead:
+            lane = Lane(tuple(await chain.reader.scattered(context, self._order, lane.ranges[0])), lane.size)
+        reading: _Reading
+        if self._ahead and not await chain.finds_at_once(context, lane.ranges[0]):
+            reading = Prefetcher(context.tasks, self._blocks(lane), max(1, self._ahead // max(2, self._width)))
+        else:
+            reading = self._blocks(lane)
+        self.readings.add(reading)
+        return lane, reading
+
+    async def close(self, reading: _Reading) -> None:
+        self.readings.remove(reading)
+        await reading.aclose()
+
+    def take(self, queue: Indices, count: int) -> list[asyncio.Task[tuple[Lane, _Reading]]]:
         """The lanes of the next ranges."""
         self._open_up_to(queue, count)
         return [self.early.popleft() for _ in range(count)]
@@ -117,12 +135,9 @@ class _Opener:
         for each in as_ranges(queue[len(self.early) : count]):
             self.early.append(self.open(Lane((each,), each.size), scatter=True))
 
-    async def _blocks(self, lane: Lane, scatter: bool) -> AsyncGenerator[tuple[BlockTask | None, Lane], None]:
-        """First the lane as it is once it is open, and then each block with what the lane has left."""
-        ranges: tuple[Range, ...] = lane.ranges
-        if scatter:
-            ranges = tuple(await self._chain.reader.scattered(self._context, self._order, ranges[0]))
-        yield None, Lane(ranges, lane.size)
+    async def _blocks(self, lane: Lane) -> AsyncGenerator[tuple[BlockTask, Lane], None]:
+        """Each block, with what the lane has left."""
+        ranges = lane.ranges
         while ranges:
             whole, ranges = ranges[0], ranges[1:]
             async with aclosing(self._chain.find(self._context, self._order, whole)) as tasks:

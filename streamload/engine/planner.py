@@ -15,11 +15,11 @@ from streamload.engine.planning import PlannedPool
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
 from streamload.errors import ReplayError
+from streamload.kernels.spans import compact
 from streamload.sources.ranges import END, as_ranges, as_table
 from streamload.sources.source import Effort
 from streamload.transforms.source_rows import SourceRows
 
-_FEWEST_ROWS_FOR_A_THREAD = 4096
 _FEWEST_IN_RESERVE, _MOST_IN_RESERVE, _IN_RESERVE_IF_COUNTED, _BYTES_IN_RESERVE = 8, 64, 2, 4_000_000
 """A rank that may have to cut its last batches smaller leaves so many to the next pool, which may be a tiny one."""
 PREVIEWED = 2
@@ -69,29 +69,35 @@ class Planner:
         is_all = is_all or (taken.ended and not left.pools and not is_shared)
         if setup.balances and not is_all and draws != 0 and (waited or taken.rows):
             extra = await extra_rows(setup, context, left, self.rank, self.world_size if is_shared else 1)
-        is_large = sum(map(len, taken.rows)) >= _FEWEST_ROWS_FOR_A_THREAD or len(taken.rows) > 1
+        drawn = left.draws is not None or (
+            setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools
+        )
+        after = left._replace(
+            shares=taken.shares,
+            ended=taken.ended,
+            draws=None if left.draws is None else left.draws - (draws or 0) * bool(waited or taken.rows),
+            pools=left.pools + 1,
+            cut_to=None,
+            blocks=left.blocks + budget.blocks,
+        )
+        cuts = setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live
+
+        async def plan() -> PlannedPool:
+            pool = await context.workers.call(gather)
+            await pool.plan(context, last=taken.ended, draws=draws)
+            if not cuts:
+                await context.workers.call(pool.finish, context, after, drawn)
+            return pool
 
         def gather() -> PlannedPool:
             with context.counters.timed("pool"):
                 return PlannedPool(setup, left, waited, taken, self.rank, self.world_size, extra)
 
-        pool = await context.workers.run(gather, urgent=True) if is_large else gather()
-        await pool.plan(context, last=taken.ended, draws=draws)
-        if setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live:
+        pool = await (context.workers.run_whole(plan) if setup.plans_alone else plan())
+        if cuts:
             await self._stay_in_step(pool, last=taken.ended)
+            await context.workers.call(pool.finish, context, after, drawn)
         context.counters.add("dropped", pool.dropped * self.counted)
-        after = left._replace(
-            shares=taken.shares,
-            ended=taken.ended,
-            draws=None if left.draws is None else left.draws - ((draws or 0) if len(pool.block) else 0),
-            pools=left.pools + 1,
-            cut_to=None,
-            blocks=left.blocks + budget.blocks,
-        )
-        drawn = left.draws is not None or (
-            setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools
-        )
-        await context.workers.run(lambda: pool.finish(context, after, drawn=drawn), urgent=True)
         pool.open.after = self._with_snapshots(pool.open.after)
         return pool
 
@@ -128,7 +134,7 @@ class Planner:
                     found[number], _ = await anext(blocks)
                     if not np.array_equal(found[number].keys, half.keys):
                         raise ReplayError
-                    found[number].block = found[number].block.compacted()
+                    found[number].block = found[number].block.with_columns(compact)
         return [found[number] for number in range(len(found))]
 
     def _with_snapshots(self, left: Remainder) -> Remainder:

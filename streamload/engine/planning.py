@@ -19,6 +19,7 @@ from streamload.engine.feeds import Taken
 from streamload.engine.ledger import Ledger, OpenPool
 from streamload.engine.remainder import Remainder, Waiting
 from streamload.engine.setup import Setup
+from streamload.kernels.spans import compact
 from streamload.samplers.plan import Plan, Plans, PlanTable
 from streamload.samplers.sampler import ExtraRows, Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
@@ -246,7 +247,7 @@ class PlannedPool:
     def has_waiting(self) -> bool:
         return bool(len(self._left))
 
-    def finish(self, context: PassContext, after: Remainder, *, drawn: bool) -> None:
+    def finish(self, context: PassContext, after: Remainder, drawn: bool) -> None:
         """Sets aside the rows that wait, binds the rules of collation, and sets `open`. Call it in a worker thread.
 
         Args:
@@ -277,7 +278,9 @@ class PlannedPool:
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             own = rows[bounds[number] : bounds[number + 1]]
             start, stop = self._stops[number : number + 2].tolist()
-            self.leftover.append(self._parts[number].take(own - start, self.block.take(own).compacted(), stop - start))
+            self.leftover.append(
+                self._parts[number].take(own - start, self.block.take(own).with_columns(compact), stop - start)
+            )
             self.leftover[-1].keys[:, OFFSET] = self._offsets[own]
         blocks = tuple((each.source, each.half_used()) for each in self.leftover)
         return Waiting(blocks, np.searchsorted(rows, self._left), self._ages(rows) + 1)

@@ -24,7 +24,9 @@ from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
 _BLOCKS_IN_A_POOL, _FEWEST_BLOCKS, _MOST_SOURCES_COUNTED = 32, 8, 8
-_SMALLEST_BLOCK, _SMALL_BLOCK, _LARGEST_BLOCK = 256, 4096, 2_000_000
+_LARGE_POOL = 64_000_000
+"""From this size on, one block from each lane fills a pool. Python's cost for each block sets the speed there."""
+_SMALLEST_BLOCK, _SMALL_BLOCK, _LARGEST_BLOCK = 256, 4096, 4_000_000
 """Below the second, a block costs more in calls than it gains for the shuffle."""
 _LARGEST_MAPPED_BLOCK = 250_000
 """A map often decodes its samples into something many times larger, and a restore maps whole blocks again."""
@@ -92,7 +94,8 @@ def _name_in_mix(config: Config, index: int, path: str) -> str | None:
 
 def _block_bytes(pool_bytes: int, sources: int, *, mapped: bool) -> int:
     # A block of each source is in memory at any time.
-    share = min(pool_bytes // _BLOCKS_IN_A_POOL // min(sources, _MOST_SOURCES_COUNTED), pool_bytes // 4 // sources)
+    blocks = PLACES if pool_bytes >= _LARGE_POOL and sources == 1 else _BLOCKS_IN_A_POOL
+    share = min(pool_bytes // blocks // min(sources, _MOST_SOURCES_COUNTED), pool_bytes // 4 // sources)
     size = max(share, min(pool_bytes // _FEWEST_BLOCKS, _SMALL_BLOCK))
     return max(_SMALLEST_BLOCK, min(size, _LARGEST_MAPPED_BLOCK if mapped else _LARGEST_BLOCK))
 

@@ -58,6 +58,9 @@ class Setup:
 
         early = {type(transform) for chain in self.chains for transform in chain.transforms}
         reads_headers = any(isinstance(each, Duration) for each in config.sampler.needs().measures or ())
+        is_ours = type(config.sampler).__module__.startswith("streamload.")
+        self.plans_alone = is_ours and not (reads_headers or self.put_off_maps)
+        """The sampler waits for nothing but worker threads, so one of those can do all the planning of a pool."""
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
             effort=Effort.HIGH if Map in early or reads_headers else max(reader.traits.effort for reader in readers),

@@ -32,7 +32,7 @@ class FirstRowsReader(FormatReader):
             if start >= self._stop:
                 break
             count = self._stop - start if unit.rows is None else min(unit.rows, self._stop - start)
-            units.append(replace(unit, rows=count))
+            units.append(unit._replace(rows=count))
             self._last_start, start = start, start + count
         self.units = units
 

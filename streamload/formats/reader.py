@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -92,8 +93,7 @@ class Rows:
     """Where each row begins in the decompressed content, if the reader `has_offsets`. They rise strictly."""
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Some consecutive rows of a unit, cut off but not yet decoded."""
 
     end: float
@@ -110,8 +110,7 @@ class Chunk:
     """If the reader `has_offsets`: its own and earlier rows begin before this offset, and later rows do not."""
 
 
-@dataclass(frozen=True, slots=True)
-class Unit:
+class Unit(NamedTuple):
     """A part of a shard that can be read without the rest: a row group, a record batch or a whole stream."""
 
     rows: int | None
@@ -193,3 +192,8 @@ class FormatReader(ABC):
     def row_at(self, offset: int, file: File) -> int | None:
         """The number of the row that begins at this byte, for a format that gave offsets in place of numbers."""
         return None
+
+    def read_single(self, unit: int, file: File) -> Rows:
+        """Decodes a unit that is `single`."""
+        with closing(self.chunks(unit, file)) as chunks:
+            return next(chunks).decode()

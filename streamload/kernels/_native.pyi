@@ -1,9 +1,20 @@
 """The functions of `native/module.c`. Each takes contiguous buffers, and lets go of the GIL for all but tiny ones."""
 
+from collections.abc import Callable
 from typing import Any
 
 INSTRUCTIONS: str
 """The instruction set that was chosen for this processor: "AVX2", "NEON" or "plain C"."""
+
+class Lender:
+    """Keeps the buffers that `allocate` makes of a size, and lends them again."""
+
+    def __init__(self, allocate: Callable[[int], Any], /) -> None: ...
+    def lend(self, size: int, /) -> Any:
+        """A buffer of at least so many bytes, with any content. It comes back once nothing refers to it."""
+
+def arrow_batch(metadata: Any, /) -> tuple[int, tuple[Any, ...]] | None:
+    """The size of a record batch's body, and the fields of its `BatchMetadata`. None for any other message."""
 
 def can_cast(source_type: str, target_type: str, /) -> bool:
     """Whether `copy_spans` has a loop for the two dtypes of these names."""
@@ -67,7 +78,7 @@ def group_tar_members(members: list[Any], /) -> tuple[list[str], list[int], list
     """
 
 def find_spans(offsets: Any, most: int, starts: Any, lengths: Any, /) -> bool:
-    """Does the work of `integers.spans_between`, into two int64 arrays that are one shorter than the offsets."""
+    """Does the work of `integers.spanned`, into two int64 arrays that are one shorter than the offsets."""
 
 def read_file(path: bytes, ranges: list[tuple[int, int]], out: Any, /) -> tuple[int, int, int, int]:
     """Reads ranges end to end into `out`. It returns how many bytes it got, the file's size, and its last change.

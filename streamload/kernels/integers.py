@@ -33,11 +33,12 @@ def join_integer_lists(rows: list[Any], lengths: Indices) -> Indices | None:
     return values if kernel.copy_integer_lists(rows, values) else None
 
 
-def spans_between(offsets: Array, most: int) -> tuple[Indices, Indices] | None:
-    """The starts, from 0, and lengths between int32 or int64 offsets. None unless they rise from 0 to `most`."""
-    starts, lengths = np.empty((2, len(offsets) - 1), _INT64)
-    kernel = extension.native or reference
-    return (starts, lengths) if kernel.find_spans(offsets, most, starts, lengths) else None
+def spanned(values: Array, offsets: Array, plain: bool) -> Ragged | None:
+    """The rows between int32 or int64 offsets. None unless those rise, and lie within the values."""
+    starts, lengths = np.empty(rows := len(offsets) - 1, _INT64), np.empty(rows, _INT64)
+    if not (extension.native or reference).find_spans(offsets, len(values), starts, lengths):
+        return None
+    return Ragged.from_spans(values[offsets.item(0) : offsets.item(-1)], starts, lengths, plain=plain)
 
 
 def places_by_hash(numbers: Array, salt: int, limit: int, *, below: bool) -> Indices:

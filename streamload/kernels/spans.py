@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from streamload.data.columns import Array, Indices, Ragged, is_floating
+from streamload.data.columns import Array, Column, Indices, Ragged, is_floating
 from streamload.kernels import extension, recycler, reference
 from streamload.kernels.reference import CastError
 
-__all__ = ["CastError", "cast", "cast_into", "concatenated", "copy_spans", "holds", "joined_bytes"]
+__all__ = ["CastError", "cast", "cast_into", "compact", "concatenated", "copy_spans", "holds", "joined_bytes"]
 
 _BYTE = np.dtype(np.uint8)
 
@@ -50,6 +50,15 @@ def concatenated(spans: Ragged, dtype: np.dtype[Any]) -> Array:
     out = recycler.empty((int(spans.lengths.sum()), *spans.element_shape), dtype)
     copy_spans(spans, np.cumsum(spans.lengths) - spans.lengths, out)
     return out
+
+
+def compact(column: Column) -> Column:
+    """The same rows in memory of their own, so that the arrays they were part of can be freed."""
+    if not isinstance(column, Ragged) or not len(column):
+        return column
+    own = Ragged.from_lengths(concatenated(column, column.dtype), column.lengths.copy(), plain=column.plain)
+    own.fixed, own.windows = column.fixed, column.windows
+    return own
 
 
 def joined_bytes(parts: list[bytes | memoryview]) -> memoryview:

@@ -8,7 +8,7 @@ import asyncio
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,9 +26,9 @@ class Contents:
     """What is in each of a job's batches."""
 
     samples: list[int]
-    repeated: list[int]
-    """How many of each batch's samples are repeats."""
-    truncated: list[int]
+    repeated: list[int] | None
+    """How many of each batch's samples are repeats, if any are."""
+    truncated: list[int] | None
     by_source: Array | None
     """In a mix, what each batch adds to `Counters.by_source`."""
     origins: JobOrigins
@@ -38,7 +38,8 @@ class Contents:
 class ReadyBatches:
     """The batches of one job, which are for consecutive steps."""
 
-    batches: list[Any]
+    batches: Iterator[Any]
+    count: int
     place: OpenPool
     step: int
     """The step of the first batch."""
@@ -121,19 +122,13 @@ class BatchQueue:
 
     # These are for the caller.
 
-    def take(self) -> tuple[Any, Contents, int]:
-        """The next ready batch, the contents of its job, and its index there."""
-        ready, index = self.ready[0], self.ready[0].next_index
-        batch = self.drop()
-        assert ready.contents
-        return ready.arrival.hand_over(batch) if ready.arrival else batch, ready.contents, index
-
-    def drop(self) -> Any:
+    def take(self) -> Any:
         """Moves past the next ready batch or blank, and returns it as it is."""
         ready = self.ready[0]
-        index = ready.next_index
-        batch, ready.batches[index], ready.next_index = ready.batches[index], None, index + 1
-        if ready.next_index == len(ready.batches):
+        for batch in ready.batches:  # noqa: B007  # After a call of `next`, a Ctrl-C could come before the count.
+            break
+        ready.next_index += 1
+        if ready.next_index == ready.count:
             self.late_layout = self.ready.popleft().late_layout
         self.delivered_before, self.delivered = self.delivered, (ready.place, ready.step + ready.next_index)
         self.waiting_since = None

@@ -18,6 +18,7 @@ from streamload.runtime.engine import Engine, PipelineStatus
 
 _END = object()
 _NOT_YET = object()
+_RUNNING = PipelineStatus.RUNNING  # To look up a member of an enum takes as long as a call.
 _SECONDS_BETWEEN_LOOKS = 0.02
 
 
@@ -40,18 +41,15 @@ class _Pass:
     def _poll(self, *, is_async: bool, take: bool = True) -> Any:
         """The next batch, `_END` or `_NOT_YET`. It never waits. Unless `take`, None stands for a batch or an error."""
         engine = self._engine
-        if self._outcome is not None:
-            if isinstance(self._outcome, BaseException):
-                raise self._outcome
-            return _END
-        if engine.pid != os.getpid():
-            raise RuntimeError("this pass was begun before a fork; begin a new one in the child process")
-        if self._ticket is None:
-            engine.begin_pass(CallerLoop() if is_async else None)
-            self._ticket, self._queue = engine.ticket, engine.queue
-            self._leave = weakref.finalize(self, _leave, engine, self._ticket)
-        if self._ticket != engine.ticket or engine.status is not PipelineStatus.RUNNING:
-            raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
+        if (
+            self._ticket != engine.ticket
+            or engine.status is not _RUNNING
+            or self._outcome is not None
+            or engine.pid != os.getpid()
+        ):
+            if self._outcome is _END:
+                return _END
+            self._begin(is_async)
         queue, agreement = self._queue, engine.peers.agreement
         while True:
             if engine.steps_in_pass >= self._most_batches:
@@ -59,7 +57,7 @@ class _Pass:
             ended = queue.ended  # It is read first, so that batches put just before the end are seen.
             if not (is_ready := bool(queue.ready)) or not engine.to_skip:
                 break
-            queue.drop()
+            queue.take()
             engine.to_skip -= 1
             engine.count_step()
             self._skipped_at = time.perf_counter()
@@ -68,12 +66,16 @@ class _Pass:
         if is_ready:
             if agreement:
                 self._ask(agreement.count_batch)
-            batch, contents, index = queue.take()
-            counters = engine.counters
+            ready, counters = queue.ready[0], engine.counters
+            contents, index, batch = ready.contents, ready.next_index, queue.take()
+            assert contents
+            batch = ready.arrival.hand_over(batch) if ready.arrival else batch
             counters.batches += 1
             counters.rows += contents.samples[index]
-            counters.repeated += contents.repeated[index]
-            counters.truncated += contents.truncated[index]
+            if contents.repeated:
+                counters.repeated += contents.repeated[index]
+            if contents.truncated:
+                counters.truncated += contents.truncated[index]
             if contents.by_source is not None:
                 counters.by_source += contents.by_source[index]
             engine.last_batch = contents.origins, index
@@ -89,6 +91,19 @@ class _Pass:
             self._fail(queue.error)
             raise queue.error
         return self._end()
+
+    def _begin(self, is_async: bool) -> None:
+        """Begins the pass, or raises why it cannot go on."""
+        engine = self._engine
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        if engine.pid != os.getpid():
+            raise RuntimeError("this pass was begun before a fork; begin a new one in the child process")
+        if self._ticket is not None:
+            raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
+        engine.begin_pass(CallerLoop() if is_async else None)
+        self._ticket, self._queue = engine.ticket, engine.queue
+        self._leave = weakref.finalize(self, _leave, engine, self._ticket)
 
     def _ask(self, question: Callable[[], Any]) -> Any:
         """Asks the agreement. It raises, and may warn, if the ranks disagree."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
+from itertools import repeat
 
 import numpy as np
 
@@ -114,13 +115,13 @@ class Pipeline:
             by_source = count_planned(due.pool, plans, repeats=due.repeats)
         contents = Contents(
             samples=samples,
-            repeated=samples if due.repeats else plans.repeated,
-            truncated=np.add.reduceat(job.cut, job.bounds[:-1]).tolist(),
+            repeated=samples if due.repeats else plans.repeated if any(plans.repeated) else None,
+            truncated=np.add.reduceat(job.cut, job.bounds[:-1]).tolist() if job.cut.any() else None,
             by_source=by_source,
             # Collation has put the job's rows in the order that they have in the batches.
             origins=JobOrigins(setup, block.origin, job.rows, job.counts, job.members, packings),
         )
-        ready = ReadyBatches(batches, due.place, due.step, contents, delivery.finish())
+        ready = ReadyBatches(iter(batches), len(plans), due.place, due.step, contents, delivery.finish())
         seconds = time.perf_counter() - start
         self._prefetch.record(len(plans), delivery.sent_bytes, seconds)
         context.counters.spend("collate", seconds)
@@ -129,4 +130,4 @@ class Pipeline:
 
 def _blanks(context: PassContext, due: Scheduled, *_: object) -> ReadyBatches:
     """What stands for batches that the caller skips."""
-    return ReadyBatches([None] * len(due.plans), due.place, due.step)
+    return ReadyBatches(repeat(None), len(due.plans), due.place, due.step)

@@ -4,7 +4,7 @@ from streamload.concurrency.workers import JobSize
 from streamload.engine.planning import PlannedPool
 from streamload.engine.setup import Setup
 
-_JOB_BYTES = 4_000_000
+_JOB_BYTES = 16_000_000
 _MOST_BATCHES_IN_A_JOB = 256
 _BATCHES_IN_THE_FIRST_JOBS = 8
 """Until the caller has its first batch, jobs are small, so that it comes early."""
@@ -48,6 +48,6 @@ class Prefetch:
         return int(max(2, min(job_size * jobs, 2 * self._config.pool_bytes / self._batch_bytes(pool))))
 
     def _batch_bytes(self, pool: PlannedPool) -> float:
-        # Padding and wider types can make a batch many times larger than its rows. Up to twice is let pass, for speed.
+        # Padding and wider types can make a batch many times larger than its rows.
         made = self._bytes_made / max(1, self._batches_made)
-        return max(1.0, pool.nbytes / len(pool.plans), made / 2)
+        return max(1.0, pool.nbytes / len(pool.plans), made)

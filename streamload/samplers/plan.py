@@ -142,7 +142,7 @@ class PlanTable:
     def select(self, numbers: Sequence[int]) -> Self:
         """These plans, in this order."""
         numbers = list(numbers)
-        details: Any = ([values[number] for number in numbers] for values in (self.sizes, self.repeated, self.packings))
+        details: Any = (list(map(each.__getitem__, numbers)) for each in (self.sizes, self.repeated, self.packings))
         return type(self)(self.rows, self.starts[numbers], self.counts[numbers], *details)
 
     def stretch(self, numbers: range) -> Self:
@@ -174,4 +174,4 @@ class PlanTable:
     def samples(self) -> list[int]:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
         counts: list[int] = self.counts.tolist()
-        return [int((each.starts == 0).sum()) for each in self.packings if each] or counts
+        return [int((each.starts == 0).sum()) for each in filter(None, self.packings)] or counts

@@ -195,7 +195,7 @@ class Pool:
             with self._context.counters.timed("sample"):
                 return function(*args)
 
-        return await self._context.workers.run(timed, urgent=True)
+        return await self._context.workers.call(timed)
 
 
 @dataclass(frozen=True, kw_only=True)

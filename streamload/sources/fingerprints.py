@@ -20,7 +20,7 @@ from streamload.storage.local import LocalFile
 
 _MOST_FIELDS = 8
 _MOST_SAMPLED_FILES, _SAMPLED_BYTES, _SAMPLED_PLACES = 256, 32_000_000, 4
-_LAST_ROW = np.array([-1])
+_REAL = "?bBhHiIlLqQefd"
 
 
 def short_hash(values: Sequence[object]) -> str:
@@ -71,9 +71,13 @@ def items_digest(items: Any) -> str:
 def block_fingerprint(block: Block) -> str:
     """The ends of the values in a decoded block's last row. It does not depend on the kind of column they are in."""
     columns, ends = block.columns or {}, []
-    for name in sorted(columns, key=str)[:_MOST_FIELDS] if len(block) else ():
-        column = columns[name]
-        ends.append(_end_of(column.take(_LAST_ROW).views()[0] if isinstance(column, Ragged) else column.values[-1]))
+    for name in sorted(columns, key=str)[:_MOST_FIELDS] if len(block.origin) else ():
+        if not isinstance(column := columns[name], Ragged):
+            ends.append(_end_of(column.values[-1]))
+            continue
+        chunk, length = column.chunks[column.chunk.item(-1)], column.lengths.item(-1)
+        row = chunk[column.starts.item(-1) :: column.stride][:length]
+        ends.append([*row.shape, float(row.item(-1))] if row.size and row.dtype.char in _REAL else _end_of(row))
     return ascii(ends)
 
 

@@ -2,24 +2,26 @@
 
 import asyncio
 import threading
+import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
 from streamload.concurrency.tasks import Prefetcher
-from streamload.data.block import Block, Key, origins
+from streamload.data.block import Block, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
 from streamload.formats.reader import Chunk, FormatReader, Rows
 from streamload.formats.selection import selected
+from streamload.kernels.spans import compact
 from streamload.sources.block_task import BlockTask, Load, LoadedBlock
 from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.column_types import ColumnTypes, found_types
@@ -88,10 +90,11 @@ class ShardBlocks:
                 if (unit := index.units[number := index.numbers[place]]).single:
                     start, stop = span(place)
                     own, later = rest.split(stop, _size_before(rest, stop, bounds[-1]))
-                    decode = partial(shard.decode, own, start, stop)
-                    load = partial(decode, partial(_read_unit, index.reader, number, shard.file))
-                    fetch = partial(_fetch_unit, decode, index.reader, number, shard.file) if remote else None
-                    yield BlockTask(own, later, load, fetch, nbytes=unit.size)
+                    load = partial(
+                        shard.decode, own, start, stop, partial(shard.reader.read_single, number, shard.file)
+                    )
+                    fetch = partial(shard.fetch, own, start, stop, number) if remote else None
+                    yield BlockTask(own, later, load, fetch, None, unit.size)
                     if later is None:
                         return
                     rest = later
@@ -202,39 +205,52 @@ class OpenShard:
     """Its positions are bytes, and not rows."""
     checked: tuple[str, ...] | None = None
     """The columns that were checked, if they were all typed. Later blocks like that need no check."""
+    as_stored: tuple[str, ...] | None = None
+    """The same, if they are also just those that the format gives."""
+
+    async def fetch(self, own: Range, start: int, stop: int, unit: int) -> Load:
+        """Brings the bytes of a unit that is a single chunk to hand, on the loop."""
+        file = await self.file.fetch(self.reader.units[unit].ranges)
+        return partial(self.decode, own, start, stop, partial(self.reader.read_single, unit, file))
 
     def decode(self, own: Range, start: int, stop: int, read: Callable[[], Rows]) -> LoadedBlock:
         """The block of a range's rows in a chunk, which lies from `start` to `stop`."""
-        catalog, reports = self.source.catalog, own.first_from(start) == start
-        stored, options = catalog.shards[self.number], catalog.options
+        catalog, is_whole = self.source.catalog, not own.period and own.start <= start and own.stop >= stop
+        stored, wanted, began = catalog.shards[self.number], catalog.options.columns, time.perf_counter()
+        reports = is_whole or own.first_from(start) == start
         try:
-            with self.context.counters.timed("decode"):
-                rows = read()
+            rows = read()
             form = rows.form if isinstance(rows, FormedRows) else dict
-            found = selected(stored, rows, options) if form is dict else rows.columns
+            # Typed columns that have passed before are all that was asked for, and have no gaps to fill.
+            is_known = tuple(found := rows.columns) == self.as_stored and Objects not in map(type, found.values())
+            found = found if is_known or form is not dict else selected(stored, rows, catalog.options)
         except catalog.skippable as error:
             return LoadedBlock.empty(str(error) if reports else None)
-        count = len(rows.numbers)
-        if count and (tuple(found) != self.checked or Objects in map(type, found.values())):
-            self._check(Rows(found, rows.numbers))
-        columns: dict[Key, Column] = {
-            name: found[name] if name in found else Objects([MISSING] * count) for name in options.columns or found
-        }
+        finally:
+            self.context.counters.spend("decode", time.perf_counter() - began)
+        columns: Any = dict(found)
+        if not is_known:
+            if count := len(rows.numbers):
+                self._check(rows, found)
+            columns = {name: found[name] if name in found else Objects([MISSING] * count) for name in wanted or found}
         origin = origins(self.source.settings.index, self.number, rows.numbers, own.lap)
-        block = Block(origin, columns, form=form, nested=form is not dict)
+        block = Block(origin, columns, None, form, form is not dict)
         positions = rows.offsets if self.by_offsets and rows.offsets is not None else rows.numbers
-        if own.period or own.start > start or own.stop < stop:
+        if not is_whole:
             kept = np.flatnonzero(own.holds(positions))
             block, positions = block.take(kept), positions[kept]
-            block = block.compacted() if own.period else block.trimmed()
-        # A camera's values depend on where its videos lie, and data may move between a save and its restore.
-        lasting, cameras = block, stored.lerobot.cameras if stored.lerobot else {}
-        if cameras:
+            block = block.with_columns(compact) if own.period else block.trimmed()
+        lasting = block
+        if stored.lerobot:  # A camera's values depend on where its videos lie, and data may move before a restore.
+            cameras = stored.lerobot.cameras
             lasting = replace(block, columns={k: v for k, v in (block.columns or {}).items() if k not in cameras})
         return LoadedBlock(block, positions, rows.skipped if reports else [], block_fingerprint(lasting))
 
-    def _check(self, rows: Rows) -> None:
+    def _check(self, stored_rows: Rows, found: dict[str, Column]) -> None:
         """Raises if the rows lack a column that was asked for, or have other types than other shards."""
+        if (names := tuple(found)) == self.checked and Objects not in map(type, found.values()):
+            return
+        rows = Rows(found, stored_rows.numbers)
         catalog, declared = self.source.catalog, self.reader.types(self.file)
         stored, opener = catalog.shards[self.number], partial(catalog.reader_in_thread, self.context, self.loop)
         catalog.check_columns(self.context, self.loop, rows.columns)
@@ -243,7 +259,9 @@ class OpenShard:
             for path, kind in found_types(declared, rows):
                 if isinstance(kind, tuple) and (name := name_in_mix(path)):
                     self.labels.add(name, kind, stored)
-        self.checked = None if Objects in map(type, rows.columns.values()) else tuple(rows.columns)
+        self.checked = None if Objects in map(type, found.values()) else names
+        is_as_stored = names == tuple(stored_rows.columns) == (catalog.options.columns or names) and not stored.lerobot
+        self.as_stored = self.checked if is_as_stored else None
 
 
 class _Found(NamedTuple):
@@ -302,15 +320,3 @@ def _size_before(whole: Range, at: int, length: int) -> float:
 async def _wait_briefly(jobs: set[asyncio.Future[None]]) -> None:
     if jobs:
         await asyncio.wait(jobs, timeout=_CLOSE_SECONDS)
-
-
-def _read_unit(reader: FormatReader, unit: int, file: File) -> Rows:
-    """Decodes a unit that is a single chunk."""
-    with closing(reader.chunks(unit, file)) as chunks:
-        return next(chunks).decode()
-
-
-async def _fetch_unit(
-    decode: Callable[[Callable[[], Rows]], LoadedBlock], reader: FormatReader, unit: int, file: File
-) -> Load:
-    return partial(decode, partial(_read_unit, reader, unit, await file.fetch(reader.units[unit].ranges)))

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,7 @@ class ShardReader(SourceReader):
             decodes=True,
             sliced=bool(self._slicing and self._slicing.as_rows),
             blocks_at_once=settings.lanes * 3 // 2 if self._remote else 0,
-            finds_ahead=max(_FOUND_AHEAD, ahead),
+            finds_ahead=max(_FOUND_AHEAD, ahead) + settings.lanes * self._remote,
         )
         super().__init__(settings, traits)
         stored_bytes = sum(shard.entry.size or 0 for shard in source.shards)
@@ -213,6 +214,11 @@ class ShardReader(SourceReader):
             return [whole]
         pieces = self._pieces(whole, index, _RANGES_OF_A_LANE, rng := order.rng(whole.lap, whole.shard, whole.start))
         return [pieces[place] for place in rng.permutation(len(pieces)).tolist()]
+
+    async def finds_at_once(self, context: PassContext, whole: Range) -> bool:
+        if self._slicing or not self._shards[whole.shard].reader.indexed:
+            return False
+        return all(map(attrgetter("single"), (await self.catalog.open(context, whole.shard)).units.values()))
 
     async def lanes(self, context: PassContext) -> int:
         """No more than fit in memory, given what the largest unit holds while it is read."""

@@ -199,6 +199,10 @@ class SourceReader(ABC):
         """In a shuffle: the range as a few, in a random order, so that its lane need not begin at its start."""
         return [whole]
 
+    async def finds_at_once(self, context: PassContext, whole: Range) -> bool:
+        """Whether a range's blocks are found without reading, so that `Traits.finds_ahead` would gain nothing."""
+        return False
+
     async def reread(self, context: PassContext, order: Order, block: HalfUsed) -> BlockTask:
         """All of a half-used block's range as one block, whatever size blocks have now."""
         async with aclosing(self.blocks(context, order, block.range)) as found:

@@ -1,10 +1,11 @@
 """Gives collation its buffers, and takes the finished tensors to the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, repeat
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -89,13 +90,13 @@ class Delivery:
         assert array is not None
         return Buffer(array.reshape(shape), pinned)
 
-    def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         """Cuts the buffer into consecutive tensors of these shapes, and starts them on their way."""
         return self._to_device(self._cut(buffer, shapes))
 
     def send_normalized(
         self, images: Buffer, shapes: Sequence[tuple[int, ...]], normalization: Normalization
-    ) -> list[torch.Tensor]:
+    ) -> Iterable[torch.Tensor]:
         """Like `send` for uint8 images, which a GPU converts itself, so that only their bytes cross the bus."""
         cuda = self._route.cuda
         if cuda is None or self._route.device is None:
@@ -119,7 +120,7 @@ class Delivery:
         self.sent_bytes += images.array.size * (normalization.dtype.itemsize - 1)
         return tensors
 
-    def _cut(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    def _cut(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         self.sent_bytes += buffer.array.nbytes
         if buffer.pinned is None:
             return host_tensors(buffer.array.reshape(-1), shapes)
@@ -127,7 +128,7 @@ class Delivery:
         # Views made by torch, unlike those made through numpy, are known to its pinned allocator.
         return [part.view(shape) for part, shape in zip(torch.split(buffer.pinned, sizes), shapes, strict=True)]
 
-    def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         """Like `send`, for an array that nothing else holds."""
         if self._route.cuda is None:
             return self.send(Buffer(values), shapes)
@@ -135,16 +136,18 @@ class Delivery:
         buffer.array[:] = values
         return self.send(buffer, shapes)
 
-    def _to_device(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
-        device, cuda = self._route.device, self._route.cuda
-        if device is None:
+    def _to_device(self, hosts: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
+        if self._route.device is None:
             return hosts
-        if cuda is None:
-            self._unmoved.update((id(host), host) for host in hosts)
-            return hosts
-        tensors = cuda.copy(hosts)
-        self._copies += tensors
+        tensors = list(hosts)
+        if self._route.cuda is None:
+            self._unmoved.update(zip(map(id, tensors), tensors, strict=True))
+        else:
+            self._copies += (tensors := self._route.cuda.copy(tensors))
         return tensors
+
+    def _one_to_device(self, host: torch.Tensor) -> torch.Tensor:
+        return next(iter(self._to_device([host])))
 
     def send_any(self, value: Any) -> Any:
         """A user's own result, with the tensors in it cast and moved."""
@@ -168,14 +171,14 @@ class Delivery:
         if tensor.device.type != "cpu":
             return tensor.to(self._route.device or tensor.device, dtype)
         if dtype == tensor.dtype and (self._route.cuda is None or tensor.is_pinned()):
-            return self._to_device([tensor])[0]
+            return self._one_to_device(tensor)
         # Our buffers hold dense numbers alone, so torch takes care of all else.
         if tensor.layout != torch.strided or tensor.is_nested or tensor.requires_grad or tensor.is_quantized:
-            return self._to_device([tensor.to(dtype)])[0]
+            return self._one_to_device(tensor.to(dtype))
         if type(tensor) is not torch.Tensor:
             if dtype != tensor.dtype:  # This is for its error.
                 Delivery(Route(None, dtype, None))._send_tensor(tensor.as_subclass(torch.Tensor), name)
-            return self._to_device([tensor.to(dtype)])[0]
+            return self._one_to_device(tensor.to(dtype))
         # Channels that lie last in memory stay there.
         axes = [0, *range(2, tensor.ndim), 1]
         channels_last = tensor.ndim in (4, 5) and not tensor.is_contiguous() and tensor.permute(axes).is_contiguous()
@@ -187,17 +190,19 @@ class Delivery:
         except CastError as error:
             raise FieldError(f"{name}, at index {error.index}: {error}") from None
         (host,) = self._cut(buffer, [tuple(stored.shape)])
-        return self._to_device([host.movedim(-1, 1) if channels_last else host])[0]
+        return self._one_to_device(host.movedim(-1, 1) if channels_last else host)
 
     def finish(self) -> Arrival | None:
         """What is left to do on the consumer's thread, if anything."""
         return Arrival(self._route, self._copies, self._unmoved) if self._copies or self._unmoved else None
 
 
-def host_tensors(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-    """Consecutive tensors on the array's memory. Each has a storage of its own size, so it is saved or sent alone."""
-    stored, size = np.dtype(np.int16) if flat.dtype == BFLOAT16 else flat.dtype, flat.itemsize
-    offsets = accumulate([size * math.prod(shape) for shape in shapes], initial=0)
-    parts = zip(shapes, offsets, strict=False)
-    tensors = [torch.from_numpy(np.ndarray(shape, stored, flat, offset)) for shape, offset in parts]
-    return [tensor.view(torch.bfloat16) for tensor in tensors] if flat.dtype == BFLOAT16 else tensors
+def host_tensors(flat: Array, shapes: Sequence[tuple[int, ...]]) -> Iterator[torch.Tensor]:
+    """Consecutive tensors on the array's memory. Each has a storage of its own size, so it is saved or sent alone.
+
+    They are made as they are taken. Hundreds that wait in a queue would set off Python's full garbage collection.
+    """
+    stored = np.dtype(np.int16) if flat.dtype == BFLOAT16 else flat.dtype
+    offsets = accumulate(map(flat.itemsize.__mul__, map(math.prod, shapes)), initial=0)
+    tensors = map(torch.from_numpy, map(np.ndarray, shapes, repeat(stored), repeat(flat), offsets))  # type: ignore[arg-type]
+    return map(methodcaller("view", torch.bfloat16), tensors) if flat.dtype == BFLOAT16 else tensors

@@ -32,7 +32,7 @@ from streamload.transforms.windows import Windows
 
 T = TypeVar("T")
 _MOST_BLOCKS_IN_A_JOB = 64
-_JOB_BYTES = 3
+_JOB_BYTES = 5
 """A job takes stored data of up to so many times a block's size."""
 
 
@@ -97,6 +97,10 @@ class TransformChain:
             if isinstance(wanted, Range)
             else self._reread(context, order, wanted)
         )
+
+    async def finds_at_once(self, context: PassContext, whole: Range) -> bool:
+        """See `SourceReader.finds_at_once`."""
+        return not self._windows and await self.reader.finds_at_once(context, whole)
 
     async def _reread(self, context: PassContext, order: Order, block: HalfUsed) -> AsyncGenerator[BlockTask, None]:
         yield await self.reader.reread(context, order, block)

@@ -18,6 +18,7 @@ from streamload.data import measure
 from streamload.data.block import LAP, ROW, Block, Describe, join
 from streamload.data.columns import Array
 from streamload.errors import FieldError
+from streamload.kernels.spans import compact
 from streamload.sources.block_task import BlockTask, LoadedBlock
 from streamload.sources.forward import ForwardReader
 from streamload.sources.ranges import END, HalfUsed, Order, Range
@@ -156,7 +157,7 @@ class RowWindows:
             kept = np.arange(max(0, stop - self._before), stop)
             needs_no_start = (self._anchored or self._windows.stride == 1) and seen > self._windows.span
             sure = carry.sure or bool(len(own_begins)) or needs_no_start
-            return _Carry(rows.take(kept).compacted(), np.append(gaps[kept], last_gap), seen, sure)
+            return _Carry(rows.take(kept).with_columns(compact), np.append(gaps[kept], last_gap), seen, sure)
 
     def _refuse_interleaved(self, rows: Block, firsts: Array, windows: int) -> None:
         """Series whose rows take turns would give no window, or only padded ones, and nothing would show that."""

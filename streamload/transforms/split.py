@@ -12,6 +12,7 @@ from streamload.data.block import ROW, SHARD, Block, Describe, places_among
 from streamload.data.columns import Array, Fixed, Indices
 from streamload.errors import FieldError
 from streamload.kernels.integers import places_by_hash
+from streamload.kernels.spans import compact
 from streamload.transforms.inline import Inline
 from streamload.transforms.overlaps import Overlaps
 
@@ -51,7 +52,7 @@ class Split(Inline):
     def apply(self, block: Block, describe: Describe) -> Block:
         rows = self.rows(block, describe)
         # A few rows must not keep all of their block's memory, or a pool would hold only a few.
-        return block.take(rows).compacted() if 2 * len(rows) < len(block) else block.take(rows)
+        return block.take(rows).with_columns(compact) if 2 * len(rows) < len(block) else block.take(rows)
 
     def rows(self, block: Block, describe: Describe) -> Indices:
         """The places of a block's rows that are on this side."""

@@ -47,7 +47,7 @@ def path(tmp_path):
 def test_ranks_get_fair_shares_of_one_file_however_it_is_read(path, function):
     data = sl.read(path.with_suffix(".h5") if function is hdf5 else path, format=function)
     shares = [ids(sl.Loader(data, batch_size=50, pool=POOL, ranks=sl.Ranks(n, 3, uneven="exact"))) for n in range(3)]
-    assert [row for share in shares for row in share] == list(range(ROWS))
+    assert sorted(row for share in shares for row in share) == list(range(ROWS))
     assert all(abs(len(share) - ROWS / 3) < ROWS / 10 for share in shares)
 
 

@@ -77,14 +77,24 @@ def test_the_tests_of_the_extension_pass_under_address_and_undefined_behaviour_s
     ]
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     tests = [
-        f"tests/kernels/test_{name}.py" for name in ("casts", "spans", "parquet_runs", "integers", "files", "headers")
+        f"tests/kernels/test_{name}.py"
+        for name in ("casts", "spans", "parquet_runs", "integers", "files", "headers", "arrow_metadata")
     ]
     script = (
         "import sys, pytest; from streamload.kernels import _native; "
         f"assert _native.__file__ == {str(built)!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
     done = subprocess.run(
-        [sys.executable, "-c", script, "-q", "-s", *tests, "tests/formats/test_parquet_lists.py"],
+        [
+            sys.executable,
+            "-c",
+            script,
+            "-q",
+            "-s",
+            *tests,
+            "tests/kernels/test_recycler.py",
+            "tests/formats/test_parquet_lists.py",
+        ],
         cwd=tmp_path,
         env={**os.environ, **environment, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "pytest_timeout"},
         capture_output=True,

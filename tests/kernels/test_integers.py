@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamload.kernels import extension, reference
-from streamload.kernels.integers import join_integer_lists, parse_integer_lines, spans_between
+from streamload.kernels.integers import join_integer_lists, parse_integer_lines, spanned
 from tests.support import needs_kernel
 
 LITERALS = [b'{"id": ', b', "tokens": [', b"]}"]
@@ -72,7 +72,7 @@ def test_hashes_agree_with_numpy(below):
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_spans_lie_between_offsets_that_rise(kernel, dtype):
-    starts, lengths = spans_between(np.array([2, 2, 5, 9], dtype), 9)
-    assert (starts.tolist(), lengths.tolist()) == ([0, 0, 3], [0, 3, 4])
+    column = spanned(np.arange(9), np.array([2, 2, 5, 9], dtype), plain=True)
+    assert column.tolist() == [[], [2, 3, 4], [5, 6, 7, 8]]
     for offsets in ([-1, 2], [0, 3, 2], [0, 10]):
-        assert spans_between(np.array(offsets, dtype), 9) is None
+        assert spanned(np.arange(9), np.array(offsets, dtype), plain=False) is None

@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import streamload as sl
+from streamload.kernels import extension
 from streamload.kernels.recycler import Recycler
 
+pytestmark = pytest.mark.skipif(not extension.available(), reason="only the native kernel recycles")
+BYTE = np.dtype(np.uint8)
 ROWS = [{"x": np.full((300 + index % 50, 64), index, np.float32)} for index in range(1200)]
 
 
@@ -16,12 +19,26 @@ def address(array):
 
 def test_a_buffer_is_lent_again_only_when_its_last_view_is_gone():
     recycler = Recycler()
-    array = recycler.lend(100_000)
+    array = recycler.empty((100_000,), BYTE)
     first, view = address(array), torch.from_numpy(array[10:].reshape(-1, 10))[3]
     del array
-    assert address(other := recycler.lend(100_000)) != first
+    assert address(other := recycler.empty((100_000,), BYTE)) != first
     del view
-    assert address(recycler.lend(90_000)) == first != address(other)
+    assert address(recycler.empty((90_000,), BYTE)) == first != address(other)
+
+
+def test_a_loan_outlives_its_recycler_and_keeps_no_other_buffer_alive():
+    tracemalloc.start()
+    try:
+        recycler = Recycler()
+        kept, *others = (recycler.empty((1_000_000,), BYTE) for _ in range(5))
+        kept[:] = 7
+        del others[:2], recycler
+        del others
+        assert tracemalloc.get_traced_memory()[0] < 1_500_000
+        assert (kept == 7).all()
+    finally:
+        tracemalloc.stop()
 
 
 def test_idle_buffers_of_sizes_that_are_no_longer_needed_are_freed():
@@ -29,7 +46,7 @@ def test_idle_buffers_of_sizes_that_are_no_longer_needed_are_freed():
     tracemalloc.start()
     try:
         for size in range(100_000, 4_000_000, 100_000):
-            recycler.lend(size)
+            recycler.empty((size,), BYTE)
         assert tracemalloc.get_traced_memory()[0] < 6_000_000
     finally:
         tracemalloc.stop()

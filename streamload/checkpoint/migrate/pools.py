@@ -14,6 +14,7 @@ from streamload.checkpoint.migrate.stream import Read, reads
 from streamload.data.block import SOURCE, Block, Key, join
 from streamload.data.columns import Array, Indices
 from streamload.errors import ReplayError
+from streamload.kernels.spans import compact
 from streamload.media.audio import Audio
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Pool, PoolFacts
@@ -42,7 +43,7 @@ class Held(NamedTuple):
         )
 
     def take(self, rows: Indices) -> "Held":
-        return Held(self.block.take(rows).compacted(), self.named.take(rows), self.sizes[rows])
+        return Held(self.block.take(rows).with_columns(compact), self.named.take(rows), self.sizes[rows])
 
 
 class Planned(NamedTuple):

@@ -9,6 +9,7 @@ from streamload.data import measure
 from streamload.data.block import PART, ROW, SHARD, Block, Describe, join
 from streamload.data.columns import MISSING, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.formats.lerobot import EPISODE
+from streamload.kernels.spans import compact
 from streamload.transforms.infer_dtypes import infer
 from streamload.transforms.offsets import OffsetWindows
 from streamload.transforms.windows import Windows
@@ -47,7 +48,7 @@ def over_rows(
         kept, lag = rows.take(index[max(0, len(rows) - span + 1) :]), rows_back(windows)
         own = np.arange(max(0, old - lag), len(rows) - lag * (not final))
         made = _with_offsets(windows, rows, own, begins, describe) if len(own) else join([])
-        return made, Tail(kept.compacted(), sure=tail.sure or len(kept) == span - 1)
+        return made, Tail(kept.with_columns(compact), sure=tail.sure or len(kept) == span - 1)
     anchored = consecutive and windows.by is None
     place = index - np.maximum.accumulate(
         np.where(begins, index, -rows.origin[0, ROW] if anchored else old - tail.seen)
@@ -66,7 +67,7 @@ def over_rows(
         key: _stacked(_elements(column), starts, sizes, windows.dilation, whole=not windows.partial)
         for key, column in (rows.columns or {}).items()
     }
-    kept = rows.take(index[-min(span, int(place[-1]) + 1) :]).compacted()
+    kept = rows.take(index[-min(span, int(place[-1]) + 1) :]).with_columns(compact)
     sure = tail.sure or bool(begins.any()) or ((anchored or windows.stride == 1) and len(kept) == span)
     return replace(rows, origin=rows.origin[starts], columns=columns), Tail(kept, int(place[-1]) + 1, sure)
 

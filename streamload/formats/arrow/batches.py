@@ -91,6 +91,7 @@ class BatchDecoder:
 
     def __init__(self, name: str, schema_message: Bytes, options: ReadOptions) -> None:
         self._name, self._message, self._options = name, bytes(schema_message), options
+        self._most = int(options.limits.sample)
         self.schema = pa.ipc.open_stream(self._message).schema
         self.names = select(name, self.schema.names, options)
         self.types = declared_types(self.schema, set(self.names))
@@ -147,8 +148,11 @@ class BatchDecoder:
         if not self.fits(batch):
             return [(0, body)], body * ratio
         for place, first, node in self.arrays:
-            size += batch.nodes[place][0] * node.bits // 8 + (batch.buffers[first + 2][1] * ratio if node.text else 0)
-        check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
+            size += batch.nodes[place][0] * node.bits // 8
+            if node.text:
+                size += batch.buffers[first + 2][1] * ratio
+        if size > self._most:
+            check_size(self._name, "a row", size // max(1, batch.rows) // ratio, self._options.limits)
         if self.everything:
             return [(0, body)], size
         ranges = merged(((start, start + length) for start, length in self.buffers(batch)), gap=64)
@@ -169,7 +173,7 @@ class BatchDecoder:
         if not (self._numbers and body and self.fits(batch)):
             return None
         # With a share for each buffer, no row can be past the limit.
-        columns, most = {}, int(self._options.limits.sample) // (2 * len(self._numbers))
+        columns, most = {}, self._most // (2 * len(self._numbers))
         for each in self._numbers:
             if (column := each.cut(batch, body, most)) is None:
                 return None

@@ -30,7 +30,7 @@ from streamload.formats.arrow.tensors import (
 )
 from streamload.formats.damage import as_damage, check_size, too_deep
 from streamload.formats.reader import Limits, Rows
-from streamload.kernels.integers import spans_between
+from streamload.kernels.integers import spanned
 
 MEMORY = pa.system_memory_pool()
 """The allocator that numpy uses too, so that each can reuse what the other has freed."""
@@ -96,9 +96,9 @@ class NumberLayout:
         values = values if values.flags.aligned else values.copy()
         if offsets is None:
             return Fixed(values, self.plain)
-        if (spans := spans_between(offsets, len(values))) is None:
+        if (column := spanned(values, offsets, self.plain)) is None:
             raise ValueError("its offsets are out of order")
-        return Ragged.from_spans(values[offsets.item(0) : offsets.item(-1)], *spans, plain=self.plain)
+        return column
 
 
 def mixed_rows(name: str, parts: Sequence[tuple[Any, Any]], first: int, count: int, limits: Limits) -> Rows:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streamload.errors import ShardError
 from streamload.formats.arrow.batches import HUGE, BatchDecoder
-from streamload.formats.arrow.messages import BATCH, MAGIC, BatchMetadata, MessageExtent, parse_footer, parse_message
+from streamload.formats.arrow.messages import MAGIC, BatchMetadata, MessageExtent, parse_batch, parse_footer
 from streamload.formats.arrow.numbers import Body
 from streamload.formats.arrow.slices import first_ranges, sliced_chunks
 from streamload.formats.arrow.stream import ArrowStreamReader
@@ -30,13 +30,6 @@ class _BatchPlace(NamedTuple):
     metadata: bytes | None
     """None where the ranges are the whole message."""
     batch: BatchMetadata | None = None
-
-
-def _batch(metadata: Bytes, extent: MessageExtent) -> BatchMetadata:
-    message = parse_message(metadata)
-    if message.kind != BATCH or message.batch is None or message.body > extent.stop - extent.body:
-        raise ValueError("its footer points at something that is not a record batch")
-    return message.batch
 
 
 class ArrowReader(FormatReader):
@@ -74,11 +67,12 @@ class ArrowReader(FormatReader):
     def _indexed(self, extents: list[MessageExtent], file: File) -> list[_BatchPlace]:
         """Places the record batches by reading the metadata of each."""
         places, first = [], 0
-        found = file.read_many([(each.start, each.body) for each in extents])
+        found = file.read_many([each[:2] for each in extents])
         for extent, metadata in zip(extents, map(bytes, found), strict=True):
-            batch = _batch(metadata, extent)
-            needed, decoded = self._decoder.needs(batch, extent.stop - extent.body)
-            ranges = [(extent.body + start, extent.body + stop) for start, stop in needed]
+            _, body, stop = extent
+            batch = parse_batch(metadata, stop - body)
+            needed, decoded = self._decoder.needs(batch, stop - body)
+            ranges = [(body + low, body + high) for low, high in needed]
             if batch.rows:
                 places.append(_BatchPlace(extent, first, batch.rows, decoded, ranges, metadata, batch))
             first += batch.rows
@@ -103,11 +97,11 @@ class ArrowReader(FormatReader):
         if self._stream is not None:
             yield from self._stream.chunks(unit, file)
         elif self.units[unit].single:
-            yield Chunk(1.0, partial(self._decode, self._places[unit], file))
+            yield Chunk(1.0, partial(self.read_single, unit, file))
         elif self._decoder.reads_in_slices((place := self._places[unit]).decoded):
             with as_damage(self._name, pa.ArrowException):
                 extent = place.extent
-                batch = place.batch or _batch(file.read(extent.start, extent.body), extent)
+                batch = place.batch or parse_batch(file.read(extent.start, extent.body), extent.stop - extent.body)
                 yield from sliced_chunks(
                     self._decoder, batch, file, extent.body, place.first, place.decoded, self._options
                 )
@@ -115,8 +109,10 @@ class ArrowReader(FormatReader):
             table, _ = self._table(place, file, *self._read(place, file))
             yield from self._decoder.slices(table, place.first, place.decoded)
 
-    def _decode(self, place: _BatchPlace, file: File) -> Rows:
-        metadata, batch, body = self._read(place, file)
+    def read_single(self, unit: int, file: File) -> Rows:
+        if self._stream is not None:
+            return self._stream.read_single(unit, file)
+        metadata, batch, body = self._read(place := self._places[unit], file)
         if batch.rows == place.rows and (rows := self._decoder.number_rows(batch, body, place.first)):
             return rows
         table, backing = self._table(place, file, metadata, batch, body)
@@ -124,13 +120,13 @@ class ArrowReader(FormatReader):
 
     def _read(self, place: _BatchPlace, file: File) -> tuple[Bytes, BatchMetadata, Body]:
         """A batch's metadata as it is stored and as it is parsed, and what is needed of its body."""
-        extent, pieces = place.extent, file.read_many(place.ranges)
+        extent, ranges = place.extent, place.ranges
+        pieces = [file.read(*ranges[0])] if len(ranges) == 1 else file.read_many(ranges)
         if place.metadata and place.batch:
-            parts = zip(place.ranges, pieces, strict=True)
-            return place.metadata, place.batch, [(start - extent.body, piece) for (start, _), piece in parts]
+            return place.metadata, place.batch, [(at[0] - extent.body, pieces[i]) for i, at in enumerate(ranges)]
         message, size = memoryview(pieces[0]), extent.body - extent.start
         with as_damage(self._name):
-            return message[:size], _batch(message[:size], extent), [(0, message[size:])]
+            return message[:size], parse_batch(message[:size], extent.stop - extent.body), [(0, message[size:])]
 
     def _table(
         self, place: _BatchPlace, file: File, metadata: Bytes, batch: BatchMetadata, parts: Body

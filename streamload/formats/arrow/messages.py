@@ -4,6 +4,7 @@ import struct
 from itertools import chain
 from typing import Any, NamedTuple
 
+from streamload.kernels import extension
 from streamload.storage.file import Bytes
 
 MAGIC = b"ARROW1"
@@ -32,14 +33,14 @@ def _table(data: Bytes, pointer: int | None) -> list[int | None]:
     return fields
 
 
-def _vector(data: Bytes, pointer: int | None, member: struct.Struct) -> list[Any]:
+def _vector(data: Bytes, pointer: int | None, member: struct.Struct) -> tuple[Any, ...]:
     """The flatbuffer vector of structs that is pointed at, each as a tuple."""
     if pointer is None:
-        return []
+        return ()
     start = pointer + _UINT32(data, pointer)[0] + 4
     if (stop := start + _UINT32(data, start - 4)[0] * member.size) > len(data):
         raise ValueError(_OUTSIDE)
-    return list(member.iter_unpack(data[start:stop]))
+    return tuple(member.iter_unpack(data[start:stop]))
 
 
 class MessageExtent(NamedTuple):
@@ -63,9 +64,9 @@ class BatchMetadata(NamedTuple):
     """What a record batch's message tells about its body."""
 
     rows: int
-    nodes: list[tuple[int, int]]
+    nodes: tuple[tuple[int, int], ...]
     """A length and a count of nulls for each array, parents first."""
-    buffers: list[tuple[int, int]]
+    buffers: tuple[tuple[int, int], ...]
     """An offset into the body and a stored length for each buffer."""
     codec: str | None
 
@@ -108,6 +109,16 @@ def parse_message(data: Bytes) -> Message:
         return Message(kind, body, _batch(data, values, body), number, bool(delta and data[delta]))
     except (struct.error, IndexError):
         raise ValueError(_OUTSIDE) from None
+
+
+def parse_batch(data: Bytes, room: int) -> BatchMetadata:
+    """The message of a record batch, whose body may have so many bytes."""
+    if (found := extension.native and extension.native.arrow_batch(data)) and found[0] <= room:
+        return tuple.__new__(BatchMetadata, found[1])
+    message = parse_message(data)
+    if message.kind != BATCH or message.batch is None or message.body > room:
+        raise ValueError("its footer points at something that is not a record batch")
+    return message.batch
 
 
 def _batch(data: Bytes, pointer: int | None, body: int) -> BatchMetadata:

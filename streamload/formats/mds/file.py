@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -135,7 +135,7 @@ class PackedMdsReader(FormatReader):
         if self._codec and shard.info is None:
             raise ShardError(f"{file.name} cannot be read without its index.json; give their folder")
         unit = whole_stream(file, options)
-        self.units = [replace(unit, held=2 * shard.info.size) if self._codec else unit]
+        self.units = [unit._replace(held=2 * shard.info.size) if self._codec else unit]
 
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         with as_damage(file.name, pa.ArrowException), self._content(file) as content:

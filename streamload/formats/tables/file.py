@@ -49,7 +49,7 @@ class TableFileReader(ParquetReader):
     def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
         with closing(super().chunks(unit, file)) as chunks:
             for chunk in chunks:
-                yield replace(chunk, decode=partial(self._conformed, chunk.decode))
+                yield chunk._replace(decode=partial(self._conformed, chunk.decode))
 
     def _conformed(self, decode: Callable[[], Rows]) -> Rows:
         rows, columns = decode(), {}

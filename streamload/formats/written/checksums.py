@@ -75,7 +75,7 @@ class CheckedReader(FormatReader):
         self._types = {name: FieldType.from_json(kind) for name, kind in self._record.types.items()}
         checked = self._checked(file)
         self._reader = reader(replace(shard, info=self._record.batches), checked, sidecars, options)
-        self.units = [replace(unit, ranges=checked.widened(unit.ranges)) for unit in self._reader.units]
+        self.units = [unit._replace(ranges=checked.widened(unit.ranges)) for unit in self._reader.units]
         self.has_offsets = self._reader.has_offsets
         if self.indexed:
             self._check_rows(sum(unit.rows or 0 for unit in self.units))
@@ -91,7 +91,7 @@ class CheckedReader(FormatReader):
         with closing(self._reader.chunks(unit, self._checked(file))) as chunks:
             for chunk in chunks:
                 is_last = chunk.end == 1 and unit == len(self.units) - 1
-                yield replace(chunk, decode=partial(self._decode, chunk, is_last=is_last))
+                yield chunk._replace(decode=partial(self._decode, chunk, is_last=is_last))
 
     def row_at(self, offset: int, file: File) -> int | None:
         return self._reader.row_at(offset, self._checked(file))

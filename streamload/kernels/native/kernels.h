@@ -1,4 +1,4 @@
-/* The inner loops, in plain C. Only module.c and tar.c know of Python, so the rest also builds alone.
+/* The inner loops, in plain C. The files that this declares know nothing of Python, so they also build alone.
  *
  * No pointer need be aligned, and no loop trusts its input: each checks what it reads and writes against the sizes
  * that it is given.

@@ -304,7 +304,14 @@ static PyObject *py_read_file(PyObject *module, PyObject *args) {
 PyObject *py_tar_headers(PyObject *module, PyObject *args);
 PyObject *py_group_tar_members(PyObject *module, PyObject *args);
 
+/* arrow.c */
+PyObject *py_arrow_batch(PyObject *module, PyObject *metadata);
+
+/* recycler.c */
+int add_lender(PyObject *module);
+
 static PyMethodDef functions[] = {
+    {"arrow_batch", py_arrow_batch, METH_O, NULL},
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
     {"cast", py_cast, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
@@ -329,6 +336,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", 2)) Py_CLEAR(module); /* See extension.py. */
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 3)) Py_CLEAR(module); /* See extension.py. */
+    if (module && add_lender(module)) Py_CLEAR(module);
     return module;
 }
