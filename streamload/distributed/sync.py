@@ -102,16 +102,25 @@ class RankSync:
 
     def finish(self) -> None:
         """Tells the others that this rank has planned all its batches."""
-        self._own = self._own._replace(finished=True)
-        with suppress(RankError):
-            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % self._own)
+        self._tell(self._own._replace(finished=True))
 
     def tell_total(self, step: int, *, asks: bool) -> None:
         """Tells the others at which step this rank's own batches end. With `asks`, they are to do the same."""
-        self._own = self._own._replace(total=step)
+        self._tell(self._own._replace(total=step))
         with suppress(RankError):
-            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % self._own)
             self._call("add", f"{self.channel}/asked", int(asks))
+
+    def withdraw(self) -> None:
+        """Closes, and takes back the progress. A rank that is early for the next pass would take it for that one's."""
+        self.close()
+        with suppress(RankError):
+            self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % Progress())
+
+    def _tell(self, progress: Progress) -> None:
+        with self._posting, suppress(RankError):
+            self._own = progress
+            if not self._is_closed:
+                self._call("set", f"{self.channel}/{self.ranks.rank}", b"%d %d %d %d" % progress)
 
     @property
     def has_told_total(self) -> bool:

@@ -56,8 +56,8 @@ class Peers:
         if self.sync:
             link.keep_channel(self.sync.channel)
         elif in_step:
-            # Only some ranks may know the terms of the data's bytes.
-            known = [term.value for phrase, term in terms.items() if term.fatal and not phrase.startswith("the data's")]
+            # Only some ranks may know the sizes of the shards.
+            known = [term.value for phrase, term in terms.items() if term.fatal and "shard sizes" not in phrase]
             self.sync = RankSync(ranks, link, link.open_channel(short_hash([known, sampler, start.step])))
         if self.agreement and self.agreement.record.state == SETTLED:  # With `steps=`, it goes on after `break`.
             return
@@ -83,6 +83,9 @@ class Peers:
             with suppress(RankError):
                 alone = sum(each.records > 0 for each in sync.progress()) < 2 if refused else alone
             agreement.link.leave_channel(sync.channel, partial(self._release, sync) if alone else None)
+            if alone and refused:
+                sync.withdraw()
+                self.sync = None
 
     def _release(self, sync: RankSync) -> None:
         if self.sync is sync:

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from streamload.distributed import link as links
 from streamload.distributed.link import Link
 from streamload.distributed.ranks import RankInfo
-from streamload.distributed.sync import RankSync
+from streamload.distributed.sync import Progress, RankSync
 
 
 @pytest.mark.parametrize("ahead", [1, 200])
@@ -36,3 +36,15 @@ def test_all_ranks_of_one_start_find_the_same_generation():
     assert [links._generation(arrivals(*again[:count])) for count in (3, 4, 5, 6)] == [1, 1, 2, 2]
     died_early = [(0, 1, 5), (1, 20, 25), (0, 20, 26), (1, 40, 45)]
     assert [links._generation(arrivals(*died_early[:count])) for count in (2, 3, 4)] == [0, 0, 1]
+
+
+def test_a_refused_pass_leaves_no_progress_for_the_next_one_on_its_channel(monkeypatch):
+    store = dist.HashStore()
+    monkeypatch.setattr(links, "_generation", lambda arrivals: 0)
+    monkeypatch.delattr(dist.Store, "clone")
+    refused, early = (RankSync(RankInfo(rank, 2, "fill", 1), Link(store, rank, 2), "pass") for rank in range(2))
+    refused.post(b"pool", 0, 17)
+    assert early.progress()[0].planned_step == 17
+    refused.withdraw()
+    refused.finish()  # Its pipeline is still running.
+    assert early.progress()[0] == Progress()
