@@ -97,19 +97,6 @@ def many_ranks(job, folder, world=1024, shards=100_000):
         next(iter(loader))
         first = time.perf_counter()
     print(f"  listed in {listed - start:.2f} s, first batch {first - listed:.2f} s later, {len(dict(reads))} opened")
-    states = []
-    for rank in range(world):
-        with bucketed(data, ranks=sl.Ranks(rank, world), steps=1000, pool="400kB") as loader:
-            list(islice(loader, 20))
-            states.append(loader.state_dict())
-    with bucketed(data, ranks=sl.Ranks(0, 1000), steps=1000, pool="400kB") as loader:
-        start = time.perf_counter()
-        loader.load_state_dict(states)
-        size = len(json.dumps(loader.state_dict()))
-        next(iter(loader))
-    print(
-        f"  one state for all ranks: {size / 1e6:.2f} MB; resized to 1,000 ranks in {time.perf_counter() - start:.2f} s"
-    )
 
 
 if __name__ == "__main__":

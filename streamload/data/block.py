@@ -25,6 +25,8 @@ REGROUPED = 1 << 30
 """This is added to the PART of rows that a batched map has made, since their ROW is only that of its first input."""
 REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
+LEAST_ROW_BYTES = 192
+"""About what it takes to shuffle, plan and name a row, however small its values are."""
 _ORIGIN = struct.Struct("5q").pack
 
 

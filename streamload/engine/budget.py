@@ -2,6 +2,7 @@
 
 import math
 
+from streamload.data.block import LEAST_ROW_BYTES
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
 from streamload.sources.source import Effort
@@ -17,8 +18,6 @@ _MOST_BLOCKS, _MOST_BLOCKS_OF_REPEATS = 1024, 32
 _SMALL_POOL_DIVISOR, _MOST_BLOCKS_IN_ORDER, _FEWEST_BLOCKS_FOR_STAND_INS = 8, 64, 16
 _MOST_MAPPED_TEXT = 4_000_000
 """Without `pool=`, the bytes of text that maps may take for one pool, since a restore tokenises that again."""
-_LEAST_ROW_BYTES = 128
-"""About what it takes to shuffle, plan and name a row, however small its values are."""
 _MOST_ROWS_OF_A_JOB = 8_000_000
 """The default pools of all ranks have no more together, since a state has a bit for each."""
 
@@ -40,7 +39,7 @@ class PoolBudget:
         self._bytes = self._text = 0.0
         self._most_bytes: float = config.pool_bytes
         self._most_blocks = math.inf
-        self._least_row_bytes = 0.0 if setup.balances else _LEAST_ROW_BYTES
+        self._least_row_bytes = 0.0 if setup.balances else LEAST_ROW_BYTES
         if not config.pool_given:
             self._least_row_bytes = max(self._least_row_bytes, config.pool_bytes * world_size / _MOST_ROWS_OF_A_JOB)
         self._is_early = left.pools < _EARLY_POOLS

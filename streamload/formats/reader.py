@@ -53,6 +53,8 @@ class ReadOptions:
     columns: tuple[str, ...] | None = None
     block_bytes: int = 4_000_000
     """About how many decoded bytes a chunk should have. It can be as low as 256."""
+    least_row_bytes: int = 0
+    """Where a format knows how many rows a unit has, each counts for at least so much of a chunk."""
     skip: bool = False
     """Leave out a damaged sample and report it in `Rows.skipped`, where the format can go on after it."""
     allow_pickle: bool = False

@@ -31,12 +31,12 @@ def merged(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
 
 def is_single(decoded: int, rows: int, options: ReadOptions) -> bool:
     """Whether a unit of so many decoded bytes and rows is small enough to be one chunk."""
-    return rows <= 1 or decoded <= 3 * options.block_bytes
+    return rows <= 1 or max(decoded, rows * options.least_row_bytes) <= 3 * options.block_bytes
 
 
 def rows_per_chunk(decoded: int, rows: int, options: ReadOptions) -> int:
     """How many rows make a chunk, if a unit of so many decoded bytes and rows is cut evenly."""
-    chunks = max(1, round(decoded / options.block_bytes))
+    chunks = max(1, round(max(decoded, rows * options.least_row_bytes) / options.block_bytes))
     return max(1, -(-rows // chunks))
 
 

@@ -7,7 +7,7 @@ INSTRUCTIONS: str
 """The instruction set that was chosen for this processor: "AVX2", "NEON" or "plain C"."""
 
 class Lender:
-    """Keeps the buffers that `allocate` makes of a size, and lends them again."""
+    """Keeps the buffers that `allocate` makes of a size, which nothing else may hold, and lends them again."""
 
     def __init__(self, allocate: Callable[[int], Any], /) -> None: ...
     def lend(self, size: int, /) -> Any:

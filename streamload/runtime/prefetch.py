@@ -1,10 +1,12 @@
 """How far a pass works ahead of its caller, and how many batches it makes in one job."""
 
 from streamload.concurrency.workers import JobSize
+from streamload.data.block import LEAST_ROW_BYTES
 from streamload.engine.planning import PlannedPool
 from streamload.engine.setup import Setup
 
-_JOB_BYTES = 16_000_000
+_SMALL_JOB_BYTES, _JOB_BYTES = 4_000_000, 16_000_000
+"""Between these, a job makes a quarter of a pool."""
 _MOST_BATCHES_IN_A_JOB = 256
 _BATCHES_IN_THE_FIRST_JOBS = 8
 """Until the caller has its first batch, jobs are small, so that it comes early."""
@@ -17,6 +19,7 @@ class Prefetch:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._config = setup, setup.config
         self._by_time = JobSize(_MOST_BATCHES_IN_A_JOB)
+        self._job_bytes = min(_JOB_BYTES, max(_SMALL_JOB_BYTES, setup.config.pool_bytes / 4))
         self._bytes_made = self._batches_made = 0
         self.on_demand = setup.traits.live
         """Nothing is read until there is room for its batch."""
@@ -31,7 +34,7 @@ class Prefetch:
         """How many of a pool's batches to make in the next job. `first` says that the caller has had none yet."""
         if self.on_demand or pool.setup.late_steps:
             return 1
-        size = min(int(_JOB_BYTES / self._batch_bytes(pool)), _MOST_BATCHES_IN_A_JOB)
+        size = min(int(self._job_bytes / self._batch_bytes(pool)), _MOST_BATCHES_IN_A_JOB)
         if self._config.collator.runs_user_code:
             size = min(size, self._by_time.size)
         elif first:
@@ -50,4 +53,4 @@ class Prefetch:
     def _batch_bytes(self, pool: PlannedPool) -> float:
         # Padding and wider types can make a batch many times larger than its rows.
         made = self._bytes_made / max(1, self._batches_made)
-        return max(1.0, pool.nbytes / len(pool.plans), made)
+        return max(1.0, max(pool.nbytes, LEAST_ROW_BYTES * len(pool.block)) / len(pool.plans), made)

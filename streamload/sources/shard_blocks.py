@@ -16,7 +16,7 @@ import numpy as np
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
 from streamload.concurrency.tasks import Prefetcher
-from streamload.data.block import Block, origins
+from streamload.data.block import LEAST_ROW_BYTES, Block, origins
 from streamload.data.columns import MISSING, Column, Objects
 from streamload.formats.function import NOT_YET, FormedRows, FunctionReader
 from streamload.formats.reader import Chunk, FormatReader, Rows
@@ -94,7 +94,7 @@ class ShardBlocks:
                         shard.decode, own, start, stop, partial(shard.reader.read_single, number, shard.file)
                     )
                     fetch = partial(shard.fetch, own, start, stop, number) if remote else None
-                    yield BlockTask(own, later, load, fetch, None, unit.size)
+                    yield BlockTask(own, later, load, fetch, None, unit.size + LEAST_ROW_BYTES * (unit.rows or 0))
                     if later is None:
                         return
                     rest = later

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.data.block import LEAST_ROW_BYTES
 from streamload.data.columns import Array, Indices
 from streamload.errors import printable
 from streamload.formats.compression import named_codec
@@ -36,7 +37,7 @@ from streamload.storage.store import Store
 
 _STORES_THAT_HASH = ("s3://", "hf://")
 """Their version of an object follows from its content. Elsewhere it may change when the same bytes are stored again."""
-_FEW_SHARDS, _RANGES_OF_FEW_SHARDS = 32, 256
+_FEW_SHARDS, _RANGES_OF_FEW_SHARDS = 32, 1024
 """A shuffle opens so few shards at the start, and cuts them into about so many ranges."""
 _RANGES_OF_A_LANE = 4
 _MOST_OPENED_FOR_SHARES, _MOST_OPENED_FOR_LEN, _MOST_ASKED_FOR_SIZE = 128, 2048, 1024
@@ -129,6 +130,7 @@ class ShardReader(SourceReader):
         options = replace(
             source.options,
             block_bytes=settings.block_bytes,
+            least_row_bytes=LEAST_ROW_BYTES,
             slices=slicing and (slicing.multiple, slicing.overlap),
             document_ends=slicing and slicing.ends,
             split_lines=settings.shuffle and self._few and not settings.window_rows,

@@ -22,7 +22,7 @@ CONSTANTS = [
     (budget, "_FIRST_POOL_BYTES", [500, 8_000_000]),
     (budget, "_FIRST_COSTLY_POOL_BYTES", [500, 2_000_000]),
     (budget, "_MOST_BLOCKS_OF_REPEATS", [2, 32]),
-    (budget, "_LEAST_ROW_BYTES", [1, 128, 400]),
+    (budget, "LEAST_ROW_BYTES", [1, 128, 400]),
     (sizes, "_SMALLEST_BLOCK", [64, 256, 2000]),
     (sizes, "_MOST_NUMBERED_BYTES", [0, 256_000_000]),
     (sizes, "USUAL_BLOCK_ROWS", [5, 32]),

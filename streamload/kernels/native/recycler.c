@@ -4,10 +4,15 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
 #include "kernels.h"
 
-/* All buffers together may take a twentieth more than the most that were in use at once. */
-enum { SLACK_DIVISOR = 20 };
+/* All buffers together may take half as much again as the most that were in use at once, since sizes vary. */
+enum { SLACK_DIVISOR = 2 };
 
 /* The memory belongs to `view.obj`. */
 typedef struct Buffer {
@@ -18,7 +23,7 @@ typedef struct Buffer {
 /* A lender shares this with its loans, which may outlive it. */
 typedef struct {
     Buffer *idle; /* The latest to come back is first. */
-    size_t loans, lent_bytes, idle_bytes, most_lent_bytes;
+    size_t loans, bytes, asked_bytes, most_asked_bytes;
     bool closed;
 } Stock;
 
@@ -32,11 +37,17 @@ typedef struct {
     PyObject_HEAD
     Stock *stock;
     Buffer *buffer;
+    size_t asked;
 } Loan;
 
 static PyTypeObject *loan_type;
 
 static void free_buffer(Buffer *buffer) {
+#ifdef __linux__
+    /* glibc would keep the pages, in holes that later buffers do not fit, and a long run's memory would creep up. */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), size = (size_t)buffer->view.len, skip = -(size_t)buffer->view.buf % page;
+    if (size > skip) madvise((char *)buffer->view.buf + skip, (size - skip) / page * page, MADV_DONTNEED);
+#endif
     PyBuffer_Release(&buffer->view);
     PyMem_Free(buffer);
 }
@@ -47,21 +58,28 @@ static void free_object(PyObject *self) {
     Py_DECREF(type);
 }
 
-static Buffer *take_idle(Stock *stock, Buffer **place) {
+static Buffer *take_idle(Buffer **place) {
     Buffer *buffer = *place;
     *place = buffer->next;
-    stock->idle_bytes -= (size_t)buffer->view.len;
     return buffer;
 }
 
-/* The place of the smallest idle buffer with a size in this range, or NULL. */
-static Buffer **smallest_idle(Stock *stock, size_t least, size_t most) {
+/* The place of the smallest idle buffer that has so many bytes, or NULL. */
+static Buffer **best_fit(Stock *stock, size_t size) {
     Buffer **best = NULL;
-    for (Buffer **place = &stock->idle; *place; place = &(*place)->next) {
-        size_t size = (size_t)(*place)->view.len;
-        if (least <= size && size <= most) best = place, most = size - 1;
-    }
+    for (Buffer **place = &stock->idle; *place; place = &(*place)->next)
+        if ((size_t)(*place)->view.len >= size && (!best || (*place)->view.len < (*best)->view.len)) best = place;
     return best;
+}
+
+/* Frees the buffers that have been idle for longest. */
+static void shrink(Stock *stock, size_t most_bytes) {
+    while (stock->idle && stock->bytes > most_bytes) {
+        Buffer **last = &stock->idle;
+        while ((*last)->next) last = &(*last)->next;
+        stock->bytes -= (size_t)(*last)->view.len;
+        free_buffer(take_idle(last));
+    }
 }
 
 static Buffer *new_buffer(PyObject *allocate, size_t size) {
@@ -80,18 +98,23 @@ static PyObject *lend(PyObject *self, PyObject *argument) {
     Py_ssize_t size = PyLong_AsSsize_t(argument);
     if (size <= 0 || size > PY_SSIZE_T_MAX / 2)
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "the size is out of range");
-    Buffer **place = smallest_idle(stock, (size_t)size, 2 * (size_t)size);
-    Buffer *buffer = place ? take_idle(stock, place) : new_buffer(((Lender *)self)->allocate, (size_t)size);
-    Loan *loan = buffer ? PyObject_New(Loan, loan_type) : NULL;
-    if (!loan) {
-        if (buffer) free_buffer(buffer);
-        return NULL;
+    size_t asked = (size_t)size, needed = stock->asked_bytes + asked;
+    if (needed > stock->most_asked_bytes) stock->most_asked_bytes = needed;
+    size_t most_bytes = stock->most_asked_bytes + stock->most_asked_bytes / SLACK_DIVISOR;
+    /* A buffer that is much too large is only taken where a new one would push out others. */
+    Buffer **place = best_fit(stock, asked);
+    if (place && (size_t)(*place)->view.len / (stock->bytes + asked <= most_bytes ? 2 : 8) > asked) place = NULL;
+    Buffer *buffer = place ? take_idle(place) : new_buffer(((Lender *)self)->allocate, asked);
+    if (!buffer) return NULL;
+    if (!place) stock->bytes += (size_t)buffer->view.len;
+    Loan *loan = PyObject_New(Loan, loan_type);
+    if (loan) {
+        loan->stock = stock, loan->buffer = buffer, loan->asked = asked;
+        stock->loans++, stock->asked_bytes += asked;
+    } else {
+        buffer->next = stock->idle, stock->idle = buffer;
     }
-    loan->stock = stock, loan->buffer = buffer;
-    stock->loans++, stock->lent_bytes += (size_t)buffer->view.len;
-    if (stock->lent_bytes > stock->most_lent_bytes) stock->most_lent_bytes = stock->lent_bytes;
-    while (stock->lent_bytes + stock->idle_bytes > stock->most_lent_bytes + stock->most_lent_bytes / SLACK_DIVISOR)
-        free_buffer(take_idle(stock, smallest_idle(stock, 0, SIZE_MAX)));
+    shrink(stock, most_bytes);
     return (PyObject *)loan;
 }
 
@@ -103,13 +126,12 @@ static int loan_buffer(PyObject *self, Py_buffer *view, int flags) {
 static void end_loan(PyObject *self) {
     Stock *stock = ((Loan *)self)->stock;
     Buffer *buffer = ((Loan *)self)->buffer;
-    stock->loans--, stock->lent_bytes -= (size_t)buffer->view.len;
+    stock->loans--, stock->asked_bytes -= ((Loan *)self)->asked;
     if (stock->closed) {
         if (!stock->loans) PyMem_Free(stock);
         free_buffer(buffer);
     } else {
         buffer->next = stock->idle, stock->idle = buffer;
-        stock->idle_bytes += (size_t)buffer->view.len;
     }
     free_object(self);
 }
@@ -127,7 +149,7 @@ static PyObject *new_lender(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void end_lender(PyObject *self) {
     Stock *stock = ((Lender *)self)->stock;
-    while (stock->idle) free_buffer(take_idle(stock, &stock->idle));
+    while (stock->idle) free_buffer(take_idle(&stock->idle));
     stock->closed = true;
     if (!stock->loans) PyMem_Free(stock);
     Py_DECREF(((Lender *)self)->allocate);
