@@ -149,6 +149,12 @@ class Counters:
         for message in messages:
             log.warning("skipped: %s", message)
 
+    def add_block(self, nbytes: int, skipped: list[str], filtered: int) -> None:
+        self.add("bytes", nbytes)
+        if skipped or filtered:
+            self.skip(skipped)
+            self.add("filtered", filtered)
+
     def spend(self, stage: str, seconds: float) -> None:
         """Adds to a stage's busy time."""
         with self._lock:

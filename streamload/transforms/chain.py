@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from streamload.transforms.weigh import Weigh, tokens_of
 from streamload.transforms.windows import Windows
 
 T = TypeVar("T")
+_Found: TypeAlias = tuple[BlockTask, HalfUsed | None, T]
+_Tally: TypeAlias = tuple[int, list[str], int] | None
+"""The arguments of `Counters.add_block`, for a block that is new."""
 _MOST_BLOCKS_IN_A_JOB = 64
 _JOB_BYTES = 5
 """A job takes stored data of up to so many times a block's size."""
@@ -130,7 +133,7 @@ class TransformChain:
         self,
         context: PassContext,
         epoch: int,
-        found: AsyncGenerator[tuple[BlockTask, HalfUsed | None, T], None],
+        found: AsyncGenerator[_Found[T], None],
         *,
         counted: bool,
     ) -> AsyncGenerator[tuple[SourceRows, T], None]:
@@ -140,18 +143,17 @@ class TransformChain:
             _MOST_BLOCKS_IN_A_JOB if self._is_one_job and self.reader.traits.seekable and context.reads_ahead else 1
         )
 
-        def finish(
-            group: list[tuple[BlockTask, HalfUsed | None, T]], loads: list[Load | LoadedBlock]
-        ) -> list[tuple[SourceRows, T]]:
-            start = time.perf_counter()
-            done = [
-                (self._finish(context, task.range, _loaded(load), left, counted), value)
-                for (task, left, value), load in zip(group, loads, strict=True)
-            ]
+        def finish(group: list[_Found[T]], loads: list[Load | LoadedBlock]) -> list[tuple[SourceRows, T, _Tally]]:
+            start, done = time.perf_counter(), []
+            for (task, left, value), load in zip(group, loads, strict=True):
+                rows = self._finish(task.range, loaded := _loaded(load), left)
+                done.append(
+                    (rows, value, None if left else (loaded.uncast_bytes or 0, loaded.skipped, loaded.filtered))
+                )
             size.record(len(done), time.perf_counter() - start)
             return done
 
-        async def job(group: list[tuple[BlockTask, HalfUsed | None, T]]) -> list[tuple[SourceRows, T]]:
+        async def job(group: list[_Found[T]]) -> list[tuple[SourceRows, T, _Tally]]:
             loads = [await self._transform(context, epoch, task, self._last_steps) for task, _, _ in group]
             if all(isinstance(load, LoadedBlock) and load.uncast_bytes is not None for load in loads):
                 return finish(group, loads)
@@ -160,7 +162,7 @@ class TransformChain:
                 thread.run(context, finish, group, loads) if thread else context.workers.run(finish, group, loads)
             )
 
-        async def jobs() -> AsyncGenerator[asyncio.Task[list[tuple[SourceRows, T]]], None]:
+        async def jobs() -> AsyncGenerator[asyncio.Task[list[tuple[SourceRows, T, _Tally]]], None]:
             group, room = [], _JOB_BYTES * self.reader.settings.block_bytes
             async with aclosing(found):
                 try:
@@ -180,8 +182,10 @@ class TransformChain:
 
         with context.tasks.prefetch(jobs(), self._jobs_ahead(context)) as started:
             async for running in started:
-                for each in await running:
-                    yield each
+                for rows, value, tally in await running:
+                    if counted and tally:  # Only now, since timing decides what is read ahead and never used.
+                        context.counters.add_block(*tally)
+                    yield rows, value
 
     def _jobs_ahead(self, context: PassContext) -> int:
         """How many jobs must be under way to keep the threads, processes and async calls busy."""
@@ -249,9 +253,7 @@ class TransformChain:
             loaded.block = transform.apply(loaded.block, self._describe)
         return loaded
 
-    def _finish(
-        self, context: PassContext, own: Range, loaded: LoadedBlock, left: HalfUsed | None, counted: bool
-    ) -> SourceRows:
+    def _finish(self, own: Range, loaded: LoadedBlock, left: HalfUsed | None) -> SourceRows:
         """Casts a transformed block, and names its samples."""
         keys = loaded.keys
         if loaded.grouped:
@@ -269,14 +271,7 @@ class TransformChain:
             # After a filter behind the mix, the rows left bear all the cost.
             rows.mix_costs = costs if len(costs) == len(rows) else np.full(len(rows), max(1, costs.sum() // count))
             rows.tokens = self._tokens(loaded)
-        if left:
-            return rows.only(left)
-        if counted:
-            context.counters.add("bytes", nbytes)
-            if loaded.skipped or loaded.filtered:
-                context.counters.skip(loaded.skipped)
-                context.counters.add("filtered", loaded.filtered)
-        return rows
+        return rows.only(left) if left else rows
 
     def _tokens(self, loaded: LoadedBlock) -> Array | None:
         """In a mix with `by`, what each row of a transformed block measures."""

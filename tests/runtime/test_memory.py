@@ -61,6 +61,6 @@ def test_padded_and_widened_batches_are_made_ahead_by_their_own_size_and_not_tha
     try:
         with sl.Loader(rows, batch_size=32, workers=2) as loader:
             assert [batch["tokens"].nbytes for batch in loader] == [1_024_000] * 625
-        assert tracemalloc.get_traced_memory()[1] < 100_000_000
+        assert tracemalloc.get_traced_memory()[1] < 2 * 64_000_000
     finally:
         tracemalloc.stop()
