@@ -27,7 +27,13 @@ REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
 LEAST_ROW_BYTES = 192
 """About what it takes to shuffle, plan and name a row, however small its values are."""
+_FEW_ROWS = 16_384
 _ORIGIN = struct.Struct("5q").pack
+
+
+def least_row_bytes(pool_bytes: int) -> int:
+    """What a row counts for at least. In a small pool that would save little memory, and only narrow the shuffle."""
+    return min(LEAST_ROW_BYTES, pool_bytes // _FEW_ROWS)
 
 
 def times_before(rows: Indices) -> Indices:

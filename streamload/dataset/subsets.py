@@ -118,6 +118,7 @@ def _split_by_place(branch: Branch, split: Split) -> Branch:
         if not place and _has_a_sample_in_each_file(source):
             return replace(branch, source=_split_files(source, split))
         split = replace(split, shard_names=tuple(map(_hashed_name, source.shards)))
+    split = replace(split, is_wrapped=isinstance(source, SequenceSource))
     transforms = (*transforms[:place], split, *transforms[place:])
     return replace(branch, source=_keeping_places(source), transforms=transforms, holes_from=place)
 

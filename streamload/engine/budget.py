@@ -2,7 +2,7 @@
 
 import math
 
-from streamload.data.block import LEAST_ROW_BYTES
+from streamload.data.block import least_row_bytes
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
 from streamload.sources.source import Effort
@@ -39,7 +39,7 @@ class PoolBudget:
         self._bytes = self._text = 0.0
         self._most_bytes: float = config.pool_bytes
         self._most_blocks = math.inf
-        self._least_row_bytes = 0.0 if setup.balances else LEAST_ROW_BYTES
+        self._least_row_bytes = 0.0 if setup.balances else least_row_bytes(config.pool_bytes)
         if not config.pool_given:
             self._least_row_bytes = max(self._least_row_bytes, config.pool_bytes * world_size / _MOST_ROWS_OF_A_JOB)
         self._is_early = left.pools < _EARLY_POOLS

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.block import LEAST_ROW_BYTES
+from streamload.data.block import least_row_bytes
 from streamload.data.columns import Array, Indices
 from streamload.errors import printable
 from streamload.formats.compression import named_codec
@@ -130,7 +130,7 @@ class ShardReader(SourceReader):
         options = replace(
             source.options,
             block_bytes=settings.block_bytes,
-            least_row_bytes=LEAST_ROW_BYTES,
+            least_row_bytes=least_row_bytes(settings.pool_bytes),
             slices=slicing and (slicing.multiple, slicing.overlap),
             document_ends=slicing and slicing.ends,
             split_lines=settings.shuffle and self._few and not settings.window_rows,

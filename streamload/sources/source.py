@@ -166,14 +166,17 @@ class SourceReader(ABC):
 
     @abstractmethod
     def blocks(self, context: PassContext, order: Order, whole: Range) -> AsyncGenerator[BlockTask, None]:
-        """At least one block, which together have the range's rows. Any `BlockTask.rest` must give the same again."""
+        """At least one block, which together have the range's rows. Any `BlockTask.rest` must give the same again.
+
+        The range may be any, also one that runs past its shard's end or lies beyond it.
+        """
 
     @abstractmethod
     def describe(self, shard: int, row: int) -> str:
         """Names a row in an error message."""
 
     async def rows(self, context: PassContext, order: Order, *, cheaply: bool) -> Indices | None:
-        """Each shard's rows, if those are its positions. Unless `cheaply`, it may open many shards to find out."""
+        """Each shard's rows, if those are its positions from 0 on. Unless `cheaply`, it may open many shards."""
         return None
 
     async def cut(self, context: PassContext, whole: Range, low: float, high: float) -> Range:

@@ -31,7 +31,9 @@ class Split(Inline):
     """How often the data was split before. It enters the hash, or a second split would find one side empty."""
     is_part: bool
     shard_names: tuple[str, ...] = field(default=(), repr=False)
-    """By the shard's number. Wrapped data has none."""
+    """By the shard's number. Without them, the number is the name."""
+    is_wrapped: bool = field(default=False, repr=False)
+    """The source is a sequence, whose origins have the number of a batch in place of a shard's."""
     partial_of: int | None = field(default=None, repr=False)
     """With `by`, after windows over rows that may be partial: the size of a whole one."""
     overlaps: Overlaps | None = field(default=None, repr=False)
@@ -57,8 +59,8 @@ class Split(Inline):
     def rows(self, block: Block, describe: Describe) -> Indices:
         """The places of a block's rows that are on this side."""
         if self.by is None:
-            name = self.shard_names[block.origin.item(0, SHARD)] if self.shard_names else ""
-            return self.places(block.origin[:, ROW], name)
+            shard = 0 if self.is_wrapped else block.origin.item(0, SHARD)
+            return self.places(block.origin[:, ROW], self.shard_names[shard] if self.shard_names else str(shard or ""))
         keys = self.hashed_keys(block, describe)
         if len(self.spellings) > 1:
             raise FieldError(

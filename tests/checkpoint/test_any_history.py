@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from streamload.checkpoint import encoding
+from streamload.data import block
 from streamload.engine import budget
 from streamload.engine import settings as sizes
 from tests.checkpoint import recipes
@@ -22,7 +23,7 @@ CONSTANTS = [
     (budget, "_FIRST_POOL_BYTES", [500, 8_000_000]),
     (budget, "_FIRST_COSTLY_POOL_BYTES", [500, 2_000_000]),
     (budget, "_MOST_BLOCKS_OF_REPEATS", [2, 32]),
-    (budget, "LEAST_ROW_BYTES", [1, 128, 400]),
+    (block, "_FEW_ROWS", [4, 16, 16_384]),
     (sizes, "_SMALLEST_BLOCK", [64, 256, 2000]),
     (sizes, "_MOST_NUMBERED_BYTES", [0, 256_000_000]),
     (sizes, "USUAL_BLOCK_ROWS", [5, 32]),

@@ -40,7 +40,7 @@ def large(request, tmp_path):
 
 
 def make(data, **options):
-    return sl.Loader(data, batch_size=10, **{"shuffle": True, "pool": 45_000, **options})
+    return sl.Loader(data, batch_size=10, **{"shuffle": True, "pool": 30_000, **options})
 
 
 def test_a_large_uncompressed_jsonl_file_is_shuffled_across_its_length(large):
