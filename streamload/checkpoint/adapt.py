@@ -35,6 +35,7 @@ async def adapt(
     """
     report, config = Report(f"{phrase}." for phrase in argument_differences(saved, identity)), setup.config
     report.add(*(sentence for change in changes for sentence in change.sentences))
+    shrinks = any(change.new is None or change.has_removed or change.other_take for change in changes)
     changes = [change for change in changes if change.new is not None]
     kept = [None if change.other_data else change.old for change in changes] if checkpoint.carried else []
     checkpoint = replace(checkpoint, carried=tuple(None if old is None else checkpoint.carried[old] for old in kept))
@@ -55,6 +56,12 @@ async def adapt(
         report.add(f"the pass has had {checkpoint.taken} steps, so it is over, and the next pass goes on from here.")
     if any(each and has_other_weights(each.rest, setup) for each in checkpoint.ranks.values()):
         report.add("the mix has other weights.")
+    if checkpoint.shrunk and any(change.old is None or change.added or change.other_take for change in changes):
+        report.add_cost("data was taken away earlier in this epoch. Any of that which is back comes again whole.")
+    for change in changes:
+        former = saved["sources"][change.old]["transforms"] if change.old is not None else ()
+        if (change.other_transforms or other_code) and any(each.startswith("filter(") for each in former):
+            report.add("rows that a filter has rejected, up to a pool ahead of the batches, stay out of this epoch.")
     for cost in costs:
         report.add_cost(cost)
     if not needs_change:
@@ -81,7 +88,7 @@ async def adapt(
     checkpoint = with_epochs(checkpoint, new, checkpoint.step if len(known) == checkpoint.world_size else None)
     pass_number, taken = (checkpoint.epoch, checkpoint.taken) if endless else (first, 0)
     checkpoint = replace(checkpoint, epoch=pass_number, first_epoch=first, taken=taken, in_step=in_step, late_layout=())
-    return checkpoint, report.finished()
+    return replace(checkpoint, shrunk=checkpoint.shrunk or shrinks), report.finished()
 
 
 async def _pool_comes_out_alike(checkpoint: Checkpoint, setup: Setup, context: PassContext) -> bool:

@@ -112,14 +112,14 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
         if change.added:
             change.sentences.append(f"{label} has gained {_some([new_shards[each] for each in change.added])}.")
         if removed := [old_shards[each] for each in np.flatnonzero(change.numbers == REMOVED)]:
-            change.sentences.append(f"{label} has lost {_some(removed)}.")
+            change.sentences.append(f"{label} no longer has {_some(removed)}.")
         if not np.array_equal(change.numbers, np.arange(len(new_shards))):
             keys = [key for key in keys if not key.startswith("shard")]  # Those are hashes of the whole list.
             if not change.sentences:
                 change.sentences.append(f"{label} lists its shards in another order.")
     if change.old is not None and (taken := [_taken(old), _taken(new)])[0] != taken[1]:
         change.other_take = True
-        change.sentences.append(f"{label} had {taken[0]} samples, and has {taken[1]}.")
+        change.sentences.append(f"{label} had {taken[0]} samples, and has {taken[1]} samples.")
         if _can_follow_take(old, new):
             keys = [key for key in keys if key not in ("format", "subsets")]
         else:

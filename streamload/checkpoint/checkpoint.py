@@ -23,6 +23,8 @@ class Checkpoint:
     """All ranks are at the same step."""
     changed: bool = False
     """A restore has changed the plans since step 0, so a rank's position cannot be found by counting from there."""
+    shrunk: bool = False
+    """A restore has taken data away since step 0, and so has forgotten which of that was delivered."""
     taken: int = 0
     """With `steps=`: how many of this pass's batches were delivered."""
     skip: int = 0

@@ -23,7 +23,7 @@ Record: TypeAlias = dict[str, Any]
 _FEW_NUMBERS = 8
 _SPARSEST_BITMAP = 64
 _COUNTS = "epoch", "ended", "draws", "step", "pools", "blocks", "end_step", "cut_to"
-_CHECKPOINT = "epoch", "first_epoch", "step", "world_size", "in_step", "changed", "taken", "skip"
+_CHECKPOINT = "epoch", "first_epoch", "step", "world_size", "in_step", "changed", "shrunk", "taken", "skip"
 
 
 def pack(record: Record) -> bytes:

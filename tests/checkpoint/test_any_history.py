@@ -18,7 +18,6 @@ from tests.checkpoint import recipes
 from tests.checkpoint.recipes import EOS, KINDS, ROWS, SEQUENCES, SHARDS, STORED, WINDOWS, Recipe, Source, counted
 from tests.support import THOROUGH, through_json
 
-EXACT = "The place in this epoch is kept exactly."
 CONSTANTS = [
     (budget, "_FIRST_POOL_BYTES", [500, 8_000_000]),
     (budget, "_FIRST_COSTLY_POOL_BYTES", [500, 2_000_000]),
@@ -97,12 +96,13 @@ class History(RuleBasedStateMachine):
                 states.append(through_json(loader.state_dict()))
             reports.append(report)
         assert all(report == reports[0] for report in reports)
-        if reports[0] and reports[0][-1] != EXACT:
-            if any("half-used blocks come again" in each for each in reports[0]):
+        report = [each for each in reports[0] if "taken away earlier" not in each]  # `left_out` covers that data.
+        if any(each.endswith(("again.", "anew.", "whole.")) or "packed in part" in each for each in report):
+            if any("half-used blocks come again" in each for each in report):
                 assert any(each.windows == "regrouped" for each in self.recipe.sources)
                 self.spare = math.inf
             else:
-                assert "packed in part" in reports[0][-1], reports[0]
+                assert "packed in part" in report[-1], report
                 self.spare += PACKED_IN_PART * len(self.states) * len(self.recipe.sources)
         self.states, self.strict, self.is_sound = states, True, True
 

@@ -51,6 +51,19 @@ def test_if_nothing_differs_it_says_nothing_and_gives_the_same_batches(folder):
     assert batches(lenient) == batches(strict)
 
 
+def test_it_tells_that_data_which_was_taken_away_and_is_back_comes_again(folder):
+    _, state = begun(folder)
+    (smaller := loader_of(sl.read(folder).take(150))).load_state_dict(state, strict=False)
+    ids(smaller, 1)
+    report = loader_of(folder).load_state_dict(through_json(smaller.state_dict()), strict=False)
+    assert report[-1] == "Data was taken away earlier in this epoch. Any of that which is back comes again whole."
+
+
+def test_it_tells_that_the_rows_which_a_former_filter_has_rejected_stay_out(folder):
+    _, state = begun(sl.read(folder).filter(lambda row: row["id"] % 2))
+    assert "a filter has rejected" in loader_of(folder).load_state_dict(state, strict=False)[-2]
+
+
 def test_it_names_each_difference_and_the_next_epoch_is_as_for_a_new_loader(folder):
     seen, state = begun(folder)
     add_shard(folder)
@@ -59,7 +72,7 @@ def test_it_names_each_difference_and_the_next_epoch_is_as_for_a_new_loader(fold
     assert loader.load_state_dict(state, strict=False) == [
         "The sampler's batch_size was 8 and is 9.",
         "The data has gained 1 shard (moved/a-600.parquet).",
-        "The data has lost 1 shard (data/part-002.parquet).",
+        "The data no longer has 1 shard (data/part-002.parquet).",
         EXACT,
     ]
     copied = pickle.loads(pickle.dumps(loader))
