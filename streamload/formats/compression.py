@@ -60,7 +60,7 @@ def decompressed(data: Bytes, size: int, codec: str) -> memoryview:
     """The content of frames of "zstd" or "lz4". It is a ValueError unless that has exactly this size."""
     try:
         if codec == "zstd":
-            out = recycler.empty((size + 1,), _BYTE).data
+            out = recycler.empty((size + 1,), _BYTE, recycler.DECOMPRESSED).data
             out = out[: _kept.zstd.stream_reader(data, read_across_frames=True).readinto(out)]
         else:
             out = memoryview(lz4.frame.LZ4FrameDecompressor().decompress(data, size + 1))

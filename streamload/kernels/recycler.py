@@ -6,7 +6,7 @@ gives freed memory back too soon for a loader, which frees and needs a whole poo
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,17 +20,21 @@ _SMALLEST, _LARGEST = 1 << 16, 1 << 27
 _new_buffer = partial(np.empty, dtype=np.uint8)  # numpy asks the system for huge pages.
 
 
+ANY, STORED, DECOMPRESSED, BATCHES = range(4)
+"""Each use has buffers of its own. Those that come back at once are then few, and stay in the processor's cache."""
+
+
 class _OfThisThread(threading.local):
-    lend: Callable[[int], Any] | None = None
+    lenders: Sequence[Callable[[int], Any]] = ()
 
 
 _thread = _OfThisThread()
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any], lend: Callable[[int], Any] | None = None) -> Array:
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], use: int = ANY, recycler: "Recycler | None" = None) -> Array:
     """Like `np.empty`, but from a recycler: by default that of this thread's pass, if it has one."""
-    if _SMALLEST <= (size := math.prod(shape) * dtype.itemsize) <= _LARGEST and (lend := lend or _thread.lend):
-        return np.ndarray(shape, dtype, lend(size))
+    if _SMALLEST <= (size := math.prod(shape) * dtype.itemsize) <= _LARGEST and (own := (recycler or _thread).lenders):
+        return np.ndarray(shape, dtype, own[use](size))
     return np.empty(shape, dtype)
 
 
@@ -41,11 +45,12 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._lend = extension.native.Lender(_new_buffer).lend if extension.available() else None
+        uses = range(BATCHES + 1 if extension.available() else 0)
+        self.lenders = [extension.native.Lender(_new_buffer).lend for _ in uses]
 
     def serve_this_thread(self) -> None:
         """Makes `empty` take its buffers from this recycler on the calling thread."""
-        _thread.lend = self._lend
+        _thread.lenders = self.lenders
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return empty(shape, dtype, self._lend)
+        return empty(shape, dtype, ANY, self)

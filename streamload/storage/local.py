@@ -131,7 +131,7 @@ class LocalFile(File):
         return [data[start:stop] for start, stop in pairwise(bounds)]
 
     def _read(self, ranges: list[Range], size: int) -> memoryview:
-        out = recycler.empty((size,), _BYTE)
+        out = recycler.empty((size,), _BYTE, recycler.STORED)
         read_file = getattr(extension.native, "read_file", reference.read_file)
         try:
             count, *status = read_file(self._path, ranges, out)

@@ -83,7 +83,7 @@ class Delivery:
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """Host memory to collate into, which is pinned if the route asks for that."""
         if self._route.cuda is None:
-            return Buffer(recycler.empty(shape, dtype))
+            return Buffer(recycler.empty(shape, dtype, recycler.BATCHES))
         # Torch recycles pinned memory itself, and knows when a copy still reads it.
         pinned = self._route.cuda.pinned((math.prod(shape),), as_tensor(np.empty(0, dtype)).dtype)
         array = as_array(pinned)
