@@ -13,7 +13,7 @@ import torch
 
 import streamload as sl
 
-SEEDS = 30
+SEEDS = 120
 
 
 def accuracy(batches, test):
