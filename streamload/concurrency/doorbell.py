@@ -17,13 +17,22 @@ from typing import Any
 _thread = threading.local()
 
 
+class _Pipe:
+    """It closes once nothing refers to it, since a thread may be about to write when the loop ends."""
+
+    def __init__(self) -> None:
+        self.reading, self.writing = os.pipe()
+        for end in (self.reading, self.writing):
+            weakref.finalize(self, os.close, end).atexit = False
+
+
 class Doorbell:
     """Calls functions on one loop, in the order that they are given. Once the loop has ended, it drops them."""
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._pipe: tuple[int, int] | None = None
+        self._pipe: _Pipe | None = None
 
     @staticmethod
     def of_this_loop() -> "Doorbell":
@@ -35,14 +44,12 @@ class Doorbell:
         if sys.platform == "win32":
             yield
             return
-        _thread.doorbell, self._pipe = self, os.pipe()
-        for end in self._pipe:  # A thread may be about to write, so they stay open for as long as any has this object.
-            weakref.finalize(self, os.close, end).atexit = False
-        self.loop.add_reader(self._pipe[0], self._answer, self._pipe[0])
+        _thread.doorbell, self._pipe = self, _Pipe()
+        self.loop.add_reader(self._pipe.reading, self._answer, self._pipe.reading)
         try:
             yield
         finally:
-            self.loop.remove_reader(self._pipe[0])
+            self.loop.remove_reader(self._pipe.reading)
             _thread.doorbell = self._pipe = None
             self._run_calls()
 
@@ -52,7 +59,7 @@ class Doorbell:
                 self.loop.call_soon_threadsafe(function, *args)
             return
         self._calls.append((function, args))
-        os.write(pipe[1], b"!")
+        os.write(pipe.writing, b"!")
 
     def _answer(self, end: int) -> None:
         os.read(end, 4096)

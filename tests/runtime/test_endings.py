@@ -187,3 +187,15 @@ def test_a_loader_goes_with_its_owner_also_after_an_error():
 
     owner = train()
     eventually(lambda: gc.collect() >= 0 and owner() is None)
+
+
+def test_an_error_that_is_kept_holds_no_file_descriptor(tmp_path):
+    def fail(sample):
+        raise ValueError("no")
+
+    loader, kept = sl.Loader(sl.read(write(tmp_path, samples(20), "jsonl")).map(fail), batch_size=2), []
+    for _ in range(3):
+        with pytest.raises(Exception, match="no") as caught:
+            ids(loader)
+        kept.append((caught.value, psutil.Process().num_fds()))
+    assert kept[-1][1] <= kept[0][1]
