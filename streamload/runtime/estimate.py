@@ -11,16 +11,17 @@ from streamload.engine.budget import OneBlock
 from streamload.engine.config import Config
 from streamload.engine.feeds import Taken, new_feed
 from streamload.engine.planning import PlannedPool
-from streamload.engine.remainder import Remainder
+from streamload.engine.remainder import Lane, Remainder, Share
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch, share_delivered
 from streamload.runtime.late.steps import kept_batches
-from streamload.sources.ranges import END, Range
+from streamload.sources.ranges import END, SIZE, Range, as_ranges
 from streamload.transforms.source_rows import SourceRows
 
 _LEAST_SHARE = 0.06
 _FEWEST_ROWS, _FEWEST_BATCHES = 500, 24
 _MOST_BYTES, _BLOCK_BYTES = 256_000_000, 64_000
+_FEWEST_PLACES, _BYTES_FOR_A_LANE, _MOST_RANGES_IN_LANES = 3, 4_000_000, 1024
 _PIECES = 4
 _FEWEST_STEPS, _STEADY, _LARGEST_ERROR = 4, 0.9, 0.04
 
@@ -32,11 +33,17 @@ class Estimator:
         self._setup, self._ranks = Setup(replace(config, shuffle=True, block_bytes=_BLOCK_BYTES)), ranks
         self._blocks: list[tuple[Range, int, float]] = []
         """Each block that was read, with its rows and their decoded bytes."""
+        sampler = config.sampler
+        windows = any(getattr(each, "along", None) for chain in self._setup.chains for each in chain.transforms)
+        self._by_bytes = windows or bool(sampler.needs().packs) or sampler.usual_rows() != sampler.least_rows()
+        """The batches follow the rows' sizes, and not their number."""
 
     async def batches(self, context: PassContext) -> float | None:
         """About the batches of all ranks together, or None where the data is too small or too uneven for a guess."""
         context.reads_ahead, setup, pool_bytes = False, self._setup, self._setup.config.pool_bytes
-        (start,) = (left,) = await new_epoch(setup, context, 0, 1, [0])
+        (start,) = await new_epoch(setup, context, 0, 1, [0])
+        shares = [await self._in_few_lanes(context, *each) for each in enumerate(start.shares)]
+        left = start._replace(shares=tuple(shares))
         unplanned: list[SourceRows] = []
         batches, rows, nbytes, planned_bytes, wanted = 0.0, 0, 0.0, 0.0, _LEAST_SHARE
         async with aclosing(new_feed(setup, context, left, 0, 1, counted=False)) as feed:
@@ -66,6 +73,23 @@ class Estimator:
                         return (batches + last - extra) / share + extra * pools
                     wanted = 1.2 * share
 
+    async def _in_few_lanes(self, context: PassContext, source: int, share: Share) -> Share:
+        """Small ranges are read whole, one after another. Of large ones, the starts of several are read side by side.
+
+        The usual lanes would each pay for a whole row group, and the sample would have only its first rows.
+        """
+        reader, queue, width = self._setup.readers[source], share.queue.copy(), 1
+        sizes = await reader.sizes(context, queue)
+        if self._by_bytes:
+            queue[:, SIZE] = sizes
+        sampled = min(sizes.sum() * _LEAST_SHARE, _MOST_BYTES)
+        if _FEWEST_PLACES * sizes.sum() > sampled * len(queue):
+            width = min(max(_FEWEST_PLACES, int(sampled // _BYTES_FOR_A_LANE)), await reader.lanes(context))
+        first = as_ranges(queue[:_MOST_RANGES_IN_LANES])
+        own = [tuple(first[lane::width]) for lane in range(min(width, len(first)))]
+        lanes = tuple(Lane(ranges, sum(each.size for each in ranges)) for ranges in own)
+        return share._replace(lanes=lanes, queue=queue[len(first) :], size=int(queue[:, SIZE].sum()))
+
     def _runs(self) -> list[list[tuple[Range, int, float]]]:
         """The blocks in their stored order, with those together that follow each other."""
         runs: list[list[tuple[Range, int, float]]] = []
@@ -85,11 +109,9 @@ class Estimator:
 
     def _error(self, share: float) -> float:
         """The relative standard error. The sample is spread evenly, so only the differences of neighbours count."""
-        sampler = self._setup.config.sampler
-        windows = any(getattr(each, "along", None) for each in self._setup.chains[0].transforms)
-        by_bytes = windows or bool(sampler.needs().packs) or sampler.usual_rows() != sampler.least_rows()
         sums = [
-            np.sum([(own.size, nbytes if by_bytes else rows) for own, rows, nbytes in run], 0) for run in self._runs()
+            np.sum([(own.size, nbytes if self._by_bytes else rows) for own, rows, nbytes in run], 0)
+            for run in self._runs()
         ]
         if len(sums) < 2:
             return 0.0

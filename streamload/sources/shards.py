@@ -175,7 +175,16 @@ class ShardReader(SourceReader):
         if None in stored:
             stored = list(await context.tasks.gather(self.catalog.size(context, each) for each in range(len(stored))))
         whole = np.array(stored, np.int64)[table[:, ranges.SHARD]]
-        return np.where(sizes > whole, sizes / _NOMINAL_SIZE * whole, sizes).astype(np.int64)
+        sizes = np.where(sizes > whole, sizes / _NOMINAL_SIZE * whole, sizes).astype(np.int64)
+        opened = await self.catalog.open_all(context) if self._few and self.settings.shuffle else []
+        for shard, index in enumerate(opened):
+            # Row groups of equally many rows may differ much in size.
+            if len(index.units) > 1 and index.bounds[-1] != END and not self._flat(index):
+                own = table[:, ranges.SHARD] == shard
+                before = np.cumsum([0, *(unit.size for unit in index.units.values())])
+                starts, stops = np.interp(table[own][:, [ranges.START, ranges.STOP]].T, index.bounds, before)
+                sizes[own] = stops - starts
+        return sizes
 
     def _flat(self, index: ShardIndex) -> FlatArrayReader | None:
         """The reader of a flat token file that is read in slices."""

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamload as sl
+from streamload.storage.local import LocalFile
 from tests.cases import ROWS, Restarting
 from tests.support import batches, write
 
@@ -82,6 +83,23 @@ def test_an_estimate_is_close_and_reads_a_tenth(tmp_path, mixed):
     loader = sl.Loader(data, sampler=sl.BucketSampler("tokens", max_tokens=4000), collate={"id": None}, shuffle=True)
     estimate = loader.count_batches(exact=False)
     assert len(rows) < 12_000
+    assert estimate == pytest.approx(loader.count_batches(), rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_estimate_from_row_groups_of_unequal_size_is_close_and_reads_few_of_them(tmp_path, monkeypatch, seed):
+    rng, sizes, read = np.random.default_rng(0), [], LocalFile.read
+    for shard in range(8):
+        lengths = rng.integers(1, rng.integers(40, 400, 8).repeat(1000))
+        offsets = np.append(0, lengths.cumsum()).astype(np.int32)
+        tokens = pa.ListArray.from_arrays(offsets, rng.integers(0, 50_000, offsets[-1], np.int32))
+        pq.write_table(
+            pa.table({"t": tokens}), tmp_path / f"{shard}.parquet", row_group_size=1000, use_dictionary=False
+        )
+    loader = sl.Loader(tmp_path, sampler=sl.BucketSampler("t", max_tokens=4000), shuffle=True, seed=seed)
+    monkeypatch.setattr(LocalFile, "read", lambda *given: sizes.append(len(data := read(*given))) or data)
+    estimate = loader.count_batches(exact=False)
+    assert 0 < sum(sizes) < 0.13 * sum(path.stat().st_size for path in tmp_path.iterdir())
     assert estimate == pytest.approx(loader.count_batches(), rel=0.05)
 
 
