@@ -2,36 +2,31 @@
 
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from streamload.checkpoint import encoding, state
+from streamload.checkpoint import state
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
-from streamload.checkpoint.restore import check_restorable, has_other_weights, lagging, resized, with_unbegun
-from streamload.concurrency.context import PassContext
+from streamload.checkpoint.restore import check_restorable, has_other_weights
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.engine.config import Config
-from streamload.engine.ledger import OpenPool
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
-from streamload.engine.sharing import share_delivered
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
-from streamload.runtime.blocking import result_of
 from streamload.runtime.counting import Lengths
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
+from streamload.runtime.progress import DataProgress
+from streamload.runtime.states import joint_checkpoint, loaded_checkpoint
 from streamload.stats import Counters
 from streamload.transfer.routes import Router
-
-T = TypeVar("T")
 
 
 class PipelineStatus(Enum):
@@ -76,8 +71,7 @@ class Engine:
         self.peers = Peers()
         weakref.finalize(self, self.peers.drop)
         self._lengths = Lengths(self._setup)
-        self._progress: tuple[OpenPool | None, float | None, float | None] = None, None, None
-        """The latest pool that it was asked for, and the shares of the epoch before and after that."""
+        self._progress = DataProgress()
         self._unbegun: dict[tuple[int, int], Remainder] = {}
         """Those of the latest state, since the next is likely to need the same."""
         self._has_ended = False
@@ -236,56 +230,15 @@ class Engine:
         """The place of all ranks, as far as it is known here, as a state. It may wait for the other ranks."""
         if self._setup.traits.live:
             raise StateError("a live source cannot be repeated, so its loader has no state")
-        own, sync, ranks = self.checkpoint(before_last), self.peers.sync, self.config.ranks.team()
-        if own.world_size not in (0, ranks.world_size) and self._knows_its_ranks(ranks):
-            # It has taken no batch since a resize. Its state must fit those of the ranks that have.
-            check_restorable(own, ranks, self._setup)
-            own = self._result(
-                lambda context: resized(own, self._setup, context, ranks.world_size, range(ranks.world_size)),
-                ranks.world_size,
-            )
-        elif sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
-            records = sync.records_at(own.step, self.config.timeout or sync.ranks.timeout)
-            others = {
-                rank: encoding.load_pool(encoding.unpack(each)).position(own.step) for rank, each in records.items()
-            }
-            own = replace(own, ranks={**others, **own.ranks})
-        if not self._setup.traits.sharded:
-            own = self._with_unbegun(own)
-        return state.dump(own, self._identity)
-
-    def _with_unbegun(self, checkpoint: Checkpoint) -> Checkpoint:
-        known = {**self._unbegun, **checkpoint.unbegun}
-        wanted = [(epoch, rank) for epoch, ranks in lagging(checkpoint).items() for rank in ranks]
-        checkpoint = replace(checkpoint, unbegun={key: known[key] for key in wanted if key in known})
-        if len(checkpoint.unbegun) < len(wanted):
-            checkpoint = self._result(partial(with_unbegun, checkpoint, self._setup), checkpoint.world_size)
-        self._unbegun = dict(checkpoint.unbegun)
-        return checkpoint
-
-    def _result(self, work: Callable[[PassContext], Awaitable[T]], world_size: int) -> T:
-        async def run(context: PassContext) -> T:
-            context.world_size = world_size
-            return await work(context)
-
-        return result_of(run, self.config.workers, self.config.timeout)
-
-    def _knows_its_ranks(self, ranks: RankInfo) -> bool:
-        """Otherwise the process group may be yet to come."""
-        return ranks.world_size > 1 or self.config.ranks.rank is not None
+        joint = joint_checkpoint(self.checkpoint(before_last), self._setup, self.peers, self._unbegun)
+        self._unbegun = dict(joint.unbegun)
+        return state.dump(joint, self._identity)
 
     def load_state_dict(self, given: Any, *, strict: bool) -> list[str]:
         """Makes a state's checkpoint the start of the next pass. Returns what differed, and what that cost."""
         if self._setup.traits.live:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
-        loading, ranks = state.Loading(given, identify(self.config), strict=strict), self.config.ranks.team()
-        start, report = (
-            self._result(partial(loading.adapted, self._setup), ranks.world_size)
-            if loading.needs_data
-            else (loading.checkpoint(), [])
-        )
-        if self._knows_its_ranks(ranks):
-            check_restorable(start, ranks, self._setup)
+        start, report = loaded_checkpoint(given, self._setup, strict=strict)
         self._go_to(start)
         self._has_ended, self.to_skip = False, start.skip
         return report
@@ -322,21 +275,8 @@ class Engine:
             return 0.0
         if length := self._lengths.known(start, self.config.ranks.team(), running=self._is_running):
             return min(1.0, step / length)
-        if place is None:
-            shares = [share_delivered(self._setup, each.rest) for each in start.ranks.values() if each]
-            if shares and None not in shares:
-                return sum(filter(None, shares)) / len(shares)
-        else:
-            if place is not self._progress[0]:
-                self._progress = (
-                    place,
-                    share_delivered(self._setup, place.before),
-                    share_delivered(self._setup, place.after),
-                )
-            _, before, after = self._progress
-            if before is not None and after is not None:
-                done = min(1.0, (step - place.before.step) / max(1, place.after.step - place.before.step))
-                return before + (after - before) * done
+        if (share := self._progress.at(self._setup, start, place, step)) is not None:
+            return share
         return min(1.0, step / self._steps_of_last_pass) if self._steps_of_last_pass else 0.0
 
     def _stop(self) -> None:

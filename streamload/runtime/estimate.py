@@ -21,7 +21,10 @@ from streamload.transforms.source_rows import SourceRows
 _LEAST_SHARE = 0.06
 _FEWEST_ROWS, _FEWEST_BATCHES = 500, 24
 _MOST_BYTES, _BLOCK_BYTES = 256_000_000, 64_000
-_FEWEST_PLACES, _BYTES_FOR_A_LANE, _MOST_RANGES_IN_LANES = 3, 4_000_000, 1024
+_FEWEST_PLACES, _BYTES_FOR_A_LANE = 3, 4_000_000
+"""A sample comes from at least so many ranges, and from another for each so many of its bytes."""
+_MOST_RANGES_IN_LANES = 1024
+"""Each block costs time for every range in a lane, so the others stay in the queue."""
 _PIECES = 4
 _FEWEST_STEPS, _STEADY, _LARGEST_ERROR = 4, 0.9, 0.04
 

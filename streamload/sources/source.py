@@ -191,7 +191,7 @@ class SourceReader(ABC):
         return await equal_share(table, amounts, rank, world_size, partial(self.cut, context))
 
     async def sizes(self, context: PassContext, table: Indices) -> Indices:
-        """The ranges' sizes, as well as they can be had for sharing."""
+        """The ranges' sizes, as well as they can be had, for sharing and for estimates."""
         return table[:, SIZE]
 
     async def lanes(self, context: PassContext) -> int:
