@@ -53,17 +53,17 @@ def _shards(folder, count):
         yield folder / f"part-{number:02}", range(count * number // SHARDS, count * (number + 1) // SHARDS)
 
 
-def _tar(members):
+def tar(members):
     content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+    with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as archive:
         for name, data in members:
             header = tarfile.TarInfo(name)
             header.size = len(data)
-            tar.addfile(header, io.BytesIO(data))
+            archive.addfile(header, io.BytesIO(data))
     return content.getvalue()
 
 
-def _saved(save):
+def saved(save):
     content = io.BytesIO()
     save(content)
     return content.getvalue()
@@ -85,8 +85,8 @@ def _write_arrays(folder, field, arrays, group):
         pq.write_table(table, f"{stem}.parquet", group, compression="zstd", use_dictionary=rows[0].ndim == 1)
         _write_arrow(f"{stem}.arrow", table, group, "zstd")
         _write_arrow(f"{stem}.feather", table, group)
-        members = ((f"{i:08}.{field}.npy", _saved(lambda file, i=i: np.save(file, arrays[i]))) for i in ids)
-        Path(f"{stem}.tar.zst").write_bytes(zstandard.compress(_tar(members)))
+        members = ((f"{i:08}.{field}.npy", saved(lambda file, i=i: np.save(file, arrays[i]))) for i in ids)
+        Path(f"{stem}.tar.zst").write_bytes(zstandard.compress(tar(members)))
 
 
 def _entries():
@@ -131,9 +131,9 @@ def images(folder):
     for stem, ids in _shards(folder, len(pixels)):
         members = []
         for i in ids:
-            members.append((f"{i:08}.png", _saved(lambda file, i=i: Image.fromarray(pixels[i]).save(file, "PNG"))))
+            members.append((f"{i:08}.png", saved(lambda file, i=i: Image.fromarray(pixels[i]).save(file, "PNG"))))
             members.append((f"{i:08}.cls", b"%d" % labels[i]))
-        Path(f"{stem}.tar").write_bytes(_tar(members))
+        Path(f"{stem}.tar").write_bytes(tar(members))
 
 
 def _stored(folder, field):
@@ -156,8 +156,8 @@ def large(folder):
         _write_arrow(f"{stem}.arrow", table, 32, "zstd")
         _write_arrow(f"{stem}.plain.arrow", table, 32)
         clips = (row.values.flatten().to_numpy().reshape(-1, 80) for row in table["mel"])
-        members = ((f"{i:06}.mel.npy", _saved(partial(np.save, arr=clip))) for i, clip in enumerate(clips))
-        Path(f"{stem}.tar").write_bytes(_tar(members))
+        members = ((f"{i:06}.mel.npy", saved(partial(np.save, arr=clip))) for i, clip in enumerate(clips))
+        Path(f"{stem}.tar").write_bytes(tar(members))
 
 
 def _build_missing(root, corpus):

@@ -21,8 +21,14 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import torch
+
+import streamload as sl
+from streamload.media.crops import Crop
+from streamload.media.draws import Draws
 
 SIDE, BATCH, CORES = 224, 32, len(os.sched_getaffinity(0))
+CROP, PICTURES = Crop(SIDE, "random"), Path("/usr/share/backgrounds/mate/nature")
 
 
 def build(folder, pictures, count):
@@ -46,8 +52,6 @@ def labelled(folder):
 
 
 def streamload(folder, _, repeats=1):
-    import streamload as sl
-
     data = sl.files([folder] * repeats, label="parent")
     loader = sl.Loader(
         data.decode({"path": sl.Image(size=SIDE, crop="random", flip=True)}), batch_size=BATCH, shuffle=True
@@ -55,13 +59,17 @@ def streamload(folder, _, repeats=1):
     return lambda: (batch["path"] for batch in loader)
 
 
-def dataloader(folder, workers):
+def with_pillow(path):
     """What torchvision's ImageFolder, RandomResizedCrop, RandomHorizontalFlip and PILToTensor do."""
-    import torch
+    image = PIL.Image.open(path).convert("RGB")
+    top, left, height, width = CROP.box(image.height, image.width, Draws(random.getrandbits(64)))
+    image = image.crop((left, top, left + width, top + height)).resize((SIDE, SIDE), PIL.Image.BILINEAR)
+    image = image.transpose(PIL.Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
-    from streamload.media.crops import Crop
 
-    items, crop = labelled(folder), Crop(SIDE, "random")
+def dataloader(folder, workers):
+    items = labelled(folder)
 
     class Photos(torch.utils.data.Dataset):
         def __len__(self):
@@ -69,11 +77,7 @@ def dataloader(folder, workers):
 
         def __getitem__(self, index):
             path, label = items[index]
-            image, rng = PIL.Image.open(path).convert("RGB"), np.random.default_rng(random.getrandbits(32))
-            top, left, height, width = crop.box(image.height, image.width, rng)
-            image = image.crop((left, top, left + width, top + height)).resize((SIDE, SIDE), PIL.Image.BILINEAR)
-            image = image.transpose(PIL.Image.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
-            return torch.from_numpy(np.array(image)).permute(2, 0, 1), label
+            return with_pillow(path), label
 
     torch.set_num_threads(1)
     loader = torch.utils.data.DataLoader(Photos(), BATCH, shuffle=True, num_workers=workers, persistent_workers=True)
@@ -83,18 +87,15 @@ def dataloader(folder, workers):
 def spdl(folder, workers):
     """FFmpeg crops and scales before it converts the colours. It is told the size, and leaves channels last."""
     import spdl.io
-    import torch
     from spdl.pipeline import PipelineBuilder
 
-    from streamload.media.crops import Crop
-
-    items, crop = labelled(folder), Crop(SIDE, "random")
+    items = labelled(folder)
 
     def load(group):
-        frames, rng = [], np.random.default_rng(random.getrandbits(32))
+        frames = []
         for path, _ in group:
-            top, left, height, width = crop.box(375, 500, rng)
-            flip = "hflip," if rng.random() < 0.5 else ""
+            top, left, height, width = CROP.box(375, 500, Draws(random.getrandbits(64)))
+            flip = "hflip," if random.random() < 0.5 else ""
             steps = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
             frames.append(spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=steps))
         images = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
@@ -179,7 +180,7 @@ def memory(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
-    parser.add_argument("--pictures", type=Path, default=Path("/usr/share/backgrounds/mate/nature"))
+    parser.add_argument("--pictures", type=Path, default=PICTURES)
     parser.add_argument("--images", type=int, default=1152)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--serve", nargs=4, help=argparse.SUPPRESS)

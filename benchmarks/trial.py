@@ -44,6 +44,7 @@ CONTENDERS = ["streamload", "featureless", "spdl", "dataloader"]
 COLUMNS = {
     "rate": ("Rows a second", ",.0f"),
     "ours": ("Ours over it", ".2f"),
+    "parent": ("Cores of the main process", ".2f"),
     "gil": ("GIL held", ".0%"),
     "gil_limit": ("GIL limit", ",.0f"),
     "first": ("First batch s", ".2f"),
@@ -106,11 +107,14 @@ def integers(paths):
     return sl.Loader(sl.read(paths), batch_size=4096, shuffle=True, workers=trial_loaders.WORKERS)
 
 
-def in_turns(cases, rounds):
-    """For each label, the median of each figure that its function returns."""
+def in_turns(cases, rounds, here=False):
+    """For each label, the median of each figure that its function returns, in a new process unless `here`."""
     runs = {label: [] for label in cases}
     for _ in range(rounds):
         for label, call in cases.items():
+            if here:
+                runs[label].append(call[0](*call[1:]))
+                continue
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 runs[label].append(process.submit(*call).result())
     return {

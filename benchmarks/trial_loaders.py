@@ -18,7 +18,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from jobs import Generated, workers_share
-from spdl.pipeline import PipelineBuilder
 from torch.utils.data import DataLoader
 
 import streamload as sl
@@ -45,6 +44,8 @@ def _shard_batches(job, path):
 
 
 def spdl(job, paths):
+    from spdl.pipeline import PipelineBuilder
+
     builder = PipelineBuilder().add_source(workers_share(paths))
     builder = builder.pipe(lambda path: list(_shard_batches(job, path)), concurrency=WORKERS)
     pipeline = builder.add_sink(2).build(num_threads=WORKERS)

@@ -29,6 +29,7 @@ from streamload.samplers.batch import BatchSampler, Items
 from streamload.samplers.group import GroupSampler
 from streamload.samplers.sampler import Needs, Sampler
 from streamload.stats import Stats
+from streamload.trace import Trace
 from streamload.transfer.routes import check_device
 from streamload.transforms.kinds import is_random
 
@@ -53,8 +54,8 @@ class Loader:
         device: Where tensors go: a torch device, or `"auto"`.
         dtype: The dtype of floating fields. A finite value that would become infinite is an error.
         pin_memory: Give pinned host tensors, where there is a GPU. A CUDA `device` pins anyway.
-        workers: Threads that decode and collate. By default, this rank's share of the cores, from 2 to 8. If
-            it is given, they also index a wrapped dataset side by side.
+        workers: Threads that decode and collate. By default, this rank's share of the cores, and at least 2.
+            If it is given, they also index a wrapped dataset side by side.
         prefetch: Batches made ahead; by default, some MB for each worker. With 0, a live source is read on demand.
         ranks: This process's share of the data. By default from torch.distributed.
         steps: Every pass has exactly this many batches, and the next goes on from there, through any epochs.
@@ -245,6 +246,23 @@ class Loader:
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck, and where."""
         return self._engine.counters.stats()
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes what each thread, process and copy did inside the `with` block, and each `wait` of the caller.
+
+        The file is in Chrome's trace format, which Perfetto opens. It is written at the block's end, also on an error.
+        """
+        counters = self._engine.counters
+        if counters.trace:
+            raise RuntimeError("this loader is being traced already")
+        with open(os.fspath(path), "w", encoding="utf-8") as file:
+            counters.trace = trace = Trace()
+            try:
+                yield
+            finally:
+                counters.trace = None
+                trace.write(file)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -6,10 +6,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from streamload import gil
+from streamload.trace import Trace
+
+_MUCH_WAITING, _MOSTLY_HELD = 0.1, 0.7
 log = logging.getLogger("streamload")
 
 
@@ -40,6 +44,8 @@ class Stats:
         repeated: Samples given again by `"fill"`, a mix or a balanced draw.
         truncated: Samples in those batches that `too_long="cut"`, or `Pad`'s `length` or `max_length`, has cut.
         by_source: The same as `sources`, as plain dicts that JSON and a checkpoint can hold.
+        gil: The share of the caller's waits in which another thread held the GIL. None until sampled, on Linux alone.
+        gil_limit: If the GIL is what keeps the caller waiting: the step that holds it, and the remedy.
     """
 
     batches: int
@@ -55,6 +61,8 @@ class Stats:
     repeated: int
     truncated: int = 0
     by_source: dict[str | int, dict[str, Any]] = field(default_factory=dict)
+    gil: float | None = None
+    gil_limit: str | None = None
 
     @property
     def sources(self) -> dict[str | int, SourceStats]:
@@ -88,6 +96,7 @@ class Stats:
                 f"{'stage':<{width}}  busy (s)",
                 *(f"{name:<{width}}  {seconds:8.3f}" for name, seconds in stages),
                 f"slowest stage: {self.slowest or 'none yet'}",
+                *filter(None, [self.gil_limit]),
             ]
         )
 
@@ -109,11 +118,13 @@ class _Stopwatch:
     def __init__(self, counters: "Counters", stage: str) -> None:
         self._counters, self._stage = counters, stage
 
-    def __enter__(self) -> None:
-        self._start = time.perf_counter()
+    def __enter__(self) -> Self:
+        self._start, self._cpu = time.perf_counter(), time.thread_time()
+        return self
 
     def __exit__(self, *_: object) -> None:
-        self._counters.spend(self._stage, time.perf_counter() - self._start)
+        self.seconds = time.perf_counter() - self._start
+        self._counters.spend(self._stage, self.seconds, time.thread_time() - self._cpu)
 
 
 class Counters:
@@ -131,6 +142,10 @@ class Counters:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._busy: defaultdict[str, float] = defaultdict(float)
+        self._cpu: defaultdict[str, float] = defaultdict(float)
+        """The part of the busy time that this process's threads spent computing."""
+        self.gil = gil.GilWatch()
+        self.trace: Trace | None = None
         self.batches = self.rows = self.repeated = self.truncated = 0
         self.waited = self._seconds = 0.0
         self._started: float | None = None
@@ -155,10 +170,25 @@ class Counters:
             self.skip(skipped)
             self.add("filtered", filtered)
 
-    def spend(self, stage: str, seconds: float) -> None:
-        """Adds to a stage's busy time."""
+    def spend(self, stage: str, seconds: float, cpu: float = 0.0) -> None:
+        """Adds to a stage's busy time the work that this thread has just done."""
+        if trace := self.trace:
+            trace.add(stage, time.perf_counter() - seconds, seconds)
         with self._lock:
             self._busy[stage] += seconds
+            self._cpu[stage] += cpu
+
+    def spend_in_process(self, stage: str, pid: int, start: float, seconds: float) -> None:
+        if trace := self.trace:
+            trace.add(stage, start, seconds, pid)
+        with self._lock:
+            self._busy[stage] += seconds
+
+    def wait(self, since: float) -> None:
+        """Counts a wait of the caller, which has just ended."""
+        self.waited += (seconds := time.perf_counter() - since)
+        if trace := self.trace:
+            trace.add("wait", since, seconds)
 
     def timed(self, stage: str) -> "_Stopwatch":
         """A context whose time counts as that stage's."""
@@ -180,7 +210,7 @@ class Counters:
 
     def stats(self) -> Stats:
         with self._lock:
-            counts, busy = self._counts.copy(), dict(self._busy)
+            counts, busy, cpu = self._counts.copy(), dict(self._busy), dict(self._cpu)
         return Stats(
             batches=self.batches,
             rows=self.rows,
@@ -195,7 +225,17 @@ class Counters:
             repeated=self.repeated + counts["repeated"],
             truncated=self.truncated,
             by_source=self._source_stats(),
+            gil=self.gil.share,
+            gil_limit=self._gil_limit(cpu),
         )
+
+    def _gil_limit(self, cpu: dict[str, float]) -> str | None:
+        if (self.gil.share or 0) < _MOSTLY_HELD or self.waited < _MUCH_WAITING * self._elapsed() or not cpu:
+            return None
+        stage = max(cpu, key=cpu.__getitem__)
+        if cpu[stage] < _MUCH_WAITING * self.waited:  # Some thread of the program's own holds it.
+            return None
+        return f"the GIL is the limit, and {stage} holds it most: {gil.remedy(stage)}"
 
     def _source_stats(self) -> dict[str | int, dict[str, Any]]:
         totals = dict.fromkeys(self._sources, np.zeros(3))

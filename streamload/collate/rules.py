@@ -18,7 +18,7 @@ from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, copy_spans
 from streamload.samplers.plan import Packing
 from streamload.stats import Counters
-from streamload.transfer.delivery import Delivery
+from streamload.transfer.delivery import Buffer, Delivery
 from streamload.transfer.normalize import Normalization
 from streamload.transforms.infer_dtypes import infer
 
@@ -145,7 +145,18 @@ class Stack(Rule):
         dtype = fields.dtype(name, column.dtype, axes, normalization.dtype if normalization else self.dtype)
         values = np.ascontiguousarray(column.values) if isinstance(column, Fixed) else None
 
+        stored = column.dtype if normalization else dtype
+        spare = values if isinstance(column, Fixed) and column.is_spare and column.dtype == stored else None
+
+        def send(job: Job, buffer: Buffer, shapes: list[tuple[int, ...]]) -> Outputs:
+            if normalization:
+                return {name: job.delivery.send_normalized(buffer, shapes, normalization)}
+            return {name: job.delivery.send(buffer, shapes)}
+
         def build(job: Job) -> Outputs:
+            is_whole = spare is not None and job.rows.tolist() == list(range(len(spare)))
+            if spare is not None and is_whole and (buffer := job.delivery.adopt(spare)):
+                return send(job, buffer, [spare.shape])
             if values is not None:  # Each row is one element of the column's array.
                 spans = Ragged.from_spans(values, job.rows, np.ones_like(job.rows))
                 shapes = [(count, *spans.element_shape) for count in job.counts]
@@ -154,13 +165,9 @@ class Stack(Rule):
                 spans = column.take(job.rows)
                 shapes = _stacked_shapes(name, fields, spans, job, remedy)
             ends = np.cumsum(spans.lengths)
-            buffer = job.delivery.buffer(
-                (int(ends[-1]), *spans.element_shape), column.dtype if normalization else dtype
-            )
+            buffer = job.delivery.buffer((int(ends[-1]), *spans.element_shape), stored)
             job.copy(name, fields, spans, ends - spans.lengths, buffer.array)
-            if normalization:
-                return {name: job.delivery.send_normalized(buffer, shapes, normalization)}
-            return {name: job.delivery.send(buffer, shapes)}
+            return send(job, buffer, shapes)
 
         return build
 
@@ -247,9 +254,9 @@ def call_on_batches(function: Callable[[list[Any]], Any], what: str, job: Job, f
     results = []
     for samples, first in zip(job.samples, job.bounds, strict=False):
         try:
-            results.append(job.delivery.send_any(function(list(samples))))
+            results.append(job.delivery.take(function(list(samples))))
         except Exception as error:
             row = fields.describe(job.block.origin[job.rows[first]])
             error.add_note(f"in {what}, on the batch that begins with {row}")
             raise
-    return results
+    return list(job.delivery.send_taken(results))

@@ -7,11 +7,14 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
 from streamload.concurrency.workers import Workers
+from streamload.data.columns import Array
+from streamload.kernels import recycler
 from streamload.stats import Counters
 
 T = TypeVar("T")
@@ -47,6 +50,8 @@ class PassContext:
     began_ns: int = field(default_factory=time.time_ns)
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""
+    batch_memory: Callable[[tuple[int, ...], np.dtype[Any]], Array] = recycler.empty
+    """Gives an array that a batch could take as it is. Call it in a worker thread."""
     own_threads: list[Workers] = field(default_factory=list)
 
     @contextmanager
@@ -58,9 +63,9 @@ class PassContext:
         finally:
             self.world_size, self.compare = own
 
-    def own_thread(self, name: str) -> Workers:
-        """A new single thread, for calls that must keep their order or stay on one thread."""
-        self.own_threads.append(Workers(1, name, gpu=self.gpu))
+    def new_threads(self, name: str, count: int = 1) -> Workers:
+        """Threads for one purpose. A single one keeps its calls in order."""
+        self.own_threads.append(Workers(count, name, gpu=self.gpu))
         return self.own_threads[-1]
 
 

@@ -1,21 +1,42 @@
 """Runs one function in worker processes, for work that holds the GIL."""
 
-import asyncio
 import os
-import pickle
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
 
-from streamload.concurrency import worker_main
+from streamload.concurrency import messages
 from streamload.concurrency.context import PassContext, PerPass
+from streamload.concurrency.shared_memory import SharedMemory
+from streamload.concurrency.worker_process import WorkerProcess
+from streamload.concurrency.workers import Workers
 from streamload.errors import WorkerError
 from streamload.stats import log
 
-cloudpickle.register_pickle_by_value(worker_main)
+_CALLS_FOR_EACH = 2
+
+
+class _Team:
+    """The processes and the memory that they share. Only Linux has such memory; elsewhere the pipes carry all."""
+
+    def __init__(self, count: int) -> None:
+        self.memory = SharedMemory(spare=4 * count + 4) if hasattr(os, "memfd_create") else None
+        self.members: list[WorkerProcess] = []
+        self.end = weakref.finalize(self, _kill, self.members, os.getpid())
+        for _ in range(count):
+            self.members.append(WorkerProcess(self.memory.descriptor if self.memory else None))
+
+
+def _kill(members: list[WorkerProcess], parent: int) -> None:
+    if os.getpid() == parent:
+        for member in members:
+            member.kill()
+        for member in members:
+            member.wait()
 
 
 class Processes:
@@ -26,96 +47,78 @@ class Processes:
 
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
-        self._executor: Any = None
-        self._submitted: list[Future[Any]] = []
-        self._pickled_work, self._version = b"", 0
+        self._team: _Team | None = None
+        self._pickled_work = b""
         self._pickled_for = threading.Event(), 0
         """The pass, by its `stopped` event, and the epoch."""
         self._lock = threading.Lock()
-        self._cleanup_registered: PerPass[object] = PerPass()
+        self._callers: PerPass[Workers] = PerPass()
 
     async def call(self, context: PassContext, epoch: int, stage: str, *args: Any) -> Any:
         """Calls the function in one of the processes, and counts its time as that stage's."""
-        import loky
 
-        self._cleanup_registered.get(context, lambda: context.cleanup.callback(self._end_pass))
+        def callers() -> Workers:
+            context.cleanup.callback(self._end_pass)
+            return context.new_threads("process", _CALLS_FOR_EACH * self._count)
+
+        return await self._callers.get(context, callers).run(self._call, context, epoch, stage, args)
+
+    def _call(self, context: PassContext, epoch: int, stage: str, args: tuple[Any, ...]) -> Any:
+        with self._lock:
+            if context.stopped.is_set():
+                raise InterruptedError
+            team, work = self._prepared(context, epoch), self._pickled_work
+            member = min(team.members, key=attrgetter("calls"))
+            member.calls += 1
         try:
-            for with_work in (False, True):
-                submitted = await context.workers.run(self._submit, context, epoch, args, with_work)
-                # Cancelling loky's future would race with its own shutdown.
-                if outcome := await asyncio.shield(asyncio.wrap_future(submitted)):
-                    break
-        except loky.BrokenProcessPool as error:
-            raise WorkerError(f"a worker process of {stage} died, perhaps killed for lack of memory") from error
-        pickled, seconds = outcome
-        context.counters.spend(stage, seconds)
-        result, failure = await context.workers.run(pickle.loads, pickled)
+            loan = team.memory.lend() if team.memory else None
+            place = loan.place if loan else None
+            request = place, messages.write(args, place)
+            try:
+                envelope, start, seconds = member.ask(work, request)
+            except (EOFError, OSError):
+                member.kill()
+                code = member.wait()
+                with self._lock:
+                    self._team = None if self._team is team else self._team
+                team.end()
+                cause = "perhaps killed for lack of memory" if code == -9 else f"with exit code {code}"
+                raise WorkerError(f"a worker process of {stage} died, {cause}") from None
+        finally:
+            with self._lock:
+                member.calls -= 1
+        context.counters.spend_in_process(stage, member.pid, start, seconds)
+        result, failure = team.memory.read(envelope, loan) if team.memory and loan else messages.read(envelope, None)
         if failure:
             raise failure
         return result
 
-    def _submit(self, context: PassContext, epoch: int, args: tuple[Any, ...], with_work: bool) -> "Future[Any]":
-        import loky
-
-        pickled = cloudpickle.dumps(args)
-        with self._lock:
-            if context.stopped.is_set():
-                raise InterruptedError
-            if self._executor is None:
-                try:
-                    self._pickled_work, self._version = cloudpickle.dumps(self._work), 0
-                except Exception as error:
+    def _prepared(self, context: PassContext, epoch: int) -> _Team:
+        """Starts the processes if need be, and pickles the function for a new epoch."""
+        if self._team is None or self._pickled_for[0] is not context.stopped or self._pickled_for[1] < epoch:
+            try:
+                if (work := cloudpickle.dumps(self._work)) != self._pickled_work:
+                    self._pickled_work = work
+            except Exception as error:
+                if self._team is None:
                     error.add_note("With processes=, the function or dataset and all it refers to must be picklable.")
                     raise
-                self._pickled_for = context.stopped, epoch
-                self._executor = loky.ProcessPoolExecutor(
-                    self._count,
-                    initializer=_ByValue(worker_main.prepare_process),
-                    initargs=(os.getpid(), self._pickled_work),
-                    env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"},
-                )
-            elif self._pickled_for[0] is not context.stopped or self._pickled_for[1] < epoch:
-                self._pickled_for = context.stopped, epoch
-                self._pickle_again()
-            work = self._pickled_work if with_work else None
-            submitted: Future[Any] = self._executor.submit(_DO_WORK, pickled, self._version, work)
-            self._submitted = [*(each for each in self._submitted if not each.done()), submitted]
-            return submitted
-
-    def _pickle_again(self) -> None:
-        try:
-            work = cloudpickle.dumps(self._work)
-        except Exception as error:  # The main process may have opened a file in it since.
-            log.warning("the worker processes keep their old copy of a function or dataset, since now %s", error)
-        else:
-            self._pickled_work, self._version = work, self._version + (work != self._pickled_work)
+                # The main process may have opened a file in it since.
+                log.warning("the worker processes keep their old copy of a function or dataset, since now %s", error)
+            self._pickled_for = context.stopped, epoch
+        self._team = self._team or _Team(self._count)
+        return self._team
 
     def _end_pass(self) -> None:
         """Work that a pass leaves behind cannot be called off, and would hold up the next pass or the exit."""
         with self._lock:
-            submitted, self._submitted = self._submitted, []
-        if not all(each.done() for each in submitted):
+            is_busy = self._team and any(member.calls for member in self._team.members)
+        if is_busy:
             self.close()
 
     def close(self) -> None:
         """Kills the processes. The next call starts new ones."""
         with self._lock:
-            executor, self._executor = self._executor, None
-        if executor:
-            executor.shutdown(wait=True, kill_workers=True)
-
-
-class _ByValue:
-    """Wraps a function so that it is pickled by value, whichever pickler loky is set to use."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._pickled = function, cloudpickle.dumps(function)
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._pickled,)
-
-
-_DO_WORK = _ByValue(worker_main.do_work)
+            team, self._team = self._team, None
+        if team:
+            team.end()

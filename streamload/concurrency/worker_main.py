@@ -1,25 +1,24 @@
 """The loops that call users' code, in a thread or a worker process.
 
-Worker processes get this module by value, so that they start without importing torch. It must import nothing of ours.
+Worker processes get this module by value, so that they start without importing torch. Of ours, it may only take
+functions from `messages`, which they get in the same way.
 """
 
-import copy
-import io
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from types import SimpleNamespace
+from functools import cache, partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
+
+from streamload.concurrency.messages import read, write
 
 
 def call_each(
@@ -69,61 +68,37 @@ def load_items(
 
 
 def _exit_with(parent: int) -> None:
-    """Ends this process once its parent has gone, even if that was killed."""
+    """Ends this process and its children once its parent has gone, even if that was killed."""
     while os.getppid() == parent:
         time.sleep(0.2)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)
 
 
-def _bare_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = args
-    return error
-
-
-class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a worker's results, with special care for tensors and exceptions."""
-
-    def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        # Torch's own pickling is slow, and sends the whole storage of a view.
-        if torch and type(value) is torch.Tensor:
-            with suppress(TypeError, RuntimeError):
-                return torch.from_numpy, (value.numpy().copy(),)
-        if isinstance(value, BaseException):
-            value.add_note("In a worker process:\n" + "".join(traceback.format_tb(value.__traceback__)).rstrip())
-            try:
-                copy.copy(value)
-            except Exception:  # Its constructor takes other arguments than it stores.
-                return _bare_error, (type(value), value.args), vars(value)
-        return super().reducer_override(value)
-
-
-def prepare_process(parent: int, pickled_work: bytes) -> None:
-    """Runs first in each worker process, and installs the function that `do_work` calls."""
+def serve(connection: Any, parent: int, authkey: bytes) -> None:
+    """The life of a worker process: it answers each request with the result or the error, and the time it took."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    held: dict[int, Callable[[], Any]] = {0: cache(lambda: pickle.loads(pickled_work))}
-
-    def call(pickled_args: bytes, version: int, new_work: bytes | None) -> tuple[bytes, float] | None:
-        if version > max(held):
-            if new_work is None:
-                return None
-            held.clear()
-            held[version] = cache(lambda: pickle.loads(new_work))
-        start, buffer = time.perf_counter(), io.BytesIO()
-        outcome: tuple[Any, Exception | None]
-        try:
-            outcome = held[max(held)]()(*pickle.loads(pickled_args)), None
-        except Exception as error:
-            outcome = None, error
-        _ResultPickler(buffer, protocol=5).dump(outcome)
-        return buffer.getvalue(), time.perf_counter() - start
-
-    # Each function that arrives by value has globals of its own, so the work is kept where all can find it.
-    sys.modules["streamload_worker"] = SimpleNamespace(call=call)  # type: ignore[assignment]
+    multiprocessing.current_process().authkey = authkey  # The proxies of a `Manager` need it.
+    if sys.platform != "win32":
+        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    work: Callable[[], Any] = bool
+    with suppress(EOFError, ConnectionError):
+        while True:
+            new_work, place, envelope = connection.recv()
+            work = cache(partial(pickle.loads, new_work)) if new_work else work
+            start = time.perf_counter()
+            try:
+                function, start = work(), time.perf_counter()
+                envelope = write((function(*read(envelope, place)), None), place)
+            except BaseException as error:
+                envelope = _written_error(error, place)
+            for stream in filter(None, (sys.stdout, sys.stderr)):  # It will end by being killed.
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            connection.send((envelope, start, time.perf_counter() - start))
 
 
-def do_work(pickled_args: bytes, version: int, new_work: bytes | None) -> Any:
-    """The pickled result and error, and the seconds they took. None if it lacks this version of the function."""
-    return sys.modules["streamload_worker"].call(pickled_args, version, new_work)
+def _written_error(error: BaseException, place: Any) -> Any:
+    try:
+        return write((None, error), place)
+    except Exception:
+        return write((None, RuntimeError(f"a worker process raised {error!r}, which cannot be pickled")), None)

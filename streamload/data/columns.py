@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import chain
 from operator import attrgetter
@@ -65,6 +65,8 @@ class Fixed:
     values: Array
     plain: bool = False
     """The values were JSON or Python ones, and users' functions get them as such."""
+    is_spare: bool = False
+    """The array was made for these rows' batch, which may take it as it is."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -196,6 +198,8 @@ class Objects:
     values: list[Any]
     nested: bool = False
     """Dicts and tuples among the values are parts of the sample, to be collated member by member."""
+    stacked: Fixed | None = field(default=None, init=False)
+    """The same rows, where the values are views of one array. No changed copy of the column has it."""
 
     def __len__(self) -> int:
         return len(self.values)

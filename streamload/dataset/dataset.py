@@ -191,7 +191,7 @@ class Dataset(Recipe):
         """
         return self.then(_map(fn, True, batched, random, processes, late, on_error, concurrency))
 
-    def decode(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise") -> "Dataset":
+    def decode(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise", processes: int = 0) -> "Dataset":
         """Decodes audio, images or video after the sampler, so that pools hold the encoded form. Later maps are late.
 
         Args:
@@ -199,6 +199,7 @@ class Dataset(Recipe):
                 path, a URL, or Hugging Face's dict of `bytes` and `path`. Files come through the data set's own store
                 and cache.
             on_error: `"skip"` logs and counts a sample whose file is bad or missing, and goes on.
+            processes: Decode in so many processes, each a batch at a time, for files whose decoding holds the GIL.
         """
         if not isinstance(decoders, Mapping):
             raise TypeError(
@@ -212,7 +213,8 @@ class Dataset(Recipe):
         skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
         check_decoders_fields(self, decoders.values())
         check_depth_images(decoders, robots_of(_shards(self)))
-        return self.then(Decode(decoders=tuple(decoders.items()), skip=skip))
+        processes = arguments.integer("processes", processes, 0)
+        return self.then(Decode(decoders=tuple(decoders.items()), skip=skip, processes=processes))
 
     def windows(
         self,

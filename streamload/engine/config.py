@@ -1,12 +1,12 @@
 """A loader's arguments, after they were checked."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 
 from streamload.arguments import byte_size
 from streamload.collate.collator import Collator
+from streamload.concurrency.cores import own_cores
 from streamload.distributed.ranks import Ranks
 from streamload.recipe import Recipe
 from streamload.samplers.batch import BatchSampler, Items
@@ -48,9 +48,8 @@ class Config:
 
 
 def default_workers() -> int:
-    """This rank's share of the cores, from 2 to 8."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(2, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    """A thread for each of this rank's cores, and two at least, so that one slow read does not hold up all."""
+    return max(2, own_cores())
 
 
 def plain_config(data: Recipe, block_rows: int) -> Config:

@@ -46,6 +46,15 @@ class DepthTimes(np.ndarray[Any, np.dtype[np.float64]]):
 
     depth: Depth
 
+    @classmethod
+    def of(cls, seconds: Array, depth: Depth) -> "DepthTimes":
+        times = seconds.view(cls)
+        times.depth = depth
+        return times
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:  # numpy would leave out `depth`.
+        return self.of, (np.asarray(self), self.depth)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Robot:
@@ -114,8 +123,7 @@ class Robot:
             raise ValueError(f"its window reaches into another video; give windows by={EPISODE!r}")
         times = np.asarray(value[..., 1] / _MICROSECONDS)
         if depth := self.depths.get(value.item(0)):
-            times = times.view(DepthTimes)
-            times.depth = depth
+            times = DepthTimes.of(times, depth)
         return self.videos[value.item(0)], times
 
 

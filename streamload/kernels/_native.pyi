@@ -85,3 +85,25 @@ def read_file(path: bytes, ranges: list[tuple[int, int]], out: Any, /) -> tuple[
 
     The time is in seconds and nanoseconds. The function is missing on Windows.
     """
+
+def copy_members(data: Any, starts: Any, sizes: Any, /) -> list[bytes]:
+    """The bytes of a tar's members, whose places are in two int64 arrays."""
+
+def scale(pixels: Any, size: tuple[int, int], flip: bool, out: Any, /) -> None:
+    """Does the work of `crops.planes`. The pixels have 1, 3 or 4 channels, and any strides in their first two axes."""
+
+def decode_jpegs(
+    libjpeg: bytes,
+    files: tuple[Any, ...],
+    keys: Any,
+    shape: tuple[int, ...],
+    random: bool,
+    flip: bool,
+    max_pixels: int,
+    out: Any,
+    /,
+) -> list[int]:
+    """Does the work of `Image.decode_together`. A file is its bytes, its path in a tuple, or None."""
+
+def decode_sound(libsndfile: bytes, file: Any, out: Any, /) -> tuple[int, int, int, bytes] | None:
+    """Fills `out` with a lossless recording, and gives its length, channels, rate and libsndfile's log of it."""

@@ -159,3 +159,7 @@ def find_hashes(numbers: Array, salt: int, limit: int, below: bool, out: Array) 
     places = np.flatnonzero((hashes < np.uint64(limit)) == below)
     out[: len(places)] = places
     return len(places)
+
+
+def copy_members(data: Array, starts: Indices, sizes: Indices) -> list[bytes]:
+    return [data[start : start + size].tobytes() for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)]

@@ -10,10 +10,11 @@ from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.columns import Array
 from streamload.media.decoder import Decoder, Encoded, require
+from streamload.media.draws import Draws
 from streamload.media.lhotse import manifest_around
-from streamload.media.recordings import open_recording
+from streamload.media.recordings import open_recording, short_recording
 
-_CHANNELS = object()
+_CHANNELS = ("channels",)
 """The key under which `resolve` adds to a sample's fields which of the file's channels a manifest means."""
 
 
@@ -61,10 +62,34 @@ class Audio(Decoder):
         value, fields[_CHANNELS] = manifest_around(name).resolve(value, fields, self._channels(fields), self.rate)
         return value
 
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
+        channels = fields.get(_CHANNELS) or self._channels(fields)
+        is_whole = self.offset is None and self.duration is None
+        if is_whole and (found := short_recording(encoded)):
+            samples, rate = self._from_whole(*found, channels)
+        else:
+            samples, rate = self._from_blocks(encoded, fields, channels)
+        if encoded.rates is not None:
+            encoded.rates.add(rate)
+        return samples
+
+    def _from_whole(self, block: Array, own_rate: int, channels: list[int] | None) -> tuple[Array, int]:
         import soxr
 
-        channels = fields.get(_CHANNELS) or self._channels(fields)
+        self._check_limit(len(block) / own_rate)
+        part, rate = self._mixed(block, channels), self.rate or own_rate
+        return part.copy() if rate == own_rate else np.ascontiguousarray(soxr.resample(part, own_rate, rate)), rate
+
+    def _mixed(self, block: Array, channels: list[int] | None) -> Array:
+        block = _take_channels(block, channels)
+        return np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
+
+    def _from_blocks(
+        self, encoded: Encoded, fields: Mapping[Any, Any], channels: list[int] | None
+    ) -> tuple[Array, int]:
+        """The samples and their rate. A long recording is never whole at its own rate."""
+        import soxr
+
         with open_recording(encoded) as recording:
             own_rate, rate = recording.rate, self.rate or recording.rate
             start, stop = self._span(own_rate, recording.length, fields)
@@ -74,10 +99,9 @@ class Audio(Decoder):
             for block in recording.blocks(start, stop):
                 count += len(block)
                 self._check_limit(count / own_rate)
-                block = _take_channels(block, channels)
-                part = np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
+                part = self._mixed(block, channels)
                 if resampler is None and rate != own_rate:
-                    resampler = soxr.ResampleStream(own_rate, rate, 1 if self.mono else block.shape[1])
+                    resampler = soxr.ResampleStream(own_rate, rate, 1 if self.mono else part.shape[1])
                 parts.append(part if resampler is None else resampler.resample_chunk(part))
         if recording.length is not None and stop is not None and start + count < stop - recording.slack:
             seconds = recording.length / own_rate
@@ -86,10 +110,8 @@ class Audio(Decoder):
             raise ValueError("it has no samples" + f" from {start / own_rate:g} seconds on" * bool(start))
         if resampler is not None:
             parts.append(resampler.resample_chunk(parts[0][:0], last=True))
-        if encoded.rates is not None:
-            encoded.rates.add(rate)
         # A view would keep alive what was decoded before the offset.
-        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
+        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts), rate
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:

@@ -1,4 +1,7 @@
-"""Turns an image or a clip's frames upright, chooses the part that is kept, and scales it."""
+"""Turns an image or a clip's frames upright, chooses the part that is kept, and scales it.
+
+`kernels/native/crops.c` chooses the same parts of common JPEGs.
+"""
 
 import math
 from typing import NamedTuple, TypeAlias
@@ -8,9 +11,14 @@ import torch
 
 from streamload import arguments
 from streamload.data.columns import Array
+from streamload.kernels import extension
+from streamload.media.draws import ACROSS, DOWN, FIRST_ATTEMPT, Draws
 
 _AREAS, _RATIOS, _ATTEMPTS = (0.08, 1.0), (3 / 4, 4 / 3), 10
 """The usual random resized crop: its share of the area, and its width over its height."""
+_OVERSAMPLING, _FEWEST_PIXELS = 1.5, 128
+"""A JPEG is decoded at a smaller scale only while each side keeps so many pixels for each of the result's, and so many
+in all, since the crop then moves to the nearest whole one."""
 
 Shape: TypeAlias = tuple[int, int]
 
@@ -42,6 +50,11 @@ class Box(NamedTuple):
         """A view of this part of a `[height, width, ...]` array."""
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
+    def shrink(self, size: Shape) -> int:
+        """How many times smaller a JPEG may be decoded, if this part of it is scaled to `size`."""
+        spare = min(own / max(_OVERSAMPLING * side, _FEWEST_PIXELS) for own, side in zip(self[2:], size, strict=True))
+        return next((each for each in (8, 4, 2) if each <= spare), 1)
+
     def scaled(self, down: float, across: float) -> "Box":
         """The same part of the picture at another size."""
         top, left = round(self.top * down), round(self.left * across)
@@ -65,20 +78,19 @@ class Crop:
         elif self.random:
             raise ValueError("crop='random' needs a size")
 
-    def box(self, height: int, width: int, rng: np.random.Generator | None) -> Box:
-        """The part to keep. A random crop draws as many numbers for every image, so later draws agree too."""
+    def box(self, height: int, width: int, draws: Draws) -> Box:
+        """The part to keep."""
         if self.size is None:
             return Box(0, 0, height, width)
         if not self.random:
             return _middle(height, width, self.size[1] / self.size[0])
-        assert rng is not None
-        down, across, *draws = rng.random(2 + 2 * _ATTEMPTS).tolist()
-        for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
-            area = height * width * (_AREAS[0] + area_draw * (_AREAS[1] - _AREAS[0]))
-            ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** ratio_draw
+        for place in range(FIRST_ATTEMPT, FIRST_ATTEMPT + 2 * _ATTEMPTS, 2):
+            area = height * width * (_AREAS[0] + draws.number(place) * (_AREAS[1] - _AREAS[0]))
+            ratio = _RATIOS[0] * (_RATIOS[1] / _RATIOS[0]) ** draws.number(place + 1)
             high, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < high <= height and 0 < wide <= width:
-                return Box(int(down * (height - high + 1)), int(across * (width - wide + 1)), high, wide)
+                top, left = draws.number(DOWN) * (height - high + 1), draws.number(ACROSS) * (width - wide + 1)
+                return Box(int(top), int(left), high, wide)
         return _middle(height, width, min(max(width / height, _RATIOS[0]), _RATIOS[1]))
 
 
@@ -93,15 +105,18 @@ def dense(pixels: Array) -> Array:
     return np.require(pixels, requirements=("C", "W")).reshape(-1).reshape(pixels.shape)
 
 
-def resize(pixels: Array, size: tuple[int, int] | None) -> Array:
-    """Scales uint8 `[height, width, channels]` with an antialiased bilinear filter. It may return the array itself."""
-    if size is None or pixels.shape[:2] == size:
-        return pixels
-    # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first axis
-    # too, which numpy would leave at 0.
-    tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
-    scaled = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)
-    return np.transpose(scaled.numpy()[0], (1, 2, 0))
+def planes(pixels: Array, size: Shape | None, *, flip: bool = False) -> Array:
+    """Turns uint8 `[height, width, channels]` into `[channels, *size]`, with an antialiased bilinear filter."""
+    if size is not None and pixels.shape[:2] != size:
+        if extension.available():
+            extension.native.scale(pixels, size, flip, out := np.empty((pixels.shape[2], *size), np.uint8))
+            return out
+        # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first
+        # axis too, which numpy would leave at 0.
+        tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
+        scaled = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)
+        pixels = np.transpose(scaled.numpy()[0], (1, 2, 0))
+    return dense((pixels[:, ::-1] if flip else pixels).transpose(2, 0, 1))
 
 
 def nearest(pixels: Array, box: Box, frame: Shape, size: Shape) -> Array:

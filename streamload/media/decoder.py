@@ -4,7 +4,7 @@ import importlib
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, Literal, TypeAlias
@@ -13,8 +13,10 @@ import numpy as np
 
 from streamload.data.block import Key
 from streamload.data.columns import Array
+from streamload.media.draws import Draws
 from streamload.media.masks import Picture
-from streamload.storage.file import Bytes, File
+from streamload.storage.file import Bytes, Entry, File
+from streamload.storage.local import LocalFile
 from streamload.storage.seekable import SeekableFile
 
 _BUFFER, _WINDOW = 1 << 14, 1 << 20
@@ -49,8 +51,29 @@ class Encoded:
         return io.BytesIO(self.content)
 
 
-Decode: TypeAlias = Callable[[Encoded, Mapping[Any, Any], np.random.Generator | None], Array]
-"""Takes the encoded value, the fields of its sample that the decoder asks for, and a generator if it is `random`."""
+@dataclass(slots=True)
+class Media:
+    """One value on its way to a decoder. A file that it names is not open yet."""
+
+    content: Bytes | Entry | File
+    name: str | None = None
+    times: Array | None = None
+
+    def encoded(self, pictures: list[Picture] | None = None, rates: set[int] | None = None) -> Encoded:
+        """It opens a local file, so call it in a worker thread."""
+        if isinstance(self.content, Entry):
+            return Encoded(LocalFile(self.content), self.content.url, self.times, pictures, rates)
+        return Encoded(self.content, None, self.times, pictures, rates)
+
+    def for_the_kernel(self) -> Bytes | tuple[bytes] | None:
+        """Its bytes, or its local path in a tuple."""
+        if isinstance(content := self.content, bytes | memoryview):
+            return content
+        return (os.fsencode(content.url),) if isinstance(content, Entry) and "\0" not in content.url else None
+
+
+Decode: TypeAlias = Callable[[Encoded, Mapping[Any, Any], Draws], Array]
+"""Takes the encoded value, the fields of its sample that the decoder asks for, and its random numbers."""
 
 
 class Decoder(ABC):
@@ -67,6 +90,8 @@ class Decoder(ABC):
     """Which of its choices are random. A mask follows only an image that makes the same."""
     rate: int | None = None
     """The sample rate that it was told to give."""
+    shape: tuple[int, ...] | None = None
+    """The shape of all its results, if they have one and are uint8."""
 
     def __init__(self, root: str | os.PathLike[str] | None) -> None:
         if not isinstance(root, str | os.PathLike | None):
@@ -92,8 +117,15 @@ class Decoder(ABC):
         return value
 
     @abstractmethod
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         """A new array. Several worker threads call it at once, so it should release the GIL and start no threads."""
+
+    def decode_together(self, values: Sequence[Media], keys: Sequence[int], out: Array) -> Sequence[int]:
+        """Fills those rows of `out` that it can with no Python for each, and returns the others, which need `decode`.
+
+        It is called only if the decoder has a `shape`. The keys are those of the rows' `Draws`.
+        """
+        return range(len(values))
 
     @contextmanager
     def running(self) -> Iterator[Decode]:

@@ -1,9 +1,9 @@
-"""Decodes images: common JPEGs with simplejpeg, which is fastest and releases the GIL, and all others with Pillow."""
+"""Decodes images: crops of common JPEGs in the kernel, other JPEGs with simplejpeg, and all else with Pillow."""
 
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,8 +11,11 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data.columns import Array
-from streamload.media.crops import Box, Crop, Shape, Turn, dense, nearest, resize
-from streamload.media.decoder import Decoder, Encoded, require
+from streamload.kernels import extension
+from streamload.media.crops import Box, Crop, Shape, Turn, nearest, planes
+from streamload.media.decoder import Decoder, Encoded, Media, require
+from streamload.media.draws import FLIP, Draws
+from streamload.media.libraries import libjpeg
 from streamload.media.masks import Picture, place
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -20,9 +23,6 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _JPEG_START = b"\xff\xd8\xff"
 _JPEG_DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 """Libjpeg's complaints that mean lost pixels. Pillow would fill those with grey."""
-_OVERSAMPLING, _FEWEST_PIXELS = 1.5, 128
-"""A JPEG is decoded at a smaller scale only while each side keeps so many pixels for each of the result's, and so many
-in all, since the crop then moves to the nearest whole one."""
 
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -67,13 +67,14 @@ class Image(Decoder):
         self.role = "mask" if mode == "P" else "image"
         self.choices = self._crop.random, self._flip
         self._max_pixels = arguments.integer("max_pixels", max_pixels)
+        self.shape = (len(mode), *self._crop.size) if self._crop.size and self.role == "image" else None
         require("simplejpeg", "PIL.Image")
 
     @property
     def random(self) -> bool:
         return self._crop.random or self._flip
 
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         data, size, stored = bytes(encoded.read()), self._crop.size, None
         if shape := self._common_jpeg_shape(data):  # It is decoded once the crop tells at which scale.
             # Parsing all the metadata costs a tenth of the decoding, so it is done only where it can matter.
@@ -85,16 +86,22 @@ class Image(Decoder):
         frame = turn.shape(shape)
         if encoded.pictures is not None:
             turn, frame = place(Picture(shape, stated, size is not None, self.role == "mask"), encoded.pictures)
-        box = self._crop.box(*frame, rng)
+        box = self._crop.box(*frame, draws)
         if self.role == "mask" and stored is not None:
             pixels = nearest(turn.upright(stored), box, frame, size) if size else turn.upright(stored)
         else:
             box = _as_stored(box, frame, turn, shape)
             part = self._decode_jpeg(data, box, turn) if stored is None else box.cut(stored)
-            pixels = resize(turn.upright(part), size)
-        if self._flip and rng is not None and rng.random() < 0.5:
-            pixels = pixels[:, ::-1]
-        return dense(pixels.transpose(2, 0, 1))
+            pixels = turn.upright(part)
+        return planes(pixels, size, flip=self._flip and draws.number(FLIP) < 0.5)
+
+    def decode_together(self, values: Sequence[Media], keys: Sequence[int], out: Array) -> Sequence[int]:
+        if not (extension.available() and self.shape and (library := libjpeg())):
+            return range(len(values))
+        files, most = tuple([each.for_the_kernel() for each in values]), min(self._max_pixels, 1 << 32)
+        return extension.native.decode_jpegs(
+            library, files, np.array(keys, np.uint64), self.shape, self._crop.random, self._flip, most, out
+        )
 
     def join(self, members: list[Array]) -> Array | list[Array]:
         if members or not self._crop.size:
@@ -127,9 +134,7 @@ class Image(Decoder):
         import simplejpeg
 
         height, width, stored, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-        sides = turn.shape(self._crop.size) if self._crop.size else (height, width)
-        spare = min(own / max(_OVERSAMPLING * side, _FEWEST_PIXELS) for own, side in zip(box[2:], sides, strict=True))
-        shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
+        shrink = box.shrink(turn.shape(self._crop.size)) if self._crop.size else 1
         least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         # Libjpeg's grey is not Pillow's where colours are strong.
         colors = self._mode if self._mode != "L" else "GRAY" if stored == "Gray" else "RGB"

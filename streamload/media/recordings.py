@@ -1,6 +1,7 @@
 """An open recording of any format. libsndfile reads what it can count exactly, and FFmpeg reads the rest."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -11,8 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamload.data.columns import Array
+from streamload.kernels import extension
 from streamload.media import framing
 from streamload.media.decoder import Encoded
+from streamload.media.libraries import libsndfile
 from streamload.media.video_file import check_length
 
 _BLOCK = 1 << 20
@@ -46,6 +49,30 @@ class Recording(Protocol):
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
         """New float32 arrays of `[time, channels]`. They end early if the file does."""
+
+
+class _Scratch(threading.local):
+    """Fresh memory for each recording would cost a tenth of its decoding. Only the pages that get used take any."""
+
+    def __init__(self) -> None:
+        self.values = np.empty(2 * _BLOCK, np.float32)
+
+
+_scratch = _Scratch()
+
+
+def short_recording(encoded: Encoded) -> tuple[Array, int] | None:
+    """All of a short, flawless flac or wav in one call: `[time, channels]` until this thread's next, and its rate."""
+    if not (extension.available() and encoded.size <= _scratch.values.nbytes // 2 and (library := libsndfile())):
+        return None
+    if (data := encoded.read())[:4] not in (b"fLaC", b"RIFF"):
+        return None
+    if not (found := extension.native.decode_sound(library, data, _scratch.values)):
+        return None
+    length, channels, rate, log = found
+    if data[:4] == b"RIFF":
+        _check_chunk(log.decode("latin-1"))
+    return _scratch.values[: length * channels].reshape(length, channels), rate
 
 
 @contextmanager

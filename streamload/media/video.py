@@ -12,8 +12,9 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array
 from streamload.formats.lerobot import DepthTimes
-from streamload.media.crops import Crop, nearest, resize
+from streamload.media.crops import Crop, nearest, planes
 from streamload.media.decoder import Decode, Decoder, Encoded, require
+from streamload.media.draws import START, Draws
 from streamload.media.frames import depth_codes, display_turn, has_fast_planes, rgb_planes
 from streamload.media.video_file import Miscounted, VideoFile
 from streamload.storage.file import File
@@ -69,9 +70,9 @@ class Video(Decoder):
     def random(self) -> bool:
         return self._crop.random or (self.frames is not None and self.stride is not None)
 
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None) -> Array:
+    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         with self.running() as decode:
-            return decode(encoded, fields, rng)
+            return decode(encoded, fields, draws)
 
     @contextmanager
     def running(self) -> Iterator[Decode]:
@@ -85,12 +86,10 @@ class Video(Decoder):
             whole = file.seconds or file.count() / file.rate
             return min(whole, self.frames * self.stride / file.rate) if self.frames and self.stride else whole
 
-    def _decode(
-        self, files: "_OpenFiles", encoded: Encoded, fields: Mapping[Any, Any], rng: np.random.Generator | None
-    ) -> Array:
+    def _decode(self, files: "_OpenFiles", encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         if encoded.times is None:
             with closing(VideoFile(encoded, self.max_pixels)) as file, file.store_errors():
-                return self._clip(file, rng)
+                return self._clip(file, draws)
         if self.frames or self.stride:
             raise ValueError("a camera's frames are chosen by `windows`, so Video takes no frames or stride for it")
         times = np.asarray(encoded.times, np.float64)
@@ -99,22 +98,21 @@ class Video(Decoder):
         distinct, places = np.unique(times.ravel(), return_inverse=True)
         depths = encoded.times.depth.millimetres if isinstance(encoded.times, DepthTimes) else None
         with files.borrow(encoded) as file, file.store_errors():
-            clip = self._convert(file, file.at(distinct.tolist()), places, rng, depths)
+            clip = self._convert(file, file.at(distinct.tolist()), places, draws, depths)
         return clip.reshape(times.shape + clip.shape[1:])
 
-    def _clip(self, file: VideoFile, rng: np.random.Generator | None) -> Array:
+    def _clip(self, file: VideoFile, draws: Draws) -> Array:
         self._check_seconds(file.seconds or 0)
         count = file.count()
         if file.seconds is None:
             self._check_seconds(count / file.rate)
-        draw = rng.random() if rng is not None and self.frames and self.stride else 0.0
         try:
-            return self._take(file, count, draw, rng)
+            return self._take(file, count, draws)
         except Miscounted:
-            return self._take(file, file.recount(), draw, rng)
+            return self._take(file, file.recount(), draws)
 
-    def _take(self, file: VideoFile, count: int, draw: float, rng: np.random.Generator | None) -> Array:
-        """The chosen ones of `count` frames. `draw`, from 0 up to 1, places a clip's start."""
+    def _take(self, file: VideoFile, count: int, draws: Draws) -> Array:
+        """The chosen ones of `count` frames."""
         if not count:
             raise ValueError("it has no frames")
         numbers: Array
@@ -123,11 +121,11 @@ class Video(Decoder):
         elif self.stride is None:
             numbers = np.linspace(0, count - 1, self.frames).round().astype(np.int64)
         else:
-            start = int(draw * max(1, count - (self.frames - 1) * self.stride))
+            start = int(draws.number(START) * max(1, count - (self.frames - 1) * self.stride))
             numbers = np.minimum(start + self.stride * np.arange(self.frames), count - 1)
         self._check_bytes(len(numbers), self._crop.size or file.size)
         distinct, places = np.unique(numbers, return_inverse=True)
-        return self._convert(file, file.numbered(distinct.tolist()), places, rng)
+        return self._convert(file, file.numbered(distinct.tolist()), places, draws)
 
     def _check_seconds(self, seconds: float) -> None:
         if seconds > self.max_seconds:
@@ -138,7 +136,7 @@ class Video(Decoder):
         file: VideoFile,
         frames: Iterator["VideoFrame"],
         places: Array,
-        rng: np.random.Generator | None,
+        draws: Draws,
         depths: Array | None = None,
     ) -> Array:
         """Converts each frame once. `places` says for each row of the result which of the frames it shows.
@@ -153,7 +151,7 @@ class Video(Decoder):
                 # A stream may change its size midway. Later frames are scaled to that of the first.
                 height, width, turn = frame.height, frame.width, display_turn(frame)
                 upright = turn.shape((height, width))
-                box = self._crop.box(*upright, rng)
+                box = self._crop.box(*upright, draws)
                 size = self._crop.size or upright
                 channels, dtype = (3, np.dtype(np.uint8)) if depths is None else (1, depths.dtype)
                 self._check_bytes(len(places), size, channels * dtype.itemsize)
@@ -168,7 +166,7 @@ class Video(Decoder):
                     clip[row, channel] = turn.upright(plane)
             else:
                 pixels = file.reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-                clip[row] = resize(box.cut(turn.upright(pixels)), self._crop.size).transpose(2, 0, 1)
+                clip[row] = planes(box.cut(turn.upright(pixels)), self._crop.size)
             if repeats:
                 clip[repeats] = clip[row]
         return clip

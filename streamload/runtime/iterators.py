@@ -141,7 +141,7 @@ class _Pass:
 
     def _end_wait(self, since: float) -> None:
         self._queue.waiting_since = None
-        self._engine.counters.waited += time.perf_counter() - since
+        self._engine.counters.wait(since)
 
 
 def _leave(engine: Engine, ticket: int) -> None:
@@ -176,6 +176,7 @@ class BatchIterator(_Pass):
                 if self._awaits_peers:
                     time.sleep(_SECONDS_BETWEEN_LOOKS)
                 elif self._queue.must_wait(news.set, max(since, self._skipped_at)):
+                    self._engine.counters.gil.look()
                     # Ctrl-C may land on another thread, and is then noticed only when this one wakes.
                     news.wait(min(left or 0.2, 0.2))
         except KeyboardInterrupt:
@@ -214,6 +215,7 @@ class AsyncBatchIterator(_Pass):
                 if self._awaits_peers:
                     await anyio.sleep(_SECONDS_BETWEEN_LOOKS)
                 elif self._queue.must_wait(partial(loop.soon, news.set), max(since, self._skipped_at)):
+                    self._engine.counters.gil.look()
                     with anyio.move_on_after(min(left or 0.2, 0.2)):  # The ranks may be waiting for each other.
                         await news.wait()
         finally:

@@ -143,7 +143,7 @@ class OtherRanks:
 
     @cached_property
     def _thread(self) -> Workers:
-        return self._context.own_thread("ranks")
+        return self._context.new_threads("ranks")
 
     async def _call(self, call: Callable[[], Any]) -> Any:
         """Makes a call to the store, in order and off the event loop."""

@@ -1,6 +1,5 @@
 """One pass: turns the schedule's plans into batches, in worker threads, and puts them into the queue in order."""
 
-import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from itertools import repeat
@@ -40,8 +39,9 @@ class Pipeline:
 
     async def run(self, context: PassContext) -> None:
         """Runs to the end of the epoch, or with `steps=` until it is cancelled."""
-        setup, ranks, queue = self._setup, self._ranks, self._queue
+        setup, ranks, queue, route = self._setup, self._ranks, self._queue, self._route
         context.rank, context.world_size, context.compare = ranks.rank, ranks.world_size, self._compare
+        context.batch_memory = lambda shape, dtype: Delivery(route).buffer(shape, dtype).array
         others = OtherRanks(context, ranks, self._sync, queue, seekable=setup.traits.seekable)
         schedule = (Schedule if setup.config.steps is None else EndlessSchedule)(setup, context, ranks, others, queue)
         late = LateStage(setup, context, schedule, self._checkpoint.late_layout) if setup.late_steps else None
@@ -104,7 +104,16 @@ class Pipeline:
         self, context: PassContext, due: Scheduled, mapped: Mapped | None, assemble: Assembler
     ) -> ReadyBatches:
         """Makes the batches for some plans, and starts them on their way to the device."""
-        start, delivery, setup = time.perf_counter(), Delivery(self._route), self._setup
+        delivery = Delivery(self._route, context.counters.trace)
+        with context.counters.timed("collate") as watch:
+            ready = self._batches(context, due, mapped, assemble, delivery)
+        self._prefetch.record(ready.count, delivery.sent_bytes, watch.seconds)
+        return ready
+
+    def _batches(
+        self, context: PassContext, due: Scheduled, mapped: Mapped | None, assemble: Assembler, delivery: Delivery
+    ) -> ReadyBatches:
+        setup = self._setup
         block, plans = (mapped.block, mapped.plans()) if mapped else (due.pool.block, due.pool.plans.stretch(due.plans))
         packings = list(filter(None, plans.packings))
         job = Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters)
@@ -121,11 +130,7 @@ class Pipeline:
             # Collation has put the job's rows in the order that they have in the batches.
             origins=JobOrigins(setup, block.origin, job.rows, job.counts, job.members, packings),
         )
-        ready = ReadyBatches(iter(batches), len(plans), due.place, due.step, contents, delivery.finish())
-        seconds = time.perf_counter() - start
-        self._prefetch.record(len(plans), delivery.sent_bytes, seconds)
-        context.counters.spend("collate", seconds)
-        return ready
+        return ReadyBatches(iter(batches), len(plans), due.place, due.step, contents, delivery.finish())
 
 
 def _blanks(context: PassContext, due: Scheduled, *_: object) -> ReadyBatches:

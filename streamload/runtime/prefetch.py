@@ -11,6 +11,7 @@ _MOST_BATCHES_IN_A_JOB = 256
 _BATCHES_IN_THE_FIRST_JOBS = 8
 """Until the caller has its first batch, jobs are small, so that it comes early."""
 _LIVE_BATCHES_AHEAD = 2
+_THREADS_FOR_A_BATCH = 4
 
 
 class Prefetch:
@@ -48,7 +49,10 @@ class Prefetch:
         if self.on_demand or pool is None:
             return _LIVE_BATCHES_AHEAD
         jobs = 2 + max([self._config.workers, *(2 * each.processes for each in self._setup.late_steps)])
-        return int(max(2, min(job_size * jobs, 2 * self._config.pool_bytes / self._batch_bytes(pool))))
+        fitting = min(job_size * jobs, 2 * self._config.pool_bytes / self._batch_bytes(pool))
+        # However large the batches, late steps need enough of them to keep their threads and processes busy.
+        busy = [max(each.processes, self._config.workers // _THREADS_FOR_A_BATCH) for each in self._setup.late_steps]
+        return int(max(2 + max(busy, default=0), fitting))
 
     def _batch_bytes(self, pool: PlannedPool) -> float:
         # Padding and wider types can make a batch many times larger than its rows.

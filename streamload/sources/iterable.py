@@ -171,7 +171,7 @@ class IterableReader(ForwardReader):
 
     async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:
         # One thread makes every call, since an iterator may hold things that belong to a thread.
-        thread = self._thread.get(context, lambda: context.own_thread("iterator"))
+        thread = self._thread.get(context, lambda: context.new_threads("iterator"))
         return await thread.run(self._read, context, epoch, lap, start, stop)
 
     def _read(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:

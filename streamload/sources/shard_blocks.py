@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -216,18 +215,17 @@ class OpenShard:
     def decode(self, own: Range, start: int, stop: int, read: Callable[[], Rows]) -> LoadedBlock:
         """The block of a range's rows in a chunk, which lies from `start` to `stop`."""
         catalog, is_whole = self.source.catalog, not own.period and own.start <= start and own.stop >= stop
-        stored, wanted, began = catalog.shards[self.number], catalog.options.columns, time.perf_counter()
+        stored, wanted = catalog.shards[self.number], catalog.options.columns
         reports = is_whole or own.first_from(start) == start
         try:
-            rows = read()
+            with self.context.counters.timed("decode"):
+                rows = read()
             form = rows.form if isinstance(rows, FormedRows) else dict
             # Typed columns that have passed before are all that was asked for, and have no gaps to fill.
             is_known = tuple(found := rows.columns) == self.as_stored and Objects not in map(type, found.values())
             found = found if is_known or form is not dict else selected(stored, rows, catalog.options)
         except catalog.skippable as error:
             return LoadedBlock.empty(str(error) if reports else None)
-        finally:
-            self.context.counters.spend("decode", time.perf_counter() - began)
         columns: Any = dict(found)
         if not is_known:
             if count := len(rows.numbers):

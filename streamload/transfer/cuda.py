@@ -1,10 +1,20 @@
 """Every call that the loader makes to CUDA."""
 
+import os
 import threading
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+
+from streamload.concurrency.shared_memory import Mapping
+from streamload.data.columns import Array
+from streamload.trace import Trace
+
+_FOR_ALL_GPUS = 1
 
 
 class Cuda:
@@ -13,6 +23,7 @@ class Cuda:
     def __init__(self, device: torch.device, gate: threading.RLock) -> None:
         self.device, self._gate = device, gate
         self._side: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._constants: dict[object, torch.Tensor] = {}
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # The current device is per thread, and pinning would make a context on device 0.
@@ -25,15 +36,61 @@ class Cuda:
             pinned = value.pin_memory()
         return value if pinned is None else pinned
 
-    def copy(self, hosts: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Starts copies on the side stream. Torch keeps a pinned block out of use until its copy is done."""
-        with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
-            return [host.to(self.device, non_blocking=True) for host in hosts]
+    def pin_shared(self, mapping: Mapping) -> bool:
+        """Pins memory that worker processes write to, once for all the batches that pass through it, if CUDA can."""
 
-    def compute(self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+        def register() -> None:
+            with torch.cuda.device(self.device):
+                mapping.is_pinned = not int(runtime.cudaHostRegister(memory.ctypes.data, memory.size, _FOR_ALL_GPUS))
+
+        if mapping.is_pinned is None:
+            runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            memory = mapping.memory
+            with self._gate:  # A refusal stays with its thread, where torch would blame the next kernel for it.
+                (thread := threading.Thread(target=register, name="streamload-pin")).start()
+                thread.join()
+            if mapping.is_pinned:
+                weakref.finalize(mapping, self._unpin, memory, os.getpid()).atexit = False
+        return bool(mapping.is_pinned)
+
+    def _unpin(self, memory: Array, pid: int) -> None:
+        if pid == os.getpid():
+            with self._gate, torch.cuda.device(self.device):
+                torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)  # type: ignore[no-untyped-call]
+
+    def copy(self, host: torch.Tensor, trace: Trace | None = None, *, wait: bool = False) -> torch.Tensor:
+        """Starts a copy on the side stream. Torch keeps its own pinned blocks out of use until their copies end."""
+        with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
+            start = self._timed() if trace else None
+            tensor = host.to(self.device, non_blocking=not wait)
+            if trace:
+                trace.copies.append(partial(self._timing, start, self._timed()))
+        return tensor
+
+    def _timed(self) -> Any:
+        return self._side.record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+
+    def _timing(self, start: Any, end: Any) -> tuple[float, float]:
+        """The time of the first event by `time.perf_counter`, and the seconds until the second."""
+        with self._gate:
+            (now := self._timed()).synchronize()
+            return time.perf_counter() - start.elapsed_time(now) / 1e3, start.elapsed_time(end) / 1e3
+
+    def constant(self, values: Array) -> torch.Tensor:
+        """A few numbers on the device, for the side stream. They are sent once."""
+        with self._gate:
+            if (key := (values.tobytes(), values.shape)) not in self._constants:
+                self._constants[key] = self.copy(torch.from_numpy(values), wait=True)
+            return self._constants[key]
+
+    def split(self, flat: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
+        """Gives each batch memory of its own. As a view it would be misaligned, and keep or save all the others."""
+        return [flat] if len(sizes) == 1 else self.compute(torch.split_with_sizes_copy, flat, sizes)
+
+    def compute(self, function: Callable[..., Any], *args: Any) -> Sequence[torch.Tensor]:
         """Starts a function's kernels on the side stream, after the copies that bring its tensors."""
         with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
-            return function(*tensors)
+            return function(*args)  # type: ignore[no-any-return]
 
     def record(self) -> Any:
         """An event that fires when the copies and kernels started so far are done."""

@@ -4,21 +4,26 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, repeat
+from itertools import accumulate, pairwise, repeat
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 
+from streamload.concurrency.shared_memory import Loan, owner
 from streamload.data.columns import BFLOAT16, Array
 from streamload.data.dtypes import as_array, as_tensor, numpy_dtype
 from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast_into
+from streamload.trace import Trace
 from streamload.transfer.normalize import Normalization
 from streamload.transfer.routes import Route
-from streamload.transfer.structure import mapped, with_attributes_mapped
+from streamload.transfer.structure import dense_parts, mapped, with_attributes_mapped
+
+_WORTH_A_COPY = 1 << 18
+"""From this size on, starting a copy to the GPU costs less than packing a tensor with others."""
 
 
 @dataclass(slots=True)
@@ -28,6 +33,8 @@ class Buffer:
     array: Array
     pinned: torch.Tensor | None = None
     """The same memory as a flat tensor, where it is pinned."""
+    is_shared: bool = False
+    """A worker process will write to it again once nothing refers to it, whether or not a copy still reads it."""
 
 
 class Arrival:
@@ -49,7 +56,8 @@ class Arrival:
         if (cuda := self._route.cuda) and self._copies and (stream := cuda.current_stream()) != self._stream:
             cuda.wait(stream, self._event)
             for tensor in self._copies:
-                cuda.claim(stream, tensor)
+                for part in dense_parts(tensor):
+                    cuda.claim(stream, part)
             self._stream = stream
         return mapped(batch, self._move) if self._unmoved else batch
 
@@ -72,13 +80,15 @@ def _moved(value: Any, device: torch.device | None, *, non_blocking: bool) -> An
 
 
 class Delivery:
-    """The buffers and copies of one job."""
+    """The buffers and copies of one job. A field crosses the bus once for all the job's batches."""
 
-    def __init__(self, route: Route) -> None:
-        self._route = route
+    def __init__(self, route: Route, trace: Trace | None = None) -> None:
+        self._route, self._trace = route, trace
         self.sent_bytes = 0
         self._copies: list[torch.Tensor] = []
         self._unmoved: dict[int, Any] = {}
+        self._taken: dict[int, torch.Tensor] = {}
+        """A user's dense tensors that are to cross the bus together, by their ids."""
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """Host memory to collate into, which is pinned if the route asks for that."""
@@ -90,43 +100,58 @@ class Delivery:
         assert array is not None
         return Buffer(array.reshape(shape), pinned)
 
+    def adopt(self, array: Array) -> Buffer | None:
+        """An array from `buffer` or from a worker process as a buffer, if it need not be copied into another."""
+        memory, cuda = owner(array), self._route.cuda
+        if isinstance(memory, Loan):  # A caller must not get it, since a fork would share it with later batches.
+            goes_to_gpu = cuda and self._route.device and cuda.pin_shared(memory.mapping)
+            return Buffer(array, as_tensor(array.reshape(-1)), is_shared=True) if goes_to_gpu else None
+        if cuda is None:
+            return Buffer(array)
+        return Buffer(array, memory) if isinstance(memory, torch.Tensor) else None
+
     def send(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         """Cuts the buffer into consecutive tensors of these shapes, and starts them on their way."""
-        return self._to_device(self._cut(buffer, shapes))
+        self.sent_bytes += buffer.array.nbytes
+        cuda, sizes = self._route.cuda, list(map(math.prod, shapes))
+        if cuda is None or buffer.pinned is None:
+            hosts = host_tensors(buffer.array.reshape(-1), shapes)
+            return hosts if self._route.device is None else list(map(self._to_device, hosts))
+        if self._route.device is None:
+            # Views made by torch, unlike those made through numpy, are known to its pinned allocator. These count
+            # their changes apart, so that a change to one batch does not spoil the gradients of another.
+            parts: Sequence[torch.Tensor] = buffer.pinned.unsafe_split_with_sizes(sizes)
+        else:
+            parts = cuda.split(self._copied(buffer), sizes)
+            self._copies += parts
+        return map(torch.Tensor.view, parts, shapes)  # The caller makes the views, as each would let go of the GIL.
+
+    def _copied(self, buffer: Buffer) -> torch.Tensor:
+        assert self._route.cuda and buffer.pinned is not None
+        return self._route.cuda.copy(buffer.pinned, self._trace, wait=buffer.is_shared)
 
     def send_normalized(
         self, images: Buffer, shapes: Sequence[tuple[int, ...]], normalization: Normalization
     ) -> Iterable[torch.Tensor]:
         """Like `send` for uint8 images, which a GPU converts itself, so that only their bytes cross the bus."""
-        cuda = self._route.cuda
+        cuda, spans = self._route.cuda, pairwise(accumulate(map(math.prod, shapes), initial=0))
         if cuda is None or self._route.device is None:
             out = self.buffer(images.array.shape, numpy_dtype(normalization.dtype))
-            start = 0
-            for shape in shapes:
-                part, images_shape = (
-                    slice(start, start := start + math.prod(shape)),
-                    (math.prod(shape[:-3]), *shape[-3:]),
-                )
-                normalization.on_host(*(each.array.reshape(-1)[part].reshape(images_shape) for each in (images, out)))
+            for shape, (start, stop) in zip(shapes, spans, strict=True):
+                flat = math.prod(shape[:-3]), *shape[-3:]
+                normalization.on_host(*(each.array.reshape(-1)[start:stop].reshape(flat) for each in (images, out)))
             return self.send(out, shapes)
         terms = normalization.terms()
-        pinned_terms = self.buffer(terms.shape, terms.dtype)
-        pinned_terms.array[:] = terms
-        # Only the side stream ever uses these copies, so the consumer's need not claim them.
-        device_terms, *copies = cuda.copy([*self._cut(pinned_terms, [terms.shape]), *self._cut(images, shapes)])
-        tensors = [cuda.compute(normalization.on_device, each, device_terms) for each in copies]
-        self._copies += tensors
-        # Batches that wait are counted by the memory that they hold, which is that of the floats.
-        self.sent_bytes += images.array.size * (normalization.dtype.itemsize - 1)
-        return tensors
 
-    def _cut(self, buffer: Buffer, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
-        self.sent_bytes += buffer.array.nbytes
-        if buffer.pinned is None:
-            return host_tensors(buffer.array.reshape(-1), shapes)
-        sizes = list(map(math.prod, shapes))
-        # Views made by torch, unlike those made through numpy, are known to its pinned allocator.
-        return [part.view(shape) for part, shape in zip(torch.split(buffer.pinned, sizes), shapes, strict=True)]
+        def convert(flat: torch.Tensor, terms: torch.Tensor) -> list[torch.Tensor]:
+            parts = flat.split_with_sizes(list(map(math.prod, shapes)))
+            return [normalization.on_device(each, terms) for each in map(torch.Tensor.view, parts, shapes)]
+
+        # Only the side stream ever uses the bytes, so the consumer's need not claim them.
+        self._copies += (tensors := cuda.compute(convert, self._copied(images), cuda.constant(terms)))
+        # Batches that wait are counted by the memory that they hold, which is that of the floats.
+        self.sent_bytes += images.array.size * normalization.dtype.itemsize
+        return tensors
 
     def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         """Like `send`, for an array that nothing else holds."""
@@ -136,61 +161,77 @@ class Delivery:
         buffer.array[:] = values
         return self.send(buffer, shapes)
 
-    def _to_device(self, hosts: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
-        if self._route.device is None:
-            return hosts
-        tensors = list(hosts)
-        if self._route.cuda is None:
-            self._unmoved.update(zip(map(id, tensors), tensors, strict=True))
-        else:
-            self._copies += (tensors := self._route.cuda.copy(tensors))
-        return tensors
-
-    def _one_to_device(self, host: torch.Tensor) -> torch.Tensor:
-        return next(iter(self._to_device([host])))
+    def _to_device(self, host: torch.Tensor) -> torch.Tensor:
+        """Sends one tensor as it is."""
+        if self._route.device and self._route.cuda:
+            self._copies.append(host := self._route.cuda.copy(host, self._trace))
+        elif self._route.device:
+            self._unmoved[id(host)] = host
+        return host
 
     def send_any(self, value: Any) -> Any:
         """A user's own result, with the tensors in it cast and moved."""
+        return self.send_taken(self.take(value))
+
+    def take(self, value: Any) -> Any:
+        """The first half of `send_any`, after which the user's code may change its tensors again."""
         if self._route.device is None and self._route.dtype is None and self._route.cuda is None:
             return value
-        return mapped(value, self._send_part)
+        return mapped(value, self._take_part)
 
-    def _send_part(self, value: Any, name: str) -> Any:
+    def send_taken(self, taken: Any) -> Any:
+        """The second half, for all that `take` has returned since: small tensors of one dtype share a copy."""
+        hosts, self._taken, sent = self._taken, {}, dict[int, torch.Tensor]()
+        for dtype in {host.dtype for host in hosts.values()}:
+            alike = [host for host in hosts.values() if host.dtype == dtype]
+            buffer = self.buffer((sum(host.numel() for host in alike),), numpy_dtype(dtype))
+            np.concatenate([as_array(host) for host in alike], axis=None, out=buffer.array)  # type: ignore[misc]
+            sent.update(zip(map(id, alike), self.send(buffer, [host.shape for host in alike]), strict=True))
+        return mapped(taken, lambda value, _: sent.get(id(value), value)) if sent else taken
+
+    def _take_part(self, value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._send_tensor(value, name)
+            return self._take_tensor(value, name)
         if self._route.dtype:
-            value = with_attributes_mapped(value, Delivery(Route(None, self._route.dtype, None))._send_part)
+            value = with_attributes_mapped(value, Delivery(Route(None, self._route.dtype, None))._take_part)
         if self._route.cuda and callable(getattr(value, "pin_memory", None)):
             value = self._route.cuda.pin_object(value)
         if self._route.device:
             self._unmoved[id(value)] = value
         return value
 
-    def _send_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+    def _take_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         dtype = self._route.dtype if self._route.dtype and tensor.is_floating_point() else tensor.dtype
         if tensor.device.type != "cpu":
             return tensor.to(self._route.device or tensor.device, dtype)
-        if dtype == tensor.dtype and (self._route.cuda is None or tensor.is_pinned()):
-            return self._one_to_device(tensor)
+        if dtype == tensor.dtype and self._route.cuda is None:
+            return self._to_device(tensor)
         # Our buffers hold dense numbers alone, so torch takes care of all else.
         if tensor.layout != torch.strided or tensor.is_nested or tensor.requires_grad or tensor.is_quantized:
-            return self._one_to_device(tensor.to(dtype))
+            return self._to_device(tensor.to(dtype))
+        if dtype == tensor.dtype and tensor.is_pinned():
+            return self._to_device(tensor)
         if type(tensor) is not torch.Tensor:
             if dtype != tensor.dtype:  # This is for its error.
-                Delivery(Route(None, dtype, None))._send_tensor(tensor.as_subclass(torch.Tensor), name)
-            return self._one_to_device(tensor.to(dtype))
+                Delivery(Route(None, dtype, None))._take_tensor(tensor.as_subclass(torch.Tensor), name)
+            return self._to_device(tensor.to(dtype))
         # Channels that lie last in memory stay there.
         axes = [0, *range(2, tensor.ndim), 1]
         channels_last = tensor.ndim in (4, 5) and not tensor.is_contiguous() and tensor.permute(axes).is_contiguous()
-        stored = tensor.permute(axes) if channels_last else tensor
-        buffer, values = self.buffer((tensor.numel(),), numpy_dtype(dtype)), as_array(stored)
+        values = as_array(tensor.permute(axes) if channels_last else tensor)
         assert values is not None
+        shares_a_copy = self._route.cuda and self._route.device and values.nbytes < _WORTH_A_COPY and not channels_last
+        shape, kind = values.shape, numpy_dtype(dtype)
+        buffer = Buffer(np.empty(shape, kind)) if shares_a_copy else self.buffer(shape, kind)
         try:
-            cast_into(buffer.array, values.reshape(values.shape or 1))
+            cast_into(buffer.array.reshape(-1), values.reshape(shape or 1))
         except CastError as error:
             raise FieldError(f"{name}, at index {error.index}: {error}") from None
-        (host,) = self._cut(buffer, [tuple(stored.shape)])
-        return self._one_to_device(host.movedim(-1, 1) if channels_last else host)
+        self.sent_bytes += 0 if shares_a_copy else buffer.array.nbytes
+        host = as_tensor(buffer.array) if buffer.pinned is None else buffer.pinned.view(shape)
+        if shares_a_copy:
+            return self._taken.setdefault(id(host), host)
+        return self._to_device(host.movedim(-1, 1) if channels_last else host)
 
     def finish(self) -> Arrival | None:
         """What is left to do on the consumer's thread, if anything."""

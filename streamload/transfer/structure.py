@@ -10,6 +10,22 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's memory. Sparse and nested ones have no `record_stream` of their own."""
+    layout = tensor.layout
+    if layout == torch.strided and not tensor.is_nested:
+        return [tensor]
+    if layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if layout == torch.jagged:
+        return [each for each in (tensor.values(), tensor.offsets(), tensor.lengths()) if each is not None]  # type: ignore[attr-defined]
+    return [tensor.values()]
+
+
 def moves_itself(value: Any) -> bool:
     """Whether it is an object of the user's with a `to` method, which knows best what belongs on the device."""
     plain = isinstance(value, torch.Tensor | Mapping | list | tuple | type)

@@ -2,26 +2,30 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.cpu_slots import CpuSlots
+from streamload.concurrency.processes import Processes
+from streamload.concurrency.workers import JobSize
 from streamload.data.block import Block, Describe, Key
-from streamload.data.columns import MISSING, Array, Objects
+from streamload.data.columns import MISSING, Array, Fixed, Objects
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
-from streamload.media.decoder import Decoder
+from streamload.media import draws
+from streamload.media.decoder import Decoder, Media
 from streamload.media.masks import Picture
 from streamload.sources.source import Source
-from streamload.transforms.media_files import Media, MediaFiles
+from streamload.storage.file import Entry, File
+from streamload.transforms.decode_job import BYTE, InProcess, Results, Rows, Work
+from streamload.transforms.media_files import MediaFiles
 
 _FETCHED_AT_ONCE = 64
-_ROWS_IN_A_JOB, _FEWEST_ROWS_IN_A_JOB = 256, 4
+_ROWS_IN_A_JOB = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +34,8 @@ class Decode:
 
     decoders: tuple[tuple[Key, Decoder], ...]
     skip: bool
+    processes: int = 0
     late: ClassVar[bool] = True
-    processes: ClassVar[int] = 0
 
     @property
     def keeps_rows(self) -> bool:
@@ -81,7 +85,12 @@ class DecodeRunner:
         self.mask_seed: Sequence[int] | None = None
         """The seed of its masks. It is None if the data set decodes none."""
         self._files = MediaFiles(source, [decoder.root for _, decoder in transform.decoders if decoder.root])
-        self._running: PerPass[list[Callable[..., Array]]] = PerPass()
+        self._works: PerPass[list[Work]] = PerPass()
+        decoders = [decoder for _, decoder in transform.decoders]
+        self._processes = (
+            Processes(count, InProcess(decoders, transform.skip)) if (count := transform.processes) else None
+        )
+        self._job_sizes: dict[Key, JobSize] = {name: JobSize(_ROWS_IN_A_JOB) for name, _ in transform.decoders}
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._seen: PerPass[Seen] = PerPass()
         self.unseen = {name for _, decoder in transform.decoders for name in decoder.fields}
@@ -102,35 +111,15 @@ class DecodeRunner:
         if not len(block):
             return block, [], 0
         block, decoders, batch = block.by_field(self._describe), self.transform.decoders, batch or DecodeBatch()
-        running = self._running.get(
-            context, lambda: [context.cleanup.enter_context(each.running()) for _, each in decoders]
-        )
-        rank = context.rank if self._by_rank else 0
-        rates = [batch.rates[self, name, decoder] for name, decoder in decoders]
-
-        def decode_field(index: int, media: Media, fields: Any, row: int) -> Array:
-            decoder, origin, rng = decoders[index][1], block.origin[row], None
-            if decoder.random:
-                # Each field of a sample gets the same numbers, so that an image and its mask get the same crop.
-                seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
-                rng = np.random.default_rng([*seed, epoch, rank, *origin.astype(np.uint64).tolist()])
-            pictures = batch.pictures.setdefault(origin.tobytes(), []) if self.mask_seed else None
-            return running[index](media.encoded(pictures, rates[index]), fields, rng)
-
-        columns, failures = dict(block.columns or {}), dict[int, str]()
+        columns, failures = dict(block.columns or {}), dict[int, ShardError]()
         columns |= {block.key(name): Objects([]) for name, _ in decoders}  # New fields keep this order.
         for masks in (False, True):  # A mask follows its image.
-            own = [(index, *each) for index, each in enumerate(decoders) if (each[1].role == "mask") == masks]
-            results = await context.tasks.gather(
-                self._each_row(
-                    context, block, name, decoder, partial(decode_field, index), decoder.join, decoder.reads_ranges
-                )
-                for index, name, decoder in own
-            )
-            for (_, name, _), values in zip(own, results, strict=True):
-                columns[block.key(name)] = Objects(values, block.nested)
-                failures |= {row: str(value) for row, value in enumerate(values) if isinstance(value, ShardError)}
-        messages, seen = list(failures.values()), self.seen(context)
+            own = [index for index, (_, decoder) in enumerate(decoders) if (decoder.role == "mask") == masks]
+            results = await context.tasks.gather(self._field(context, epoch, block, index, batch) for index in own)
+            for index, (column, failed) in zip(own, results, strict=True):
+                columns[block.key(decoders[index][0])] = column
+                failures |= dict(sorted(failed.items()))
+        messages, seen = list(map(str, failures.values())), self.seen(context)
         seen.decoded += len(block) - len(messages)
         seen.skipped += len(messages)
         block = replace(block, columns=columns)
@@ -139,94 +128,117 @@ class DecodeRunner:
             block = block.take(np.delete(np.arange(len(block)), list(failures)))
         return block, messages, 0
 
+    async def _field(
+        self, context: PassContext, epoch: int, block: Block, index: int, batch: DecodeBatch
+    ) -> tuple[Objects, dict[int, ShardError]]:
+        """One field's decoded values, and the errors of the rows that are to be skipped."""
+        name, decoder = self.transform.decoders[index]
+        rows, failures = await self._find(context, block, name, decoder, ranges=decoder.reads_ranges)
+        if decoder.random:  # Each field of a sample gets the same numbers, so that an image and its mask agree.
+            seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
+            rows = rows._replace(keys=draws.keys([*seed, epoch, context.rank if self._by_rank else 0], block.origin))
+        if self.mask_seed:
+            rows = rows._replace(pictures=[batch.pictures.setdefault(each.tobytes(), []) for each in block.origin])
+        kinds = set(map(type, rows.values))
+        shape = (len(block), *decoder.shape) if decoder.shape and kinds == {Media} else None
+        if self._processes and not _reads_remote_ranges(rows):
+            parts = [await self._processes.call(context, epoch, f"decode({name})", index, rows, shape)]
+            stacked = parts[0].stacked
+            for own, theirs in zip(rows.pictures, parts[0].pictures, strict=True):
+                if own is not None:
+                    own += [each for each in theirs if each not in own]
+        else:
+            stacked = await context.workers.run(context.batch_memory, shape, BYTE, urgent=True) if shape else None
+            parts = await self._in_threads(context, name, self._work(context, index), rows, stacked)
+        batch.rates[self, name, decoder].update(*(part.rates for part in parts))
+        values = self._gathered(block, name, parts, failures)
+        if list in kinds and any(isinstance(each, list) and each for each in values):  # Then no list is one array.
+            pairs = zip(rows.values, values, strict=True)
+            values = [list(made) if isinstance(own, list) and made is not None else made for own, made in pairs]
+        column = Objects(values if stacked is None else list(stacked), block.nested)
+        column.stacked = None if stacked is None else Fixed(stacked, is_spare=True)
+        return column, failures
+
+    def _work(self, context: PassContext, index: int) -> Work:
+        def start() -> list[Work]:
+            enter, skip = context.cleanup.enter_context, self.transform.skip
+            return [Work(each, enter(each.running()), each.join, skip) for _, each in self.transform.decoders]
+
+        return self._works.get(context, start)[index]
+
     async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
         """Each row's duration in a field. It is 0 for a row that will be skipped."""
+        work = Work(decoder, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)  # type: ignore[arg-type, return-value]
 
-        def measure(media: Media, fields: Any, _: int) -> float:
-            return decoder.seconds(media.encoded(), fields)
+        async def measure(piece: Block) -> list[Any]:
+            rows, failures = await self._find(context, piece, name, decoder, ranges=True)
+            return self._gathered(piece, name, await self._in_threads(context, name, work, rows, None), failures)
 
-        pieces = (
-            block.take(np.arange(at, min(at + _ROWS_IN_A_JOB, len(block))))
-            for at in range(0, len(block), _ROWS_IN_A_JOB)
-        )
-        jobs = (self._each_row(context, piece, name, decoder, measure, sum, True) for piece in pieces)
+        pieces = np.split(np.arange(len(block)), range(_ROWS_IN_A_JOB, len(block), _ROWS_IN_A_JOB))
+        jobs = (measure(block.take(rows).by_field(self._describe)) for rows in pieces if len(rows))
         found = await context.tasks.gather(jobs, context.workers.count + 1)
-        return np.array([0.0 if isinstance(value, ShardError) else value for values in found for value in values])
+        return np.array([value or 0.0 for values in found for value in values])
 
-    async def _each_row(
-        self,
-        context: PassContext,
-        block: Block,
-        name: Key,
-        decoder: Decoder,
-        work: Callable[[Media, Any, int], Any],
-        combine: Callable[[list[Any]], Any],
-        ranges: bool,
-    ) -> list[Any]:
-        """What `work` gives for each row's value, or the error of a row that is to be skipped.
-
-        A value that is a list, as windows give, has several encoded members, whose results `combine` joins.
-        """
-        block = block.by_field(self._describe)
-        values = self._columns(block, [name])[name]
+    async def _find(
+        self, context: PassContext, block: Block, name: Key, decoder: Decoder, *, ranges: bool
+    ) -> tuple[Rows, dict[int, ShardError]]:
+        """Finds what each row's value holds or names. Remote files are opened, and unless `ranges` downloaded."""
         fields = self._fields(block, [*decoder.fields, *decoder.fields_around(name)])
-        results: list[Any] = [None] * len(block)
-        found: dict[int, list[Media]] = {}
-
-        def fail(row: int, media: Media | None, error: Exception) -> None:
-            results[row] = self._failure(block, row, name, media, error)
-            found.pop(row, None)
+        rows, failures = Rows([None] * len(block), fields, [0] * len(block), [None] * len(block)), {}
+        for row, value in enumerate(self._columns(block, [name])[name]):
+            try:
+                value = decoder.resolve(name, value, fields[row])
+                if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
+                    value = []
+                if value is MISSING:
+                    block.column(name, self._describe)  # It raises if no row has the field, which is no bad file.
+                    raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
+                find = self._files.find
+                rows.values[row] = (
+                    [find(each, decoder) for each in value] if isinstance(value, list) else find(value, decoder)
+                )
+            except ValueError as error:
+                failures[row] = self._failure(block, row, name, None, error)
 
         async def open_remote(row: int, media: Media) -> None:
             try:
                 await self._files.open(context, media, whole=not ranges)
             except (StorageError, ValueError) as error:
-                fail(row, media, error)
+                rows.values[row], failures[row] = None, self._failure(block, row, name, media.name, error)
 
-        def run(rows: list[int]) -> None:
-            with context.counters.timed(f"decode({name})"):
-                for row in rows:
-                    if context.stopped.is_set():
-                        return
-                    media, made = None, []
-                    try:
-                        for media in found[row]:
-                            made.append(work(media, fields[row], row))
-                        results[row] = combine(made) if isinstance(values[row], list) else made[0]
-                    except Exception as error:
-                        fail(row, media, error)
-
-        for row, value in enumerate(values):
-            try:
-                value = decoder.resolve(name, value, fields[row])
-                if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
-                    value = values[row] = []
-                if value is MISSING:
-                    block.column(name, self._describe)  # It raises if no row has the field, which is no bad file.
-                    raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
-                found[row] = [
-                    self._files.find(each, decoder) for each in (value if isinstance(value, list) else [value])
-                ]
-            except ValueError as error:
-                fail(row, None, error)
-        remote = [(row, media) for row, members in found.items() for media in members if media.is_remote]
+        remote = [(row, each) for row, each in _members(rows) if type(each.content) is Entry and each.content.remote]
         await context.tasks.gather((open_remote(*each) for each in remote), _FETCHED_AT_ONCE)
-        if remote and ranges:  # These wait for the network between their calls, so each gets a thread.
-            slots = self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
-            jobs = [context.io.run(slots.taken()(run), [row]) for row in found]
-        else:  # All workers share a batch, so that none idles while a pass's first and last are decoded.
-            pieces = np.array_split(
-                list(found), max(1, min(context.workers.count, len(found) // _FEWEST_ROWS_IN_A_JOB))
-            )
-            jobs = [context.workers.run(run, rows.tolist(), urgent=True) for rows in pieces]
-        if errors := list(filter(None, await asyncio.gather(*jobs, return_exceptions=True))):
-            raise errors[0]
-        if any(isinstance(result, list) and result for result in results):  # Then no list's members make one array.
-            pairs = zip(values, results, strict=True)
-            return [
-                list(made) if isinstance(own, list) and isinstance(made, np.ndarray) else made for own, made in pairs
-            ]
-        return results
+        return rows, failures
+
+    async def _in_threads(
+        self, context: PassContext, name: Key, work: Work, rows: Rows, out: Array | None
+    ) -> list[Results]:
+        """The results of consecutive parts of the rows."""
+        count, job_size = len(rows.values), self._job_sizes.setdefault(name, JobSize(_ROWS_IN_A_JOB))
+
+        def run(start: int) -> Results:
+            part = slice(start, start + size)
+            with context.counters.timed(f"decode({name})") as watch:
+                results = work.run(rows.part(part), None if out is None else out[part], context.stopped.is_set)
+            job_size.record(len(results.values), watch.seconds)
+            return results
+
+        if _reads_remote_ranges(rows):  # These wait for the network between their calls, so each gets a thread.
+            size, slots = 1, self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
+            return await asyncio.gather(*[context.io.run(slots.taken()(run), row) for row in range(count)])
+        # The workers share a batch, so that none idles while a pass's first and last are decoded. The jobs are not
+        # urgent, since collating the batch before, which makes room for the next, must not wait for them.
+        size = -(-count // max(1, min(context.workers.count, count // job_size.size)))
+        return await asyncio.gather(*[context.workers.run(run, start) for start in range(0, count, size)])
+
+    def _gathered(self, block: Block, name: Key, parts: list[Results], failures: dict[int, ShardError]) -> list[Any]:
+        """The parts' values. It raises their first error, or adds them all to `failures`."""
+        values: list[Any] = []
+        for part in parts:
+            for row, (file, error) in part.errors.items():
+                failures[len(values) + row] = self._failure(block, len(values) + row, name, file, error)
+            values += part.values
+        return values
 
     def _columns(self, block: Block, names: list[Any]) -> dict[Any, list[Any]]:
         columns = {name: [MISSING] * len(block) for name in names}
@@ -237,7 +249,8 @@ class DecodeRunner:
 
     def _fields(self, block: Block, names: list[str]) -> list[dict[Any, Any]]:
         """For each row, the other fields that a decoder looks at. Those that it lacks are None."""
-        columns = self._columns(block, names).items()
+        if not (columns := self._columns(block, names).items()):
+            return [{} for _ in range(len(block))]
         return [
             {name: None if values[row] is MISSING else values[row] for name, values in columns}
             for row in range(len(block))
@@ -247,7 +260,7 @@ class DecodeRunner:
         columns = block.take(np.array([row])).by_field(self._describe).columns or {}
         return ", ".join(repr(key) for key, column in columns.items() if column.tolist()[0] is not MISSING) or "none"
 
-    def _failure(self, block: Block, row: int, name: Key, media: Media | None, error: Exception) -> ShardError:
+    def _failure(self, block: Block, row: int, name: Key, file: str | None, error: Exception) -> ShardError:
         """Raises the error for a row, or returns it if the row is to be skipped."""
         where = f"field {name!r} of {self._describe(block.origin[row])}"
         hint = "; relative paths lie below the decoder's root=" if isinstance(error, NotFoundError) else ""
@@ -257,11 +270,22 @@ class DecodeRunner:
         ):
             error.add_note(f"in {where}{hint}")
             raise error
-        file = f"{media.name}, in " if media and media.name else ""
-        failure = ShardError(f"cannot decode {file}{where}: {error}{hint}")
+        failure = ShardError(f"cannot decode {f'{file}, in ' if file else ''}{where}: {error}{hint}")
         if not self.transform.skip:
             raise failure from error
         return failure
 
     def close(self) -> None:
-        """Its files belong to a pass, so it holds nothing."""
+        if self._processes:
+            self._processes.close()
+
+
+def _members(rows: Rows) -> list[tuple[int, Media]]:
+    """Each encoded value, after its row."""
+    listed = (value if type(value) is list else (value,) for value in rows.values)
+    return [(row, each) for row, members in enumerate(listed) for each in members if each]
+
+
+def _reads_remote_ranges(rows: Rows) -> bool:
+    """Whether a file is open already, which only a remote one is. It belongs to this process's connections."""
+    return any(type(each.content) is not bytes and isinstance(each.content, File) for _, each in _members(rows))

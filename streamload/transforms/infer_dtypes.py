@@ -52,6 +52,8 @@ def infer(column: Column) -> Column:
     """`Fixed` for numbers, `Ragged` for arrays that differ in their first axis alone, else the column itself."""
     if not isinstance(column, Objects) or not column.values:
         return column
+    if column.stacked is not None:
+        return column.stacked
     values = column.values
     kinds = set(map(type, values))
     if kinds <= _NUMBERS:

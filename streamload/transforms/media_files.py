@@ -4,42 +4,19 @@ import asyncio
 import os
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.data.columns import Array
-from streamload.media.decoder import Decoder, Encoded
-from streamload.media.masks import Picture
+from streamload.media.decoder import Decoder, Media
 from streamload.sources.source import Source
-from streamload.storage.file import Bytes, Entry, File
-from streamload.storage.local import LocalFile
+from streamload.storage.file import Entry, File
 from streamload.storage.store import Session, Store
 from streamload.storage.urls import Url, is_url
 
 _MOST_KEPT_OPEN = 256
-
-
-@dataclass(slots=True)
-class Media:
-    """One value on its way to a decoder."""
-
-    content: Bytes | Entry | File
-    name: str | None = None
-    times: Array | None = None
-
-    @property
-    def is_remote(self) -> bool:
-        return isinstance(self.content, Entry) and self.content.remote
-
-    def encoded(self, pictures: list[Picture] | None = None, rates: set[int] | None = None) -> Encoded:
-        """It opens a local file, so call it in a worker thread."""
-        if isinstance(self.content, Entry):
-            return Encoded(LocalFile(self.content), self.content.url, self.times, pictures, rates)
-        return Encoded(self.content, None, self.times, pictures, rates)
 
 
 class MediaFiles:
@@ -53,6 +30,8 @@ class MediaFiles:
 
     def find(self, value: Any, decoder: Decoder) -> Media:
         """What a value holds or names. It reads nothing."""
+        if type(value) is bytes:
+            return Media(value)
         name = None
         if isinstance(value, Mapping) and ("bytes" in value or "path" in value) and "array" not in value:
             name, value = value.get("path"), value.get("path") if value.get("bytes") is None else value["bytes"]

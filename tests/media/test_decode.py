@@ -24,10 +24,10 @@ class Raw(Decoder):
     def random(self):
         return self._noisy
 
-    def decode(self, encoded, fields, rng):
+    def decode(self, encoded, fields, draws):
         if (values := np.frombuffer(encoded.read(), np.uint8))[0] == 255:
             raise ValueError("it is no sound")
-        return values + rng.integers(100) if rng else values.copy()
+        return values + int(100 * draws.number(0)) if self._noisy else values.copy()
 
     def seconds(self, encoded, fields):
         return float(len(self.decode(encoded, fields, None)))

@@ -15,6 +15,7 @@ import streamload as sl
 from streamload.errors import StreamloadError
 from streamload.media import video, video_file
 from streamload.media.decoder import Encoded
+from streamload.media.draws import START, Draws
 from streamload.media.video import Video
 from streamload.storage.file import File
 
@@ -58,7 +59,7 @@ def plain(data):
 
 
 def decode(data, seed=0, times=None, **options):
-    return Video(**options).decode(Encoded(data, times=times), {}, np.random.default_rng(seed))
+    return Video(**options).decode(Encoded(data, times=times), {}, Draws(seed))
 
 
 class Stored(File):
@@ -85,7 +86,7 @@ def check_exact(data):
     assert np.array_equal(decode(data, stride=7), every[::7])
     assert np.array_equal(decode(data, frames=4), every[np.linspace(0, len(every) - 1, 4).round().astype(int)])
     for seed in range(4):
-        start = int(np.random.default_rng(seed).random() * (len(every) - 6))
+        start = int(Draws(seed).number(START) * (len(every) - 6))
         assert np.array_equal(decode(data, seed, frames=3, stride=3), every[start : start + 7 : 3])
 
 
@@ -243,9 +244,9 @@ def test_a_camera_gives_the_nearest_frames_whatever_came_before(codec, container
         for numbers in [49, 0, [49, 49, 0], 12, [10, 11, 12, 13], *rng.integers(0, 50, (10, 2))]:
             for error in (0, -0.015, 0.015):
                 times = np.asarray(np.divide(numbers, 25) + error, np.float32)
-                assert np.array_equal(run(Encoded(file, times=times), {}, None), every[numbers])
+                assert np.array_equal(run(Encoded(file, times=times), {}, Draws(0)), every[numbers])
         with pytest.raises(ValueError, match=r"no frame at 2\.0000 seconds"):
-            run(Encoded(file, times=np.array(2.0)), {}, None)
+            run(Encoded(file, times=np.array(2.0)), {}, Draws(0))
     with pytest.raises(ValueError, match="no frames or stride"):
         decode(data, times=np.zeros(1), frames=2)
 
@@ -259,7 +260,7 @@ def test_cameras_stay_open_within_a_bound_until_the_pass_ends(monkeypatch):
             opened.append(self)
 
     def frame(name, number):
-        return run(Encoded(Stored(make(), name), times=np.array(number / 25)), {}, None)
+        return run(Encoded(Stored(make(), name), times=np.array(number / 25)), {}, Draws(0))
 
     monkeypatch.setattr(video, "VideoFile", Watched)
     monkeypatch.setattr(video, "_OPEN_FILES", 3)
@@ -267,7 +268,7 @@ def test_cameras_stay_open_within_a_bound_until_the_pass_ends(monkeypatch):
         assert np.array_equal([frame("a", number) for number in (30, 2)], every[[30, 2]])
         assert len(opened) == 1
         newer = Encoded(Stored(make("vp9"), "a", version="2"), times=np.array(0.0))
-        assert np.array_equal(run(newer, {}, None), plain(make("vp9"))[0])
+        assert np.array_equal(run(newer, {}, Draws(0)), plain(make("vp9"))[0])
         assert np.array_equal(list(pool.map(frame, "abcde" * 10, range(50))), every)
         assert sum(not each._file.closed for each in opened) == 3
     frame("a", 0)

@@ -42,7 +42,7 @@ def test_bytes_cross_the_bus_and_late_kernels_give_the_cpus_values(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     values = images(30, 3, 16, 16)
     for batch in loader(values, device="cuda:0", dtype=dtype):
-        LateCuda.latest.kernels.append(batch["x"].memory)
+        LateCuda.latest.launch(batch["x"])
     found, expected = LateCuda.latest.synchronize(), [batch["x"] for batch in loader(values, dtype=dtype)]
     assert torch.equal(torch.cat(found), torch.cat(expected)) and found[0].dtype == expected[0].dtype
     hosts = [host for _, host in LateCuda.latest.copies if not callable(host)]

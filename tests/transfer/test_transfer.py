@@ -19,6 +19,7 @@ class LateCuda:
     def __init__(self, device, gate):
         self.lock, self.copies, self.done, self.kernels = threading.RLock(), [], 0, []
         self.claimed, self.pinned_bytes, self.threads = set(), set(), set()
+        self.sources, self.mappings = {}, set()
         self.device, LateCuda.latest = device, self
 
     def pinned(self, shape, dtype):
@@ -26,27 +27,37 @@ class LateCuda:
         self.pinned_bytes.add(tensor.untyped_storage().data_ptr())
         return tensor
 
-    def copy(self, hosts):
-        tensors = []
-        for host in hosts:
-            assert host.is_contiguous()
-            assert host.untyped_storage().data_ptr() in self.pinned_bytes
-            memory = torch.zeros_like(host)
-            tensors.append(memory.view_as(memory))
-            tensors[-1].memory = memory
-            weakref.finalize(tensors[-1], self._free, memory)
-            with self.lock:
-                self.copies.append((memory, host))
-        return tensors
-
-    def compute(self, function, *tensors):
-        memory = torch.zeros_like(function(*tensors))
-        result = memory.view_as(memory)
-        result.memory = memory
-        weakref.finalize(result, self._free, memory)
+    def _later(self, shaped, source):
+        """A tensor that gets its values from `source` once the consumer waits for it."""
+        memory = torch.zeros_like(shaped)
+        self.sources[memory.data_ptr()] = source
+        weakref.finalize(tensor := memory.view_as(memory), self._free, memory)
         with self.lock:
-            self.copies.append((memory, lambda: function(*tensors)))
-        return result
+            self.copies.append((memory, source))
+        return tensor
+
+    def copy(self, host, trace=None, wait=False):
+        assert host.is_contiguous()
+        assert host.untyped_storage().data_ptr() in self.pinned_bytes or wait
+        return self._later(host, host.clone() if wait else host)
+
+    def pin_shared(self, mapping):
+        self.mappings.add(mapping)
+        return True
+
+    def constant(self, values):
+        return torch.from_numpy(values)
+
+    def split(self, flat, sizes):
+        return self.compute(torch.split_with_sizes_copy, flat, sizes)
+
+    def compute(self, function, first, *rest):
+        host = self.sources[first.data_ptr()]
+        return [self._later(each, each.clone) for each in function(host, *rest)]
+
+    def launch(self, tensor):
+        """A kernel of the consumer's, which reads the tensor's memory without keeping it."""
+        self.kernels.append(tensor.data)
 
     def _free(self, memory):
         if memory.data_ptr() not in self.claimed:
@@ -81,8 +92,8 @@ def stand_in(monkeypatch):
 def kernels_see_the_right_values(collate=RULES):
     options = {"batch_size": 4, "collate": collate, "dtype": torch.float16}
     for batch in sl.Loader(ROWS, device="cuda:0", **options):
-        assert not hasattr(batch.get("x_lengths"), "memory")
-        LateCuda.latest.kernels.append(batch["x"].memory)
+        assert "x_lengths" not in batch or batch["x_lengths"].data_ptr() not in LateCuda.latest.sources
+        LateCuda.latest.launch(batch["x"])
     expected = [batch["x"] for batch in sl.Loader(ROWS, **options)]
     assert LateCuda.latest.threads == {threading.current_thread()}
     return all(map(torch.equal, LateCuda.latest.synchronize(), expected))
@@ -186,15 +197,16 @@ def unusual(_):
 
 @pytest.mark.parametrize("kind", ["Loader", "DataLoader"])
 def test_objects_subclasses_and_channels_last_reach_the_gpu_as_they_are(stand_in, monkeypatch, kind):
-    sent = []
-    monkeypatch.setattr(LateCuda, "copy", lambda _, hosts: sent.extend(hosts) or hosts)
+    sent, place = [], torch.Tensor.data_ptr
+    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__, **___: sent.append(host) or host)
+    monkeypatch.setattr(LateCuda, "split", lambda _, flat, sizes: [flat])
     monkeypatch.setattr(LateCuda, "pin_object", lambda _, value: value.pin_memory(), raising=False)
     collate = {"collate" if kind == "Loader" else "collate_fn": unusual}
     ((images, sub, moving, pinning),) = getattr(sl, kind)(
         [0], batch_size=1, device="cuda:0", dtype=torch.half, **collate
     )
     assert images.shape == (2, 3, 4, 5) and images.is_contiguous(memory_format=torch.channels_last)
-    assert type(sub) is Subclass and list(map(id, sent)) == list(map(id, (images, sub, pinning.x)))
+    assert type(sub) is Subclass and list(map(place, sent)) == list(map(place, (images, sub, pinning.x)))
     assert moving.calls == ["pinned", ("cuda:0", True, threading.current_thread())]
     assert {each.dtype for each in (images, sub, moving.x, pinning.x)} == {torch.half}
 
@@ -210,7 +222,7 @@ def test_an_object_whose_to_takes_only_a_device_is_moved(stand_in):
 def test_a_dataloaders_late_copies_give_the_right_values(stand_in):
     options = {"batch_size": 4, "collate_fn": padded_by_hand, "dtype": torch.float16}
     for batch in sl.DataLoader(ROWS, device="cuda:0", **options):
-        LateCuda.latest.kernels.append(batch["x"].memory)
+        LateCuda.latest.launch(batch["x"])
     assert all(map(torch.equal, LateCuda.latest.synchronize(), (b["x"] for b in sl.DataLoader(ROWS, **options))))
 
 

@@ -118,7 +118,7 @@ class IterableReader(Reader):
         self._first_needed = min((locate(each.start)[1] for each in landmarks), default=0) * self.cut.block_rows
         self._iterator: Iterator[Any] = iter(())
         self._next: int | None = None
-        self._stand_in, self._thread = ExitStack(), self.context.own_thread("iterator")
+        self._stand_in, self._thread = ExitStack(), self.context.new_threads("iterator")
 
     async def start(self, rank: int, world_size: int, lap: int = 0) -> Cursor:
         rank, world_size = (0, 1) if self.sharded else (rank, world_size)

@@ -16,6 +16,7 @@ from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Sh
 from streamload.formats.tar import fields as tar_fields
 from streamload.formats.tar.headers import BLOCK, Walk
 from streamload.formats.tar.samples import Samples, SeenKeys
+from streamload.kernels import extension, reference
 from streamload.storage.file import File
 
 KEY = "__key__"
@@ -101,9 +102,9 @@ class TarReader(FormatReader):
             return column
         if complete and suffix in tar_fields.INTEGER and (column := _integers(data, starts, sizes)) is not None:
             return column
-        view, spans = data.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         if complete and suffix not in tar_fields.DECODED and not self._options.allow_pickle:
-            return Objects([view[start:stop].tobytes() for start, stop in spans])
+            return Objects((extension.native or reference).copy_members(data, starts, sizes))
+        view, spans = data.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
         values: list[Any] = [MISSING] * len(samples.keys)
         for row, (start, stop) in zip(rows, spans, strict=True):
             try:

@@ -106,6 +106,9 @@ typedef struct {
 /* Fills each target from its offset, as far as the file goes. It returns 0, or the system's error number. */
 int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result);
 
+/* All of a file that begins as a JPEG does, and no bytes for any other or after an error. The caller frees them. */
+Bytes read_if_jpeg(const char *path);
+
 /* json.c */
 
 /* The text around the integers of a line: `fields + 1` literals, with `comma` between the members of a list. */

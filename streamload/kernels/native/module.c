@@ -1,66 +1,12 @@
 /* The Python module around the inner loops. It uses the stable ABI and the buffer protocol alone, so one build serves
- * every Python from 3.11 on, and every version of numpy and torch. `../_native.pyi` documents the functions. */
+ * every Python from 3.11 on that has a GIL, and every version of numpy and torch. Without a GIL, no other thread may
+ * change a list while a function has it. `../_native.pyi` documents the functions. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "borrow.h"
 
 #include <errno.h>
-#include <string.h>
-
-#include "kernels.h"
-
-/* Work on fewer bytes is over sooner than the GIL could be taken back after letting it go. */
-enum { WORTH_THE_GIL = 1 << 16 };
-
-#define WITHOUT_THE_GIL(bytes, statement)                                               \
-    do {                                                                                \
-        PyThreadState *saved = (bytes) >= WORTH_THE_GIL ? PyEval_SaveThread() : NULL;   \
-        statement;                                                                      \
-        if (saved) PyEval_RestoreThread(saved);                                         \
-    } while (0)
 
 static const Halves *halves;
-
-/* The buffers that one call has borrowed. Once borrowing has failed, an exception is set and it does nothing more. */
-typedef struct {
-    Py_buffer *views;
-    size_t count;
-    bool failed;
-} Borrowed;
-
-static Borrowed room_for(size_t buffers) {
-    Borrowed borrowed = {PyMem_Calloc(buffers, sizeof(Py_buffer)), 0, false};
-    if (!borrowed.views) borrowed.failed = !PyErr_NoMemory();
-    return borrowed;
-}
-
-/* The object's contiguous bytes. None has no bytes, and NULL for their address. */
-static Bytes borrow(Borrowed *borrowed, PyObject *object, int flags) {
-    if (borrowed->failed || object == Py_None) return (Bytes){NULL, 0};
-    Py_buffer *view = &borrowed->views[borrowed->count];
-    if ((borrowed->failed = !object || PyObject_GetBuffer(object, view, flags))) return (Bytes){NULL, 0};
-    borrowed->count++;
-    return (Bytes){view->buf, (size_t)view->len};
-}
-
-static void require(Borrowed *borrowed, bool condition, const char *message) {
-    if (borrowed->failed || condition) return;
-    PyErr_SetString(PyExc_ValueError, message);
-    borrowed->failed = true;
-}
-
-static void *allocate(Borrowed *borrowed, size_t count, size_t size) {
-    void *memory = borrowed->failed ? NULL : PyMem_Calloc(count, size);
-    if (!borrowed->failed && !memory) borrowed->failed = !PyErr_NoMemory();
-    return memory;
-}
-
-/* Releases the buffers, and tells whether the call has succeeded. */
-static bool give_back(Borrowed *borrowed) {
-    while (borrowed->count) PyBuffer_Release(&borrowed->views[--borrowed->count]);
-    PyMem_Free(borrowed->views);
-    return !borrowed->failed;
-}
 
 static PyObject *py_can_cast(PyObject *module, PyObject *args) {
     const char *source, *target;
@@ -205,7 +151,7 @@ static PyObject *py_parse_integer_lines(PyObject *module, PyObject *args) {
     return give_back(&borrowed) ? PyBool_FromLong(parsed) : NULL;
 }
 
-/* It holds the GIL, and runs no Python code, so no list can change under it. */
+/* It holds the GIL, and runs no Python code. */
 static PyObject *py_copy_integer_lists(PyObject *module, PyObject *args) {
     PyObject *rows, *out;
     if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &rows, &out)) return NULL;
@@ -301,8 +247,14 @@ static PyObject *py_read_file(PyObject *module, PyObject *args) {
 #endif
 
 /* tar.c */
+PyObject *py_copy_members(PyObject *module, PyObject *args);
 PyObject *py_tar_headers(PyObject *module, PyObject *args);
 PyObject *py_group_tar_members(PyObject *module, PyObject *args);
+
+/* media.c */
+PyObject *py_scale(PyObject *module, PyObject *args);
+PyObject *py_decode_jpegs(PyObject *module, PyObject *args);
+PyObject *py_decode_sound(PyObject *module, PyObject *args);
 
 /* arrow.c */
 PyObject *py_arrow_batch(PyObject *module, PyObject *metadata);
@@ -314,6 +266,10 @@ static PyMethodDef functions[] = {
     {"arrow_batch", py_arrow_batch, METH_O, NULL},
     {"can_cast", py_can_cast, METH_VARARGS, NULL},
     {"cast", py_cast, METH_VARARGS, NULL},
+    {"copy_members", py_copy_members, METH_VARARGS, NULL},
+    {"decode_jpegs", py_decode_jpegs, METH_VARARGS, NULL},
+    {"decode_sound", py_decode_sound, METH_VARARGS, NULL},
+    {"scale", py_scale, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"join", py_join, METH_VARARGS, NULL},
     {"find_levels", py_find_levels, METH_VARARGS, NULL},
@@ -336,7 +292,10 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", 3)) Py_CLEAR(module); /* See extension.py. */
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 4)) Py_CLEAR(module); /* See extension.py. */
     if (module && add_lender(module)) Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED)) Py_CLEAR(module);
+#endif
     return module;
 }

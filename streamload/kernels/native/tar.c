@@ -1,9 +1,6 @@
 /* Reads the headers of a tar archive, and groups its members into samples. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "kernels.h"
+#include "borrow.h"
 
 enum { NO_SIZE = -1, WRONG_CHECKSUM = -2 };
 enum { BLOCK = 512, SIZE = 124, CHECKSUM = 148, KIND = 156, MAGIC = 257, FOLDER = 345 };
@@ -51,13 +48,6 @@ static PyObject *name_of(const uint8_t *block) {
     if (folder) name[folder++] = '/';
     memcpy(name + folder, block, 100);
     return PyUnicode_DecodeUTF8(name, (Py_ssize_t)(folder + text_size(block, 100)), "surrogateescape");
-}
-
-/* Appends a new object, which may be NULL after an error, and gives up the reference to it. */
-static bool append_new(PyObject *list, PyObject *item) {
-    bool appended = item && !PyList_Append(list, item);
-    Py_XDECREF(item);
-    return appended;
 }
 
 PyObject *py_tar_headers(PyObject *module, PyObject *args) {
@@ -122,4 +112,32 @@ PyObject *py_group_tar_members(PyObject *module, PyObject *args) {
     Py_XDECREF(spellings);
     if (!sound) Py_CLEAR(result);
     return result;
+}
+
+static void fill_members(Bytes data, Bytes starts, const Bytes *members, size_t count) {
+    for (size_t i = 0; i < count; i++) memcpy(members[i].data, data.data + load_int64(starts.data, i), members[i].size);
+}
+
+PyObject *py_copy_members(PyObject *module, PyObject *args) {
+    PyObject *archive, *start_array, *size_array;
+    if (!PyArg_ParseTuple(args, "OOO", &archive, &start_array, &size_array)) return NULL;
+    Borrowed borrowed = room_for(3);
+    Bytes data = borrow(&borrowed, archive, PyBUF_SIMPLE), starts = borrow(&borrowed, start_array, PyBUF_SIMPLE);
+    Bytes sizes = borrow(&borrowed, size_array, PyBUF_SIMPLE);
+    require(&borrowed, data.data && starts.size == sizes.size, "the members' arrays differ in size");
+    size_t count = starts.size / 8, total = 0;
+    Bytes *members = allocate(&borrowed, count + 1, sizeof(Bytes));
+    PyObject *copies = borrowed.failed ? NULL : PyList_New(0);
+    for (size_t i = 0; copies && i < count; i++) {
+        uint64_t start = (uint64_t)load_int64(starts.data, i), size = (uint64_t)load_int64(sizes.data, i);
+        require(&borrowed, start <= data.size && size <= data.size - start, "a member lies outside the data");
+        PyObject *copy = borrowed.failed ? NULL : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+        if (append_new(copies, copy)) members[i] = (Bytes){(uint8_t *)PyBytes_AsString(copy), (size_t)size};
+        else Py_CLEAR(copies);
+        total += (size_t)size;
+    }
+    if (copies) WITHOUT_THE_GIL(total, fill_members(data, starts, members, count));
+    PyMem_Free(members);
+    give_back(&borrowed);
+    return copies;
 }
