@@ -21,7 +21,7 @@ class GilWatch:
 
     def __init__(self) -> None:
         self._looks = self._held = 0
-        self._next_look = 0.0
+        self._next_look, self.is_suspected = 0.0, True
 
     def look(self) -> None:
         """A short nap makes this thread block once, and a second time if the GIL is taken when it wakes.
@@ -33,6 +33,7 @@ class GilWatch:
             time.sleep(_NAP_SECONDS)
             self._held += resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before > 1
             self._looks, self._next_look = self._looks + 1, now + _SECONDS_BETWEEN_LOOKS
+            self.is_suspected = self._looks < _FEWEST_LOOKS or 2 * self._held > self._looks
 
     @property
     def share(self) -> float | None:

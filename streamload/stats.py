@@ -119,12 +119,14 @@ class _Stopwatch:
         self._counters, self._stage = counters, stage
 
     def __enter__(self) -> Self:
-        self._start, self._cpu = time.perf_counter(), time.thread_time()
+        # Linux may give the core away when asked for a thread's time, and this thread has the GIL. So it is rare.
+        self._cpu = time.thread_time() if self._counters.gil.is_suspected else None
+        self._start = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.seconds = time.perf_counter() - self._start
-        self._counters.spend(self._stage, self.seconds, time.thread_time() - self._cpu)
+        self._counters.spend(self._stage, self.seconds, 0.0 if self._cpu is None else time.thread_time() - self._cpu)
 
 
 class Counters:
@@ -143,7 +145,7 @@ class Counters:
         self._counts: Counter[str] = Counter()
         self._busy: defaultdict[str, float] = defaultdict(float)
         self._cpu: defaultdict[str, float] = defaultdict(float)
-        """The part of the busy time that this process's threads spent computing."""
+        """The part of the busy time that this process's threads spent computing, while the GIL was suspected."""
         self.gil = gil.GilWatch()
         self.trace: Trace | None = None
         self.batches = self.rows = self.repeated = self.truncated = 0

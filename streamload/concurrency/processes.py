@@ -1,6 +1,7 @@
 """Runs one function in worker processes, for work that holds the GIL."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -48,6 +49,8 @@ class Processes:
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
         self._team: _Team | None = None
+        if (script := sys.modules["__main__"]).__name__ != "__main__":  # It has another name in a spawned rank.
+            cloudpickle.register_pickle_by_value(script)
         self._pickled_work = b""
         self._pickled_for = threading.Event(), 0
         """The pass, by its `stopped` event, and the epoch."""

@@ -1,22 +1,27 @@
 """JSON text to Python values, exactly as written."""
 
 import json
-import re
 from typing import Any
 
-import orjson
+import msgspec
 
 from streamload.formats.damage import check_nesting, too_deep
 from streamload.formats.reader import Limits
 from streamload.storage.file import Bytes
 
-# orjson silently turns an integer past 64 bits into a float.
-LONG_INTEGER = 19
-_LONG_INTEGER = re.compile(rb"(?<![\d.])\d{%d}" % LONG_INTEGER)
+dumps = msgspec.json.encode
+
+
+def loads(data: Bytes) -> Any:
+    """Parses strict JSON, and raises a `ValueError` for all else."""
+    try:
+        return msgspec.json.decode(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def parse_exactly(text: str, limits: Limits) -> Any:
-    """Parses with Python's `json`, which unlike orjson keeps NaN, Infinity, long integers and lone surrogates."""
+    """Parses with Python's `json`, which unlike `loads` keeps NaN, Infinity and lone surrogates."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -27,11 +32,11 @@ def parse_exactly(text: str, limits: Limits) -> Any:
 
 
 def parse(data: Bytes, limits: Limits) -> Any:
-    """Parses with orjson where that is exact, and checks the depth of nesting."""
+    """Parses with `loads` where that can, and checks the depth of nesting."""
     data = bytes(data)
     try:
-        value = parse_exactly(data.decode("utf-8-sig"), limits) if _LONG_INTEGER.search(data) else orjson.loads(data)
-    except orjson.JSONDecodeError:
+        value = loads(data)
+    except ValueError:
         value = parse_exactly(data.decode("utf-8-sig"), limits)
     if len(data) > 2 * limits.nesting and data.count(b"[") + data.count(b"{") > limits.nesting:
         check_nesting(value, limits)

@@ -105,5 +105,8 @@ def decode_jpegs(
 ) -> list[int]:
     """Does the work of `Image.decode_together`. A file is its bytes, its path in a tuple, or None."""
 
-def decode_sound(libsndfile: bytes, file: Any, out: Any, /) -> tuple[int, int, int, bytes] | None:
-    """Fills `out` with a lossless recording, and gives its length, channels, rate and libsndfile's log of it."""
+def decode_sounds(libsndfile: bytes, files: tuple[Any, ...], out: Any, /) -> list[tuple[int, int, int, bytes]]:
+    """Puts as many short flac and wav files into `out` as fit, end to end, and deals with one at least.
+
+    It gives each one's length, which is 0 if it was refused, its channels, its rate, and libsndfile's log of a wav.
+    """

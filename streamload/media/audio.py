@@ -1,7 +1,8 @@
 """Encoded recordings to float32 samples."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.columns import Array
-from streamload.media.decoder import Decoder, Encoded, require
+from streamload.media.decoder import Decoder, Encoded, Rows, require
 from streamload.media.draws import Draws
 from streamload.media.lhotse import manifest_around
-from streamload.media.recordings import open_recording, short_recording
+from streamload.media.recordings import open_recording, short_recordings
 
 _CHANNELS = ("channels",)
 """The key under which `resolve` adds to a sample's fields which of the file's channels a manifest means."""
@@ -63,33 +64,9 @@ class Audio(Decoder):
         return value
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
+        import soxr
+
         channels = fields.get(_CHANNELS) or self._channels(fields)
-        is_whole = self.offset is None and self.duration is None
-        if is_whole and (found := short_recording(encoded)):
-            samples, rate = self._from_whole(*found, channels)
-        else:
-            samples, rate = self._from_blocks(encoded, fields, channels)
-        if encoded.rates is not None:
-            encoded.rates.add(rate)
-        return samples
-
-    def _from_whole(self, block: Array, own_rate: int, channels: list[int] | None) -> tuple[Array, int]:
-        import soxr
-
-        self._check_limit(len(block) / own_rate)
-        part, rate = self._mixed(block, channels), self.rate or own_rate
-        return part.copy() if rate == own_rate else np.ascontiguousarray(soxr.resample(part, own_rate, rate)), rate
-
-    def _mixed(self, block: Array, channels: list[int] | None) -> Array:
-        block = _take_channels(block, channels)
-        return np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
-
-    def _from_blocks(
-        self, encoded: Encoded, fields: Mapping[Any, Any], channels: list[int] | None
-    ) -> tuple[Array, int]:
-        """The samples and their rate. A long recording is never whole at its own rate."""
-        import soxr
-
         with open_recording(encoded) as recording:
             own_rate, rate = recording.rate, self.rate or recording.rate
             start, stop = self._span(own_rate, recording.length, fields)
@@ -110,8 +87,40 @@ class Audio(Decoder):
             raise ValueError("it has no samples" + f" from {start / own_rate:g} seconds on" * bool(start))
         if resampler is not None:
             parts.append(resampler.resample_chunk(parts[0][:0], last=True))
+        if encoded.rates is not None:
+            encoded.rates.add(rate)
         # A view would keep alive what was decoded before the offset.
-        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts), rate
+        return parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
+
+    def decode_together(self, rows: Rows, out: Any, rates: set[int]) -> Sequence[int]:
+        import soxr
+
+        left = dict.fromkeys(range(len(rows.values)))
+        # What `soxr.resample` calls, after more Python than all the rest of a recording takes.
+        resample = getattr(getattr(soxr, "soxr_ext", None), "csoxr_divide_proc_float32", None)
+        if not resample or self.offset is not None or self.duration is not None:
+            return list(left)
+        for group in short_recordings(rows.values):
+            parts = []
+            for row, block, own_rate in group:
+                with suppress(ValueError, TypeError):  # `decode` will raise it.
+                    self._check_limit(len(block) / own_rate)
+                    channels = rows.fields[row].get(_CHANNELS) or self._channels(rows.fields[row])
+                    parts.append((row, self._mixed(block, channels).reshape(len(block), -1), own_rate))
+                    rates.add(self.rate or own_rate)
+                    del left[row]
+            # Python is several times as slow once native work has taken the caches, so little of it runs in between.
+            made = [
+                part.copy() if self.rate in (None, own) else resample(own, self.rate, part, soxr.HQ)
+                for _, part, own in parts
+            ]
+            for (row, _, _), samples in zip(parts, made, strict=True):
+                out[row] = samples[:, 0] if self.mono else samples
+        return list(left)
+
+    def _mixed(self, block: Array, channels: list[int] | None) -> Array:
+        block = _take_channels(block, channels)
+        return np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, Literal, TypeAlias
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -72,6 +72,20 @@ class Media:
         return (os.fsencode(content.url),) if isinstance(content, Entry) and "\0" not in content.url else None
 
 
+class Rows(NamedTuple):
+    """What is known of each row. A value that is a list, as windows give, has several encoded members."""
+
+    values: list[Any]
+    """A `Media` or a list of them, or None for a row that has failed already."""
+    fields: list[dict[Any, Any]]
+    keys: list[int]
+    """Those of the rows' `Draws`."""
+    pictures: Sequence[list[Picture] | None]
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows(self.values[rows], self.fields[rows], self.keys[rows], self.pictures[rows])
+
+
 Decode: TypeAlias = Callable[[Encoded, Mapping[Any, Any], Draws], Array]
 """Takes the encoded value, the fields of its sample that the decoder asks for, and its random numbers."""
 
@@ -120,12 +134,12 @@ class Decoder(ABC):
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         """A new array. Several worker threads call it at once, so it should release the GIL and start no threads."""
 
-    def decode_together(self, values: Sequence[Media], keys: Sequence[int], out: Array) -> Sequence[int]:
-        """Fills those rows of `out` that it can with no Python for each, and returns the others, which need `decode`.
+    def decode_together(self, rows: Rows, out: Any, rates: set[int]) -> Sequence[int]:
+        """Decodes the common files with almost no Python for each, and returns the rows that are left for `decode`.
 
-        It is called only if the decoder has a `shape`. The keys are those of the rows' `Draws`.
+        Each value is one `Media`. `out` is an array if the decoder has a `shape`, and else a list.
         """
-        return range(len(values))
+        return range(len(rows.values))
 
     @contextmanager
     def running(self) -> Iterator[Decode]:

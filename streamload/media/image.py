@@ -13,7 +13,7 @@ from streamload import arguments
 from streamload.data.columns import Array
 from streamload.kernels import extension
 from streamload.media.crops import Box, Crop, Shape, Turn, nearest, planes
-from streamload.media.decoder import Decoder, Encoded, Media, require
+from streamload.media.decoder import Decoder, Encoded, Rows, require
 from streamload.media.draws import FLIP, Draws
 from streamload.media.libraries import libjpeg
 from streamload.media.masks import Picture, place
@@ -95,12 +95,12 @@ class Image(Decoder):
             pixels = turn.upright(part)
         return planes(pixels, size, flip=self._flip and draws.number(FLIP) < 0.5)
 
-    def decode_together(self, values: Sequence[Media], keys: Sequence[int], out: Array) -> Sequence[int]:
-        if not (extension.available() and self.shape and (library := libjpeg())):
-            return range(len(values))
-        files, most = tuple([each.for_the_kernel() for each in values]), min(self._max_pixels, 1 << 32)
+    def decode_together(self, rows: Rows, out: Any, rates: set[int]) -> Sequence[int]:
+        if not (extension.available() and self.shape and isinstance(out, np.ndarray) and (library := libjpeg())):
+            return range(len(rows.values))
+        files, most = tuple([each.for_the_kernel() for each in rows.values]), min(self._max_pixels, 1 << 32)
         return extension.native.decode_jpegs(
-            library, files, np.array(keys, np.uint64), self.shape, self._crop.random, self._flip, most, out
+            library, files, np.array(rows.keys, np.uint64), self.shape, self._crop.random, self._flip, most, out
         )
 
     def join(self, members: list[Array]) -> Array | list[Array]:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import chain, groupby
@@ -14,7 +14,7 @@ import numpy as np
 from streamload.data.columns import Array
 from streamload.kernels import extension
 from streamload.media import framing
-from streamload.media.decoder import Encoded
+from streamload.media.decoder import Encoded, Media
 from streamload.media.libraries import libsndfile
 from streamload.media.video_file import check_length
 
@@ -61,18 +61,21 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def short_recording(encoded: Encoded) -> tuple[Array, int] | None:
-    """All of a short, flawless flac or wav in one call: `[time, channels]` until this thread's next, and its rate."""
-    if not (extension.available() and encoded.size <= _scratch.values.nbytes // 2 and (library := libsndfile())):
-        return None
-    if (data := encoded.read())[:4] not in (b"fLaC", b"RIFF"):
-        return None
-    if not (found := extension.native.decode_sound(library, data, _scratch.values)):
-        return None
-    length, channels, rate, log = found
-    if data[:4] == b"RIFF":
-        _check_chunk(log.decode("latin-1"))
-    return _scratch.values[: length * channels].reshape(length, channels), rate
+def short_recordings(values: Sequence[Media]) -> Iterator[list[tuple[int, Array, int]]]:
+    """Decodes the short, flawless flac and wav files among them, several in one call of the kernel.
+
+    Each is its number, `[time, channels]` and its rate. The next group overwrites the arrays.
+    """
+    if not (extension.available() and (library := libsndfile())):
+        return
+    files, done, scratch = tuple([each.for_the_kernel() for each in values]), 0, _scratch.values
+    while done < len(files):
+        group, end = [], 0
+        for length, channels, rate, log in extension.native.decode_sounds(library, files[done:], scratch):
+            block, end, done = scratch[end : end + length * channels], end + length * channels, done + 1
+            if length and not (log and _shortfall(log.decode("latin-1"))):
+                group.append((done - 1, block.reshape(length, channels), rate))
+        yield group
 
 
 @contextmanager
@@ -104,7 +107,8 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
             except (soundfile.LibsndfileError, TypeError, UnicodeError):
                 sound = None  # FFmpeg knows more codecs, and names the fault if it does not know this one.
             if sound is not None:
-                _check_chunk(sound.extra_info)
+                if shortfall := _shortfall(sound.extra_info):
+                    raise ValueError(f"it is truncated: {shortfall}")
                 is_guessed = sound.subtype.startswith("MPEG") and sound.format != "MP3"  # An mp3 inside a wav.
                 if 0 < sound.frames < _UNKNOWN_LENGTH and not is_guessed:
                     yield _Libsndfile(sound, framing.ogg_channel_order(head, sound.channels))
@@ -120,13 +124,14 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
             raise ValueError(f"it is not audio, or is damaged or truncated: {error.strerror}") from error
 
 
-def _check_chunk(log: str) -> None:
+def _shortfall(log: str) -> str | None:
     """libsndfile shortens a chunk of samples to what the file has, and says so only in its log."""
     found = _SHORT_CHUNK.search(log)
     if found and int(found[2]) + 1 < int(found[1]) and not any(int(found[1]) in each for each in _STREAMED_SIZES):
-        raise ValueError(f"it is truncated: its header has {found[1]} bytes of samples, and the file has {found[2]}")
+        return f"its header has {found[1]} bytes of samples, and the file has {found[2]}"
     if (found := _SHORT_RF64.search(log)) and int(found[1]) < int(found[2]):
-        raise ValueError(f"it is truncated: its header has {found[2]} samples, and the file has {found[1]}")
+        return f"its header has {found[2]} samples, and the file has {found[1]}"
+    return None
 
 
 @cache

@@ -1,5 +1,7 @@
 """How far a pass works ahead of its caller, and how many batches it makes in one job."""
 
+import threading
+
 from streamload.concurrency.workers import JobSize
 from streamload.data.block import LEAST_ROW_BYTES
 from streamload.engine.planning import PlannedPool
@@ -22,14 +24,16 @@ class Prefetch:
         self._by_time = JobSize(_MOST_BATCHES_IN_A_JOB)
         self._job_bytes = min(_JOB_BYTES, max(_SMALL_JOB_BYTES, setup.config.pool_bytes / 4))
         self._bytes_made = self._batches_made = 0
+        self._recording = threading.Lock()
         self.on_demand = setup.traits.live
         """Nothing is read until there is room for its batch."""
 
     def record(self, batches: int, nbytes: int, seconds: float) -> None:
         """Notes a finished job."""
-        self._batches_made += batches
-        self._bytes_made += nbytes
-        self._by_time.record(batches, seconds)
+        with self._recording:
+            self._batches_made += batches
+            self._bytes_made += nbytes
+            self._by_time.record(batches, seconds)
 
     def job_size(self, pool: PlannedPool, *, first: bool) -> int:
         """How many of a pool's batches to make in the next job. `first` says that the caller has had none yet."""

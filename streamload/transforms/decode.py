@@ -17,11 +17,11 @@ from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Fixed, Objects
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
 from streamload.media import draws
-from streamload.media.decoder import Decoder, Media
+from streamload.media.decoder import Decoder, Media, Rows
 from streamload.media.masks import Picture
 from streamload.sources.source import Source
 from streamload.storage.file import Entry, File
-from streamload.transforms.decode_job import BYTE, InProcess, Results, Rows, Work
+from streamload.transforms.decode_job import BYTE, InProcess, Results, Work
 from streamload.transforms.media_files import MediaFiles
 
 _FETCHED_AT_ONCE = 64
@@ -162,13 +162,16 @@ class DecodeRunner:
     def _work(self, context: PassContext, index: int) -> Work:
         def start() -> list[Work]:
             enter, skip = context.cleanup.enter_context, self.transform.skip
-            return [Work(each, enter(each.running()), each.join, skip) for _, each in self.transform.decoders]
+            return [
+                Work(each.decode_together, enter(each.running()), each.join, skip)
+                for _, each in self.transform.decoders
+            ]
 
         return self._works.get(context, start)[index]
 
     async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
         """Each row's duration in a field. It is 0 for a row that will be skipped."""
-        work = Work(decoder, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)  # type: ignore[arg-type, return-value]
+        work = Work(None, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)  # type: ignore[arg-type, return-value]
 
         async def measure(piece: Block) -> list[Any]:
             rows, failures = await self._find(context, piece, name, decoder, ranges=True)

@@ -9,24 +9,11 @@ import numpy as np
 
 from streamload.data.columns import Array
 from streamload.kernels import recycler
-from streamload.media.decoder import Decode, Decoder, Media
+from streamload.media.decoder import Decode, Decoder, Media, Rows
 from streamload.media.draws import Draws
 from streamload.media.masks import Picture
 
 BYTE = np.dtype(np.uint8)
-
-
-class Rows(NamedTuple):
-    """What is known of each row. A value that is a list, as windows give, has several encoded members."""
-
-    values: list[Any]
-    """A `Media` or a list of them, or None for a row that has failed already."""
-    fields: list[dict[Any, Any]]
-    keys: list[int]
-    pictures: Sequence[list[Picture] | None]
-
-    def part(self, rows: slice) -> "Rows":
-        return Rows(self.values[rows], self.fields[rows], self.keys[rows], self.pictures[rows])
 
 
 @dataclass(slots=True)
@@ -42,9 +29,9 @@ class Results:
 
 
 class Work(NamedTuple):
-    """What is done to each member, and to the results of a list's members."""
+    """What is tried on all rows at once, what is done to each member that it leaves, and to a list's results."""
 
-    decoder: Decoder
+    together: Callable[[Rows, Any, set[int]], Sequence[int]] | None
     each: Decode
     join: Callable[[list[Any]], Any]
     skip: bool
@@ -53,8 +40,9 @@ class Work(NamedTuple):
         """With `out`, the results go into its rows. Unless `skip`, the first error ends the work."""
         results = Results([None] * len(rows.values), out, rows.pictures)
         left: Sequence[int] = range(len(rows.values))
-        if out is not None and rows.pictures[0] is None:
-            left = self.decoder.decode_together(rows.values, rows.keys, out)
+        target = results.values if out is None else out
+        if self.together and rows.pictures[0] is None and set(map(type, rows.values)) == {Media}:
+            left = self.together(rows, target, results.rates)
         for row in left:
             if stopped() or (results.errors and not self.skip):
                 break
@@ -65,7 +53,7 @@ class Work(NamedTuple):
             try:
                 for media in value if isinstance(value, list) else [value]:
                     made.append(self.each(media.encoded(rows.pictures[row], results.rates), rows.fields[row], draws))
-                (results.values if out is None else out)[row] = self.join(made) if isinstance(value, list) else made[0]
+                target[row] = self.join(made) if isinstance(value, list) else made[0]
             except Exception as error:
                 results.errors[row] = media.name if media else None, error
         return results
@@ -81,6 +69,7 @@ class InProcess:
         if not self._works:
             recycler.Recycler().serve_this_thread()
             self._works = [
-                Work(each, self._open.enter_context(each.running()), each.join, self._skip) for each in self._decoders
+                Work(each.decode_together, self._open.enter_context(each.running()), each.join, self._skip)
+                for each in self._decoders
             ]
         return self._works[index].run(rows, recycler.empty(shape, BYTE) if shape else None)

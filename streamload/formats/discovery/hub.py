@@ -3,9 +3,8 @@
 import posixpath
 import re
 
-import orjson
-
 from streamload.errors import StreamloadError
+from streamload.formats import json_values
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.discovery.roots import Files, is_hidden, some
@@ -32,7 +31,7 @@ def saved_splits(index: Entry, store: Store) -> list[str]:
     """The splits that a `dataset_dict.json` lists."""
     data = store.read(index)
     with as_damage(index.name):
-        state = orjson.loads(data)
+        state = json_values.loads(data)
         return [str(split) for split in state.get("splits", ())] if isinstance(state, dict) else []
 
 

@@ -3,9 +3,8 @@
 import os
 from collections.abc import Callable
 
-import orjson
-
 from streamload.errors import StreamloadError
+from streamload.formats import json_values
 from streamload.formats.arrow.file import ArrowReader
 from streamload.formats.damage import as_damage
 from streamload.formats.discovery.hub import DATASET_DICT, saved_splits
@@ -94,7 +93,7 @@ def _listed_shards(index: Entry, store: Store, present: dict[str, Entry]) -> lis
             if (listed := mds.parse_index(index.name, data)) is None:
                 return None
             return [mds_shard(find(each.raw, each.packed), each) for each in listed]
-        return _hugging_face(orjson.loads(data), find)
+        return _hugging_face(json_values.loads(data), find)
 
 
 def _hugging_face(state: object, find: Callable[[str], Entry]) -> list[Shard] | None:

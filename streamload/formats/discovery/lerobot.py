@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from streamload.data.columns import Indices
 from streamload.errors import DeniedError, NotFoundError, StreamloadError
+from streamload.formats import json_values
 from streamload.formats.discovery.roots import Files, is_hidden
 from streamload.formats.discovery.splits import ALL
 from streamload.formats.lerobot import EPISODE, INFO, TASK, TASK_NUMBER, Depth, Robot, camera_starts
@@ -29,8 +29,8 @@ def keep_steps(files: Files, store: Store, split: str | None) -> tuple[Files, di
     robots = {}
     for root, entry in infos.items():
         try:
-            info = orjson.loads(store.read(entry))
-        except orjson.JSONDecodeError:
+            info = json_values.loads(store.read(entry))
+        except ValueError:
             info = None
         folder = entry.name[: -len(INFO)]
         if not isinstance(info, dict) or "codebase_version" not in info:
@@ -143,9 +143,9 @@ def unlisted(path: str, store: Store) -> Listing | None:
         return None
     entry: Callable[[str], Entry] = partial(store.sibling, Entry(str(url), url.name, remote=True))
     try:
-        info = orjson.loads(store.read(entry(INFO)))
+        info = json_values.loads(store.read(entry(INFO)))
         version = str(info["codebase_version"])
-    except (NotFoundError, DeniedError, orjson.JSONDecodeError, KeyError, TypeError):
+    except (NotFoundError, DeniedError, ValueError, KeyError, TypeError):
         return None
     tables: list[str] = []
     steps: list[tuple[int, int]] = []

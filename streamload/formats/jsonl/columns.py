@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.json
 
 from streamload.data.columns import Array, Column, Indices, Objects
+from streamload.formats import json_values
 from streamload.formats.arrow.buffers import numbers
 from streamload.formats.arrow.columns import MEMORY, numeric_column, python_values
 from streamload.formats.reader import ReadOptions
@@ -29,7 +29,7 @@ def parse_regular(text: Array, starts: Indices, stops: Indices, options: ReadOpt
     step = max(1, len(starts) // _PROBES)
     try:
         probes = [
-            orjson.loads(text[start:stop].data) for start, stop in zip(starts[::step], stops[::step], strict=True)
+            json_values.loads(text[start:stop].data) for start, stop in zip(starts[::step], stops[::step], strict=True)
         ]
         if (schema := _schema(probes, options)) is None:
             return None
@@ -42,7 +42,7 @@ def parse_regular(text: Array, starts: Indices, stops: Indices, options: ReadOpt
             memory_pool=MEMORY,
         )
         table.validate(full=True)
-    except (orjson.JSONDecodeError, pa.ArrowException, UnicodeDecodeError):
+    except (ValueError, pa.ArrowException):
         return None
     if table.num_rows != len(starts):
         return None

@@ -2,8 +2,7 @@
 
 import re
 
-import orjson
-
+from streamload.formats import json_values
 from streamload.formats.compression import named_codec
 from streamload.formats.content import Content
 from streamload.formats.jsonl.array import JsonArray
@@ -40,7 +39,7 @@ class JsonlReader(LineReader):
 
 def _is_json(line: bytes) -> bool:
     try:
-        orjson.loads(line)
-    except orjson.JSONDecodeError:
+        json_values.loads(line)
+    except ValueError:
         return False
     return True

@@ -6,9 +6,8 @@ of the comma between two numbers of a list.
 
 import re
 
-import orjson
-
 from streamload.data.columns import Array, Column, Fixed, Indices
+from streamload.formats import json_values
 from streamload.kernels.integers import parse_integer_lines
 
 
@@ -16,8 +15,8 @@ def parse_integers(text: Array, starts: Indices, stops: Indices) -> dict[str, Co
     """Every field, or None where the lines are anything else."""
     line = text[starts[0] : stops[0]].tobytes()
     try:
-        sample = orjson.loads(line)
-    except orjson.JSONDecodeError:
+        sample = json_values.loads(line)
+    except ValueError:
         return None
     if not isinstance(sample, dict) or not sample or not all(map(_is_integers, sample.values())):
         return None

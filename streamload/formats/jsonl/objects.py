@@ -6,11 +6,10 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import orjson
 
 from streamload.data.columns import MISSING, Array, Column, Indices, Objects
 from streamload.formats.damage import BadSamples, check_nesting, too_large
-from streamload.formats.json_values import LONG_INTEGER, parse_exactly
+from streamload.formats.json_values import loads, parse_exactly
 from streamload.formats.jsonl.columns import parse_regular
 from streamload.formats.jsonl.integers import parse_integers
 from streamload.formats.lines.split import Lines
@@ -46,8 +45,8 @@ class JsonLines(Syntax):
         samples: list[dict[str, Any]] = []
         for start, stop, careful in zip(lines.starts.tolist(), lines.stops.tolist(), unusual.tolist(), strict=True):
             try:
-                sample = None if careful else orjson.loads(text[start:stop])
-            except orjson.JSONDecodeError:
+                sample = None if careful else loads(text[start:stop])
+            except ValueError:
                 sample = None
             if type(sample) is not dict:
                 try:
@@ -91,16 +90,8 @@ def _advice(line: memoryview) -> str:
 
 
 def _unusual(lines: Lines, nesting: int) -> Array:
-    """Which lines may be nested too deeply, or hold an integer that orjson would round."""
+    """Which lines may be nested too deeply."""
     text = lines.text
     openers = np.flatnonzero(text | 0x20 == ord("{"))  # "[" differs in this bit alone
     unusual: Array = np.diff(np.searchsorted(openers, np.append(lines.starts, len(text)))) > nesting
-    digits, run = text - ord("0") < 10, 1
-    while run < LONG_INTEGER:
-        more = min(run, LONG_INTEGER - run)
-        digits, run = digits[:-more] & digits[more:], run + more
-    runs = np.flatnonzero(digits)
-    before = text[runs - 1]
-    runs = runs[(before != ord(".")) & (before - ord("0") >= 10)]
-    unusual[np.searchsorted(lines.starts, runs, side="right") - 1] = True
     return unusual

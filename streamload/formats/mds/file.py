@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import xxhash
 
 from streamload.data.columns import Indices
 from streamload.errors import ShardError
+from streamload.formats import json_values
 from streamload.formats.compression import bursts, named_codec
 from streamload.formats.content import Content, whole_stream
 from streamload.formats.damage import as_damage, check_size, damaged, select
@@ -43,7 +43,7 @@ class ListedShard:
 def parse_index(name: str, data: bytes) -> list[ListedShard] | None:
     """The shards that an `index.json` lists, or None if it is not an MDS index."""
     with as_damage(name, AttributeError):
-        index = orjson.loads(data)
+        index = json_values.loads(data)
         if not isinstance(index, dict) or "version" not in index or not isinstance(index.get("shards"), list):
             return None
         if any(shard["format"] != "mds" for shard in index["shards"]):
@@ -80,7 +80,7 @@ class _Head:
             raise EOFError("it ends inside its header")
         count = int.from_bytes(data[:4], "little")
         self.offsets = np.frombuffer(data, "<u4", count + 1, 4).astype(np.int64)
-        config = orjson.loads(data[4 * (count + 2) : self.offsets[0]])
+        config = json_values.loads(data[4 * (count + 2) : self.offsets[0]])
         self._schema = Schema(config["column_names"], config["column_encodings"], config["column_sizes"])
         if shard.rows not in (None, count):
             raise ValueError(f"it has {count} samples, and index.json says {shard.rows}")

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
 
-import orjson
 import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
+from streamload.formats import json_values
 from streamload.formats.tables.file import LiveFile
 
 _HINT = "_delta_log/_last_checkpoint"
@@ -25,7 +25,7 @@ def live_files(names: Collection[str], read: Callable[[str], bytes]) -> dict[str
     # deltalake gets a copy of the log, so that it needs no credentials and serves every store.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(16) as threads:
         Path(folder, "_delta_log/_sidecars").mkdir(parents=True)
-        first = orjson.loads(read(_HINT))["version"] if _HINT in names else 0
+        first = json_values.loads(read(_HINT))["version"] if _HINT in names else 0
         log = [match[0] for match in map(_LOG_FILE.fullmatch, names) if match and int(match[1] or first) >= first]
         list(threads.map(lambda name: Path(folder, name).write_bytes(read(name)), log))
         table = DeltaTable(folder)

@@ -4,10 +4,10 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import orjson
 import xxhash
 
 from streamload.errors import ShardError
+from streamload.formats import json_values
 from streamload.formats.damage import as_damage
 from streamload.storage.file import Bytes
 
@@ -52,12 +52,12 @@ def checksum(data: Bytes) -> str:
 
 def parse(name: str, data: bytes) -> Manifest:
     with as_damage(name, AttributeError):
-        stored = orjson.loads(data)
+        stored = json_values.loads(data)
         if stored["version"] != VERSION:
             raise ShardError(
                 f"{name} has version {stored['version']!r}, and this streamload reads {VERSION}; upgrade it"
             )
-        if stored["checksum"] != checksum(orjson.dumps(stored["shards"])):
+        if stored["checksum"] != checksum(json_values.dumps(stored["shards"])):
             raise ValueError("its own checksum does not match")
         records = [Record(**each) for each in stored["shards"]]
         if not all(SHARD_NAME.fullmatch(record.name) for record in records):
@@ -67,10 +67,10 @@ def parse(name: str, data: bytes) -> Manifest:
 
 def serialise(manifest: Manifest) -> bytes:
     shards = [{key: value for key, value in asdict(record).items() if value} for record in manifest.records]
-    head = {"version": VERSION, "checksum": checksum(orjson.dumps(shards)), "writers": manifest.writers}
+    head = {"version": VERSION, "checksum": checksum(json_values.dumps(shards)), "writers": manifest.writers}
     if manifest.ignored:
         head["ignored"] = manifest.ignored
-    return orjson.dumps(head)[:-1] + b', "shards": [\n' + b",\n".join(map(orjson.dumps, shards)) + b"\n]}\n"
+    return json_values.dumps(head)[:-1] + b', "shards": [\n' + b",\n".join(map(json_values.dumps, shards)) + b"\n]}\n"
 
 
 def owner(name: str) -> int:

@@ -49,25 +49,25 @@ int read_file(const char *path, const FileRange *ranges, size_t count, FileRead 
     return error;
 }
 
-Bytes read_if_jpeg(const char *path) {
-    /* A pipe must not be waited for here, nor a large file of another kind be read. */
+Bytes read_if(const char *path, Wanted is_wanted) {
+    /* A pipe must not be waited for here. */
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) return (Bytes){NULL, 0};
     FileRange whole = {0};
     FileRead result = {0};
-    uint8_t start[2] = {0};
-    bool is_jpeg = !read_open_file(descriptor, &(FileRange){0, {start, 2}}, 1, &result) && !memcmp(start, "\xFF\xD8", 2);
+    uint8_t start[4] = {0};
+    bool sound = !read_open_file(descriptor, &(FileRange){0, {start, sizeof start}}, 1, &result);
     size_t size = (size_t)result.file_size;
-    if (is_jpeg && (whole.target = (Bytes){malloc(size), size}).data)
-        is_jpeg = !read_open_file(descriptor, &whole, 1, &result) && result.count == size;
+    if (sound && is_wanted((Bytes){start, result.count}, size) && (whole.target = (Bytes){malloc(size), size}).data)
+        sound = !read_open_file(descriptor, &whole, 1, &result) && result.count == size;
     close(descriptor);
-    return (Bytes){whole.target.data, is_jpeg && whole.target.data ? size : 0};
+    return (Bytes){whole.target.data, sound && whole.target.data ? size : 0};
 }
 
 #else
 
 #include "kernels.h"
 
-Bytes read_if_jpeg(const char *path) { return (Bytes){NULL, 0}; }
+Bytes read_if(const char *path, Wanted is_wanted) { return (Bytes){NULL, 0}; }
 
 #endif

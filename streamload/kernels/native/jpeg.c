@@ -63,8 +63,6 @@ static size_t number(const uint8_t *bytes, int size, bool big_endian) {
     return value;
 }
 
-static bool begins_with(Bytes data, const char *text, size_t size) { return data.size >= size && !memcmp(data.data, text, size); }
-
 static bool mentions(Bytes data, const char *text) {
     for (size_t size = strlen(text); data.size >= size; data.data++, data.size--)
         if (*data.data == (uint8_t)*text && begins_with(data, text, size)) return true;
@@ -137,8 +135,10 @@ static bool read_crop(const Libjpeg *library, Decompressor *jpeg, Bytes file, co
     return library->finish(jpeg);
 }
 
+bool is_jpeg(Bytes start, size_t size) { return begins_with(start, "\xFF\xD8\xFF", 3); }
+
 bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, uint8_t *out) {
-    if (!begins_with(file, "\xFF\xD8\xFF", 3) || !is_upright(file)) return false;
+    if (!is_jpeg(file, file.size) || !is_upright(file)) return false;
     Errors errors;
     Decompressor jpeg = {library->std_error(&errors)};
     errors.fail = fail, errors.report = report;

@@ -106,8 +106,9 @@ typedef struct {
 /* Fills each target from its offset, as far as the file goes. It returns 0, or the system's error number. */
 int read_file(const char *path, const FileRange *ranges, size_t count, FileRead *result);
 
-/* All of a file that begins as a JPEG does, and no bytes for any other or after an error. The caller frees them. */
-Bytes read_if_jpeg(const char *path);
+/* All of a file, if it is wanted by its first bytes and its size. Else, or after an error, none. The caller frees them. */
+typedef bool (*Wanted)(Bytes start, size_t size);
+Bytes read_if(const char *path, Wanted is_wanted);
 
 /* json.c */
 

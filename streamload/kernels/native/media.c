@@ -42,15 +42,27 @@ PyObject *py_scale(PyObject *module, PyObject *args) {
     return !give_back(&borrowed) ? NULL : scaled ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+/* An encoded file, in memory or on disk. */
 typedef struct {
     Bytes data;
     const char *path;
     bool decoded;
-} Jpeg;
+} Encoded;
 
-static void decode_each(const Libjpeg *library, Jpeg *jpegs, size_t count, const Framing *framing, Bytes keys, Bytes out) {
+/* The caller frees them with `PyMem_Free`. */
+static Encoded *borrow_files(Borrowed *borrowed, PyObject *files) {
+    Encoded *all = allocate(borrowed, (size_t)PyTuple_Size(files), sizeof(Encoded));
+    for (Py_ssize_t i = 0; i < PyTuple_Size(files) && !borrowed->failed; i++) {
+        PyObject *file = PyTuple_GetItem(files, i);
+        if (PyTuple_Check(file)) borrowed->failed = !PyArg_ParseTuple(file, "y", &all[i].path);
+        else all[i].data = borrow(borrowed, file, PyBUF_SIMPLE);
+    }
+    return all;
+}
+
+static void decode_jpegs(const Libjpeg *library, Encoded *jpegs, size_t count, const Framing *framing, Bytes keys, Bytes out) {
     for (size_t i = 0; i < count; i++) {
-        Bytes file = jpegs[i].path ? read_if_jpeg(jpegs[i].path) : jpegs[i].data;
+        Bytes file = jpegs[i].path ? read_if(jpegs[i].path, is_jpeg) : jpegs[i].data;
         jpegs[i].decoded = decode_jpeg(library, file, framing, (uint64_t)load_int64(keys.data, i), out.data + out.size / count * i);
         if (jpegs[i].path) free(file.data);
     }
@@ -71,13 +83,8 @@ PyObject *py_decode_jpegs(PyObject *module, PyObject *args) {
     Bytes keys = borrow(&borrowed, key_array, PyBUF_SIMPLE), target = borrow(&borrowed, out, PyBUF_WRITABLE);
     require(&borrowed, count && keys.size == 8 * count && is_size(height, width) && are_channels(channels) &&
                            target.size / count == (size_t)(channels * height * width), "a size is out of range");
-    Jpeg *jpegs = allocate(&borrowed, count, sizeof(Jpeg));
-    for (size_t i = 0; i < count && !borrowed.failed; i++) {
-        PyObject *file = PyTuple_GetItem(files, (Py_ssize_t)i);
-        if (PyTuple_Check(file)) borrowed.failed = !PyArg_ParseTuple(file, "y", &jpegs[i].path);
-        else jpegs[i].data = borrow(&borrowed, file, PyBUF_SIMPLE);
-    }
-    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, decode_each(&library, jpegs, count, &framing, keys, target));
+    Encoded *jpegs = borrow_files(&borrowed, files);
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, decode_jpegs(&library, jpegs, count, &framing, keys, target));
     if (give_back(&borrowed)) left = PyList_New(0);
     for (size_t i = 0; left && i < count; i++)
         if (!jpegs[i].decoded && !append_new(left, PyLong_FromSize_t(i))) Py_CLEAR(left);
@@ -85,16 +92,35 @@ PyObject *py_decode_jpegs(PyObject *module, PyObject *args) {
     return left;
 }
 
-PyObject *py_decode_sound(PyObject *module, PyObject *args) {
-    PyObject *addresses, *file, *out;
-    if (!PyArg_ParseTuple(args, "OOO", &addresses, &file, &out)) return NULL;
-    Borrowed borrowed = room_for(3);
+/* It returns how many it has dealt with, which is at least one. */
+static size_t decode_sounds(const Libsndfile *library, const Encoded *files, size_t count, Bytes out, Sound *sounds) {
+    for (size_t i = 0; i < count; i++) {
+        Bytes file = files[i].path ? read_if(files[i].path, is_short_sound) : files[i].data;
+        Outcome outcome = decode_sound(library, file, out, &sounds[i]);
+        if (files[i].path) free(file.data);
+        if (outcome == NO_ROOM && i) return i;
+        size_t size = (size_t)sounds[i].frames * (size_t)sounds[i].channels * sizeof(float);
+        out = (Bytes){out.data + size, out.size - size};
+    }
+    return count;
+}
+
+PyObject *py_decode_sounds(PyObject *module, PyObject *args) {
+    PyObject *addresses, *files, *out, *found = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O", &addresses, &PyTuple_Type, &files, &out)) return NULL;
+    size_t count = (size_t)PyTuple_Size(files);
+    Borrowed borrowed = room_for(2 + count);
     Libsndfile library;
     borrow_table(&borrowed, addresses, &library, sizeof library);
-    Bytes data = borrow(&borrowed, file, PyBUF_SIMPLE), target = borrow(&borrowed, out, PyBUF_WRITABLE);
-    Sound sound;
-    bool decoded = false;
-    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, decoded = decode_sound(&library, data, target, &sound));
-    if (!give_back(&borrowed)) return NULL;
-    return decoded ? Py_BuildValue("Liiy", (long long)sound.frames, sound.channels, sound.rate, sound.log) : Py_NewRef(Py_None);
+    Bytes target = borrow(&borrowed, out, PyBUF_WRITABLE);
+    require(&borrowed, count && target.data && (size_t)target.data % sizeof(float) == 0, "there is no file, or no target");
+    Encoded *encoded = borrow_files(&borrowed, files);
+    Sound *sounds = allocate(&borrowed, count, sizeof(Sound));
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, count = decode_sounds(&library, encoded, count, target, sounds));
+    if (give_back(&borrowed)) found = PyList_New(0);
+    for (Sound *each = sounds; found && each < sounds + count; each++)
+        if (!append_new(found, Py_BuildValue("Liiy", (long long)each->frames, each->channels, each->rate, each->log))) Py_CLEAR(found);
+    PyMem_Free(encoded);
+    PyMem_Free(sounds);
+    return found;
 }

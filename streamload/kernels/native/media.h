@@ -6,6 +6,10 @@
 
 static inline size_t least(size_t one, size_t other) { return one < other ? one : other; }
 
+static inline bool begins_with(Bytes data, const char *text, size_t size) {
+    return data.size >= size && !memcmp(data.data, text, size);
+}
+
 typedef struct {
     size_t height, width;
 } Size;
@@ -87,6 +91,7 @@ typedef struct {
     void (*destroy)(Decompressor *);
 } Libjpeg;
 
+bool is_jpeg(Bytes start, size_t size);
 /* Fills `out` with the planes of a JPEG's crop. It returns false for all but a flawless, upright one in grey or RGB. */
 bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, uint8_t *out);
 
@@ -107,7 +112,9 @@ typedef struct {
     char log[2048];
 } Sound;
 
-/* Fills `out` with all of a lossless recording as float32. It returns false if it does not fit or has any flaw. */
-bool decode_sound(const Libsndfile *library, Bytes file, Bytes out, Sound *sound);
+bool is_short_sound(Bytes start, size_t size);
+/* Fills `out` with all of a short flac or wav file as float32, unless it has any flaw. */
+typedef enum { REFUSED, DECODED, NO_ROOM } Outcome;
+Outcome decode_sound(const Libsndfile *library, Bytes file, Bytes out, Sound *sound);
 
 #endif

@@ -254,7 +254,7 @@ PyObject *py_group_tar_members(PyObject *module, PyObject *args);
 /* media.c */
 PyObject *py_scale(PyObject *module, PyObject *args);
 PyObject *py_decode_jpegs(PyObject *module, PyObject *args);
-PyObject *py_decode_sound(PyObject *module, PyObject *args);
+PyObject *py_decode_sounds(PyObject *module, PyObject *args);
 
 /* arrow.c */
 PyObject *py_arrow_batch(PyObject *module, PyObject *metadata);
@@ -268,7 +268,7 @@ static PyMethodDef functions[] = {
     {"cast", py_cast, METH_VARARGS, NULL},
     {"copy_members", py_copy_members, METH_VARARGS, NULL},
     {"decode_jpegs", py_decode_jpegs, METH_VARARGS, NULL},
-    {"decode_sound", py_decode_sound, METH_VARARGS, NULL},
+    {"decode_sounds", py_decode_sounds, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"join", py_join, METH_VARARGS, NULL},

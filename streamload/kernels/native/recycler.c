@@ -1,5 +1,5 @@
-/* Lends buffers, and takes each back once nothing refers to it. All of it runs under the GIL, and runs no Python code
- * when a loan ends, so that can neither wait for a lock nor swallow a Ctrl-C. */
+/* Lends buffers, and takes each back once nothing refers to it. It runs no Python code when a loan ends, so that
+ * cannot swallow a Ctrl-C. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -10,6 +10,15 @@
 #endif
 
 #include "kernels.h"
+
+/* Without a GIL, a stock has a lock. Nothing is allocated or freed while it is held, since that may end a loan. */
+#ifdef Py_GIL_DISABLED
+#define LOCK(stock) PyMutex_Lock(&(stock)->mutex)
+#define UNLOCK(stock) PyMutex_Unlock(&(stock)->mutex)
+#else
+#define LOCK(stock)
+#define UNLOCK(stock)
+#endif
 
 /* All buffers together may take half as much again as the most that were in use at once, since sizes vary. */
 enum { SLACK_DIVISOR = 2 };
@@ -25,6 +34,9 @@ typedef struct {
     Buffer *idle; /* The latest to come back is first. */
     size_t loans, bytes, asked_bytes, most_asked_bytes;
     bool closed;
+#ifdef Py_GIL_DISABLED
+    PyMutex mutex;
+#endif
 } Stock;
 
 typedef struct {
@@ -52,6 +64,10 @@ static void free_buffer(Buffer *buffer) {
     PyMem_Free(buffer);
 }
 
+static void free_buffers(Buffer *first) {
+    for (Buffer *next; first; first = next) next = first->next, free_buffer(first);
+}
+
 static void free_object(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     PyObject_Free(self);
@@ -72,14 +88,17 @@ static Buffer **best_fit(Stock *stock, size_t size) {
     return best;
 }
 
-/* Frees the buffers that have been idle for longest. */
-static void shrink(Stock *stock, size_t most_bytes) {
+/* Takes out the buffers that have been idle for longest, and returns them as a list. */
+static Buffer *shrink(Stock *stock, size_t most_bytes) {
+    Buffer *surplus = NULL;
     while (stock->idle && stock->bytes > most_bytes) {
         Buffer **last = &stock->idle;
         while ((*last)->next) last = &(*last)->next;
-        stock->bytes -= (size_t)(*last)->view.len;
-        free_buffer(take_idle(last));
+        Buffer *oldest = take_idle(last);
+        stock->bytes -= (size_t)oldest->view.len;
+        oldest->next = surplus, surplus = oldest;
     }
+    return surplus;
 }
 
 static Buffer *new_buffer(PyObject *allocate, size_t size) {
@@ -98,23 +117,29 @@ static PyObject *lend(PyObject *self, PyObject *argument) {
     Py_ssize_t size = PyLong_AsSsize_t(argument);
     if (size <= 0 || size > PY_SSIZE_T_MAX / 2)
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "the size is out of range");
+    LOCK(stock);
     size_t asked = (size_t)size, needed = stock->asked_bytes + asked;
     if (needed > stock->most_asked_bytes) stock->most_asked_bytes = needed;
     size_t most_bytes = stock->most_asked_bytes + stock->most_asked_bytes / SLACK_DIVISOR;
     /* A buffer that is much too large is only taken where a new one would push out others. */
     Buffer **place = best_fit(stock, asked);
     if (place && (size_t)(*place)->view.len / (stock->bytes + asked <= most_bytes ? 2 : 8) > asked) place = NULL;
-    Buffer *buffer = place ? take_idle(place) : new_buffer(((Lender *)self)->allocate, asked);
+    Buffer *idle = place ? take_idle(place) : NULL;
+    UNLOCK(stock);
+    Buffer *buffer = idle ? idle : new_buffer(((Lender *)self)->allocate, asked);
     if (!buffer) return NULL;
-    if (!place) stock->bytes += (size_t)buffer->view.len;
     Loan *loan = PyObject_New(Loan, loan_type);
+    LOCK(stock);
+    if (!idle) stock->bytes += (size_t)buffer->view.len;
     if (loan) {
         loan->stock = stock, loan->buffer = buffer, loan->asked = asked;
         stock->loans++, stock->asked_bytes += asked;
     } else {
         buffer->next = stock->idle, stock->idle = buffer;
     }
-    shrink(stock, most_bytes);
+    Buffer *surplus = shrink(stock, most_bytes);
+    UNLOCK(stock);
+    free_buffers(surplus);
     return (PyObject *)loan;
 }
 
@@ -126,13 +151,13 @@ static int loan_buffer(PyObject *self, Py_buffer *view, int flags) {
 static void end_loan(PyObject *self) {
     Stock *stock = ((Loan *)self)->stock;
     Buffer *buffer = ((Loan *)self)->buffer;
+    LOCK(stock);
     stock->loans--, stock->asked_bytes -= ((Loan *)self)->asked;
-    if (stock->closed) {
-        if (!stock->loans) PyMem_Free(stock);
-        free_buffer(buffer);
-    } else {
-        buffer->next = stock->idle, stock->idle = buffer;
-    }
+    bool closed = stock->closed, is_last = closed && !stock->loans;
+    if (!closed) buffer->next = stock->idle, stock->idle = buffer;
+    UNLOCK(stock);
+    if (closed) free_buffer(buffer);
+    if (is_last) PyMem_Free(stock);
     free_object(self);
 }
 
@@ -149,9 +174,13 @@ static PyObject *new_lender(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void end_lender(PyObject *self) {
     Stock *stock = ((Lender *)self)->stock;
-    while (stock->idle) free_buffer(take_idle(&stock->idle));
-    stock->closed = true;
-    if (!stock->loans) PyMem_Free(stock);
+    LOCK(stock);
+    Buffer *idle = stock->idle;
+    bool is_last = !stock->loans;
+    stock->idle = NULL, stock->closed = true;
+    UNLOCK(stock);
+    free_buffers(idle);
+    if (is_last) PyMem_Free(stock);
     Py_DECREF(((Lender *)self)->allocate);
     free_object(self);
 }

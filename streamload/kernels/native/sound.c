@@ -4,7 +4,7 @@
 
 #include "media.h"
 
-enum { READ = 0x10, GET_LOG = 0x1001, CODEC = 0xFFFF, LAST_LOSSLESS_CODEC = 7 };
+enum { READ = 0x10, GET_LOG = 0x1001, CODEC = 0xFFFF, LAST_LOSSLESS_CODEC = 7, LARGEST_FILE = 1 << 22 };
 
 typedef struct {
     Bytes data;
@@ -27,7 +27,12 @@ static int64_t read_bytes(void *out, int64_t count, Cursor *file) {
     return count;
 }
 
-bool decode_sound(const Libsndfile *library, Bytes file, Bytes out, Sound *sound) {
+bool is_short_sound(Bytes start, size_t size) {
+    return size <= LARGEST_FILE && (begins_with(start, "fLaC", 4) || begins_with(start, "RIFF", 4));
+}
+
+Outcome decode_sound(const Libsndfile *library, Bytes file, Bytes out, Sound *sound) {
+    if (!is_short_sound(file, file.size)) return REFUSED;
     struct {
         int64_t (*size)(Cursor *);
         int64_t (*seek)(int64_t, int, Cursor *);
@@ -40,12 +45,14 @@ bool decode_sound(const Libsndfile *library, Bytes file, Bytes out, Sound *sound
     } info = {0};
     Cursor cursor = {file, 0};
     void *handle = library->open_virtual(&calls, READ, &info, &cursor);
-    if (!handle) return false;
-    bool decoded = (info.format & CODEC) <= LAST_LOSSLESS_CODEC && info.frames > 0 && info.channels > 0 &&
-                   (uint64_t)info.frames <= out.size / sizeof(float) / (size_t)info.channels &&
-                   library->readf_float(handle, (float *)out.data, info.frames) == info.frames && !library->error(handle);
-    *sound = (Sound){info.frames, info.rate, info.channels, ""};
-    library->command(handle, GET_LOG, sound->log, sizeof sound->log - 1);
+    if (!handle) return REFUSED;
+    Outcome outcome = REFUSED;
+    if ((info.format & CODEC) <= LAST_LOSSLESS_CODEC && info.frames > 0 && info.channels > 0 && info.rate > 0) {
+        if ((uint64_t)info.frames > out.size / sizeof(float) / (size_t)info.channels) outcome = NO_ROOM;
+        else if (library->readf_float(handle, (float *)out.data, info.frames) == info.frames && !library->error(handle)) outcome = DECODED;
+    }
+    *sound = (Sound){outcome == DECODED ? info.frames : 0, info.rate, info.channels, ""};
+    if (file.data[0] == 'R') library->command(handle, GET_LOG, sound->log, sizeof sound->log - 1);
     library->close(handle);
-    return decoded;
+    return outcome;
 }
