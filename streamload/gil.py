@@ -6,7 +6,7 @@ import time
 if sys.platform == "linux":
     import resource
 
-_SECONDS_BETWEEN_LOOKS, _NAP_SECONDS, _FEWEST_LOOKS = 0.02, 0.0002, 3
+_SECONDS_BETWEEN_LOOKS, _NAP_SECONDS, _FEWEST_LOOKS = 0.025, 0.0005, 3
 _REMEDIES = {
     "map": "give it processes=",
     "filter": "give it processes=",

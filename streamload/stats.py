@@ -13,7 +13,7 @@ import numpy as np
 from streamload import gil
 from streamload.trace import Trace
 
-_MUCH_WAITING, _MOSTLY_HELD = 0.1, 0.7
+_MUCH_WAITING, _MOSTLY_HELD, _MUCH_WORK = 0.1, 0.6, 0.2
 log = logging.getLogger("streamload")
 
 
@@ -235,7 +235,7 @@ class Counters:
         if (self.gil.share or 0) < _MOSTLY_HELD or self.waited < _MUCH_WAITING * self._elapsed() or not cpu:
             return None
         stage = max(cpu, key=cpu.__getitem__)
-        if cpu[stage] < _MUCH_WAITING * self.waited:  # Some thread of the program's own holds it.
+        if cpu[stage] < _MUCH_WORK * self.waited:  # Some thread of the program's own holds it.
             return None
         return f"the GIL is the limit, and {stage} holds it most: {gil.remedy(stage)}"
 

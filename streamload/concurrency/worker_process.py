@@ -49,6 +49,7 @@ class WorkerProcess:
         """`calls` counts those that it has been given and has not answered."""
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._work: bytes | None = None
+        self._is_killed = False
 
     def ask(self, work: bytes, request: Any) -> Any:
         """Its reply, from this pickled function. Raises `EOFError` or `OSError` if it has died."""
@@ -69,7 +70,8 @@ class WorkerProcess:
             self._receiving.release()
 
     def kill(self) -> None:
-        if self._process.returncode is None and sys.platform != "win32":
+        if sys.platform != "win32" and not self._is_killed:  # Later, its number may be another's.
+            self._is_killed = True
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()

@@ -1,5 +1,6 @@
 """The C code under sanitizers and for another processor, and the package without it."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from streamload.data.columns import BFLOAT16
+from streamload.media.crops import planes
 from tests.kernels.floats import by_torch, hard_float32, same_bits
 
 ROOT = Path(__file__).parents[2]
@@ -64,12 +66,27 @@ def test_the_other_instruction_sets_give_torchs_bits_and_find_overflow(tmp_path,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gcc")
+def test_scaling_in_plain_c_gives_the_same_levels(tmp_path):
+    require("gcc")
+    options = ["-DSTREAMLOAD_PLAIN_C", "-shared", "-fPIC", NATIVE / "scale.c", "-lm", "-o", tmp_path / "scale.so"]
+    subprocess.run(["gcc", *FLAGS, *options], check=True)
+    scale, number = ctypes.CDLL(tmp_path / "scale.so").scale_pixels, ctypes.c_size_t
+    scale.argtypes = ctypes.c_void_p, number, number, ctypes.c_bool, ctypes.c_void_p
+    pixels = np.random.default_rng(0).integers(0, 256, (45, 131, 3), np.uint8)
+    view = np.array([pixels.ctypes.data, *pixels.shape, *pixels.strides[:2]], np.uintp)
+    for size in ((7, 9), (64, 48), (45, 200)):
+        scale(view.ctypes.data, *size, True, (out := np.empty((3, *size), np.uint8)).ctypes.data)
+        assert np.array_equal(out, planes(pixels, size, flip=True))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs gcc")
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it builds for the stable ABI")
 @pytest.mark.timeout(600)
 def test_the_tests_of_the_extension_pass_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     require("gcc")
     built = without_the_extension(tmp_path) / "streamload" / "kernels" / "_native.abi3.so"
     python = [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030B0000", "-shared", "-fPIC"]
-    subprocess.run(["gcc", *FLAGS, *SANITIZERS, *python, *NATIVE.glob("*.c"), "-o", built], check=True)
+    subprocess.run(["gcc", *FLAGS, *SANITIZERS, *python, *NATIVE.glob("*.c"), "-lm", "-o", built], check=True)
     # The sanitizer must be loaded first, and it can only pass on torch's and Arrow's C++ exceptions if it finds them.
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
@@ -78,7 +95,7 @@ def test_the_tests_of_the_extension_pass_under_address_and_undefined_behaviour_s
     environment = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     tests = [
         f"tests/kernels/test_{name}.py"
-        for name in ("casts", "spans", "parquet_runs", "integers", "files", "headers", "arrow_metadata")
+        for name in ("casts", "spans", "parquet_runs", "integers", "files", "headers", "arrow_metadata", "media")
     ]
     script = (
         "import sys, pytest; from streamload.kernels import _native; "

@@ -1,4 +1,6 @@
 import tracemalloc
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,3 +77,17 @@ def test_a_finished_pass_keeps_no_buffers():
         assert tracemalloc.get_traced_memory()[0] < 2_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_threads_that_lend_and_return_at_once_never_share_a_buffer():
+    def work(number):
+        for turn in range(3000):
+            (array := recycler.empty((70_000 + turn % 5 * 30_000,), BYTE))[::4096] = number
+            passed.append(array)  # Another thread ends its loan.
+            if (array[::4096] != number).any():
+                return False
+        return True
+
+    recycler, passed = Recycler(), deque(maxlen=3)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, range(4)))

@@ -1,13 +1,20 @@
 """The transfer protocol against a stand-in whose work runs as late as CUDA allows, and against a real GPU."""
 
+import io
+import json
 import threading
+import warnings
 import weakref
 
+import numpy as np
+import PIL.Image
 import pytest
 import torch
 
 import streamload as sl
+from streamload.collate.rules import Job
 from streamload.transfer import routes
+from streamload.transfer.cuda import Cuda
 
 ROWS = [{"x": torch.full((1 + i % 5, 3), float(i))} for i in range(60)]
 RULES = {"x": sl.Pad(value=-1, mask="mask", lengths=True)}
@@ -255,3 +262,78 @@ def test_a_users_function_finds_the_callers_gpu_current(monkeypatch):
 
     data = sl.wrap(Items()).map(lambda found: [*found, torch.cuda.current_device()])
     assert [batch.tolist() for batch in sl.Loader(data, batch_size=4)] == [[[3, 3]] * 4]
+
+
+@pytest.mark.parametrize(("collate", "fields"), [(RULES, 2), (padded_by_hand, 1)])
+def test_a_field_crosses_the_bus_once_for_a_job(stand_in, monkeypatch, collate, fields):
+    copies, events, copy, record = [], [], LateCuda.copy, LateCuda.record
+    monkeypatch.setattr(LateCuda, "copy", lambda *given, **named: copies.append(1) or copy(*given, **named))
+    monkeypatch.setattr(LateCuda, "record", lambda self: events.append(1) or record(self))
+    assert len(list(sl.Loader(ROWS * 10, batch_size=2, collate=collate, device="cuda:0"))) == 300
+    assert len(copies) == fields * len(events) and len(events) < 150
+
+
+def layouts(_):
+    dense = torch.eye(4)
+    with warnings.catch_warnings(action="ignore"):
+        nested = [torch.nested.nested_tensor([dense, dense[:2]], layout=each) for each in (torch.jagged, torch.strided)]
+        return [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2)), *nested]
+
+
+def test_the_indices_and_values_of_sparse_tensors_are_claimed(stand_in, monkeypatch):
+    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__: host)
+    ((coo, csr, *_),) = sl.Loader([0], batch_size=1, device="cuda:0", collate=layouts)
+    parts = coo.indices(), coo.values(), csr.crow_indices(), csr.col_indices(), csr.values()
+    assert {part.data_ptr() for part in parts} < LateCuda.latest.claimed
+
+
+@needs_gpu
+def test_sparse_and_nested_tensors_reach_a_gpu():
+    (batch,) = sl.Loader([0], batch_size=1, device="cuda", collate=layouts)
+    assert [each.values().sum().item() for each in batch] == [4, 4, 4, 4, 6, 6] and all(each.is_cuda for each in batch)
+
+
+@needs_gpu
+@pytest.mark.parametrize("collate", [RULES, padded_by_hand])
+def test_each_batch_on_a_gpu_has_aligned_memory_of_its_own(collate):
+    found = [batch["x"] for batch in sl.Loader(ROWS * 10, batch_size=3, collate=collate, device="cuda")]
+    assert all(each.untyped_storage().nbytes() == each.nbytes and each.data_ptr() % 256 == 0 for each in found)
+    expected = sl.Loader(ROWS * 10, batch_size=3, collate=collate)
+    assert all(torch.equal(one.cpu(), other["x"]) for one, other in zip(found, expected, strict=True))
+
+
+def photos(processes, **options):
+    pytest.importorskip("simplejpeg")
+    noise = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)
+    PIL.Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+    image = sl.Image(size=224, crop="random")
+    return sl.Loader(sl.wrap([{"x": file.getvalue()}] * 240).decode({"x": image}, processes=processes), **options)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_decoded_images_go_to_the_gpu_from_where_they_were_written(stand_in, monkeypatch, processes):
+    expected = [batch["x"] for batch in photos(0, batch_size=4)]
+    monkeypatch.delattr(Job, "copy")
+    with photos(processes, batch_size=4, device="cuda:0") as loader:
+        for batch in loader:
+            LateCuda.latest.launch(batch["x"])
+    assert torch.equal(torch.cat(LateCuda.latest.synchronize()), torch.cat(expected))
+    assert processes <= len(LateCuda.latest.mappings) <= 10 * processes
+
+
+@needs_gpu
+@pytest.mark.parametrize("processes", [0, 2])
+@pytest.mark.parametrize("rule", [sl.Stack(), sl.Stack(normalize=(0.5, 0.25), dtype=torch.float16)])
+def test_a_busy_gpu_gets_the_decoded_images_and_the_trace_has_their_copies(processes, rule, tmp_path, monkeypatch):
+    pinned, pin = [], Cuda.pin_shared
+    monkeypatch.setattr(Cuda, "pin_shared", lambda *given: pinned.append(pin(*given)) or pinned[-1])
+    work, found, options = torch.ones(4096, 4096, device="cuda"), [], {"batch_size": 8, "collate": {"x": rule}}
+    with photos(processes, device="cuda", **options) as loader, loader.trace(tmp_path / "trace"):
+        for batch in loader:
+            work @ work
+            found.append(batch["x"].clone())
+    assert torch.equal(torch.cat(found).cpu(), torch.cat([batch["x"] for batch in photos(0, **options)]))
+    assert pinned == [True] * 30 * bool(processes)
+    spans = [each for each in json.loads((tmp_path / "trace").read_text())["traceEvents"] if each["ph"] == "X"]
+    copies = [each["ts"] for each in spans if each["name"] == "copy"]
+    assert len(copies) == 30 and spans[0]["ts"] < min(copies) < max(copies) < spans[0]["ts"] + 100e6

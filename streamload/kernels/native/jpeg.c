@@ -140,7 +140,7 @@ bool is_jpeg(Bytes start, size_t size) { return begins_with(start, "\xFF\xD8\xFF
 bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, uint8_t *out) {
     if (!is_jpeg(file, file.size) || !is_upright(file)) return false;
     Errors errors;
-    Decompressor jpeg = {library->std_error(&errors)};
+    Decompressor jpeg = {.errors = library->std_error(&errors)};
     errors.fail = fail, errors.report = report;
     if (!create(library, &jpeg)) return false;
     Scaler scaler = {0};
