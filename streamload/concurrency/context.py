@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -52,6 +52,8 @@ class PassContext:
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""
     batch_memory: Callable[[tuple[int, ...], np.dtype[Any]], Array] = recycler.empty
     """Gives an array that a batch could take as it is. Call it in a worker thread."""
+    batches_ready: Sized = ()
+    """The jobs whose batches wait for the caller."""
     own_threads: list[Workers] = field(default_factory=list)
 
     @contextmanager

@@ -42,6 +42,7 @@ class Pipeline:
         setup, ranks, queue, route = self._setup, self._ranks, self._queue, self._route
         context.rank, context.world_size, context.compare = ranks.rank, ranks.world_size, self._compare
         context.batch_memory = lambda shape, dtype: Delivery(route).buffer(shape, dtype).array
+        context.batches_ready = queue.ready
         others = OtherRanks(context, ranks, self._sync, queue, seekable=setup.traits.seekable)
         schedule = (Schedule if setup.config.steps is None else EndlessSchedule)(setup, context, ranks, others, queue)
         late = LateStage(setup, context, schedule, self._checkpoint.late_layout) if setup.late_steps else None

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,6 +14,7 @@ from streamload.concurrency.shared_memory import Mapping
 from streamload.data.columns import Array
 from streamload.trace import Trace
 
+Then: TypeAlias = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 _FOR_ALL_GPUS = 1
 
 
@@ -23,7 +24,7 @@ class Cuda:
     def __init__(self, device: torch.device, gate: threading.RLock) -> None:
         self.device, self._gate = device, gate
         self._side: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._constants: dict[object, torch.Tensor] = {}
+        self._constants: dict[object, Sequence[torch.Tensor]] = {}
 
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # The current device is per thread, and pinning would make a context on device 0.
@@ -58,14 +59,19 @@ class Cuda:
             with self._gate, torch.cuda.device(self.device):
                 torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)  # type: ignore[no-untyped-call]
 
-    def copy(self, host: torch.Tensor, trace: Trace | None = None, *, wait: bool = False) -> torch.Tensor:
-        """Starts a copy on the side stream. Torch keeps its own pinned blocks out of use until their copies end."""
+    def copy(
+        self, host: torch.Tensor, trace: Trace | None = None, *, wait: bool = False, then: Then | None = None
+    ) -> Sequence[torch.Tensor]:
+        """Starts a copy on the side stream, and after it the kernels of `then`, whose results take its place.
+
+        Torch keeps its own pinned blocks out of use until their copies end. Other memory needs `wait`.
+        """
         with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
             start = self._timed() if trace else None
             tensor = host.to(self.device, non_blocking=not wait)
             if trace:
                 trace.copies.append(partial(self._timing, start, self._timed()))
-        return tensor
+            return then(tensor) if then else [tensor]
 
     def _timed(self) -> Any:
         return self._side.record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
@@ -76,21 +82,12 @@ class Cuda:
             (now := self._timed()).synchronize()
             return time.perf_counter() - start.elapsed_time(now) / 1e3, start.elapsed_time(end) / 1e3
 
-    def constant(self, values: Array) -> torch.Tensor:
-        """A few numbers on the device, for the side stream. They are sent once."""
+    def constants(self, values: Array) -> Sequence[torch.Tensor]:
+        """The rows of a small array on the device, for the side stream. They are sent once."""
         with self._gate:
             if (key := (values.tobytes(), values.shape)) not in self._constants:
-                self._constants[key] = self.copy(torch.from_numpy(values), wait=True)
+                self._constants[key] = self.copy(torch.from_numpy(values), wait=True, then=torch.unbind)
             return self._constants[key]
-
-    def split(self, flat: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
-        """Gives each batch memory of its own. As a view it would be misaligned, and keep or save all the others."""
-        return [flat] if len(sizes) == 1 else self.compute(torch.split_with_sizes_copy, flat, sizes)
-
-    def compute(self, function: Callable[..., Any], *args: Any) -> Sequence[torch.Tensor]:
-        """Starts a function's kernels on the side stream, after the copies that bring its tensors."""
-        with self._gate, torch.cuda.device(self.device), torch.cuda.stream(self._side):
-            return function(*args)  # type: ignore[no-any-return]
 
     def record(self) -> Any:
         """An event that fires when the copies and kernels started so far are done."""

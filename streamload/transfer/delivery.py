@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise, repeat
 from operator import methodcaller
 from typing import Any
@@ -18,6 +19,7 @@ from streamload.errors import FieldError
 from streamload.kernels import recycler
 from streamload.kernels.spans import CastError, cast_into
 from streamload.trace import Trace
+from streamload.transfer.cuda import Then
 from streamload.transfer.normalize import Normalization
 from streamload.transfer.routes import Route
 from streamload.transfer.structure import dense_parts, mapped, with_attributes_mapped
@@ -122,13 +124,15 @@ class Delivery:
             # their changes apart, so that a change to one batch does not spoil the gradients of another.
             parts: Sequence[torch.Tensor] = buffer.pinned.unsafe_split_with_sizes(sizes)
         else:
-            parts = cuda.split(self._copied(buffer), sizes)
-            self._copies += parts
+            # Each batch gets memory of its own. As a view it would be misaligned, and keep or save all the others.
+            split = partial(torch.split_with_sizes_copy, split_sizes=sizes) if len(sizes) > 1 else None
+            parts = self._copied(buffer, split)  # type: ignore[arg-type]
         return map(torch.Tensor.view, parts, shapes)  # The caller makes the views, as each would let go of the GIL.
 
-    def _copied(self, buffer: Buffer) -> torch.Tensor:
+    def _copied(self, buffer: Buffer, then: Then | None) -> Sequence[torch.Tensor]:
         assert self._route.cuda and buffer.pinned is not None
-        return self._route.cuda.copy(buffer.pinned, self._trace, wait=buffer.is_shared)
+        self._copies += (tensors := self._route.cuda.copy(buffer.pinned, self._trace, wait=buffer.is_shared, then=then))
+        return tensors
 
     def send_normalized(
         self, images: Buffer, shapes: Sequence[tuple[int, ...]], normalization: Normalization
@@ -141,17 +145,15 @@ class Delivery:
                 flat = math.prod(shape[:-3]), *shape[-3:]
                 normalization.on_host(*(each.array.reshape(-1)[start:stop].reshape(flat) for each in (images, out)))
             return self.send(out, shapes)
-        terms = normalization.terms()
+        terms = cuda.constants(normalization.terms())
 
-        def convert(flat: torch.Tensor, terms: torch.Tensor) -> list[torch.Tensor]:
-            parts = flat.split_with_sizes(list(map(math.prod, shapes)))
-            return [normalization.on_device(each, terms) for each in map(torch.Tensor.view, parts, shapes)]
+        def convert(flat: torch.Tensor) -> list[torch.Tensor]:
+            parts = flat.split_with_sizes(list(map(math.prod, shapes))) if len(shapes) > 1 else [flat]
+            return [normalization.on_device(each, *terms) for each in map(torch.Tensor.view, parts, shapes)]
 
-        # Only the side stream ever uses the bytes, so the consumer's need not claim them.
-        self._copies += (tensors := cuda.compute(convert, self._copied(images), cuda.constant(terms)))
         # Batches that wait are counted by the memory that they hold, which is that of the floats.
         self.sent_bytes += images.array.size * normalization.dtype.itemsize
-        return tensors
+        return self._copied(images, convert)
 
     def send_array(self, values: Array, shapes: Sequence[tuple[int, ...]]) -> Iterable[torch.Tensor]:
         """Like `send`, for an array that nothing else holds."""
@@ -164,7 +166,7 @@ class Delivery:
     def _to_device(self, host: torch.Tensor) -> torch.Tensor:
         """Sends one tensor as it is."""
         if self._route.device and self._route.cuda:
-            self._copies.append(host := self._route.cuda.copy(host, self._trace))
+            self._copies.append(host := self._route.cuda.copy(host, self._trace)[0])
         elif self._route.device:
             self._unmoved[id(host)] = host
         return host

@@ -26,8 +26,8 @@ class Normalization:
         terms = np.stack([1 / (255 * self.std), -self.mean / self.std]).reshape(2, -1, 1, 1)
         return terms.astype(np.float64 if self.dtype == torch.float64 else np.float32)
 
-    def on_device(self, images: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
-        return (images * terms[0]).add_(terms[1]).to(self.dtype)
+    def on_device(self, images: torch.Tensor, factors: torch.Tensor, summands: torch.Tensor) -> torch.Tensor:
+        return (images * factors).add_(summands).to(self.dtype)
 
     def on_host(self, images: Array, out: Array) -> None:
         """Fills `out` from `[images, channels, height, width]`."""

@@ -1,10 +1,12 @@
 """`Dataset.decode`: a late step that turns encoded media into arrays."""
 
 import asyncio
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -143,13 +145,12 @@ class DecodeRunner:
         shape = (len(block), *decoder.shape) if decoder.shape and kinds == {Media} else None
         if self._processes and not _reads_remote_ranges(rows):
             parts = [await self._processes.call(context, epoch, f"decode({name})", index, rows, shape)]
-            stacked = parts[0].stacked
             for own, theirs in zip(rows.pictures, parts[0].pictures, strict=True):
                 if own is not None:
                     own += [each for each in theirs if each not in own]
         else:
-            stacked = await context.workers.run(context.batch_memory, shape, BYTE, urgent=True) if shape else None
-            parts = await self._in_threads(context, name, self._work(context, index), rows, stacked)
+            parts = await self._in_threads(context, name, self._work(context, index), rows, shape)
+        stacked = parts[0].stacked
         batch.rates[self, name, decoder].update(*(part.rates for part in parts))
         values = self._gathered(block, name, parts, failures)
         if list in kinds and any(isinstance(each, list) and each for each in values):  # Then no list is one array.
@@ -214,24 +215,28 @@ class DecodeRunner:
         return rows, failures
 
     async def _in_threads(
-        self, context: PassContext, name: Key, work: Work, rows: Rows, out: Array | None
+        self, context: PassContext, name: Key, work: Work, rows: Rows, shape: tuple[int, ...] | None
     ) -> list[Results]:
         """The results of consecutive parts of the rows."""
         count, job_size = len(rows.values), self._job_sizes.setdefault(name, JobSize(_ROWS_IN_A_JOB))
+        allocating, whole = threading.Lock(), cache(lambda: context.batch_memory(shape, BYTE) if shape else None)
 
         def run(start: int) -> Results:
-            part = slice(start, start + size)
+            with allocating:
+                out, part = whole(), slice(start, start + size)
             with context.counters.timed(f"decode({name})") as watch:
                 results = work.run(rows.part(part), None if out is None else out[part], context.stopped.is_set)
             job_size.record(len(results.values), watch.seconds)
+            results.stacked = out
             return results
 
         if _reads_remote_ranges(rows):  # These wait for the network between their calls, so each gets a thread.
             size, slots = 1, self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
             return await asyncio.gather(*[context.io.run(slots.taken()(run), row) for row in range(count)])
-        # The workers share a batch, so that none idles while a pass's first and last are decoded. The jobs are not
-        # urgent, since collating the batch before, which makes room for the next, must not wait for them.
-        size = -(-count // max(1, min(context.workers.count, count // job_size.size)))
+        # The workers share a batch that the caller waits for. But each job takes the GIL from the training loop a few
+        # times, so there are half as many for each batch that is ready.
+        size = -(-count // max(1, min(context.workers.count >> len(context.batches_ready), count // job_size.size)))
+        # They are not urgent, since collating the batch before, which makes room for the next, must not wait for them.
         return await asyncio.gather(*[context.workers.run(run, start) for start in range(0, count, size)])
 
     def _gathered(self, block: Block, name: Key, parts: list[Results], failures: dict[int, ShardError]) -> list[Any]:

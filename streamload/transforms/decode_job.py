@@ -18,7 +18,7 @@ BYTE = np.dtype(np.uint8)
 
 @dataclass(slots=True)
 class Results:
-    """Each row's result, unless `stacked` has them all, and what was seen on the way."""
+    """Each row's result, unless it is in `stacked`, which is the whole batch's, and what was seen on the way."""
 
     values: list[Any]
     stacked: Array | None

@@ -45,8 +45,7 @@ def test_bytes_cross_the_bus_and_late_kernels_give_the_cpus_values(monkeypatch, 
         LateCuda.latest.launch(batch["x"])
     found, expected = LateCuda.latest.synchronize(), [batch["x"] for batch in loader(values, dtype=dtype)]
     assert torch.equal(torch.cat(found), torch.cat(expected)) and found[0].dtype == expected[0].dtype
-    hosts = [host for _, host in LateCuda.latest.copies if not callable(host)]
-    assert values.nbytes <= sum(host.nbytes for host in hosts) < 1.02 * values.nbytes
+    assert values.nbytes <= sum(host.nbytes for host in LateCuda.latest.hosts) < 1.02 * values.nbytes
 
 
 @needs_gpu

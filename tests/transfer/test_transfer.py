@@ -26,7 +26,7 @@ class LateCuda:
     def __init__(self, device, gate):
         self.lock, self.copies, self.done, self.kernels = threading.RLock(), [], 0, []
         self.claimed, self.pinned_bytes, self.threads = set(), set(), set()
-        self.sources, self.mappings = {}, set()
+        self.sources, self.mappings, self.hosts = {}, set(), []
         self.device, LateCuda.latest = device, self
 
     def pinned(self, shape, dtype):
@@ -43,24 +43,20 @@ class LateCuda:
             self.copies.append((memory, source))
         return tensor
 
-    def copy(self, host, trace=None, wait=False):
+    def copy(self, host, trace=None, wait=False, then=None):
         assert host.is_contiguous()
         assert host.untyped_storage().data_ptr() in self.pinned_bytes or wait
-        return self._later(host, host.clone() if wait else host)
+        self.hosts.append(host := host.clone() if wait else host)
+        if not then:
+            return [self._later(host, host)]
+        return [self._later(each, lambda at=at: then(host)[at]) for at, each in enumerate(then(host))]
 
     def pin_shared(self, mapping):
         self.mappings.add(mapping)
         return True
 
-    def constant(self, values):
+    def constants(self, values):
         return torch.from_numpy(values)
-
-    def split(self, flat, sizes):
-        return self.compute(torch.split_with_sizes_copy, flat, sizes)
-
-    def compute(self, function, first, *rest):
-        host = self.sources[first.data_ptr()]
-        return [self._later(each, each.clone) for each in function(host, *rest)]
 
     def launch(self, tensor):
         """A kernel of the consumer's, which reads the tensor's memory without keeping it."""
@@ -205,8 +201,7 @@ def unusual(_):
 @pytest.mark.parametrize("kind", ["Loader", "DataLoader"])
 def test_objects_subclasses_and_channels_last_reach_the_gpu_as_they_are(stand_in, monkeypatch, kind):
     sent, place = [], torch.Tensor.data_ptr
-    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__, **___: sent.append(host) or host)
-    monkeypatch.setattr(LateCuda, "split", lambda _, flat, sizes: [flat])
+    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__, **___: sent.append(host) or [host])
     monkeypatch.setattr(LateCuda, "pin_object", lambda _, value: value.pin_memory(), raising=False)
     collate = {"collate" if kind == "Loader" else "collate_fn": unusual}
     ((images, sub, moving, pinning),) = getattr(sl, kind)(
@@ -281,7 +276,7 @@ def layouts(_):
 
 
 def test_the_indices_and_values_of_sparse_tensors_are_claimed(stand_in, monkeypatch):
-    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__: host)
+    monkeypatch.setattr(LateCuda, "copy", lambda _, host, *__: [host])
     ((coo, csr, *_),) = sl.Loader([0], batch_size=1, device="cuda:0", collate=layouts)
     parts = coo.indices(), coo.values(), csr.crow_indices(), csr.col_indices(), csr.values()
     assert {part.data_ptr() for part in parts} < LateCuda.latest.claimed
