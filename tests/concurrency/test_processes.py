@@ -1,5 +1,6 @@
 """Worker processes, and the shared memory through which their arrays come."""
 
+import gc
 import io
 import json
 import os
@@ -25,6 +26,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has th
 
 def shared_bytes():
     """The memory of the shared files that this process has open."""
+    gc.collect()
     links = [each for each in Path("/proc/self/fd").iterdir() if "memfd:streamload" in os.path.realpath(each)]
     return sum({(status := link.stat()).st_ino: 512 * status.st_blocks for link in links}.values())
 
@@ -57,20 +59,22 @@ def test_arrays_of_any_kind_come_as_from_threads_and_held_batches_stay(is_shared
 @on_linux
 def test_large_results_are_views_of_memory_that_is_used_again_and_freed(monkeypatch):
     monkeypatch.setattr(shared_memory, "messages", SimpleNamespace(spans=messages.spans))  # `read` would copy them.
+    before = shared_bytes()
     data = sl.wrap(range(3200)).map(lambda index: np.full(50_000, index, np.int32), processes=2)
     with sl.Loader(data, batch_size=16, pool="8MB") as loader:
         assert sum(int(batch[:, -1].sum()) for batch in loader) == sum(range(3200))
-        assert 0 < shared_bytes() < 200e6
-    eventually(lambda: not shared_bytes())
+        assert 0 < shared_bytes() - before < 200e6
+    eventually(lambda: shared_bytes() <= before)
 
 
 @on_linux
 def test_the_few_arrays_that_a_filter_leaves_do_not_keep_all_others(monkeypatch):
     monkeypatch.setattr(shared_memory, "_LENT_BYTES", 0)
+    before = shared_bytes()
     data = sl.wrap(range(3200)).map(lambda index: np.full(20_000, index, np.int32), processes=1)
     with sl.Loader(data.filter(lambda array: array[0] % 16 == 0), batch_size=16) as loader:
         assert torch.cat(list(loader))[:, -1].tolist() == list(range(0, 3200, 16))
-        assert shared_bytes() < 64e6
+        assert shared_bytes() - before < 64e6
 
 
 def test_decoding_in_processes_gives_the_same_batches_skips_and_errors(tmp_path):
