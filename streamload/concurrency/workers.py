@@ -3,6 +3,7 @@
 import asyncio
 import math
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -48,6 +49,12 @@ def _use_one_core() -> None:
     # OpenMP's limit is per thread, unlike torch.set_num_threads. Torch sets it on a thread's first use, so go after.
     torch.get_num_threads()
     _openmp().limit(limits=1)
+
+
+def forget_callers_loop() -> None:
+    """Without a GIL, a new thread inherits its starter's context variables, and would seem to run that one's loop."""
+    if sniffio := sys.modules.get("sniffio"):
+        sniffio.current_async_library_cvar.set(None)
 
 
 def use_gpu(gpu: torch.device | None) -> None:
@@ -129,6 +136,7 @@ class Workers:
 
     def _work(self) -> None:
         _use_one_core()
+        forget_callers_loop()
         use_gpu(self._gpu)
         if self._recycler:
             self._recycler.serve_this_thread()

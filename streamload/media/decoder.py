@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from streamload.media.masks import Picture
 from streamload.storage.file import Bytes, Entry, File
 from streamload.storage.local import LocalFile
 from streamload.storage.seekable import SeekableFile
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 _BUFFER, _WINDOW = 1 << 14, 1 << 20
 
@@ -153,6 +156,14 @@ class Decoder(ABC):
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         """The duration of what `decode` would give, from as little of the file as tells it."""
         raise TypeError(f"{type(self).__name__} has no duration")
+
+
+def open_container(file: BinaryIO, **options: Any) -> "InputContainer":
+    """PyAV's container for a file, whatever the encoding of its tags. Before version 19, it must be told so."""
+    import av
+
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(file, "r", **options, **lenient)
 
 
 def require(*modules: str) -> None:

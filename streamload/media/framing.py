@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any, BinaryIO
 
-from streamload.media.decoder import Encoded
+from streamload.media.decoder import Encoded, open_container
 from streamload.storage.file import File
 
 _LARGEST_OGG_PAGE = 65307
@@ -99,7 +99,7 @@ def counted_mp3(encoded: Encoded, file: BinaryIO, start: int, head: bytes) -> En
         return encoded
     file.seek(start + declared)
     try:
-        with av.open(io.BytesIO(file.read()), "r", "mp3", metadata_errors="ignore") as rest:
+        with open_container(io.BytesIO(file.read()), format="mp3") as rest:
             if next(islice(mp3_frames(rest.demux(audio=0)), 2, None), None):
                 return None
     except av.FFmpegError:

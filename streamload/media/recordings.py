@@ -14,7 +14,7 @@ import numpy as np
 from streamload.data.columns import Array
 from streamload.kernels import extension
 from streamload.media import framing
-from streamload.media.decoder import Encoded, Media
+from streamload.media.decoder import Encoded, Media, open_container
 from streamload.media.libraries import libsndfile
 from streamload.media.video_file import check_length
 
@@ -118,7 +118,7 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
             check_length(file, encoded.size)
         try:
             # A playlist must not make FFmpeg open the files or addresses that it lists.
-            container = av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+            container = open_container(file, options={"protocol_whitelist": "none"})
             yield _FFmpeg(stack.enter_context(container))
         except av.FFmpegError as error:
             raise ValueError(f"it is not audio, or is damaged or truncated: {error.strerror}") from error

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
-from streamload.media.decoder import Encoded
+from streamload.media.decoder import Encoded, open_container
 from streamload.storage.seekable import SeekableFile
 
 if TYPE_CHECKING:
@@ -52,9 +52,7 @@ class VideoFile:
         limit = {"max_pixels": str(min(2 * self._max_pixels + (1 << 20), (1 << 31) - 1))}
         with self.store_errors():
             try:
-                self._container = av.open(
-                    self._file, "r", options=limit, container_options=_OPTIONS, metadata_errors="ignore"
-                )
+                self._container = open_container(self._file, options=limit, container_options=_OPTIONS)
             except (av.FFmpegError, OSError) as error:
                 raise ValueError("it is damaged, or is not a video in a container such as mp4, mkv or avi") from error
         try:

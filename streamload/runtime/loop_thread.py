@@ -17,7 +17,7 @@ from streamload.concurrency.context import PassContext
 from streamload.concurrency.doorbell import Doorbell
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.concurrency.tasks import Tasks
-from streamload.concurrency.workers import EscapedError, Workers, use_gpu
+from streamload.concurrency.workers import EscapedError, Workers, forget_callers_loop, use_gpu
 from streamload.kernels.recycler import Recycler
 from streamload.stats import Counters, log
 
@@ -67,6 +67,7 @@ class LoopThread:
     ) -> None:
         if after := earlier.pop():  # It comes in a list so that this thread does not keep it alive.
             after.join()
+        forget_callers_loop()
         pools: list[Workers] = []
         failure: BaseException | None = None
 

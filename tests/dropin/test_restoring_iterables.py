@@ -154,7 +154,8 @@ def train(loader, steps=None):
 )
 def test_an_iterable_that_does_not_repeat_itself_is_refused(items, workers):
     random.seed(0)
-    train(loader := sl.DataLoader(Made(items), 4, num_workers=workers), 7)
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}  # It holds lambdas.
+    train(loader := sl.DataLoader(Made(items), 4, **options), 7)
     loader.load_state_dict(state := loader.state_dict())
     with pytest.raises(sl.StateError, match="gives other items than when the state was saved"):
         list(batches := iter(loader))
