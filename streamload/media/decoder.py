@@ -70,7 +70,7 @@ class Media:
 
     def for_the_kernel(self) -> Bytes | tuple[bytes] | None:
         """Its bytes, or its local path in a tuple."""
-        if isinstance(content := self.content, bytes | memoryview):
+        if isinstance(content := self.content, (bytes, memoryview)):
             return content
         return (os.fsencode(content.url),) if isinstance(content, Entry) and "\0" not in content.url else None
 
@@ -163,7 +163,8 @@ def open_container(file: BinaryIO, **options: Any) -> "InputContainer":
     import av
 
     lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    return av.open(file, "r", **options, **lenient)
+    container: InputContainer = av.open(file, "r", **options, **lenient)
+    return container
 
 
 def require(*modules: str) -> None:

@@ -22,7 +22,7 @@ from streamload.media import draws
 from streamload.media.decoder import Decoder, Media, Rows
 from streamload.media.masks import Picture
 from streamload.sources.source import Source
-from streamload.storage.file import Entry, File
+from streamload.storage.file import Entry
 from streamload.transforms.decode_job import BYTE, InProcess, Results, Work
 from streamload.transforms.media_files import MediaFiles
 
@@ -135,7 +135,7 @@ class DecodeRunner:
     ) -> tuple[Objects, dict[int, ShardError]]:
         """One field's decoded values, and the errors of the rows that are to be skipped."""
         name, decoder = self.transform.decoders[index]
-        rows, failures = await self._find(context, block, name, decoder, ranges=decoder.reads_ranges)
+        rows, failures, fetches = await self._find(context, block, name, decoder, ranges=decoder.reads_ranges)
         if decoder.random:  # Each field of a sample gets the same numbers, so that an image and its mask agree.
             seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
             rows = rows._replace(keys=draws.keys([*seed, epoch, context.rank if self._by_rank else 0], block.origin))
@@ -143,13 +143,13 @@ class DecodeRunner:
             rows = rows._replace(pictures=[batch.pictures.setdefault(each.tobytes(), []) for each in block.origin])
         kinds = set(map(type, rows.values))
         shape = (len(block), *decoder.shape) if decoder.shape and kinds == {Media} else None
-        if self._processes and not _reads_remote_ranges(rows):
+        if self._processes and not fetches:  # An open remote file belongs to this process's connections.
             parts = [await self._processes.call(context, epoch, f"decode({name})", index, rows, shape)]
             for own, theirs in zip(rows.pictures, parts[0].pictures, strict=True):
                 if own is not None:
                     own += [each for each in theirs if each not in own]
         else:
-            parts = await self._in_threads(context, name, self._work(context, index), rows, shape)
+            parts = await self._in_threads(context, name, self._work(context, index), rows, shape, fetches)
         stacked = parts[0].stacked
         batch.rates[self, name, decoder].update(*(part.rates for part in parts))
         values = self._gathered(block, name, parts, failures)
@@ -175,8 +175,10 @@ class DecodeRunner:
         work = Work(None, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)  # type: ignore[arg-type, return-value]
 
         async def measure(piece: Block) -> list[Any]:
-            rows, failures = await self._find(context, piece, name, decoder, ranges=True)
-            return self._gathered(piece, name, await self._in_threads(context, name, work, rows, None), failures)
+            rows, failures, fetches = await self._find(context, piece, name, decoder, ranges=True)
+            return self._gathered(
+                piece, name, await self._in_threads(context, name, work, rows, None, fetches), failures
+            )
 
         pieces = np.split(np.arange(len(block)), range(_ROWS_IN_A_JOB, len(block), _ROWS_IN_A_JOB))
         jobs = (measure(block.take(rows).by_field(self._describe)) for rows in pieces if len(rows))
@@ -185,11 +187,26 @@ class DecodeRunner:
 
     async def _find(
         self, context: PassContext, block: Block, name: Key, decoder: Decoder, *, ranges: bool
-    ) -> tuple[Rows, dict[int, ShardError]]:
-        """Finds what each row's value holds or names. Remote files are opened, and unless `ranges` downloaded."""
+    ) -> tuple[Rows, dict[int, ShardError], bool]:
+        """Finds what each row's value holds or names. Remote files are opened, and unless `ranges` downloaded.
+
+        It also gives the errors of the rows to skip, and whether decoding will have to fetch ranges.
+        """
         fields = self._fields(block, [*decoder.fields, *decoder.fields_around(name)])
-        rows, failures = Rows([None] * len(block), fields, [0] * len(block), [None] * len(block)), {}
-        for row, value in enumerate(self._columns(block, [name])[name]):
+        rows, values = (
+            Rows([None] * len(block), fields, [0] * len(block), [None] * len(block)),
+            self._columns(block, [name])[name],
+        )
+        if not fields[0] and set(map(type, values)) == {bytes}:
+            return rows._replace(values=list(map(Media, values))), {}, False
+        failures, remote = dict[int, ShardError](), list[tuple[int, Media]]()
+
+        def find(row: int, value: Any) -> Media:
+            if type((media := self._files.find(value, decoder)).content) is Entry and media.content.remote:
+                remote.append((row, media))
+            return media
+
+        for row, value in enumerate(values):
             try:
                 value = decoder.resolve(name, value, fields[row])
                 if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
@@ -197,10 +214,7 @@ class DecodeRunner:
                 if value is MISSING:
                     block.column(name, self._describe)  # It raises if no row has the field, which is no bad file.
                     raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
-                find = self._files.find
-                rows.values[row] = (
-                    [find(each, decoder) for each in value] if isinstance(value, list) else find(value, decoder)
-                )
+                rows.values[row] = [find(row, each) for each in value] if isinstance(value, list) else find(row, value)
             except ValueError as error:
                 failures[row] = self._failure(block, row, name, None, error)
 
@@ -210,12 +224,11 @@ class DecodeRunner:
             except (StorageError, ValueError) as error:
                 rows.values[row], failures[row] = None, self._failure(block, row, name, media.name, error)
 
-        remote = [(row, each) for row, each in _members(rows) if type(each.content) is Entry and each.content.remote]
         await context.tasks.gather((open_remote(*each) for each in remote), _FETCHED_AT_ONCE)
-        return rows, failures
+        return rows, failures, ranges and bool(remote)
 
     async def _in_threads(
-        self, context: PassContext, name: Key, work: Work, rows: Rows, shape: tuple[int, ...] | None
+        self, context: PassContext, name: Key, work: Work, rows: Rows, shape: tuple[int, ...] | None, fetches: bool
     ) -> list[Results]:
         """The results of consecutive parts of the rows."""
         count, job_size = len(rows.values), self._job_sizes.setdefault(name, JobSize(_ROWS_IN_A_JOB))
@@ -230,7 +243,7 @@ class DecodeRunner:
             results.stacked = out
             return results
 
-        if _reads_remote_ranges(rows):  # These wait for the network between their calls, so each gets a thread.
+        if fetches:  # These wait for the network between their calls, so each gets a thread.
             size, slots = 1, self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
             return await asyncio.gather(*[context.io.run(slots.taken()(run), row) for row in range(count)])
         # The workers share a batch that the caller waits for. But each job takes the GIL from the training loop a few
@@ -286,14 +299,3 @@ class DecodeRunner:
     def close(self) -> None:
         if self._processes:
             self._processes.close()
-
-
-def _members(rows: Rows) -> list[tuple[int, Media]]:
-    """Each encoded value, after its row."""
-    listed = (value if type(value) is list else (value,) for value in rows.values)
-    return [(row, each) for row, members in enumerate(listed) for each in members if each]
-
-
-def _reads_remote_ranges(rows: Rows) -> bool:
-    """Whether a file is open already, which only a remote one is. It belongs to this process's connections."""
-    return any(type(each.content) is not bytes and isinstance(each.content, File) for _, each in _members(rows))
