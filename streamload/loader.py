@@ -193,6 +193,11 @@ class Loader:
         self._engine.set_ranks(ranks)
 
     @property
+    def workers(self) -> int:
+        """The number of threads that decode and collate, as it was given or found."""
+        return self._own.config.workers
+
+    @property
     def epoch(self) -> int:
         """The pass's number. It advances when a pass ends, or when the next starts after `break`."""
         return self._engine.pass_number

@@ -4,6 +4,8 @@ Worker processes get this module by value, so that they start without importing 
 """
 
 import copy
+import io
+import marshal
 import os
 import pickle
 import sys
@@ -11,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -33,21 +35,46 @@ def _bare_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseExcepti
     return error
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of functions, which tracebacks need and cloudpickle drops."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return marshal.loads, (marshal.dumps(value, 2),)  # Later versions give other bytes from time to time.
+        return super().reducer_override(value)
+
+
+def pickled(function: Any) -> bytes:
+    _CodePickler(file := io.BytesIO()).dump(function)
+    return file.getvalue()
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    """As an array, since torch's own pickling is slow, and sends the whole storage of a view."""
+    if not tensor.is_contiguous():  # Axes keep their order in memory, as channels that lie last.
+        axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        return torch.permute, (tensor.permute(axes).contiguous(), tuple(np.argsort(axes).tolist()))
+    if tensor.is_floating_point() and tensor.itemsize <= 2:  # numpy lacks most of these types.
+        return torch.Tensor.view, (tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8), tensor.dtype)
+    return torch.from_numpy, (tensor.numpy(),)
+
+
+class _Pickler(_CodePickler):
     """Takes special care of arrays, tensors and exceptions."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:  # numpy hands over the memory of contiguous arrays alone.
             return NotImplemented if value.flags.forc else np.ascontiguousarray(value).__reduce_ex__(5)
         torch = sys.modules.get("torch")
-        # Torch's own pickling is slow, and sends the whole storage of a view.
-        if torch and type(value) is torch.Tensor:
-            if value.dtype == torch.bfloat16 and value.layout == torch.strided and not value.requires_grad:
-                return torch.Tensor.view, (value.view(torch.int16), value.dtype)
+        if torch and type(value) is torch.Tensor and value.layout == torch.strided and not value.requires_grad:
             with suppress(TypeError, RuntimeError):
-                return torch.from_numpy, (np.require(value.numpy(), requirements=("C", "W")),)
+                return _reduce_tensor(torch, value)
         if isinstance(value, BaseException) and value.__traceback__:
             value.add_note("In a worker process:\n" + "".join(traceback.format_tb(value.__traceback__)).rstrip())
+            try:
+                pickled((value.args, vars(value)))
+            except Exception:
+                return _bare_error, (type(value), (str(value),)), {"__notes__": value.__notes__}
             try:
                 copy.copy(value)
             except Exception:  # Its constructor takes other arguments than it stores.

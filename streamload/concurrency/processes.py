@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import cloudpickle
+import torch
 
 from streamload.concurrency import messages
 from streamload.concurrency.context import PassContext, PerPass
@@ -90,9 +91,13 @@ class Processes:
         finally:
             with self._lock:
                 member.calls -= 1
+                began, member.began = member.began, None
+        if began:
+            context.counters.spend_in_process("starting processes", member.pid, began, start - began)
         context.counters.spend_in_process(stage, member.pid, start, seconds)
         result, failure = team.memory.read(envelope, loan) if team.memory and loan else messages.read(envelope, None)
         if failure:
+            failure.add_note(f"in a worker process of {stage}")
             raise failure
         return result
 
@@ -100,7 +105,8 @@ class Processes:
         """Starts the processes if need be, and pickles the function for a new epoch."""
         if self._team is None or self._pickled_for[0] is not context.stopped or self._pickled_for[1] < epoch:
             try:
-                if (work := cloudpickle.dumps(self._work)) != self._pickled_work:
+                dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+                if (work := messages.pickled((self._work, dtype))) != self._pickled_work:
                     self._pickled_work = work
             except Exception as error:
                 if self._team is None:

@@ -4,6 +4,7 @@ Worker processes get this module by value, so that they start without importing 
 functions from `messages`, which they get in the same way.
 """
 
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -68,7 +69,7 @@ def load_items(
 
 
 def _exit_with(parent: int) -> None:
-    """Ends this process and its children once its parent has gone, even if that was killed."""
+    """Ends this process and its children once its parent has gone, even if a fork of it holds the lifeline."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os.killpg(0, signal.SIGKILL)
@@ -84,21 +85,31 @@ def serve(connection: Any, parent: int, authkey: bytes) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             new_work, place, envelope = connection.recv()
-            work = cache(partial(pickle.loads, new_work)) if new_work else work
+            work = cache(partial(_loaded, new_work)) if new_work else work
             start = time.perf_counter()
             try:
                 function, start = work(), time.perf_counter()
-                envelope = write((function(*read(envelope, place)), None), place)
+                envelope = _written_result(function(*read(envelope, place)), place)
             except BaseException as error:
-                envelope = _written_error(error, place)
+                envelope = write((None, error), place)
             for stream in filter(None, (sys.stdout, sys.stderr)):  # It will end by being killed.
                 with suppress(OSError, ValueError):
                     stream.flush()
             connection.send((envelope, start, time.perf_counter() - start))
 
 
-def _written_error(error: BaseException, place: Any) -> Any:
+def _loaded(work: bytes) -> Any:
+    """The function, after giving torch the parent's default dtype. The usual one is no reason to import it."""
+    function, dtype = pickle.loads(work)
+    if dtype != "float32" or "torch" in sys.modules:
+        torch = importlib.import_module("torch")
+        torch.set_default_dtype(getattr(torch, dtype))
+    return function
+
+
+def _written_result(result: Any, place: Any) -> Any:
     try:
-        return write((None, error), place)
-    except Exception:
-        return write((None, RuntimeError(f"a worker process raised {error!r}, which cannot be pickled")), None)
+        return write((result, None), place)
+    except Exception as error:
+        error.add_note("With processes=, the results must be picklable.")
+        raise

@@ -6,12 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 
 from streamload.concurrency import messages, worker_main
+
+if sys.platform == "linux":
+    import fcntl
 
 cloudpickle.register_pickle_by_value(messages)
 cloudpickle.register_pickle_by_value(worker_main)
@@ -32,19 +36,27 @@ class WorkerProcess:
     def __init__(self, shared: int | None) -> None:
         """`shared` is the descriptor of the shared memory."""
         self._connection, theirs = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self.began: float | None = time.perf_counter()
+        """When it was started, until that has been counted."""
         options: dict[str, Any]
-        with theirs:
+        with theirs, lifeline:
             if sys.platform == "win32":
                 os.set_handle_inheritable(theirs.fileno(), True)
                 options = {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]})}
             else:  # In a group of its own, it can be killed with its children.
-                options = {"pass_fds": [theirs.fileno(), *([] if shared is None else [shared])], "process_group": 0}
+                passed = [theirs.fileno(), lifeline.fileno(), *([] if shared is None else [shared])]
+                options = {"pass_fds": passed, "process_group": 0}
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 env={**_KEPT_MEMORY, **os.environ, **_ONE_CORE},
                 **options,
             )
+            if sys.platform == "linux":  # The kernel kills the group when our end closes, whatever holds its GIL.
+                fcntl.fcntl(lifeline, fcntl.F_SETOWN, -self._process.pid)
+                fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         self.pid, self.calls = self._process.pid, 0
         """`calls` counts those that it has been given and has not answered."""
         self._sending, self._receiving = threading.Lock(), threading.Lock()
@@ -56,7 +68,7 @@ class WorkerProcess:
         with self._sending:
             if self._work is None:
                 self._connection.send((sys.path, sys.argv))
-                self._connection.send_bytes(cloudpickle.dumps(worker_main.serve))
+                self._connection.send_bytes(messages.pickled(worker_main.serve))
                 self._connection.send((os.getpid(), bytes(multiprocessing.current_process().authkey)))
             self._connection.send((None if work is self._work else work, *request))
             self._work = work

@@ -10,7 +10,6 @@ import torch
 
 import streamload as sl
 from streamload.concurrency import cores
-from streamload.engine.config import default_workers
 
 V1 = {"cpu,cpuacct/cpu.cfs_quota_us": "1200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
 
@@ -40,7 +39,7 @@ def test_a_rank_has_its_share_of_the_mask_and_the_quota(expected, own, variables
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(96 if pid else own), raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert default_workers() == expected
+    assert sl.Loader([1], batch_size=1).workers == expected
 
 
 def spin(index):

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -118,27 +119,49 @@ def test_a_death_is_noticed_though_a_child_of_the_worker_lives_and_the_next_pass
     eventually(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE)
 
 
-def test_a_result_that_cannot_be_pickled_is_an_error():
-    with pytest.raises(TypeError, match="cannot pickle 'generator'"):
-        list(sl.wrap([1]).map(lambda index: {"x": (each for each in [index])}, processes=1))
+def test_what_cannot_be_pickled_keeps_its_cause_and_its_place():
+    def fail(index):
+        if index == 1:
+            raise ValueError("a bad sample", threading.Lock())
+        return {"x": (each for each in [index])} if index == 2 else index
+
+    with pytest.raises(ValueError, match=r'(?s)a bad sample.*test_processes\.py", line \d+, in fail.*on item 1'):
+        list(sl.wrap([0, 1]).map(fail, processes=1))
+    assert list(sl.wrap([0, 1, 3]).map(fail, processes=1, on_error="skip")) == [0, 3]
+    with pytest.raises(TypeError, match=r"(?s)'generator'.*must be picklable.*of map\(fail\)"):
+        list(sl.wrap([2]).map(fail, processes=1))
 
 
-def test_a_spawned_ranks_own_functions_reach_its_workers_and_their_tensors_come_back(tmp_path):
+def test_tensors_keep_their_dtype_and_strides_and_the_default_dtype_holds():
+    def make(_):
+        values = torch.arange(24_000.0).view(2, 3, 40, 100) % 7
+        kinds = [values.to(each) for each in (torch.bfloat16, torch.float8_e4m3fn, torch.half)]
+        return [values, values.contiguous(memory_format=torch.channels_last), kinds[0].mT, kinds[0][0, 0, 0, 1], *kinds]
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        (shared,), (plain,) = (list(sl.wrap([0]).map(make, processes=each)) for each in (1, 0))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [(each.dtype, each.stride()) for each in shared] == [(each.dtype, each.stride()) for each in plain]
+    assert same([each.double() for each in shared], [each.double() for each in plain])
+
+
+def test_a_spawned_ranks_own_functions_reach_its_workers(tmp_path):
     (tmp_path / "train.py").write_text("""
 import multiprocessing
 def double(index):
-    import torch
     print("in a worker")
-    return torch.full((9000,), 2.0 * index).bfloat16()
+    return 2 * index
 def rank():
     import streamload as sl
     (batch,) = sl.Loader(sl.wrap([1]).map(double, processes=1), batch_size=1)
-    print(batch.dtype, batch.unique().tolist())
+    print(batch.tolist())
 if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=rank).start()
 """)
     done = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("in a worker\ntorch.bfloat16 [2.0]\n", "")
+    assert (done.stdout, done.stderr) == ("in a worker\n[2]\n", "")
 
 
 def test_a_trace_has_each_thread_process_and_wait_also_after_an_error(tmp_path):
@@ -159,6 +182,7 @@ def test_a_trace_has_each_thread_process_and_wait_also_after_an_error(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     assert {span["pid"] for span in spans if span["name"] == "map(<lambda>)"} == pids and len(pids) == 2
+    assert {span["pid"] for span in spans if span["name"] == "starting processes"} == pids
     for name, seconds in {**stats.busy, "wait": stats.waited}.items():
         assert sum(span["dur"] for span in spans if span["name"] == name) == pytest.approx(
             seconds * 1e6, abs=len(spans)

@@ -146,10 +146,11 @@ def test_ctrl_c_is_a_plain_keyboard_interrupt():
 
 def test_worker_processes_do_not_outlive_a_killed_parent():
     code = """
-import os, time, streamload as sl
-loader = sl.Loader(sl.wrap(range(100)).map(lambda sample: os.getpid(), processes=2), batch_size=2)
-print(next(kept := iter(loader))[0].item(), flush=True)
-time.sleep(1000)
+import os, re, streamload as sl
+def hold_the_gil(sample):
+    print(os.getpid(), flush=True)
+    re.match("(a+)+b", "a" * 40)
+list(sl.Loader(sl.wrap(range(2)).map(hold_the_gil, processes=1), batch_size=2))
 """
     process = start(code)
     worker = psutil.Process(int(process.stdout.readline()))
