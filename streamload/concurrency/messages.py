@@ -5,7 +5,6 @@ Worker processes get this module by value, so that they start without importing 
 
 import copy
 import io
-import marshal
 import os
 import pickle
 import sys
@@ -40,7 +39,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
-            return marshal.loads, (marshal.dumps(value, 2),)  # Later versions give other bytes from time to time.
+            make, parts = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if type(p) is str and p == "<dynamic-code>" else p for p in parts)
         return super().reducer_override(value)
 
 

@@ -35,7 +35,7 @@ def display_turn(frame: "VideoFrame") -> Turn:
 def has_fast_planes(frame: "VideoFrame") -> bool:
     """Whether `rgb_planes` gives the same values as a conversion to rgb24."""
     plain = frame.format.name == "yuv420p" and frame.height % 2 == 0 and not frame.interlaced_frame
-    return plain and frame.planes[0].line_size > 0
+    return plain and frame.width >= _STEP and frame.planes[0].line_size > 0
 
 
 def rgb_planes(frame: "VideoFrame", reformatter: "VideoReformatter") -> list[Array]:

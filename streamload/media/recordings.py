@@ -209,7 +209,7 @@ class _FFmpeg:
         self._container, self._stream = container, container.streams.audio[0]
         stream = self._stream
         stream.codec_context.thread_count = 1
-        self.rate = int(stream.rate)
+        self.rate = int(stream.codec_context.sample_rate)
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
         self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))

@@ -72,6 +72,8 @@ def test_a_recording_gives_its_samples_and_its_duration(kind):
     assert Audio().seconds(Encoded(data), {}) == len(whole) / rate
     if kind in ("bare mp3", "mp3 in wav"):  # Nothing in it tells the encoder's delay.
         whole = whole[1105 : 1105 + SECONDS * rate]
+    elif kind == "mp3":  # In its header, the encoder of PyAV 19 owns up to only a part of its delay.
+        whole = whole[soundfile.info(io.BytesIO(data)).frames - SECONDS * rate :]
     assert whole.shape == (SECONDS * rate, channels)
     assert np.abs(whole - signal(rate, channels)).mean() < 0.03
 

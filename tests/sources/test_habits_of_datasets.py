@@ -1,5 +1,6 @@
 """Datasets, samplers and iterables as people write them give the right rows through `wrap`."""
 
+import gc
 import multiprocessing
 import os
 import sqlite3
@@ -42,6 +43,7 @@ def test_one_thread_indexes_a_dataset_for_all_its_loaders_and_epochs(tmp_path):
     dataset.file.close()
 
 
+@pytest.mark.filterwarnings("ignore:unclosed database")
 def test_a_connection_that_is_opened_on_first_use_serves_every_epoch():
     class Rows:
         connection = None
@@ -55,6 +57,8 @@ def test_a_connection_that_is_opened_on_first_use_serves_every_epoch():
 
     loader = sl.Loader(Rows(), batch_size=4)
     assert ids(loader) == ids(loader) == list(range(20))
+    del loader
+    gc.collect()
 
 
 def test_workers_index_side_by_side_if_they_are_given():
