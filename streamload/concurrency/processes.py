@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from streamload.concurrency import messages
+from streamload.concurrency import messages, shared_memory
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.shared_memory import SharedMemory
 from streamload.concurrency.worker_process import WorkerProcess
@@ -26,7 +26,7 @@ class _Team:
     """The processes and the memory that they share. Only Linux has such memory; elsewhere the pipes carry all."""
 
     def __init__(self, count: int) -> None:
-        self.memory = SharedMemory(spare=4 * count + 4) if hasattr(os, "memfd_create") else None
+        self.memory = SharedMemory(spare=4 * count + 4) if shared_memory.AVAILABLE else None
         self.members: list[WorkerProcess] = []
         self.end = weakref.finalize(self, _kill, self.members, os.getpid())
         for _ in range(count):

@@ -3,9 +3,11 @@
 It is one sparse file without a name. So it needs no room in /dev/shm, and it goes with the last process that has it.
 """
 
+import ctypes
 import mmap
 import os
 import pickle
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from streamload.concurrency import messages
 from streamload.concurrency.messages import Envelope, Place
 from streamload.data.columns import Array
 
+AVAILABLE = sys.platform == "linux"
+_CLOSE_ON_EXEC = 1
 _SLOT_BYTES = 1 << 40
 """How far the calls' places lie apart. Only what is written takes memory."""
 _WORTH_A_LOAN = 1 << 19
@@ -71,9 +75,12 @@ class SharedMemory:
     """
 
     def __init__(self, spare: int) -> None:
-        self.descriptor, self._spare = os.memfd_create("streamload"), spare
+        # Conda's builds of Python lack `os.memfd_create`.
+        self.descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"streamload", _CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._lock = threading.Lock()
+        self._lock, self._spare = threading.Lock(), spare
         self._slots: dict[_Slot, weakref.ref[Loan]] = {}
 
     def lend(self) -> Loan:

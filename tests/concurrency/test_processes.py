@@ -52,7 +52,7 @@ def test_arrays_of_any_kind_come_as_from_threads_and_held_batches_stay(is_shared
         return sl.Loader(data, batch_size=8, shuffle=True, pool="8MB")
 
     if not is_shared:
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(shared_memory, "AVAILABLE", False)
     with loader(2) as shared, loader(0) as plain:
         assert same([*shared, *shared], [*plain, *plain])
 
