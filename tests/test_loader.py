@@ -172,7 +172,7 @@ def test_stats_count_rows_and_name_the_slowest_stage():
     assert (stats.batches, stats.rows, stats.filtered, stats.slowest) == (7, 50, 50, "map(slow)")
     assert 0 < stats.waiting <= 1
     assert 0 < stats.padding < 1
-    assert str(stats).endswith("slowest stage: map(slow)")
+    assert "slowest stage: map(slow)" in str(stats).splitlines()
 
 
 def test_no_matching_file_is_an_error(tmp_path):
