@@ -1,7 +1,7 @@
 """Copies spans of rows into a buffer: the one operation behind padding, windows, packing, stacking and casting."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,7 @@ def cast_into(out: Array, values: Array) -> None:
         out.reshape(values.shape)[...] = reference.cast(values, out.dtype)  # After an overflow, it finds the value.
 
 
+@lru_cache(typed=True)
 def holds(dtype: np.dtype[Any], value: float) -> bool:
     """Whether a pad value keeps its meaning in this dtype."""
     given = np.array([value])

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -103,12 +102,16 @@ class Audio(Decoder):
         for group in short_recordings(rows.values):
             parts = []
             for row, block, own_rate in group:
-                with suppress(ValueError, TypeError):  # `decode` will raise it.
+                try:
                     self._check_limit(len(block) / own_rate)
                     channels = rows.fields[row].get(_CHANNELS) or self._channels(rows.fields[row])
-                    parts.append((row, self._mixed(block, channels).reshape(len(block), -1), own_rate))
-                    rates.add(self.rate or own_rate)
-                    del left[row]
+                    if channels or block.shape[1] > 1:
+                        block = self._mixed(block, channels).reshape(len(block), -1)
+                except (ValueError, TypeError):  # `decode` will raise it.
+                    continue
+                parts.append((row, block, own_rate))
+                rates.add(self.rate or own_rate)
+                del left[row]
             # Python is several times as slow once native work has taken the caches, so little of it runs in between.
             made = [
                 part.copy() if self.rate in (None, own) else resample(own, self.rate, part, soxr.HQ)
