@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
 import contenders
 import corpora
+import many_cores
 import numpy as np
 from jobs import Job
 from memory import megabytes
@@ -26,6 +28,8 @@ SWITCHES = {
     "Parquet pages": ("streamload.formats.parquet.lists.ListColumn.suits", False),
     "JSON integers": ("streamload.formats.jsonl.objects.parse_integers", None),
     "Arrow slices": ("streamload.formats.arrow.batches.BatchDecoder.reads_in_slices", False),
+    "JPEG crops": ("streamload.media.image.libjpeg", None),
+    "Short recordings": ("streamload.media.recordings.libsndfile", None),
 }
 """The function that chooses each path, and the answer that turns the path off."""
 CASES = [
@@ -34,7 +38,10 @@ CASES = [
     ("JSON integers", "text", "jsonl.zst", 6),
     ("Arrow slices", "speech", "arrow", 2),
     ("Arrow slices", "speech", "feather", 5),
+    ("JPEG crops", "large", "photos", 100),
+    ("Short recordings", "large", "flac", 150),
 ]
+"""The path, the corpus, its format and how often it is listed; or a job of many_cores.py and its number of batches."""
 GIANT_ROW = 200_000_000
 
 
@@ -47,6 +54,8 @@ def epoch(batches):
 def with_switch(root, path, corpus, suffix, repeats, on):
     target, answer = SWITCHES[path]
     with nullcontext() if on else patch(target, lambda *_: answer):
+        if corpus == "large":
+            return epoch(islice(many_cores.streamload(Path(root, corpus), suffix, 2), repeats))
         return epoch(contenders.streamload(Job.on(root, corpus, repeats), None, suffix))
 
 
@@ -97,6 +106,6 @@ if __name__ == "__main__":
     if given.one:
         print(json.dumps(globals()[given.one[0]](*given.one[1:])))
     else:
-        corpora.build(given.data)
+        many_cores.build(corpora.build_large(given.data))
         on_and_off(given.data, given.rounds)
         giant_rows_by_format()
