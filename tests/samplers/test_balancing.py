@@ -104,6 +104,7 @@ def draws_of_each_row(data, rows, world=1, by="label", pool=40_000, shuffle=Fals
 @pytest.mark.parametrize(("world", "shuffle", "samples"), [(1, False, None), (3, True, None), (3, False, 9001)])
 @pytest.mark.parametrize("rare", [slice(None, None, 101), slice(-100, None)], ids=["scattered", "last"])
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.zst", "list"])
+@pytest.mark.sampled(2)
 def test_a_rare_group_gets_its_half_in_data_of_many_pools(tmp_path, kind, rare, world, shuffle, samples):
     labels = np.zeros(10_100, int)
     labels[rare] = 1
@@ -139,6 +140,7 @@ def test_a_thousand_sorted_groups_are_drawn_from_all_their_rows(tmp_path, sample
 @pytest.mark.parametrize("samples", [None, 3000])
 @pytest.mark.parametrize("pool", [4000, 40_000])
 @pytest.mark.parametrize("kind", ["parquet", "dataset"])
+@pytest.mark.sampled(2)
 def test_draws_from_many_pools_are_counted_and_resume(kinds, kind, pool, samples):
     def make(rank=0, world=1):
         sampler, ranks = sl.BalancedSampler("label", 20, samples=samples), sl.Ranks(rank, world, uneven="exact")
