@@ -54,7 +54,7 @@ def main(device, count, batch_size):
     ready = host.to(device)
     steps = seconds(lambda: [ready] * count, step, device)
     print(f"bare pinned copy: {moved / bare / 1e9:.1f} GB/s, batches of {host.nbytes / 1e6:.0f} MB, on {device}")
-    for workers in (1, 4, 16):
+    for workers in (1, 2, 4, 8, 16):
         ours = sl.Loader(data, batch_size=batch_size, device=device, workers=workers, prefetch=2 * workers)
         theirs = DataLoader(data, batch_size, num_workers=workers, pin_memory=pin, persistent_workers=True)
         for name, batches in [

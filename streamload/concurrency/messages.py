@@ -40,6 +40,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
             make, parts = self.dispatch_table[CodeType](value)
+            # This text is what cloudpickle puts in the file name's place.
             return make, tuple(value.co_filename if type(p) is str and p == "<dynamic-code>" else p for p in parts)
         return super().reducer_override(value)
 
