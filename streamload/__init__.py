@@ -1,5 +1,6 @@
 """A fast, resumable streaming data loader for PyTorch."""
 
+from streamload.collate.cat import Cat
 from streamload.collate.collate import Collate
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import List, Stack
@@ -47,6 +48,7 @@ __all__ = [
     "BatchSampler",
     "BucketSampler",
     "Cache",
+    "Cat",
     "Collate",
     "Concat",
     "DataLoader",

@@ -104,16 +104,18 @@ class Loader:
             raise ValueError("wrap(batches=) makes the batches, so give the loader neither batch_size nor a sampler")
         for by in sampler.needs().measures or ():
             check_not_renamed_late(dataset, by, type(sampler).__name__)
-            # A path is a sound key for a group, and packing refuses all late steps in its own words.
-            if not isinstance(sampler, GroupSampler | BalancedSampler) and not sampler.needs().packs:
+            if not isinstance(sampler, GroupSampler | BalancedSampler):  # A path is a sound key for a group.
                 check_measured(dataset, by, type(sampler).__name__)
         transforms = [each for branch in dataset.branches for each in branch.transforms]
         random = any(map(is_random, transforms))
         late = any(each.late for each in transforms) or (random and sampler.needs().replacement)
+        in_phases = dataset.is_mix and bool(late or dataset.branches[0].schedule)
         config = Config(
             data=dataset,
             sampler=sampler,
-            collator=Collator(collate, sampler, dtype, late_maps=late, batched_items=batched_items),
+            collator=Collator(
+                collate, sampler, dtype, late_maps=late, batched_items=batched_items, in_phases=in_phases
+            ),
             shuffle=arguments.flag("shuffle", shuffle),
             seed=arguments.integer("seed", seed, 0),
             pool_bytes=arguments.byte_size("pool", DEFAULT_POOL if pool is None else pool),
@@ -132,7 +134,7 @@ class Loader:
         self.__setstate__((config, Checkpoint.start_of(0), False))
 
     def __getstate__(self) -> tuple[Config, Checkpoint, bool]:
-        return self._own.config, self._own.checkpoint(), self._own.pass_has_batches
+        return self._own.config, self._own.with_totals(self._own.checkpoint()), self._own.pass_has_batches
 
     def __setstate__(self, state: tuple[Config, Checkpoint, bool]) -> None:
         config, start, pass_has_batches = state
@@ -248,9 +250,16 @@ class Loader:
         job, index = last
         return job.of_batch(index)
 
+    def drain(self) -> list[Any]:
+        """Returns and forgets the items that were taken from a live source but not delivered, unmapped and in order.
+
+        The pass goes on with new items, and takes none until its next batch is asked for.
+        """
+        return self._engine.drain()
+
     def stats(self) -> Stats:
         """Whether the loader is the bottleneck, and where."""
-        return self._engine.counters.stats()
+        return self._engine.stats()
 
     @contextmanager
     def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """What the pipeline reads of a data set: its sources, each with its transforms."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -26,6 +27,15 @@ class Branch:
     """Its key in a mix. The sources of a mix inside a mix share the name that the outer one gives."""
     holes_from: int | None = None
     """If a split without `by` has taken single rows out: the number of the first transform that misses them."""
+    schedule: tuple[tuple[int, float], ...] = ()
+    """Pairs of a step and the weight from there on. All sources of a mix have the same steps, in rising order."""
+    repeats: float | None = None
+    """The most readings of it in an epoch."""
+
+    @property
+    def is_used(self) -> bool:
+        """Whether it has a weight at any step."""
+        return bool(self.weight or any(weight for _, weight in self.schedule))
 
     def __post_init__(self) -> None:
         later = () if self.holes_from is None else self.transforms[self.holes_from :]
@@ -69,6 +79,13 @@ class Recipe:
         """Whether it is a mix with `by`."""
         weighs = [each for each in self.branches[0].transforms if isinstance(each, Weigh)]
         return self.is_mix and any(each.by is not None for each in weighs)
+
+    def weights_at(self, step: int) -> tuple[list[float], int | None]:
+        """The sources' weights at a step of the whole run, and the step at which others follow, if any do."""
+        schedule = self.branches[0].schedule
+        past = bisect_right(schedule, step, key=lambda entry: entry[0])
+        weights = [each.schedule[past - 1][1] if past else each.weight for each in self.branches]
+        return weights, schedule[past][0] if past < len(schedule) else None
 
     def then(self, transform: Transform) -> Self:
         """This data set with one more transform on each of its sources."""

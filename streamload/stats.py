@@ -4,11 +4,8 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
-
-import numpy as np
 
 from streamload import gil
 from streamload.trace import Trace
@@ -68,6 +65,7 @@ class Stats:
     def sources(self) -> dict[str | int, SourceStats]:
         """What the caller has received of each source of a mix, by its name or else its index.
 
+        A state holds these totals. A restore replaces them, and a resize keeps their sum over the ranks.
         Each has `samples`, how many of those were `repeated`, and `tokens`, which is None unless the mix has `by`.
         """
         return {name: SourceStats(**counts) for name, counts in self.by_source.items()}
@@ -130,17 +128,9 @@ class _Stopwatch:
 
 
 class Counters:
-    """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's.
+    """The running counts behind `Stats`. Stages use its methods; the plain attributes are the consumer's."""
 
-    Args:
-        sources: What each source of a mix goes by. Those that share a name are counted together.
-        tokens: The mix measures tokens.
-    """
-
-    def __init__(self, sources: Sequence[str | int] = (), *, tokens: bool = False) -> None:
-        self._sources, self._has_tokens = sources, tokens
-        self.by_source = np.zeros((len(sources), 3))
-        """Each source's samples, repeats and tokens."""
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._busy: defaultdict[str, float] = defaultdict(float)
@@ -226,7 +216,6 @@ class Counters:
             dropped=counts["dropped"],
             repeated=self.repeated + counts["repeated"],
             truncated=self.truncated,
-            by_source=self._source_stats(),
             gil=self.gil.share,
             gil_limit=self._gil_limit(cpu),
         )
@@ -238,16 +227,3 @@ class Counters:
         if cpu[stage] < _MUCH_WORK * self.waited:  # Some thread of the program's own holds it.
             return None
         return f"the GIL is the limit, and {stage} holds it most: {gil.remedy(stage)}"
-
-    def _source_stats(self) -> dict[str | int, dict[str, Any]]:
-        totals = dict.fromkeys(self._sources, np.zeros(3))
-        for name, counts in zip(self._sources, self.by_source, strict=True):
-            totals[name] = totals[name] + counts
-        return {
-            name: {
-                "samples": int(samples),
-                "repeated": int(repeated),
-                "tokens": round(tokens) if self._has_tokens else None,
-            }
-            for name, (samples, repeated, tokens) in totals.items()
-        }

@@ -21,7 +21,7 @@ WRONG_TYPES = [
     (lambda: sl.Loader(ROWS, collate={"x": sl.Pad}), "the rule for 'x' is the class Pad; write Pad()"),
     (
         lambda: sl.Loader(ROWS, collate={"x": 1}),
-        "the rule for 'x' must be Pad, Stack, List, Concat, a function or None, not 1",
+        "the rule for 'x' must be Pad, Stack, List, Concat, Cat, a function or None, not 1",
     ),
     (lambda: sl.Loader(5), "int: it has no length and index, and is not iterable"),
     (lambda: sl.read(5), "paths must be a path, a URL or a list of them, not 5"),

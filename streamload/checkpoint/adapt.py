@@ -6,17 +6,21 @@ A remainder does not depend on the sampler, the sizes or the functions, so most 
 from contextlib import aclosing
 from dataclasses import replace
 
+import numpy as np
+
 from streamload.checkpoint.adapt_source import SourceAdapter
 from streamload.checkpoint.changes import SourceChange
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, argument_differences
 from streamload.checkpoint.report import Report
-from streamload.checkpoint.restore import by_epoch, has_other_weights, reweighted, with_epochs
+from streamload.checkpoint.restore import by_epoch, with_epochs
 from streamload.concurrency.context import PassContext
+from streamload.data.columns import Array
 from streamload.engine.planner import Planner
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch, share_of_draws
+from streamload.engine.weights import has_other_weights, reweighted
 from streamload.errors import FieldError, ReplayError, StateError
 
 
@@ -39,6 +43,7 @@ async def adapt(
     changes = [change for change in changes if change.new is not None]
     kept = [None if change.other_data else change.old for change in changes] if checkpoint.carried else []
     checkpoint = replace(checkpoint, carried=tuple(None if old is None else checkpoint.carried[old] for old in kept))
+    checkpoint = replace(checkpoint, given=_totals(checkpoint.given, changes) if config.data.is_mix else None)
     if not checkpoint.world_size:
         return checkpoint, report.sentences
     if unlisted := next((change for change in changes if change.unlisted), None):
@@ -52,9 +57,9 @@ async def adapt(
     needs_change = bool(report.sentences)
     if checkpoint.skip and needs_change:
         report.add(f"{checkpoint.skip} batches are yet to be skipped, and they are batches of this loader.")
-    if config.steps is not None and checkpoint.taken > config.steps:
+    if config.steps is not None and checkpoint.taken > config.steps * checkpoint.turns:
         report.add(f"the pass has had {checkpoint.taken} steps, so it is over, and the next pass goes on from here.")
-    if any(each and has_other_weights(each.rest, setup) for each in checkpoint.ranks.values()):
+    if any(each and has_other_weights(each.rest, config.data) for each in checkpoint.ranks.values()):
         report.add("the mix has other weights.")
     if checkpoint.shrunk and any(change.old is None or change.added or change.other_take for change in changes):
         report.add_cost("data was taken away earlier in this epoch. Any of that which is back comes again whole.")
@@ -85,10 +90,18 @@ async def adapt(
         await _carry_over({rank: old[rank] for rank in known}, epoch, adapters, saved, setup, context, report)
         for epoch, old in epochs.items()
     ]
-    checkpoint = with_epochs(checkpoint, new, checkpoint.step if len(known) == checkpoint.world_size else None)
+    is_level = len(known) == checkpoint.world_size and not checkpoint.ahead
+    checkpoint = with_epochs(checkpoint, new, checkpoint.step if is_level else None)
     pass_number, taken = (checkpoint.epoch, checkpoint.taken) if endless else (first, 0)
     checkpoint = replace(checkpoint, epoch=pass_number, first_epoch=first, taken=taken, in_step=in_step, late_layout=())
     return replace(checkpoint, shrunk=checkpoint.shrunk or shrinks), report.finished()
+
+
+def _totals(given: Array | None, changes: list[SourceChange]) -> Array | None:
+    """What today's sources have given. A new one has given nothing."""
+    if given is None:
+        return None
+    return np.stack([0 * given[:, 0] if each.old is None else given[:, each.old] for each in changes], axis=1)
 
 
 async def _pool_comes_out_alike(checkpoint: Checkpoint, setup: Setup, context: PassContext) -> bool:
@@ -145,11 +158,12 @@ async def _carry_over(
     same_end = same_sources and saved["stop"] == setup.config.data.stop
     for (rank, left), shares in zip(begun.items(), zip(*by_source, strict=True), strict=True):
         ended = left.ended and same_end and all(each.keeps_its_share for each in adapters)
-        left = fresh[rank]._replace(
-            shares=shares, ended=ended, draws=None, pools=max(1, left.pools), blocks=left.blocks
+        left = left._replace(
+            shares=shares, ended=ended, draws=None, pools=max(1, left.pools), layout=(), end_step=None, cut_to=None
         )
         # What each source has served counts on only if those that are left keep their proportions.
         total = sum(share.weight for share in shares) or 1
         left = left._replace(shares=tuple(share._replace(weight=share.weight / total) for share in shares))
-        fresh[rank] = reweighted(left, setup) if has_other_weights(left, setup) or not saved["stop"] else left
+        data = setup.config.data
+        fresh[rank] = reweighted(left, data) if has_other_weights(left, data) or not saved["stop"] else left
     return fresh

@@ -122,7 +122,8 @@ class SourceAdapter:
 
     def _renumbered(self, share: Share) -> Share:
         """The share with today's numbers of the shards, and without removed ones, or repeats that no longer belong."""
-        numbers, repeats = self.change.numbers, self._setup.config.data.stop in ("all", "never")
+        numbers, data = self.change.numbers, self._setup.config.data
+        repeats = data.stop in ("all", "never") or bool(data.branches[self._source].repeats)
         if (numbers is None or np.array_equal(numbers, np.arange(len(numbers)))) and (repeats or share.next_lap == 1):
             return share
         table, count = share.everything().copy(), len(share.half_used)

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from streamload.data.columns import Array
+from streamload.distributed.ranks import RankInfo
 from streamload.engine.ledger import Position
 from streamload.engine.remainder import Layout, Remainder
 from streamload.errors import StateError
@@ -37,6 +41,14 @@ class Checkpoint:
     """What each source itself had taken over from the epoch before, when the pass began."""
     late_layout: Layout = ()
     """The types that the fields of late steps have had in the batches so far."""
+    turns: int = 1
+    """How many virtual ranks each process served. `taken` and `skip` count the batches of them all."""
+    ahead: frozenset[int] = frozenset()
+    """Inside a round of virtual ranks: those that have had their batch of it. In step, they are at `step + 1`."""
+    earlier: Mapping[int, int] = field(default_factory=dict)
+    """By rank: the steps of all passes before step 0. Ranks that are in step have one entry for all."""
+    given: Array | None = None
+    """In a mix: the samples, repeats and tokens that each rank has had of each source, in the whole run."""
     restored: bool = False
     """It comes from a saved state. This is not stored."""
     lenient: bool = False
@@ -46,6 +58,18 @@ class Checkpoint:
     def start_of(cls, epoch: int) -> "Checkpoint":
         """The start of the pass with this number, which reads that epoch of the data."""
         return cls(epoch=epoch, first_epoch=epoch)
+
+    def suits(self, ranks: RankInfo) -> bool:
+        """Whether these ranks can go on from it as it is. Half a round would not split evenly among other processes."""
+        return self.world_size in (0, ranks.world_size) and (not self.ahead or self.turns == ranks.turns)
+
+    def step_of(self, rank: int) -> int:
+        if rank not in self.ranks:
+            return self.step + (rank in self.ahead)
+        return own.rest.step if (own := self.ranks[rank]) else 0
+
+    def earlier_of(self, rank: int) -> int:
+        return self.earlier.get(rank, max(self.earlier.values(), default=0))
 
     def begun_epochs(self) -> range:
         """The epochs of the data from the earliest that a known rank is in to the latest."""
@@ -75,9 +99,12 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
         raise StateError(f"the ranks' states must be taken at the same step, but their epochs and steps are {steps}")
     entries = [entry for each in begun if each.epoch == first.epoch for entry in each.ranks.items()]
     ranks = dict(sorted(entries, key=lambda entry: entry[1].rest.step if entry[1] else -1))
-    if len(checkpoints) == first.world_size:
+    if first.in_step and len({each.ahead for each in checkpoints}) > 1:
+        raise StateError("the ranks' states must be taken after the same number of batches")
+    if len(checkpoints) * first.turns == first.world_size:
         some = next((own.rest for own in ranks.values() if own), None)
-        for rank, each in enumerate(checkpoints):
+        for rank in range(first.world_size):
+            each = checkpoints[rank // first.turns]
             if each.epoch > first.epoch and each.world_size:
                 raise StateError("the ranks' states are inside different epochs")
             if each.epoch > first.epoch and some:
@@ -85,6 +112,16 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
             elif not each.world_size:
                 ranks[rank] = None
     unbegun = {key: left for each in begun for key, left in each.unbegun.items()}
+    given = [each.given for each in checkpoints if each.given is not None]
     return replace(
-        first, ranks=dict(sorted(ranks.items())), unbegun=unbegun, step=max(each.step for each in checkpoints)
+        first,
+        ranks=dict(sorted(ranks.items())),
+        unbegun=unbegun,
+        step=max(each.step for each in checkpoints),
+        ahead=frozenset().union(*(each.ahead for each in checkpoints)),
+        earlier=dict(
+            sorted(entry for each in checkpoints if each.epoch == first.epoch for entry in each.earlier.items())
+        ),
+        # Totals only grow, so each rank's own are the largest that any state has for it.
+        given=np.max([each for each in given if each.shape == given[0].shape], axis=0) if given else None,
     )

@@ -23,6 +23,7 @@ Record: TypeAlias = dict[str, Any]
 _FEW_NUMBERS = 8
 _SPARSEST_BITMAP = 64
 _COUNTS = "epoch", "ended", "draws", "step", "pools", "blocks", "end_step", "cut_to"
+_OF_A_SCHEDULE = "earlier", "until", "step_bytes"
 _CHECKPOINT = "epoch", "first_epoch", "step", "world_size", "in_step", "changed", "shrunk", "taken", "skip"
 
 
@@ -38,6 +39,10 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
     return {
         **{key: getattr(checkpoint, key) for key in (*_CHECKPOINT, "carried", "late_layout")},
         "planner": PLANNER,
+        "turns": checkpoint.turns,
+        "ahead": sorted(checkpoint.ahead),
+        "earlier": sorted(checkpoint.earlier.items()),
+        "given": None if checkpoint.given is None else checkpoint.given.tolist(),
         "ranks": [
             {"rank": rank, **(_dump_position(own) if own else {})} for rank, own in sorted(checkpoint.ranks.items())
         ],
@@ -48,6 +53,10 @@ def dump_checkpoint(checkpoint: Checkpoint) -> Record:
 def load_checkpoint(record: Record) -> Checkpoint:
     checkpoint = Checkpoint(
         **{key: record[key] for key in _CHECKPOINT},
+        turns=record.get("turns", 1),
+        ahead=frozenset(record.get("ahead", ())),
+        earlier=dict(record.get("earlier", ())),
+        given=np.array(record["given"], np.int64) if record.get("given") else None,
         carried=tuple(record["carried"]),
         late_layout=tuple(map(tuple, record["late_layout"])),
         ranks={each["rank"]: _load_position(each) if "rest" in each else None for each in record["ranks"]},
@@ -102,7 +111,7 @@ def _dump_remainder(left: Remainder, earlier: Remainder | None = None) -> Record
     blocks, order, ages = left.waiting
     queues = [each.queue for each in earlier.shares] if earlier else [as_table([])] * len(left.shares)
     return {
-        **{key: getattr(left, key) for key in (*_COUNTS, "layout")},
+        **{key: getattr(left, key) for key in (*_COUNTS, *_OF_A_SCHEDULE, "layout")},
         "shares": list(map(_dump_share, left.shares, queues)),
         "waiting": [[(source, _dump_half(half)) for source, half in blocks], _dump_numbers(order), _dump_numbers(ages)],
         "later": None if earlier else list(map(_dump_remainder, left.later)),
@@ -114,6 +123,7 @@ def _load_remainder(record: Record, earlier: Remainder | None = None) -> Remaind
     queues = [each.queue for each in earlier.shares] if earlier else [as_table([])] * len(record["shares"])
     return Remainder(
         **{key: record[key] for key in _COUNTS},
+        **{key: record[key] for key in _OF_A_SCHEDULE if key in record},
         layout=tuple(map(tuple, record["layout"])),
         shares=tuple(map(_load_share, record["shares"], queues)),
         waiting=Waiting(
@@ -127,6 +137,7 @@ def _dump_share(share: Share, earlier: Indices) -> Record:
     is_end = np.array_equal(earlier[len(earlier) - len(share.queue) :], share.queue)
     return {
         **{key: getattr(share, key) for key in ("order", "size", "snapshot", "weight", "served", "next_lap")},
+        **({"extra": share.extra} if share.extra else {}),
         **({"marks": [(*place, list(marks.items())) for *place, marks in share.marks]} if share.marks else {}),
         "half_used": list(map(_dump_half, share.half_used)),
         "lanes": [(lane.size, list(map(_dump_range, lane.ranges))) for lane in share.lanes],
@@ -138,6 +149,7 @@ def _load_share(record: Record, earlier: Indices) -> Share:
     queue = record["queue"]
     return Share(
         **{key: record[key] for key in ("size", "weight", "served", "next_lap")},
+        extra=record.get("extra", 0),
         order=Order(*record["order"]),
         snapshot=record["snapshot"] and Snapshot(*record["snapshot"]),
         marks=tuple((lap, position, dict(marks)) for lap, position, marks in record.get("marks", ())),

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
@@ -12,6 +10,7 @@ from streamload.engine.ledger import Position
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import common_end, may_be_counted, new_epoch, share_out
+from streamload.engine.weights import has_other_weights, reweighted
 from streamload.errors import StateError
 
 
@@ -19,10 +18,10 @@ def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, setup: Setup) -> N
     """Raises unless the checkpoint holds all that this rank needs in order to go on."""
     if not checkpoint.world_size:
         return
-    if checkpoint.world_size == ranks.world_size:
-        reweighted = any(each and has_other_weights(each.rest, setup) for each in checkpoint.ranks.values())
+    if checkpoint.suits(ranks):
+        reweighted = any(each and has_other_weights(each.rest, setup.config.data) for each in checkpoint.ranks.values())
         can_count_from_start = checkpoint.in_step and not checkpoint.changed and not reweighted
-        if ranks.rank in checkpoint.ranks or can_count_from_start:
+        if all(each.rank in checkpoint.ranks for each in ranks.each()) or can_count_from_start:
             return
     elif setup.traits.sharded:
         raise StateError(
@@ -37,36 +36,26 @@ async def restore(
     """This rank's position. With `equal_steps`, it has the step at which all ranks end, if that can be counted."""
     counts = equal_steps and may_be_counted(setup)
     wanted, everyone = range(ranks.world_size) if counts else [ranks.rank], list[Remainder]()
-    if checkpoint.world_size not in (0, ranks.world_size):
+    if not checkpoint.suits(ranks):
         checkpoint = await resized(checkpoint, setup, context, ranks.world_size, wanted)
     if (position := checkpoint.ranks.get(ranks.rank)) is None:
         # It begins the epoch. If it lacks in a state, it passes over the steps that the other ranks have taken.
         everyone = await _unbegun(checkpoint, setup, context, checkpoint.first_epoch, ranks.world_size, wanted)
-        start = everyone[wanted.index(ranks.rank)]
-        position = Position(start._replace(step=0 if ranks.rank in checkpoint.ranks else checkpoint.step), start)
-    elif position.before is None and counts:
+        start = everyone[wanted.index(ranks.rank)]._replace(earlier=checkpoint.earlier_of(ranks.rank))
+        position = Position(start._replace(step=checkpoint.step_of(ranks.rank)), start)
+    elif position.before is None:
+        position = Position(position.rest._replace(earlier=checkpoint.earlier_of(ranks.rank)))
         everyone = [each.rest for each in checkpoint.ranks.values() if each]
     if counts and len(everyone) == ranks.world_size:
-        # With a process group the ranks can also find their end as they go, so counting must be cheap.
-        end = await common_end(setup, context, everyone, ranks.uneven, cheaply=ranks.group is not None)
+        # With a process group the ranks can also find their end as they go, so counting must be cheap. But a known
+        # end changes how last batches are cut, and those of virtual ranks must be the same with a group and without.
+        cheaply = ranks.group is not None and not setup.config.ranks.virtual
+        end = await common_end(setup, context, everyone, ranks.uneven, cheaply=cheaply)
         rest, before, _ = position
         position = Position(rest._replace(end_step=end), before and before._replace(end_step=end))
-    if has_other_weights(position.rest, setup):
-        position = Position(reweighted(position.rest, setup))
+    if has_other_weights(position.rest, setup.config.data):
+        position = Position(reweighted(position.rest, setup.config.data))
     return position
-
-
-def has_other_weights(left: Remainder, setup: Setup) -> bool:
-    saved, current = [each.weight for each in left.shares], [each.weight for each in setup.config.data.branches]
-    return len(saved) == len(current) and not np.allclose(saved, current, rtol=1e-12, atol=0)
-
-
-def reweighted(left: Remainder, setup: Setup) -> Remainder:
-    """The remainder under the loader's weights, which hold from here on."""
-    pairs = zip(left.shares, setup.config.data.branches, strict=True)
-    shares = tuple(share._replace(weight=branch.weight, served=0) for share, branch in pairs)
-    later = tuple(reweighted(each, setup) for each in left.later)
-    return left._replace(shares=shares, ended=False, later=later)
 
 
 async def _unbegun(
@@ -120,7 +109,7 @@ def with_epochs(checkpoint: Checkpoint, epochs: Sequence[dict[int, Remainder]], 
     """The checkpoint in which each rank has its remainders of these epochs, at this step or else at its own."""
     ranks = {}
     for rank, left in epochs[0].items():
-        own = step if step is not None else position.rest.step if (position := checkpoint.ranks[rank]) else 0
+        own = checkpoint.step_of(rank) if step is None else step
         ranks[rank] = Position(left._replace(step=own, later=tuple(each[rank] for each in epochs[1:])))
     return replace(checkpoint, ranks=ranks, unbegun={}, changed=True)
 
@@ -135,4 +124,4 @@ async def resized(
     for old in by_epoch(checkpoint).values():
         new = await share_out(setup, context, list(filter(None, old.values())), world_size, ranks)
         epochs.append(dict(zip(ranks, new, strict=True)))
-    return replace(with_epochs(checkpoint, epochs, checkpoint.step), world_size=world_size)
+    return replace(with_epochs(checkpoint, epochs, checkpoint.step), world_size=world_size, ahead=frozenset())

@@ -41,11 +41,13 @@ def _checked(rules: Mapping[Key, Any]) -> Rules:
         if isinstance(rule, type) and issubclass(rule, Rule):
             raise TypeError(f"the rule for {name!r} is the class {rule.__name__}; write {rule.__name__}()")
         if not (rule is None or isinstance(rule, Rule | Mapping) or callable(rule)):
-            raise TypeError(f"the rule for {name!r} must be Pad, Stack, List, Concat, a function or None, not {rule!r}")
+            raise TypeError(
+                f"the rule for {name!r} must be Pad, Stack, List, Concat, Cat, a function or None, not {rule!r}"
+            )
         checked[name] = _checked(rule) if isinstance(rule, Mapping) else Function(rule) if callable(rule) else rule
     names = [name for name, rule in checked.items() if rule is not None]
     for name, rule in checked.items():
-        for added in rule.added(name) if isinstance(rule, Pad) else ():
+        for added in rule.added(name) if isinstance(rule, Rule) else ():
             if added in names:
                 raise ValueError(f"the rule for {name!r} adds the field {added!r}, which another rule makes too")
             names.append(added)
@@ -56,11 +58,13 @@ class Collate:
     """Rules for fields, with options for the batch as a whole.
 
     Args:
-        fields: From each output field to its rule: `Pad`, `Stack`, `List`, `Concat`, a function of the list of
-            samples, None to leave it out, or a dict of rules for a nested field.
+        fields: From each output field to its rule: `Pad`, `Stack`, `List`, `Concat`, `Cat`, a function of the list
+            of samples, None to leave it out, or a dict of rules for a nested field.
         batch_first: If false, padded fields and their masks have time first.
         sort_by: Put the longest by this field first, and add `unsort`, the index that restores the order.
         targets: Fields to move out of the inputs. A batch is then two dicts, `(inputs, targets)`.
+        then: `then(batch, rng)` runs in a worker on each collated batch, before the device, and returns the batch.
+            The numpy `Generator` differs by seed, epoch, step and rank, so it repeats and resumes.
     """
 
     def __init__(
@@ -70,7 +74,11 @@ class Collate:
         batch_first: bool = True,
         sort_by: measure.By | None = None,
         targets: Key | Sequence[Key] | None = None,
+        then: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
+        if then is not None and not callable(then):
+            raise TypeError(f"then must be a function of the batch and a random generator, not {then!r}")
+        self.then = then
         self.rules = _checked({} if fields is None else fields)
         self.batch_first = arguments.flag("batch_first", batch_first)
         self.sort_by = None if sort_by is None else measure.check_by(sort_by)
@@ -137,7 +145,7 @@ def _bind_level(rules: Rules, fields: Fields) -> tuple[Builder, type | None]:
         if builder := bind_field(name, rules, fields):
             builders[name] = builder
     for name, rule in rules.items():
-        for added in rule.added(name) if isinstance(rule, Pad) else ():
+        for added in rule.added(name) if isinstance(rule, Rule) else ():
             if added in builders:
                 raise FieldError(f"the rule for {name!r} adds {added!r}, which the samples have; set that to None")
 
@@ -189,7 +197,7 @@ def _bind_default(name: Key, fields: Fields) -> Builder:
         return List().bind(name, fields)
     if isinstance(column, Objects) and earlier is None and has_inner_null(column):
         return _bind_plain_list(name, fields)
-    inferred = replace(fields, block=replace(fields.block, columns={name: column}))
+    inferred = fields.with_column(name, column)
     stacked = isinstance(column, Fixed) or (not isinstance(column, Objects) and column.fixed)
     return (Stack() if stacked else Pad()).bind(name, inferred)
 
@@ -198,7 +206,7 @@ def _bind_plain_list(name: Key, fields: Fields) -> Builder:
     """Binds arrays among which some have nulls. All become lists, so that a row's type does not depend on its nulls."""
     fields.layout[fields.path(name)] = PLAIN_LIST
     column = Objects(plain(fields.column(name).tolist()))
-    return List().bind(name, replace(fields, block=replace(fields.block, columns={name: column})))
+    return List.of_column(name, column)
 
 
 def _bind_nested(name: Key, rules: Rules, fields: Fields) -> Builder:

@@ -14,6 +14,7 @@ from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
 from streamload.collate.pad import Concat, Pad
 from streamload.collate.rules import Function, Job, List, Rule, call_on_batches
+from streamload.collate.then import followed_by
 from streamload.collate.widths import Widths
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import Column, Fixed, Objects, Ragged, is_floating
@@ -34,13 +35,22 @@ class Collator:
         floats: The loader's `dtype`.
         late_maps: Maps run between the sampler and collation.
         batched_items: Each item is a batch already.
+        in_phases: See `Fields`.
     """
 
     def __init__(
-        self, collate: Any, sampler: Sampler, floats: torch.dtype | None, *, late_maps: bool, batched_items: bool
+        self,
+        collate: Any,
+        sampler: Sampler,
+        floats: torch.dtype | None,
+        *,
+        late_maps: bool,
+        batched_items: bool,
+        in_phases: bool = False,
     ) -> None:
         self._sampler_name, self._needs, self._floats = type(sampler).__name__, sampler.needs(), floats
         self._sampler, self._late_maps, self._batched_items = sampler, late_maps, batched_items
+        self._in_phases = in_phases
         self._function: Callable[[list[Any]], Any] | None = None
         if isinstance(collate, Rule):  # A rule alone is for samples that are bare values.
             collate = {0: collate}
@@ -53,9 +63,10 @@ class Collator:
         self._collate: Collate = collate
         self.padding = Widths(collate.rules, late_maps=late_maps)
         self.runs_user_code = late_maps or bool(self._function) or _has(collate.rules, Function)
-        measures = self._needs.measures
+        measures, sees_samples = self._needs.measures, self.runs_user_code
+        self.runs_user_code |= collate.then is not None
         self._samples_are_seen = (
-            self.runs_user_code
+            sees_samples
             or batched_items
             or _has(collate.rules, List)
             or measures is None
@@ -69,18 +80,18 @@ class Collator:
 
     def _check_packing(self, packed: Sequence[Key]) -> None:
         collate = self._collate
-        if self._late_maps:
-            raise ValueError(f"{self._sampler_name} needs the final lengths, so it cannot follow a late map")
         if taken := [name for name in (*packed, *self._needs.keeps) if name in SEGMENT_FIELDS]:
             raise ValueError(f"{self._sampler_name} makes the field {taken[0]!r} itself; rename the samples' own")
         simple = all(
-            rule is None or (name in packed and type(rule) is Pad and not rule.cuts and not rule.added(name))
+            rule is None
+            or name in self._needs.keeps
+            or (name in packed and type(rule) is Pad and not rule.cuts and not rule.added(name))
             for name, rule in collate.rules.items()
         )
         if self._function or not simple or collate.sort_by is not None or not collate.batch_first:
             raise ValueError(
                 f"{self._sampler_name} makes its own batches; collate may only give its fields Pad(value=, dtype=), "
-                "leave out a field with None, and name targets"
+                "give a rule to those that it keeps, leave out a field with None, and have targets and then"
             )
 
     def cast_early(self, block: Block, describe: Describe) -> Block:
@@ -111,36 +122,57 @@ class Collator:
             pass  # Collation names the row, if it is not cut off or dropped.
         return column
 
-    def packed_fields(self, packings: Sequence[Packing | None]) -> Sequence[Key] | None:
-        """The fields that a pool's plans pack, if any. It is an error if they differ, or `collate=` does not fit."""
-        if not packings:
-            return self._needs.packs
+    def packing(self, packings: Sequence[Packing | None]) -> Packing | None:
+        """One of a pool's packings, if it has any. It is an error if they differ, or `collate=` does not fit."""
         if not any(packings):
             return None
-        if len({each and (*each.fields, *each.shape, each.align, each.max_segments) for each in packings}) > 1:
+        if (
+            len(
+                {
+                    each
+                    and (
+                        *each.fields,
+                        *each.shape,
+                        each.align,
+                        each.max_segments,
+                        each.segment_ids,
+                        each.members is None,
+                    )
+                    for each in packings
+                }
+            )
+            > 1
+        ):
             raise ValueError(f"{self._sampler_name} must give all its plans a Packing of the same fields and shape")
         assert packings[0]
         self._check_packing(packings[0].fields)
-        return packings[0].fields
+        return packings[0]
 
     def bind(
         self,
         block: Block,
         describe: Describe,
         layout: Layout,
-        packed: Sequence[Key] | None,
+        packing: Packing | None,
         empty: set[str] | None = None,
     ) -> Assembler:
         """Checks a pool's fields, notes their types in `layout`, and gives the function that makes its batches.
 
         For `empty`, see `Fields`.
         """
-        fields = Fields(block, describe, layout, self._floats, self._late_maps, set() if empty is None else empty)
+        empty, collate = set() if empty is None else empty, self._collate
+        fields = Fields(block, describe, layout, self._floats, self._late_maps, empty, in_phases=self._in_phases)
+        assemble = self._bind(fields, packing)
+        return followed_by(collate.then, assemble, collate.rules, fields) if collate.then else assemble
+
+    def _bind(self, fields: Fields, packing: Packing | None) -> Assembler:
         if self._batched_items:
             return lambda job: [self._item(job, fields, index) for index in range(len(job.counts))]
-        if packed:
+        if packing:
             rules = self._collate.rules
-            build = bind_packed(packed, self._sampler, rules, replace(fields, block=block.by_field(describe)))
+            build = bind_packed(
+                packing, self._sampler, rules, replace(fields, block=fields.block.by_field(fields.describe))
+            )
             return lambda job: self._collate.shape(
                 {name: values for name, values in build(job).items() if rules.get(name, True)}, dict, len(job.counts)
             )
@@ -148,7 +180,7 @@ class Collator:
 
     def settle(self, block: Block, names: list[Key], describe: Describe, layout: Layout, empty: set[str]) -> list[Key]:
         """Notes in `layout` the types of these fields, if they have none yet. Returns the fields that it covers."""
-        if self._function or self._batched_items or not names:
+        if self._function or self._batched_items or self._needs.packs or not names:
             return []
         fields = Fields(block, describe, layout, self._floats, self._late_maps, empty)
         rules = {block.key(name): rule for name, rule in self._collate.rules.items()}

@@ -1,13 +1,13 @@
 """A pool's fields as collation sees them, with types that stay the same from pool to pool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 
 from streamload.data.block import Block, Describe, Key
-from streamload.data.columns import BFLOAT16, MISSING, Column, Objects, Ragged, is_floating
+from streamload.data.columns import BFLOAT16, MISSING, Column, Indices, Objects, Ragged, is_floating
 from streamload.data.dtypes import as_array, numpy_dtype
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import is_shapeless, is_untyped
@@ -52,9 +52,27 @@ class Fields:
     empty: set[str]
     """It gets the fields that have only empty values, and no type from earlier batches."""
     prefix: str = ""
+    in_phases: bool = False
+    """The source that has a field may have given none of the rows so far."""
 
     def column(self, name: Key) -> Column:
         return self.block.column(name, self.describe)
+
+    def optional(self, name: Key) -> Column:
+        """The column of a field that only some samples need have. It is an error if none so far had it."""
+        try:
+            return self.column(name)
+        except FieldError:
+            if self.path(name) not in self.layout:
+                self.empty.add(self.path(name))
+                if not self.in_phases:
+                    raise
+        return Objects([MISSING] * len(self.block))
+
+    def with_column(self, name: Key, column: Column, origin: Indices | None = None) -> "Fields":
+        """The same for one field with other values, which with `origin` are of other rows."""
+        origin = self.block.origin if origin is None else origin
+        return replace(self, block=replace(self.block, origin=origin, columns={self.block.key(name): column}))
 
     def path(self, name: Key) -> str:
         return f"{self.prefix}{name}"

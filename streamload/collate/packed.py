@@ -1,45 +1,52 @@
 """The fields of a packed batch."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from streamload.collate.collate import Rules, bind_field
 from streamload.collate.fields import IGNORED_LABEL, LIST, Fields
 from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job, List, Outputs
+from streamload.data import measure
 from streamload.data.block import Key
 from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, ranges
-from streamload.errors import FieldError
 from streamload.kernels.spans import concatenated, copy_spans
 from streamload.samplers.pack import PackSampler
-from streamload.samplers.plan import aligned
+from streamload.samplers.plan import Packing, aligned
 from streamload.samplers.sampler import Sampler
 
 _MASK, _POSITIONS = "attention_mask", "position_ids"
 
 
-def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any], fields: Fields) -> Builder:
-    """The builder of packed batches of the fields `names`. A rule may set a field's pad value and dtype."""
-    keep = sampler.needs().keeps
+def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) -> Builder:
+    """The builder of batches with packings like this one. A rule may set a packed field's pad value and dtype."""
+    names, is_grouped = model.fields, model.members is not None
     eos, cuts = (sampler.eos, not sampler.split) if isinstance(sampler, PackSampler) else (None, False)
     if rules.get(_MASK, True):
-        _check_unpacked(_MASK, fields, "is not all ones, so padding would be packed as tokens; tokenise without it")
+        problem = "is not all ones, so padding would be packed as tokens; tokenise without it"
+        _check_unpacked(_MASK, fields, problem, is_grouped)
     if rules.get(_POSITIONS, True) and _POSITIONS not in names:
-        _check_unpacked(_POSITIONS, fields, "is not 0, 1, 2 and so on, as the batch's would be; name it in by")
-    # Given any mask, transformers lets the samples of a row see each other.
-    columns = {name: as_ragged(name, fields) for name in names if name != _MASK}
+        _check_unpacked(
+            _POSITIONS, fields, "is not 0, 1, 2 and so on, as the batch's would be; name it in by", is_grouped
+        )
+    columns, firsts = dict[Key, Ragged](), None
+    for name in names:
+        if name != _MASK:  # Given any mask, transformers lets the samples of a row see each other.
+            own, firsts = _sequences(name, fields) if is_grouped else (fields, None)
+            columns[name] = as_ragged(name, own)
+    pads = {name: rule if isinstance(rule := rules.get(name), Pad) else Pad() for name in columns}
     fillings: dict[Key, tuple[np.dtype[Any], float]] = {}
     for name, column in columns.items():
-        pad, is_labels = rules.get(name) or Pad(), fields.is_labels(name)
+        pad, is_labels = pads[name], fields.is_labels(name)
         # `cross_entropy` takes no other integers.
         widens = (is_labels or name == _POSITIONS) and column.dtype.kind in "biu"
         stored = np.dtype(np.int64) if widens else column.dtype
         dtype, value = pad.filling(name, fields, stored, 1 + len(column.element_shape))
         fillings[name] = dtype, IGNORED_LABEL if is_labels and not pad.has_value else value
-    kept = [_bind_kept(name, fields) for name in keep]
+    kept = [_bind_kept(name, rules, fields) for name in sampler.needs().keeps]
 
     def build(job: Job) -> Outputs:
         packings = job.packings
@@ -57,20 +64,23 @@ def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any]
         sizes = np.diff(borders)
         counted = Ragged.from_spans(positions, np.zeros_like(sizes), sizes)
         outputs: Outputs = {}
-        at_eos = slots[:0]
+        at_eos, sequences, samples = slots[:0], job.rows, np.arange(len(slots))
+        if firsts is not None:
+            members = np.concatenate([packing.members for packing in packings])
+            sequences, samples = firsts[job.rows] + members, samples - members
         for name, column in columns.items():
-            spans, (dtype, fill) = column.take(job.rows), fillings[name]
+            spans, (dtype, fill) = column.take(sequences), fillings[name]
             if (beyond := starts + lengths > spans.lengths).any():
                 raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
             if cuts:
-                job.cut |= lengths < spans.lengths
+                job.cut[samples[lengths < spans.lengths]] = 1
             spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
             buffer = job.delivery.buffer((total, *spans.element_shape), dtype)
             job.copy(name, fields, spans, slots, buffer.array, fill)
             if eos is not None and name == names[0]:
                 at_eos = (lasts := slots + lengths - 1)[buffer.array[lasts] == eos]
             if name == _POSITIONS and not spans.element_shape:
-                if not (rules.get(name) and rules[name].has_value):  # Padding counts up, as it does without them.
+                if not pads[name].has_value:  # Padding counts up, as it does without them.
                     buffer.array[:] = concatenated(counted, dtype)
                     job.copy(name, fields, spans, slots, buffer.array)
                 _check_apart(buffer.array, slots, length, job, fields)
@@ -81,9 +91,13 @@ def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any]
             buffer = job.delivery.buffer((total,), positions.dtype)
             copy_spans(counted, borders[:-1], buffer.array)
             outputs[_POSITIONS] = job.delivery.send(buffer, [shape] * count)
-        firsts = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
-        totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(firsts)]
-        longest = np.maximum.reduceat(sizes, firsts[:-1]).tolist()
+        if model.segment_ids:
+            outputs["segment_ids"] = job.delivery.send_array(
+                _segment_ids(slots, lengths, length, total), [shape] * count
+            )
+        bounds = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
+        totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(bounds)]
+        longest = np.maximum.reduceat(sizes, bounds[:-1]).tolist()
         if (most := packings[0].max_segments) is not None:
             if max(map(len, totals)) > most + 1:
                 raise ValueError(f"a Packing has more than its max_segments={most} segments, counting those of padding")
@@ -103,13 +117,31 @@ def bind_packed(names: Sequence[Key], sampler: Sampler, rules: Mapping[Key, Any]
     return build
 
 
-def _check_unpacked(name: str, fields: Fields, problem: str) -> None:
+def _segment_ids(slots: Indices, lengths: Indices, length: int, total: int) -> Indices:
+    """Each segment's number within its row, from 1, on its elements, and 0 between them."""
+    ids, lines = np.zeros(2 * len(slots) + 1, np.int64), slots // length
+    ids[1::2] = np.arange(len(slots)) - np.searchsorted(lines, lines) + 1
+    return ids.repeat(np.diff(np.column_stack([slots, slots + lengths]).ravel(), prepend=0, append=total))
+
+
+def _sequences(name: Key, fields: Fields) -> tuple[Fields, Indices]:
+    """A field of groups with a row for each sequence, and the first of those rows for each group."""
+    members, counts = measure.sequences(fields.column(name), fields.block, name, fields.describe)
+    origin = fields.block.origin.repeat(counts, axis=0)
+    return fields.with_column(name, Objects(members), origin), counts.cumsum() - counts
+
+
+def _check_unpacked(name: str, fields: Fields, problem: str, is_grouped: bool) -> None:
     """Raises if a sample's own mask or positions say anything that the packed batch would not."""
     if (column := (fields.block.columns or {}).get(name)) is None:
         return
     if isinstance(column, Objects):  # In a mix, some samples may lack the field.
         column = Objects([[] if value is None or value is MISSING else value for value in column.values])
-    spans = as_ragged(name, replace(fields, block=replace(fields.block, columns={name: column}), layout={}))
+    fields = replace(fields.with_column(name, column), layout={}, empty=set())
+    fields = _sequences(name, fields)[0] if is_grouped else fields
+    if not len(fields.block):
+        return
+    spans = as_ragged(name, fields)
     values = concatenated(spans, spans.dtype).T
     if (odd := np.nonzero(values != (1 if name == _MASK else ranges(0 * spans.lengths, spans.lengths)))[-1]).size:
         row = int(np.searchsorted(spans.lengths.cumsum(), odd.min(), "right"))
@@ -127,16 +159,12 @@ def _check_apart(positions: Array, slots: Indices, length: int, job: Job, fields
         )
 
 
-def _bind_kept(name: Key, fields: Fields) -> Builder:
-    """Binds a field as a list. In a mix, a later pool may have only samples that lack it."""
-    try:
-        builder = List().bind(name, fields)
-    except FieldError:
-        if fields.path(name) not in fields.layout:
-            raise
-        return lambda job: {name: [[None] * count for count in job.counts]}
-    fields.layout[fields.path(name)] = LIST
-    return builder
+def _bind_kept(name: Key, rules: Rules, fields: Fields) -> Builder:
+    """Binds a field by its rule, or else as a list. In a mix, a later pool may have only samples that lack it."""
+    if builder := name in rules and bind_field(name, rules, fields):
+        return builder
+    column, fields.layout[fields.path(name)] = fields.optional(name), LIST
+    return List.of_column(name, column)
 
 
 def _check_segments(

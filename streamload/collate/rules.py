@@ -12,7 +12,7 @@ import torch
 
 from streamload.collate.fields import Fields
 from streamload.data.block import Block, Key
-from streamload.data.columns import MISSING, Array, Fixed, Indices, Objects, Ragged
+from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged
 from streamload.data.copies import own_copies
 from streamload.data.dtypes import numpy_dtype
 from streamload.kernels.spans import CastError, copy_spans
@@ -39,6 +39,8 @@ class Job:
     delivery: Delivery
     counters: Counters
     batch_first: bool = True
+    seed: tuple[int, ...] = (0,)
+    """That of the first batch. Its last number is the step."""
     members: dict[int, Indices] = field(default_factory=dict)
     """For each batch that was made from a row that is a list of samples: their origins, in the batch's order."""
     cut: Array = field(init=False)
@@ -73,12 +75,13 @@ class Job:
         out: Array,
         fill: float | None = None,
         mask: Array | None = None,
+        rows: Indices | None = None,
     ) -> None:
-        """Runs `copy_spans` with a span for each of the job's rows. An error names the row."""
+        """Runs `copy_spans` with a span for each of these rows, or else of the job's. An error names the row."""
         try:
             copy_spans(spans, slots, out, fill, mask)
         except CastError as error:
-            raise fields.error(name, self.rows[error.index], str(error)) from None
+            raise fields.error(name, (self.rows if rows is None else rows)[error.index], str(error)) from None
 
 
 Outputs: TypeAlias = dict[Key, Iterable[Any]]
@@ -90,6 +93,12 @@ class Rule(ABC):
     """How one field of the samples becomes a field of the batch."""
 
     dtype: torch.dtype | None = None
+    lengths: bool | str = False
+    """Whether it adds a field of lengths, which stay on the CPU. That is the last of `added`."""
+
+    def added(self, name: Key) -> list[str]:
+        """The names of the fields that it adds beside its own."""
+        return []
 
     @abstractmethod
     def bind(self, name: Key, fields: Fields) -> Builder:
@@ -226,8 +235,10 @@ class List(Rule):
     """Gives the values as a plain list, with None where a sample lacks the field."""
 
     def bind(self, name: Key, fields: Fields) -> Builder:
-        column = fields.column(name)
+        return self.of_column(name, fields.column(name))
 
+    @staticmethod
+    def of_column(name: Key, column: Column) -> Builder:
         def build(job: Job) -> Outputs:
             values = column.take(job.rows).tolist()
             values = own_copies(values) if isinstance(column, Objects) else values

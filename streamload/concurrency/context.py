@@ -75,11 +75,11 @@ class PerPass(Generic[T]):
     """Holds one value for each running pass, such as its open files. Use it on the pass's event loop alone."""
 
     def __init__(self) -> None:
-        self._values: dict[PassContext, T] = {}
+        self._values: dict[Tasks, T] = {}
 
     def get(self, context: PassContext, make: Callable[[], T]) -> T:
         """This pass's value, which is made at the first call and dropped when the pass ends."""
-        if context not in self._values:
-            self._values[context] = make()
-            context.cleanup.callback(self._values.pop, context)
-        return self._values[context]
+        if (key := context.tasks) not in self._values:  # Virtual ranks have copies of the context, with its tasks.
+            self._values[key] = make()
+            context.cleanup.callback(self._values.pop, key)
+        return self._values[key]

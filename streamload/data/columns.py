@@ -180,6 +180,11 @@ class Ragged:
             stack[rows] = self.chunks[self.chunk[rows[0]]][self.starts[rows, None] + steps]
         return stack
 
+    def sums(self, values: Array | None = None) -> Array:
+        """For a single array of numbers: each row's sum, of those or of as many other `values`."""
+        totals = np.append(0, np.cumsum(self.chunks[0] if values is None else values))
+        return totals[self.starts + self.lengths] - totals[self.starts]  # type: ignore[no-any-return]
+
     def views(self) -> list[Array]:
         """Each row as a view of the shared arrays."""
         chunks, stride = self.chunks, self.stride

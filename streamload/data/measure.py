@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence, Set, Sized
+from itertools import chain
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -199,6 +200,40 @@ def aligned_lengths(block: Block, fields: Sequence[By], describe: Describe, axis
                 f"but have {first[row]} and {other[row]} steps in {describe(block.origin[row])}"
             )
     return first
+
+
+def sequences(column: Column, block: Block, by: Key, describe: Describe) -> tuple[list[Any], Indices]:
+    """The members of a field that is a list of sequences in each row, and how many each row has."""
+    groups = column.views() if isinstance(column, Ragged) else column.tolist()
+    for row, group in enumerate(groups):
+        if not _is_sequence(group) or not all(map(_is_sequence, group)):
+            value = "missing" if group is MISSING else f"{group!r:.60}"
+            raise FieldError(
+                f"with groups=True, field {by!r} must be a list of sequences, but in {describe(block.origin[row])} it "
+                f"is {value}"
+            )
+    return list(chain.from_iterable(groups)), np.fromiter(map(len, groups), np.int64, len(groups))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | bytes) or getattr(value, "ndim", 0) > 0
+
+
+def group_lengths(block: Block, fields: Sequence[Key], describe: Describe) -> Ragged:
+    """For each row, the lengths of its sequences, which the fields must share."""
+    found = []
+    for field in fields:
+        members, counts = sequences(block.column(field, describe), block, field, describe)
+        found.append(Ragged.from_lengths(np.fromiter(map(len, members), np.int64, len(members)), counts))
+        first, own = found[0], found[-1]
+        if not (np.array_equal(first.lengths, counts) and np.array_equal(first.chunks[0], own.chunks[0])):
+            pairs = enumerate(zip(first.views(), own.views(), strict=True))
+            row, ours, theirs = next((row, *pair) for row, pair in pairs if not np.array_equal(*pair))
+            raise FieldError(
+                f"fields {fields[0]!r} and {field!r} must be equally long, but have sequences of {ours.tolist()} and "
+                f"{theirs.tolist()} steps in {describe(block.origin[row])}"
+            )
+    return found[0]
 
 
 def _hashable(value: Any) -> Any:

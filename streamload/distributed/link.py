@@ -99,5 +99,5 @@ def link_to(ranks: RankInfo) -> Link:
     link = _links.get(ranks.group)
     if link is None or link.pid != os.getpid():
         store = dist.distributed_c10d._get_process_group_store(ranks.group)
-        link = _links[ranks.group] = Link(store, ranks.group.rank(), ranks.world_size)
+        link = _links[ranks.group] = Link(store, ranks.group.rank(), ranks.group.size())
     return link

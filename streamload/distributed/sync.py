@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -48,6 +48,10 @@ class Progress(NamedTuple):
     def steps(self) -> int:
         return max(self.planned_step, self.total)
 
+    def reaches(self, step: int) -> bool:
+        """Whether one of its records holds after so many steps."""
+        return self.finished or (self.records > 0 and self.planned_step >= step)
+
 
 class _Leftovers(NamedTuple):
     """This rank's keys in a channel that it has closed, which other ranks may still read."""
@@ -82,8 +86,12 @@ class RankSync:
         """The ranks that are known to have posted."""
         self._is_closed, self._posting = False, threading.Lock()
 
-    def post(self, record: bytes, step: int, planned_step: int) -> None:
-        """Posts the record that holds for the steps from `step` to `planned_step`. The first only marks the start."""
+    def post(self, record: bytes, step: int, planned_step: int, keep_from: int | None = None) -> None:
+        """Posts the record that holds for the steps from `step` to `planned_step`. The first only marks the start.
+
+        Records that end before `keep_from` may be deleted.
+        """
+        keep_from = step - _KEPT_STEPS if keep_from is None else keep_from
         own, number = f"{self.channel}/{self.ranks.rank}", self._own.records
         self._own = self._own._replace(records=number + 1, planned_step=planned_step, finished=False)
         # A rank that needs no word from the others goes on without the store.
@@ -97,7 +105,7 @@ class RankSync:
             self._call("multi_set", [f"{own}/{number}", own], [steps + b"\n" + record, b"%d %d %d %d" % self._own])
             if not number:
                 self._call("append", f"{self.channel}/present", f"{self.ranks.rank} ")
-            while len(self._posted) > _KEPT_RECORDS and self._posted[0][2] < step - _KEPT_STEPS:
+            while len(self._posted) > _KEPT_RECORDS and self._posted[0][2] < keep_from:
                 self._call("delete_key", f"{own}/{self._posted.popleft()[0]}")
 
     def finish(self) -> None:
@@ -143,26 +151,28 @@ class RankSync:
             found[rank] = Progress(records, planned_step, bool(finished), total)
         return found
 
-    def records_at(self, step: int, timeout: float) -> dict[int, bytes]:
-        """Each other rank's record that holds after so many steps. It waits for ranks that have not planned so far."""
-        deadline = time.monotonic() + timeout
+    def behind(self, steps: Mapping[int, int], timeout: float) -> list[int]:
+        """Waits for these ranks to post up to these steps. It returns those that have not done so in time."""
+        deadline, behind = time.monotonic() + timeout, list(steps)
         for pause in pauses():
-            others = {rank: each for rank, each in enumerate(self.progress()) if rank != self.ranks.rank}
-            if not (
-                behind := [rank for rank, each in others.items() if not each.finished and each.planned_step < step]
-            ):
+            posted = self.progress()
+            behind = [rank for rank in behind if not posted[rank].reaches(steps[rank])]
+            if not behind or time.monotonic() >= deadline:
                 break
-            if time.monotonic() > deadline:
-                raise silence(behind, step, timeout)
             time.sleep(pause)
-        found, numbers = {}, {rank: each.records - 1 for rank, each in others.items()}
+        return behind
+
+    def records_at(self, wanted: Mapping[int, int]) -> dict[int, bytes]:
+        """Each rank's record that holds after so many steps, or else its latest, if it has posted any."""
+        posted = self.progress()
+        found, numbers = {}, {rank: posted[rank].records - 1 for rank in wanted if posted[rank].records}
         while numbers:
             keys = [f"{self.channel}/{rank}/{number}" for rank, number in numbers.items()]
             if not self._call("check", keys):
                 raise RankError("a rank is thousands of steps ahead of this one, so their states cannot be joined")
             for rank, value in zip(list(numbers), self._call("multi_get", keys), strict=True):
                 steps, _, record = bytes(value).partition(b"\n")
-                if too_late := min(numbers[rank], sum(int(first) >= step for first in steps.split())):
+                if too_late := min(numbers[rank], sum(int(first) >= wanted[rank] for first in steps.split())):
                     numbers[rank] -= too_late
                 else:
                     found[rank] = record
@@ -173,7 +183,12 @@ class RankSync:
         """Tells the others that this rank knows where the epoch ends, and so needs the store no longer."""
         with suppress(RankError):
             self._call("add", f"{self.channel}/left", 1)
-        if dist.is_initialized() and dist.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        if (
+            self.ranks.group
+            and dist.is_initialized()
+            and dist.get_rank() == 0
+            and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        ):
             _lingering.append(self)
 
     def linger(self, deadline: float) -> None:
@@ -189,7 +204,8 @@ class RankSync:
         with self._posting, _tidying:
             own, self._is_closed = f"{self.channel}/{self.ranks.rank}", True
             keys = [own, *(f"{own}/{number}" for number, _, _ in self._posted)]
-            _closed.setdefault(self._link, {})[self.channel] = _Leftovers(keys)
+            closed = _closed.setdefault(self._link, {})  # Other virtual ranks' keys may be there.
+            closed[self.channel] = _Leftovers(keys + (closed[self.channel].keys if self.channel in closed else []))
 
 
 def _tidy(link: Link, opened: str) -> None:

@@ -5,7 +5,9 @@ source's weight. A pool has the rows that are due by some time.
 """
 
 import heapq
+import math
 import warnings
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
@@ -16,8 +18,9 @@ from streamload.concurrency.context import PassContext
 from streamload.concurrency.tasks import Prefetcher
 from streamload.data.columns import Array, Indices
 from streamload.engine.budget import PoolBudget
+from streamload.engine.caps import read_capped
 from streamload.engine.lanes import read_share
-from streamload.engine.remainder import Remainder, Share
+from streamload.engine.remainder import Remainder, Share, Waiting
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import lap_share
 from streamload.engine.starvation import Starvation
@@ -85,7 +88,8 @@ class MixFeed(Feed):
         super().__init__(setup, context, left, rank, world_size, counted=counted)
         # Each has a task of its own, so it can be closed while it is being read, as when another has raised.
         self._sources = [Prefetcher(context.tasks, blocks, 0) for blocks in self._blocks]
-        self._put_back: dict[int, SourceRows] = {}
+        self._at_hand: dict[int, deque[SourceRows]] = defaultdict(deque)
+        """Each source's rows that were read and are in no pool. A remainder has them as its first half-used blocks."""
         self._empty: set[int] = set()
         """The sources that were found to have no row for any rank."""
 
@@ -109,10 +113,11 @@ class MixFeed(Feed):
                 break
             self._context.rows_wanted = max(1, budget.missing_rows)
             await self._bring_to_hand(source)
-            rows = self._put_back.get(source)
-            if source in unseen and (rows is None or (rows.range.lap and not _has_first_lap(self._shares[source]))):
+            at_hand = self._at_hand[source]
+            rows, repeats = at_hand[0] if at_hand else None, all(each.range.lap for each in at_hand)
+            if source in unseen and (rows is None or (repeats and not _has_first_lap(self._shares[source]))):
                 unseen.remove(source)
-                ended = stop == "first" or (stop == "all" and not unseen)
+                ended = (stop == "first" and rows is None) or (stop == "all" and not unseen)
                 # A pool's order is not that of the reading, so a repeat in it could come before the row's first time.
                 if ended or (rows and held[source] and (config.shuffle or self._setup.needs_pool)):
                     first = source
@@ -121,7 +126,7 @@ class MixFeed(Feed):
                 heapq.heappop(turns)
                 ended = stop == "first" or not turns
                 continue
-            held[source].append(self._put_back.pop(source))
+            held[source].append(at_hand.popleft())
             served[source] += _cost(rows)
             heapq.heapreplace(turns, (served[source] / left.shares[source].weight, source))
         # Samplers leave the rows read last to wait, which should not be those of a source that is about to repeat.
@@ -135,21 +140,36 @@ class MixFeed(Feed):
             else None
         )
         self._context.counters.add("repeated", self._counted * sum(len(rows) for rows in taken if rows.range.lap))
-        shares = list(left.shares)
+        shares, costs = list(left.shares), [0] * len(left.shares)
+        for rows in taken:
+            costs[rows.source] += _cost(rows)
         for source in running:
-            own = self._shares[source]
-            halves = (rest.half_used(),) if (rest := self._put_back.get(source)) else ()
-            cost = sum(_cost(rows) for rows in taken if rows.source == source) if held[source] else 0
-            shares[source] = own._replace(half_used=halves + own.half_used, served=shares[source].served + cost)
+            shares[source] = self._share(source, shares[source], costs[source])
         return Taken(taken, order, tuple(shares), ended)
+
+    def take_back(self, left: Remainder, waited: list[SourceRows]) -> Remainder:
+        """The remainder once its waiting rows have gone back to their sources, which other weights may not want."""
+        shares = list(left.shares)
+        for rows in reversed(waited):
+            self._at_hand[rows.source].appendleft(rows)
+            shares[rows.source] = self._share(rows.source, shares[rows.source], -_cost(rows))
+        self._context.counters.add("repeated", -self._counted * sum(len(rows) for rows in waited if rows.range.lap))
+        return left._replace(shares=tuple(shares), waiting=Waiting())
+
+    def _share(self, source: int, before: Share, cost: int) -> Share:
+        """What a source has left now, when it has served so much more than `before`."""
+        own = self._shares[source]
+        halves = *(each.half_used() for each in self._at_hand[source]), *own.half_used
+        return own._replace(half_used=halves, weight=before.weight, served=before.served + cost)
 
     async def aclose(self) -> None:
         for source in self._sources:
             source.close()
 
     async def _bring_to_hand(self, source: int) -> None:
-        if source not in self._put_back and (found := await anext(self._sources[source], None)):
-            self._put_back[source], self._shares[source] = found
+        if not self._at_hand[source] and (found := await anext(self._sources[source], None)):
+            self._at_hand[source].append(found[0])
+            self._shares[source] = found[1]
 
     def _due(self, left: Remainder, source: int, held: list[SourceRows], time: float) -> list[tuple[SourceRows, Array]]:
         """Those of a source's rows at hand that are due by a time, with their own times. It puts the others back."""
@@ -159,7 +179,7 @@ class MixFeed(Feed):
             ends = served + np.cumsum(costs)
             times, served = (ends - costs / 2) / share.weight, int(ends[-1])
             if (count := int(np.searchsorted(times, time, side="right"))) < len(rows):
-                self._put_back[source] = rows.take(np.arange(count, len(rows)))
+                self._at_hand[source].appendleft(rows.take(np.arange(count, len(rows))))
                 rows = rows.take(np.arange(count))
             if count:
                 due.append((rows, times[:count]))
@@ -167,28 +187,34 @@ class MixFeed(Feed):
 
     async def _read(self, source: int, share: Share) -> AsyncGenerator[tuple[SourceRows, Share], None]:
         """One source's blocks that have rows, lap after lap."""
-        chain, context, rank = self._setup.chains[source], self._context, self._rank
+        setup, context, rank, world_size = self._setup, self._context, self._rank, self._world_size
+        chain, repeats = setup.chains[source], setup.config.data.branches[source].repeats
+        laps = repeats or (1 if setup.config.data.stop == "first" else math.inf)
         had_rows = ever_had_rows = bool(share.half_used or share.served)
         empty_laps, is_own_lap = 0, False
         while empty_laps < _MOST_EMPTY_LAPS:
             empty_laps += 1
-            async with aclosing(read_share(chain, context, share, counted=self._counted and not is_own_lap)) as blocks:
+            async with aclosing(
+                read_capped(setup, context, source, share, rank, world_size, counted=self._counted)
+                if repeats
+                else read_share(chain, context, share, counted=self._counted and not is_own_lap)
+            ) as blocks:
                 async for rows, share in blocks:
                     if len(rows):
                         empty_laps, had_rows, ever_had_rows = 0, True, True
                         yield rows, share
             self._shares[source] = share
-            if self._setup.config.data.stop == "first":
+            if share.next_lap >= laps:
                 break
-            if source in self._setup.forward:
-                self._setup.forward[source].begin(share.order.epoch, share.next_lap)
-            if is_own_lap := self._world_size > 1 and not had_rows:
+            if source in setup.forward:
+                setup.forward[source].begin(share.order.epoch, share.next_lap)
+            if is_own_lap := world_size > 1 and not had_rows and not repeats:
                 # The other ranks have all the rows. This one reads them too, in a lap whose number is its own.
                 queue = await chain.reader.ranges(
                     context, share.order, _OWN_LAPS + (share.next_lap << _RANK_BITS) + rank
                 )
             else:
-                queue = await lap_share(chain.reader, context, share.order, share.next_lap, rank, self._world_size)
+                queue = await lap_share(chain.reader, context, share.order, share.next_lap, rank, world_size)
             share, had_rows = share._replace(queue=queue, next_lap=share.next_lap + 1), False
         if not ever_had_rows:
             await self._report_if_empty(source, share)
@@ -209,7 +235,7 @@ class MixFeed(Feed):
         if data.stop == "first":
             raise StreamloadError(f"{message}, so the mix ends at once; give it the weight 0 to leave it out")
         self._empty.add(source)
-        if len(self._empty) == sum(branch.weight > 0 for branch in data.branches):
+        if len(self._empty) == sum(branch.is_used for branch in data.branches):
             raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
 

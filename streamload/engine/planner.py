@@ -9,11 +9,12 @@ import numpy as np
 from streamload.concurrency.context import PassContext
 from streamload.engine.budget import PoolBudget
 from streamload.engine.census import extra_rows, rows_if_small
-from streamload.engine.feeds import Feed, new_feed
+from streamload.engine.feeds import Feed, MixFeed, new_feed
 from streamload.engine.lanes import read_share
 from streamload.engine.planning import PlannedPool
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
+from streamload.engine.weights import next_weights
 from streamload.errors import ReplayError
 from streamload.kernels.spans import compact
 from streamload.sources.ranges import END, as_ranges, as_table
@@ -50,6 +51,9 @@ class Planner:
             self.setup.notes.pop("marks", None)  # Repeated draws are counted from here on.
             waited = await self._reread(left)
             while (waited or not left.ended) and left.draws != 0:
+                if left.steps_to_other_weights == 0 and isinstance(feed, MixFeed):
+                    left = next_weights(feed.take_back(left, waited), self.setup.config.data)
+                    left, waited = self._with_snapshots(left), []
                 pool = await self._next_pool(feed, left, waited)
                 left, waited, pool.leftover = pool.open.after, pool.leftover, []
                 if len(pool.plans):
@@ -83,8 +87,15 @@ class Planner:
         cuts = setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live
 
         async def plan() -> PlannedPool:
+            nonlocal after, cuts
             pool = await context.workers.call(gather)
             await pool.plan(context, last=taken.ended, draws=draws)
+            if (steps := left.steps_to_other_weights) is not None and len(pool.plans):
+                after = after._replace(step_bytes=budget.bytes / len(pool.plans))
+                if len(pool.plans) > steps:
+                    pool.end_after(steps, last=taken.ended)
+                    drawn_now, cuts = int(pool.plans.counts.sum()), False
+                    after = after._replace(ended=False, draws=left.draws and left.draws - drawn_now)
             if not cuts:
                 await context.workers.call(pool.finish, context, after, drawn)
             return pool
@@ -103,7 +114,7 @@ class Planner:
 
     async def _stay_in_step(self, pool: PlannedPool, *, last: bool) -> None:
         """Keeps a few batches in reserve, and cuts those of the last pool smaller to last as long as the others'."""
-        left, count, rows = pool.before, len(pool.plans), int(pool.plans.counts.sum())
+        left, count, rows = pool.before, len(pool.plans), int(pool.plans.units().sum())
         own, traits = left.step + count, self.setup.traits
         if not last:
             fitting = min(_MOST_IN_RESERVE, int(count * _BYTES_IN_RESERVE / max(1, pool.nbytes)))

@@ -25,7 +25,7 @@ from streamload.samplers.sampler import ExtraRows, Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
 from streamload.transforms.source_rows import SourceRows, plain_keys
 
-PLANNER = 1
+PLANNER = 2
 """The version of all that decides which batches a remainder gives. Raise it with any change to that."""
 
 _MOST_POOLS_WAITED = 8
@@ -144,6 +144,14 @@ class PlannedPool:
         rows = np.append(rows, self._left)
         self._left = rows[times_before(rows) == 0]
 
+    def end_after(self, count: int, *, last: bool) -> None:
+        """Like `keep_first`, where other weights follow. No row is then dropped for having come last."""
+        self.keep_first(count)
+        if last:
+            unplanned = np.setdiff1d(np.arange(self._stops[-1]), self.plans.all_rows())
+            self._left, self.dropped = np.append(self._left, unplanned), 0
+        self._left = np.unique(self._left[self._left < self._stops[-1]])
+
     async def _sample(self, context: PassContext, order: Indices, last: bool, draws: int | None) -> Indices:
         """Adds the sampler's plans for these rows, and returns the rows that it leaves."""
         if not len(order):
@@ -256,9 +264,12 @@ class PlannedPool:
         """
         with context.counters.timed("pool"):
             layout, collator, plans = dict(after.layout), self.setup.config.collator, self.plans
-            packed = collator.packed_fields(plans.packings)
-            if len(self.block) and not self.setup.late_steps:
-                self.assemble = collator.bind(self.block, self.setup.describe, layout, packed)
+            packing, has_no_form = (
+                collator.packing(plans.packings),
+                not plans and self.setup.config.sampler.needs().packs,
+            )
+            if len(self.block) and not self.setup.late_steps and not has_no_form:
+                self.assemble = collator.bind(self.block, self.setup.describe, layout, packing)
             waiting = self._set_aside() if self.has_waiting else Waiting()
             after = after._replace(waiting=waiting, step=after.step + len(plans), layout=tuple(layout.items()))
             digest = xxhash.xxh3_64(ascii([(each.range[:4], each.fingerprint) for each in self._parts]).encode())
@@ -287,7 +298,10 @@ class PlannedPool:
 
     def late_rows(self, number: int) -> Block:
         """A plan's rows, with origins that tell each from the times that the pool's plans have had it before."""
-        block = self.block.take(self.plans.rows_of(number))
+        rows = self.plans.rows_of(number)
+        if self.plans.packings[number]:  # All segments of a sample must get the same result.
+            return self.block.take(rows[times_before(rows) == 0])
+        block = self.block.take(rows)
         # Ranks that draw from the same rows must differ too.
         repeats = self._times_before[self.plans.starts[number] :][: len(block)]
         block.origin[:, LAP] += REPEAT * (repeats * self._world_size + self._rank * self.setup.balances)

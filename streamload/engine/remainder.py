@@ -44,6 +44,8 @@ class Share(NamedTuple):
 
     marks: tuple[Marked, ...] = ()
     """Of an iterable: a few of the items that were read, which it must give again after a restore."""
+    extra: int = 0
+    """With `repeats`: the samples that the rank has taken beyond the source's whole laps."""
 
     @property
     def is_empty(self) -> bool:
@@ -99,6 +101,18 @@ class Remainder(NamedTuple):
     later: tuple["Remainder", ...] = ()
     """With `steps=`, after a resize: the rank's share of later epochs that some of the former ranks had begun."""
 
+    # These are for a mix with a schedule.
+    earlier: int = 0
+    """The steps of the passes before step 0. A schedule counts those too."""
+    until: int | None = None
+    """The schedule's step at which the shares' weights end."""
+    step_bytes: float = 0.0
+    """What a step has taken of the last pool's budget, so that the next pool can end near `until`."""
+
+    @property
+    def steps_to_other_weights(self) -> int | None:
+        return None if self.until is None else max(0, self.until - self.earlier - self.step)
+
     def ranges_of(self, source: int) -> list[Range]:
         """All that is left of a source, with the blocks of its waiting samples."""
         waiting = [block.range for each, block in self.waiting.blocks if each == source]
@@ -107,7 +121,7 @@ class Remainder(NamedTuple):
     def finished(self) -> "Remainder":
         """That of a rank that has had all of this epoch."""
         shares = tuple(each._replace(queue=as_table([]), lanes=(), half_used=(), snapshot=None) for each in self.shares)
-        return Remainder(self.epoch, shares, ended=True, draws=self.draws and 0, pools=1)
+        return Remainder(self.epoch, shares, ended=True, draws=self.draws and 0, pools=1, until=self.until)
 
     def epochs(self) -> Iterator["Remainder"]:
         """This remainder and the later ones, each by itself."""

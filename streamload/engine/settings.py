@@ -47,7 +47,7 @@ def _drawing_ahead(config: Config) -> BalancedSampler | None:
 def _as_packed(transform: Transform, sampler: Sampler) -> Transform:
     """A mix by tokens must not count those that packing then cuts off."""
     if isinstance(transform, Weigh) and isinstance(sampler, PackSampler) and transform.by in sampler.by:
-        return replace(transform, kept=sampler.kept)
+        return replace(transform, packed=sampler.packed_lengths)
     return transform
 
 

@@ -36,7 +36,7 @@ class Setup:
             loaded.uncast_bytes = loaded.block.nbytes
             loaded.block = config.collator.cast_early(loaded.block, describe)
 
-        self.config, self.readers, self.describe = config, readers, describe
+        self.config, self.readers, self.describe, self._cast = config, readers, describe, cast
         self.chains: list[TransformChain] = []
         self.late_chains: list[LateChain] = []
         for index, branch in enumerate(config.data.branches):
@@ -69,13 +69,15 @@ class Setup:
             permutes=Windows not in early and all(reader.traits.permutes for reader in readers),
         )
         """Those of all its sources together, after their transforms."""
-        skips = any(getattr(getattr(each.source, "options", None), "skip", False) for each in config.data.branches)
-        self.keeps_rows = not (config.data.is_mix or skips) and all(
-            step.keeps_rows for step in self.chains[0].transforms
-        )
+        self.keeps_rows = not config.data.is_mix and self.keeps_rows_of(0)
         """The sampler gets exactly the stored rows, so counting those tells how many it gets."""
         self.notes: dict[str, Any] = {}
         """What was learnt of the data, and the sampler's `PoolFacts.notes`."""
+
+    def keeps_rows_of(self, source: int) -> bool:
+        """Whether each stored row of a source gives one sample."""
+        skips = getattr(getattr(self.config.data.branches[source].source, "options", None), "skip", False)
+        return not skips and all(step.keeps_rows for step in self.chains[source].transforms)
 
     def with_ranks(self, ranks: Ranks) -> Self:
         """The same readers for other ranks, of which they know nothing between passes."""
@@ -83,12 +85,30 @@ class Setup:
         other.config = replace(self.config, ranks=ranks)
         return other
 
+    def for_another_virtual_rank(self) -> Self:
+        """The same, with copies of the iterables, as a rank of its own would have. All else can be shared."""
+        other = copy.copy(self)
+        other.readers, other.chains, other.forward = list(self.readers), list(self.chains), {}
+        for index, (branch, chain) in enumerate(zip(self.config.data.branches, self.chains, strict=True)):
+            if chain.reader.traits.sharded:
+                raise ValueError(f"virtual ranks need data that all ranks share, but {branch.source!r} are this rank's")
+            if index in self.forward:
+                source, steps = branch.source.copied(), run_transforms(self.config, index)
+                other.readers[index] = reader = source.reader(chain.reader.settings)
+                assert isinstance(reader, ForwardReader)
+                other.forward[index], counts_text = reader, limits_text(self.config)
+                other.chains[index] = TransformChain(
+                    source, reader, steps, self._cast, self.describe, counts_text=counts_text
+                )
+                other.chains[index].mappers = chain.mappers  # They hold the worker processes.
+        return other
+
     def terms(self, epoch: int | None) -> dict[str, Term]:
         """What must be equal on all ranks for their shares of an epoch to fit together. None is any epoch."""
         return {
             phrase + (f" of source {index}" if len(self.readers) > 1 else ""): term
             for index, reader in enumerate(self.readers)
-            if not reader.traits.sharded and self.config.data.branches[index].weight
+            if not reader.traits.sharded and self.config.data.branches[index].is_used
             for phrase, term in reader.terms(epoch).items()
         }
 

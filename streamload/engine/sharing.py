@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -19,6 +20,11 @@ from streamload.sources.source import SourceReader
 
 def order_of(setup: Setup, source: int, epoch: int) -> Order:
     return Order(epoch, setup.config.seed, source, setup.config.shuffle and setup.readers[source].traits.permutes)
+
+
+def equal_part(total: Any, rank: int, world_size: int) -> Any:
+    """A rank's part of a count. It never falls as the count rises, and the parts add up to the count."""
+    return (total + world_size - 1 - rank) // world_size
 
 
 async def lap_share(
@@ -62,6 +68,7 @@ async def new_epoch(
             epoch,
             tuple(await context.tasks.gather(map(partial(share, rank), range(len(tables))))),
             draws=share_of_draws(setup, samples or few_rows, rank, world_size),
+            until=setup.config.data.weights_at(0)[1],
         )
         for rank in ranks
     ]
@@ -94,6 +101,7 @@ async def share_out(
         step=max(each.step for each in old),
         pools=max(1, *(each.pools for each in old)),
         layout=max((each.layout for each in old), key=len),
+        until=old[0].until,
     )
     if draws is not None and await rows_if_small(setup, context):
         (whole,) = await new_epoch(setup, context, common.epoch, 1, [0])
@@ -123,6 +131,7 @@ async def share_source(
         common._replace(
             queue=await _part(reader, context, whole.order, whole.queue, rank, world_size),
             half_used=_part_of_halves(whole.half_used, rank, world_size),
+            extra=equal_part(whole.extra, rank, world_size),
         )
         for rank in ranks
     ]
@@ -147,6 +156,7 @@ async def _together(reader: SourceReader, context: PassContext, old: Sequence[Sh
         marks=max((each.marks for each in old), key=len),
         served=sum(each.served for each in old),
         next_lap=next_lap,
+        extra=sum(each.extra for each in old),
     )
 
 
@@ -209,18 +219,16 @@ def may_be_counted(setup: Setup) -> bool:
 
 def share_delivered(setup: Setup, left: Remainder) -> float | None:
     """About how much of its epoch lies before a remainder, by the size of the data. None if that is unknown."""
-    sizes = [each.size_left(0) for each in left.shares]
-    for source, block in left.waiting.blocks:
-        sizes[source] += block.range.size * (not block.range.lap)
-    shares = [
-        1 - min(1, size / each.size) for size, each in zip(sizes, left.shares, strict=True) if each.size and each.weight
-    ]
-    if not shares or setup.config.data.stop == "never":
+    data, shares = setup.config.data, []
+    for source, (share, branch) in enumerate(zip(left.shares, data.branches, strict=True)):
+        if share.size and share.weight:
+            laps = (branch.repeats or 1) if data.stop == "first" else min(1, branch.repeats or 1)
+            lap = None if laps > 1 else 0
+            waiting = [half.range for each, half in left.waiting.blocks if each == source]
+            size = share.size_left(lap) + sum(each.size for each in waiting if lap in (None, each.lap))
+            shares.append(min(1, max(0, (share.next_lap if laps > 1 else 1) - size / share.size) / laps))
+    if not shares or data.stop == "never":
         return None
-    return (
-        1.0
-        if left.ended and not left.waiting.blocks
-        else max(shares)
-        if setup.config.data.stop == "first"
-        else min(shares)
-    )
+    if left.ended and not left.waiting.blocks:
+        return 1.0
+    return max(shares) if data.stop == "first" else min(shares)

@@ -30,7 +30,7 @@ class Contents:
     """How many of each batch's samples are repeats, if any are."""
     truncated: list[int] | None
     by_source: Array | None
-    """In a mix, what each batch adds to `Counters.by_source`."""
+    """In a mix, what each batch adds to the sources' totals."""
     origins: JobOrigins
 
 
@@ -54,7 +54,11 @@ class ReadyBatches:
 class BatchQueue:
     """Hands batches to the caller, whose side takes no lock unless it must wait, so that taking costs microseconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Array | None = None) -> None:
+        self.given: Any = given
+        """In a mix, the totals to which the caller adds each batch that it receives."""
+        self.passed_over: Any = 0
+        """What the batches that were made, and then skipped, would have added."""
         self.ready: deque[ReadyBatches] = deque()
         self.taken = 0
         """How many batches the caller has taken or skipped."""

@@ -35,7 +35,10 @@ class Lengths:
         if not may_be_counted(self._setup) or not all(each.keeps_rows for each in self._setup.late_steps):
             return None
         # A single rank has all the rows in every epoch. A list may have grown, but not for the pass that is running.
-        key, sizes = (epoch if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size), self._data_sizes()
+        key, sizes = (
+            (epoch if ranks.world_size > 1 else 0, ranks.rank, ranks.world_size, ranks.turns),
+            self._data_sizes(),
+        )
         if self._key != key or (self._sizes != sizes and self._counted_for != (epoch if running else None)):
             self._length = result_of(partial(self._count, epoch, ranks), self._config.workers, self._config.timeout)
             self._key, self._sizes = key, sizes
@@ -43,15 +46,17 @@ class Lengths:
         return self._length
 
     async def _count(self, epoch: int, ranks: RankInfo, context: PassContext) -> int | None:
-        context.world_size, counted = ranks.world_size, range(ranks.world_size) if ranks.equal_steps else [ranks.rank]
-        everyone = await new_epoch(self._setup, context, epoch, ranks.world_size, counted)
+        context.world_size = ranks.world_size
+        everyone = await new_epoch(self._setup, context, epoch, ranks.world_size, _counted(ranks))
         if ranks.equal_steps:
-            return await common_end(self._setup, context, everyone, ranks.uneven, cheaply=False)
-        return await steps_left(self._setup, context, everyone[0], cheaply=False)
+            steps = [await common_end(self._setup, context, everyone, ranks.uneven, cheaply=False)] * ranks.turns
+        else:
+            steps = [await steps_left(self._setup, context, each, cheaply=False) for each in everyone]
+        return None if None in steps else sum(filter(None, steps))
 
     def known(self, start: Checkpoint, ranks: RankInfo, *, running: bool) -> int | None:
         """The steps of the pass from a checkpoint, with those before it, if that takes no more planning."""
-        is_changed = start.changed or start.world_size not in (0, ranks.world_size)
+        is_changed = start.changed or not start.suits(ranks)
         if not is_changed and (length := self.of(start.epoch, ranks, running=running)) is not None:
             return length
         key, count = self._planned
@@ -68,7 +73,7 @@ class Lengths:
                 raise TypeError(f"{what} cannot be counted, as it may have no end or no second reading; give steps=")
         if self._setup.traits.sharded and ranks.equal_steps:
             raise TypeError("each rank has its own source, so none can count the steps that all take; give steps=")
-        if not exact and (count := self._estimate(ranks)) is not None:
+        if not exact and not config.data.branches[0].schedule and (count := self._estimate(ranks)) is not None:
             return count
         # A setup of its own leaves the pass's processes and iterators alone.
         with closing(Setup(config)) as own:
@@ -85,7 +90,11 @@ class Lengths:
                     total = result_of(estimator.batches, self._config.workers)
             self._estimated = key, total
         total = self._estimated[1]
-        return None if total is None else round(total / (1 if self._setup.traits.sharded else ranks.world_size))
+        return (
+            None
+            if total is None
+            else round(total / (1 if self._setup.traits.sharded else ranks.world_size)) * ranks.turns
+        )
 
     def _data_sizes(self) -> Hashable:
         """What changes when a wrapped list grows."""
@@ -94,19 +103,25 @@ class Lengths:
     def _key_of_pass(self, start: Checkpoint, ranks: RankInfo) -> Hashable:
         """All that a pass's plans depend on, beside the loader's arguments."""
         restored = (start.step, start.world_size) if start.restored else None
-        return start.epoch, restored, ranks.rank, ranks.world_size, self._data_sizes()
+        earlier = start.earlier_of(ranks.rank) if self._config.data.branches[0].schedule else 0
+        return start.epoch, restored, earlier, ranks.rank, ranks.world_size, ranks.turns, self._data_sizes()
+
+
+def _counted(ranks: RankInfo) -> range:
+    """The ranks on whose batches this process's number depends."""
+    return range(ranks.world_size) if ranks.equal_steps else range(ranks.rank, ranks.rank + ranks.turns)
 
 
 async def _planned_batches(setup: Setup, start: Checkpoint, ranks: RankInfo, context: PassContext) -> int:
     """The steps of the pass that begins at a checkpoint, with those before it. Equal steps take every rank's plans."""
     counts = []
-    for rank in range(ranks.world_size) if ranks.equal_steps else [ranks.rank]:
+    for rank in _counted(ranks):
         context.rank, context.world_size = rank, ranks.world_size
         position = await restore(start, setup, context, replace(ranks, rank=rank), equal_steps=False)
         planner, step = Planner(setup, context, rank, ranks.world_size), position.rest.step
-        counts.append(step if rank in start.ranks or start.world_size != ranks.world_size else 0)
+        counts.append(step if rank in start.ranks or not start.suits(ranks) else 0)
         async with aclosing(restored_pools(planner, position, lenient=start.lenient)) as pools:
             async for pool in pools:
                 plans = range(max(0, counts[-1] and step - pool.before.step), len(pool.plans))
                 counts[-1] += len(plans) if ranks.equal_steps else await kept_batches(context, pool, plans)
-    return min(counts) if ranks.uneven == "drop" else max(counts)
+    return ranks.turns * (min if ranks.uneven == "drop" else max)(counts) if ranks.equal_steps else sum(counts)

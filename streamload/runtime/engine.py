@@ -1,32 +1,41 @@
 """What a loader keeps from pass to pass: its setup, its checkpoint, and the pipeline that is running."""
 
+import math
 import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from streamload.checkpoint import state
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
-from streamload.checkpoint.restore import check_restorable, has_other_weights
+from streamload.checkpoint.restore import check_restorable
 from streamload.concurrency.loop_bridge import CallerLoop
+from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.engine.config import Config
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
+from streamload.engine.weights import has_other_weights
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.counting import Lengths
+from streamload.runtime.drain import check_can_drain, drain
 from streamload.runtime.loop_thread import LoopThread
 from streamload.runtime.origins import JobOrigins
 from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.runtime.progress import DataProgress
-from streamload.runtime.states import joint_checkpoint, loaded_checkpoint
-from streamload.stats import Counters
+from streamload.runtime.states import for_ranks, joint_checkpoint, loaded_checkpoint
+from streamload.runtime.totals import Totals, posted_totals
+from streamload.runtime.turns import Turns, run_in_turns
+from streamload.stats import Counters, Stats
 from streamload.transfer.routes import Router
+
+_PATIENCE_FOR_TOTALS = 5.0
 
 
 class PipelineStatus(Enum):
@@ -38,31 +47,38 @@ class PipelineStatus(Enum):
     """It serves the current pass. With `steps=` it also serves the next."""
     STOPPED = auto()
     """It was told to end, by `break`, an error or `close`. Its queue still tells how far the caller got."""
+    DRAINED = auto()
+    """It was stopped for `drain`. The pass goes on with another, once a batch is asked for."""
 
 
 class Engine:
     """Starts and stops a loader's pipelines, and knows where the caller stands. Only the caller's thread uses it."""
 
     def __init__(self, config: Config, start: Checkpoint) -> None:
-        self.config, self.pid, data = config, os.getpid(), config.data
-        self.counters = Counters(data.labels if data.is_mix else (), tokens=data.counts_tokens)
+        self.config, self.pid = config, os.getpid()
+        self.counters, self._totals = Counters(), Totals(config.data, start.given)
         self.router = Router(config.device, config.dtype, config.pin_memory)
         self._setup = Setup(config)
+        self._further_setups: list[Setup] = []
+        """One for each virtual rank after the first."""
 
         self.pass_number, self.steps_in_pass = start.epoch, start.taken
         """The number of the pass, and with `steps=` how many of its batches were delivered."""
+        self.steps_of_a_pass, self._counted_in = math.inf, start.turns
+        """With `steps=`, its batches; and for how many virtual ranks those and the skips are counted."""
         self.pass_has_batches = False
         """The caller has had a batch of this pass, so the next `for` begins a new one."""
         self.to_skip = start.skip
         """How many of the next batches are to be passed over, in this pass or later ones."""
         self.last_batch: tuple[JobOrigins, int] | None = None
         """The origins of the job whose batch the caller received last, and that batch's index in it."""
+        self.last_given: Array | None = None
+        """In a mix: what the last batch added to the sources' totals."""
         self.ticket = 0
         """It changes with each pass and checkpoint. An iterator that holds an older one is no longer valid."""
 
-        self.status, self._start = PipelineStatus.IDLE, start
         # These belong to the latest pipeline.
-        self.queue = BatchQueue()
+        self.status, self.turns = PipelineStatus.IDLE, Turns(start)
         self.thread: LoopThread | None = None
         self._ranks: RankInfo | None = None
         self._caller: object = None
@@ -77,6 +93,8 @@ class Engine:
         self._has_ended = False
         """The caller has had all of a pass, and has begun no other."""
         self._steps_of_last_pass = 0
+        self._left_at: tuple[dict[int, int], bool] = {}, False
+        """The steps at which the caller left the latest epoch, and whether that was its end."""
         self._known_identity: Identity | None = None
         self._named_again_at: int | None = None
         """How many batches the caller had taken when `set_epoch` named the pass that was under way."""
@@ -107,30 +125,40 @@ class Engine:
         self.ticket += 1
         self._has_ended = False
         if self._begins_again:
-            self._go_to(self._start)
+            self._go_to(self._later(self.turns.start))
         elif self.pass_has_batches:
             self._next_pass(finished=False)
         if (
             self.status is not PipelineStatus.RUNNING
-            or self.queue.ended
+            or self.turns.queue.error is not None
+            or all(queue.ended for queue in self.turns.queues)
             or self._caller is not (caller and caller.token)
         ):
-            self._start_pipeline(caller)
+            self.start_pipeline(caller)
         self.counters.start_pass()
 
-    def _start_pipeline(self, caller: CallerLoop | None) -> None:
+    def start_pipeline(self, caller: CallerLoop | None) -> None:
         """Stops the latest pipeline, and starts one from where the caller stands."""
-        start, ranks, queue = self.checkpoint(), self.config.ranks.team(), BatchQueue()
+        ranks = self._count_in(self.config.ranks.team())
+        start, setups = self.checkpoint(), self._setups(ranks)
         self._stop()
         check_restorable(start, ranks, self._setup)
-        for source, reader in self._setup.forward.items() if start.restored and start.carried else ():
-            reader.carry(start.carried[source])
+        if ranks.turns > 1 and not start.suits(ranks):  # A state needs the places of those that have had no batch yet.
+            start = for_ranks(start, self._setup, ranks)
+        for setup in setups if start.restored and start.carried else ():
+            for source, reader in setup.forward.items():
+                reader.carry(start.carried[source])
         self.peers.join(self._setup, start, ranks, in_step=self._in_step)
-        route, queue.skip_until = self.router.route(), self.to_skip
-        pipeline = Pipeline(self._setup, start, ranks, self.peers, route, queue)
+        turns = Turns(start, ranks, list(map(BatchQueue, self._totals.counters(ranks.turns))))
+        turns.skip(self.to_skip)
+        route, lines = self.router.route(), self.peers.lines(self._setup, ranks, self._totals.own(ranks))
+        pipelines = [
+            Pipeline(setup, start, own, line, route, queue)
+            for setup, own, line, queue in zip(setups, ranks.each(), lines, turns.queues, strict=True)
+        ]
         self.thread = LoopThread(
-            pipeline.run,
-            queue.end,
+            pipelines[0].run if ranks.turns == 1 else partial(run_in_turns, pipelines),
+            turns.end,
             workers=self.config.workers,
             counters=self.counters,
             caller=caller,
@@ -139,23 +167,52 @@ class Engine:
         )
         self._stop_when_collected()
         self._stop_when_collected = weakref.finalize(self, self.thread.stop)
-        self._start, self.queue, self._ranks, self._caller = start, queue, ranks, caller and caller.token
-        self.status = PipelineStatus.RUNNING
+        self.turns, self._ranks, self._caller = turns, ranks, caller and caller.token
+        self.status, self.steps_of_a_pass = PipelineStatus.RUNNING, (self.config.steps or math.inf) * ranks.turns
+
+    def _setups(self, ranks: RankInfo) -> list[Setup]:
+        while len(self._further_setups) < ranks.turns - 1:
+            self._further_setups.append(self._setup.for_another_virtual_rank())
+        return [self._setup, *(each.with_ranks(self.config.ranks) for each in self._further_setups[: ranks.turns - 1])]
+
+    def _count_in(self, ranks: RankInfo) -> RankInfo:
+        """Makes the counts of batches stand for as many rounds as before, with these ranks' turns in a round."""
+        before, self._counted_in = self._counted_in, ranks.turns
+        self.steps_in_pass, self.to_skip = (each * ranks.turns // before for each in (self.steps_in_pass, self.to_skip))
+        if before != ranks.turns:
+            self.steps_in_pass -= self.steps_in_pass % ranks.turns
+        return ranks
 
     def count_step(self) -> None:
         """Notes that the caller has received or skipped a batch."""
         self.pass_has_batches = True
         self.steps_in_pass += self.config.steps is not None
+        if self._counted_in > 1:
+            self.turns.pass_on()
 
     def skip(self, count: int) -> None:
         """See `Loader.skip`."""
+        if not self._is_running:
+            self._count_in(self.config.ranks.team())
         self.to_skip += count
-        self.queue.skip_until = self.queue.taken + self.to_skip
+        self.turns.skip(self.to_skip)
+
+    def drain(self) -> list[Any]:
+        """See `Loader.drain`."""
+        check_can_drain(self._setup)
+        goes_on = self.status in (PipelineStatus.RUNNING, PipelineStatus.DRAINED)
+        self._stop()
+        if self.thread:
+            self.thread.join()
+        # The open pool would not come out the same without those items.
+        self.turns = Turns(self.checkpoint().closed())
+        self.status = PipelineStatus.DRAINED if goes_on else self.status
+        return drain(self._setup, self.turns.start, self.config.ranks.team())
 
     def end_pass(self) -> None:
         """Notes that the caller has had every batch of the pass."""
         self.counters.end_pass()
-        self._has_ended, self._steps_of_last_pass = True, self.queue.delivered[1] if self.queue.delivered else 0
+        self._has_ended, self._steps_of_last_pass = True, max(self.turns.steps().values())
         self._next_pass(finished=True)
 
     def leave_pass(self, ticket: int) -> None:
@@ -172,15 +229,15 @@ class Engine:
         """See `Loader.set_epoch`. With `steps=`, naming the very next pass goes on as that pass would."""
         if epoch != self.pass_number:
             is_next = self.config.steps is not None and epoch == self.pass_number + 1 and self.steps_in_pass > 0
-            can_go_on = not isinstance(self.queue.error, ReplayError)
+            can_go_on = not isinstance(self.turns.queue.error, ReplayError)
             self._set_pass(epoch, goes_on=self._setup.traits.once or (is_next and can_go_on))
         elif self.pass_has_batches and self.config.steps is None and not self._setup.traits.once:
-            self._named_again_at = self.queue.taken
+            self._named_again_at = self.turns.taken
 
     @property
     def _begins_again(self) -> bool:
         """Whether the next `for` repeats this pass. Not so if it went on after `set_epoch`, as it does in trainers."""
-        return self._named_again_at == self.queue.taken
+        return self._named_again_at == self.turns.taken
 
     def _set_pass(self, epoch: int, *, goes_on: bool) -> None:
         """Numbers the next pass, which goes on where this one stands, or else begins that epoch of the data."""
@@ -190,41 +247,57 @@ class Engine:
             # One rank's state serves all, so it cannot hold what a source of each rank's own carries.
             shared = self._ranks is None or self._ranks.world_size == 1 or not self._setup.traits.sharded
             carried = tuple(getattr(reader, "carried", None) for reader in self._setup.readers) if shared else ()
-            self._go_to(replace(Checkpoint.start_of(epoch), carried=carried if any(carried) else ()))
+            self._go_to(replace(self._later(Checkpoint.start_of(epoch)), carried=carried if any(carried) else ()))
+
+    def _later(self, start: Checkpoint) -> Checkpoint:
+        """A checkpoint for the next pass, from which a mix's schedule goes on with the steps that were taken so far."""
+        now, steps = self.turns.start, self.turns.steps() if self.turns.ranks else {}
+        steps = steps or ({0: now.step} if now.in_step else {rank: now.step_of(rank) for rank in now.ranks})
+        earlier = {rank: now.earlier_of(rank) + step - start.step_of(rank) for rank, step in steps.items()}
+        return replace(start, earlier={0: min(earlier.values())} if self._in_step else {**now.earlier, **earlier})
 
     def _go_to(self, start: Checkpoint) -> None:
         """Ends the pass, and makes the next one begin at a checkpoint."""
         self._stop()
         self.ticket += 1
         self.peers.part()
-        self.status, self._start, self.queue = PipelineStatus.IDLE, start, BatchQueue()
+        if self.turns.ranks:
+            self._left_at = self.turns.steps(), self._has_ended
+        self.status, self.turns, self.last_given = PipelineStatus.IDLE, Turns(start), None
         self._known_identity = self._named_again_at = None
         self._unbegun = {}
         self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
 
     def checkpoint(self, before_last: bool = False) -> Checkpoint:
         """Where this rank stands, by what the caller has received."""
-        queue, ranks = self.queue, self._ranks
-        start = replace(self._start, epoch=self.pass_number, taken=self.steps_in_pass, skip=self.to_skip)
-        if not ranks or not queue.delivered:
-            return start
-        place, step = queue.delivered
-        if before_last and self.pass_has_batches:
-            start = replace(start, taken=max(0, self.steps_in_pass - 1))
-            if not queue.delivered_before:
-                return start
-            place, step = queue.delivered_before
-        is_reweighted = any(each and has_other_weights(each.rest, self._setup) for each in start.ranks.values())
-        return replace(
-            start,
-            step=step,
-            world_size=ranks.world_size,
-            in_step=self._in_step,
-            changed=start.changed or is_reweighted or start.world_size not in (0, ranks.world_size),
-            ranks={ranks.rank: place.position(step)},
-            unbegun=start.unbegun if start.world_size == ranks.world_size else {},
-            late_layout=tuple((queue.late_layout or {}).items()) or start.late_layout,
-        )
+        before_last, start = before_last and self.pass_has_batches, self.turns.start
+        own = self.turns.checkpoint(in_step=self._in_step, before_last=before_last)
+        if own and any(each and has_other_weights(each.rest, self.config.data) for each in start.ranks.values()):
+            own = replace(own, changed=True)
+        own, taken = own or start, max(0, self.steps_in_pass - (before_last and self.turns.taken > 0))
+        turns = start.turns if own is start and start.ahead else self._counted_in
+        taken, skip = (each * turns // self._counted_in for each in (taken, self.to_skip))
+        return replace(own, epoch=self.pass_number, taken=taken, skip=skip, turns=turns)
+
+    def with_totals(self, own: Checkpoint, *, before_last: bool = False, ask: bool = False) -> Checkpoint:
+        """The checkpoint with what a mix's sources have given. With `ask`, other ranks' totals are fetched."""
+        ranks, known = self._ranks, {}
+        if ask and ranks and self.peers.boards:
+            (left_at, is_sure), served = self._left_at, range(ranks.rank, ranks.rank + ranks.turns)
+            steps = {
+                rank: own.step_of(rank) if self.peers.syncs else left_at.get(served[rank % ranks.turns], 0)
+                for rank in range(ranks.world_size)
+                if rank not in served
+            }
+            # After a look at a few batches, the other ranks may never have begun that pass.
+            patience = _PATIENCE_FOR_TOTALS if (own.step > 0 if self.peers.syncs else is_sure) else 0
+            known = posted_totals(self.peers.boards[0], steps, len(self.config.data.branches), patience)
+        if ranks and before_last and self.pass_has_batches and self.last_given is not None:
+            known[ranks.rank + self.turns.last] = self._totals.own(ranks)[self.turns.last] - self.last_given
+        return replace(own, given=self._totals.of_all(ranks, known))
+
+    def stats(self) -> Stats:
+        return replace(self.counters.stats(), by_source=self._totals.by_source(self.config.ranks))
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:
         """The place of all ranks, as far as it is known here, as a state. It may wait for the other ranks."""
@@ -232,7 +305,7 @@ class Engine:
             raise StateError("a live source cannot be repeated, so its loader has no state")
         joint = joint_checkpoint(self.checkpoint(before_last), self._setup, self.peers, self._unbegun)
         self._unbegun = dict(joint.unbegun)
-        return state.dump(joint, self._identity)
+        return state.dump(self.with_totals(joint, before_last=before_last, ask=True), self._identity)
 
     def load_state_dict(self, given: Any, *, strict: bool) -> list[str]:
         """Makes a state's checkpoint the start of the next pass. Returns what differed, and what that cost."""
@@ -240,13 +313,15 @@ class Engine:
             raise StateError("a live source cannot be repeated, so its loader takes no state")
         start, report = loaded_checkpoint(given, self._setup, strict=strict)
         self._go_to(start)
-        self._has_ended, self.to_skip = False, start.skip
+        self.peers.part(boards=True)
+        self._has_ended, self.to_skip, self._counted_in = False, start.skip, start.turns
+        self._totals, self._ranks = Totals(self.config.data, start.given), None
         return report
 
     def length(self) -> int | None:
         """The batches of the whole running pass on this rank, or else of the next, if known without reading rows."""
         if self.config.steps is not None:
-            return self.config.steps
+            return self.config.steps * self.config.ranks.team().turns
         return self._lengths.of(self._running_or_next().epoch, self.config.ranks.team(), running=self._is_running)
 
     @property
@@ -256,41 +331,49 @@ class Engine:
     def _running_or_next(self) -> Checkpoint:
         """The start of the running pass, or else of the next."""
         if self.pass_has_batches and not self._is_running and not self._begins_again:
-            return Checkpoint.start_of(self.pass_number + 1)
-        return replace(self._start, epoch=self.pass_number)
+            return self._later(Checkpoint.start_of(self.pass_number + 1))
+        return replace(self.turns.start, epoch=self.pass_number)
 
     def count_batches(self, *, exact: bool) -> int:
         """See `Loader.count_batches`."""
-        if self.config.steps is not None:
-            return self.config.steps
         ranks = self.config.ranks.team()
+        if self.config.steps is not None:
+            return self.config.steps * ranks.turns
         return self._lengths.planned(self._running_or_next(), ranks, running=self._is_running, exact=exact)
 
     def progress(self) -> float:
         """See `Loader.progress`."""
         if self._has_ended or self.config.steps is not None:
-            return 1.0 if self._has_ended else min(1.0, self.steps_in_pass / (self.config.steps or 1))
-        start, (place, step) = self._start, self.queue.delivered or (None, self._start.step)
+            return (
+                1.0 if self._has_ended else min(1.0, self.steps_in_pass / (self.config.steps or 1) / self._counted_in)
+            )
+        start, ranks = self.turns.start, self.config.ranks.team()
+        place, step = max((each.delivered for each in self.turns.queues), key=lambda own: own[1] if own else -1) or (
+            None,
+            start.step,
+        )
         if not step:
             return 0.0
-        if length := self._lengths.known(start, self.config.ranks.team(), running=self._is_running):
-            return min(1.0, step / length)
+        if length := self._lengths.known(start, ranks, running=self._is_running):
+            return min(1.0, (sum(self.turns.steps().values()) if place else step * ranks.turns) / length)
         if (share := self._progress.at(self._setup, start, place, step)) is not None:
             return share
         return min(1.0, step / self._steps_of_last_pass) if self._steps_of_last_pass else 0.0
 
     def _stop(self) -> None:
         """Tells the pipeline to end, without waiting for that."""
-        if self.thread and self.status is PipelineStatus.RUNNING:
+        if self.thread and self.status in (PipelineStatus.RUNNING, PipelineStatus.DRAINED):
             self.status = PipelineStatus.STOPPED
             self.thread.stop()
-        self.queue.ready.clear()
+        for queue in self.turns.queues:
+            queue.ready.clear()
 
     def release(self) -> None:
         """Tells everything to end, and never waits for a thread of the loader. A finalizer may call it."""
         if self.pid == os.getpid():
             self._stop()
-            self._setup.close()
+            for setup in (self._setup, *self._further_setups):
+                setup.close()
 
     def close(self) -> None:
         """Ends everything, and waits for the threads."""

@@ -1,6 +1,5 @@
 """`for` and `async for`: two thin readers of the one batch queue."""
 
-import math
 import os
 import threading
 import time
@@ -28,8 +27,8 @@ class _Pass:
     def __init__(self, loader: object, engine: Engine) -> None:
         self._loader, self._engine = loader, engine  # The loader is held because its finalizer would end the pass.
         self._ticket: int | None = None
-        self._queue = engine.queue
-        self._most_batches = engine.config.steps or math.inf
+        self._queue = engine.turns.queue
+        """That of the latest wait."""
         self._outcome: BaseException | object | None = None
         """Once the pass is over: `_END`, or the error that is raised again for whoever asks again."""
         self._skipped_at = 0.0
@@ -50,14 +49,20 @@ class _Pass:
             if self._outcome is _END:
                 return _END
             self._begin(is_async)
-        queue, agreement = self._queue, engine.peers.agreement
+        turns, agreement = engine.turns, engine.peers.agreement
         while True:
-            if engine.steps_in_pass >= self._most_batches:
+            if engine.steps_in_pass >= engine.steps_of_a_pass:
                 return self._end()
+            queue = turns.queue
             ended = queue.ended  # It is read first, so that batches put just before the end are seen.
-            if not (is_ready := bool(queue.ready)) or not engine.to_skip:
+            if not (is_ready := bool(queue.ready)) and ended and turns.pass_over():
+                continue
+            if not is_ready or not engine.to_skip:
                 break
+            if (made := queue.ready[0].contents) and made.by_source is not None:
+                queue.passed_over = queue.passed_over + made.by_source[queue.ready[0].next_index]
             queue.take()
+            engine.last_given = None
             engine.to_skip -= 1
             engine.count_step()
             self._skipped_at = time.perf_counter()
@@ -77,12 +82,15 @@ class _Pass:
             if contents.truncated:
                 counters.truncated += contents.truncated[index]
             if contents.by_source is not None:
-                counters.by_source += contents.by_source[index]
+                engine.last_given = contents.by_source[index]
+                queue.given += engine.last_given
             engine.last_batch = contents.origins, index
             engine.count_step()
             return batch
         if not ended:
-            if agreement and (sync := engine.peers.sync) and sync.holds_up_caller:
+            if queue is not self._queue:
+                self._queue.waiting_since, self._queue = None, queue
+            if agreement and engine.peers.syncs and engine.peers.syncs[turns.turn].holds_up_caller:
                 self._ask(partial(agreement.look, stuck=True))
             return _NOT_YET
         assert engine.thread
@@ -99,10 +107,13 @@ class _Pass:
             raise self._outcome
         if engine.pid != os.getpid():
             raise RuntimeError("this pass was begun before a fork; begin a new one in the child process")
+        if self._ticket == engine.ticket and engine.status is PipelineStatus.DRAINED:
+            engine.start_pipeline(CallerLoop() if is_async else None)
+            return
         if self._ticket is not None:
             raise RuntimeError("this pass is over: its loader was closed, restored, or has begun another pass")
         engine.begin_pass(CallerLoop() if is_async else None)
-        self._ticket, self._queue = engine.ticket, engine.queue
+        self._ticket = engine.ticket
         self._leave = weakref.finalize(self, _leave, engine, self._ticket)
 
     def _ask(self, question: Callable[[], Any]) -> Any:
@@ -146,7 +157,7 @@ class _Pass:
 
 def _leave(engine: Engine, ticket: int) -> None:
     if ticket == engine.ticket:
-        engine.peers.leave(had_all=engine.queue.ended and not engine.queue.ready)
+        engine.peers.leave(had_all=engine.turns.have_ended)
     engine.leave_pass(ticket)
 
 

@@ -6,19 +6,34 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from streamload.checkpoint import encoding
-from streamload.concurrency.context import PassContext
+from streamload.concurrency.context import Judge, PassContext
 from streamload.concurrency.tasks import Prefetcher
 from streamload.concurrency.workers import Workers
+from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import Progress, RankSync, pauses, silence
 from streamload.engine.ledger import OpenPool
 from streamload.engine.planner import STEPS_FORESEEN, Planner
 from streamload.engine.remainder import Remainder
 from streamload.errors import RankError
-from streamload.runtime.batch_queue import BatchQueue
+from streamload.runtime.batch_queue import BatchQueue, ReadyBatches
+from streamload.runtime.totals import post_totals
+
+
+class Lines(NamedTuple):
+    """The ways in which one rank's pipeline reaches the others."""
+
+    sync: RankSync | None
+    compare: Callable[[str, int, Any, Judge], None] | None
+    board: RankSync | None
+    """Where it posts what a mix's sources have given it."""
+    given: Array
+    """What that was when the pipeline began."""
 
 
 class OtherRanks:
@@ -28,10 +43,11 @@ class OtherRanks:
     """What follows the latest pool that this rank has planned."""
 
     def __init__(
-        self, context: PassContext, ranks: RankInfo, sync: RankSync | None, queue: BatchQueue, *, seekable: bool
+        self, context: PassContext, ranks: RankInfo, lines: Lines, queue: BatchQueue, *, seekable: bool
     ) -> None:
-        self._context, self._ranks, self._sync, self._queue, self._seekable = context, ranks, sync, queue, seekable
-        self.are_reachable = sync is not None
+        self._context, self._ranks, self._queue, self._seekable = context, ranks, queue, seekable
+        self._sync, _, self._board, self._made = lines
+        self.are_reachable = self._sync is not None
         self._end: int | None = None
         self._first_step = 0
 
@@ -47,9 +63,20 @@ class OtherRanks:
         """Tells the other ranks of a pool, for their steps and for their saved states."""
         self.reached = place.after
         if sync := self._sync:
-            await self._call(
-                lambda: sync.post(encoding.pack(encoding.dump_pool(place)), place.before.step, place.after.step)
-            )
+            await self._call(lambda: sync.post(self._record(place), place.before.step, place.after.step))
+
+    def _record(self, place: OpenPool) -> bytes:
+        """It is for other processes, as this one knows the places of its own virtual ranks."""
+        return encoding.pack(encoding.dump_pool(place)) if self._ranks.group else b""
+
+    async def post_totals(self, ready: ReadyBatches) -> None:
+        """Tells the other ranks what these batches add to the sources' totals, for their saved states."""
+        assert self._board
+        added = ready.contents.by_source if ready.contents else None
+        added = np.zeros((ready.count, *self._made.shape)) if added is None else added
+        before, self._made = self._made - self._queue.passed_over, self._made + added.sum(axis=0)
+        delivered = self._first_step + self._queue.taken
+        await self._call(partial(post_totals, self._board, before, added, ready.step, delivered))
 
     async def finish(self) -> None:
         if self._sync:

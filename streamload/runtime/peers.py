@@ -7,15 +7,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import identify_arguments
 from streamload.concurrency.context import Judge
+from streamload.data.columns import Array
 from streamload.distributed.agreement import SETTLED, Agreement
-from streamload.distributed.link import link_to
+from streamload.distributed.link import Link, link_to
 from streamload.distributed.ranks import RankInfo
 from streamload.distributed.sync import RankSync
 from streamload.engine.setup import Setup
 from streamload.errors import RankError
+from streamload.runtime.other_ranks import Lines
+from streamload.runtime.turns import among_own
 from streamload.sources.fingerprints import short_hash
 from streamload.sources.source import Term
 
@@ -31,22 +36,29 @@ class Peers:
     """One loader's dealings with the same loader on the other ranks. Without a process group there are none."""
 
     def __init__(self) -> None:
-        self.sync: RankSync | None = None
+        self.syncs: list[RankSync] = []
+        """One for each virtual rank."""
+        self.boards: list[RankSync] = []
+        """The same for a mix's totals. They stay open after their pass, since a state between passes needs them."""
         self.agreement: Agreement | None = None
         self._serial, self._first_epoch, self._restored = next(_serials), 0, False
         self._ranks: RankInfo | None = None
 
+    @property
+    def sync(self) -> RankSync | None:
+        return self.syncs[0] if self.syncs else None
+
     def join(self, setup: Setup, start: Checkpoint, ranks: RankInfo, *, in_step: bool) -> None:
         """Begins a pass from a checkpoint."""
         if self._ranks != ranks:
-            self.part()
+            self.part(boards=True)
         self._ranks = ranks
         self.leave()
         if ranks.group is None or not (in_step or setup.terms(None)):  # They would share neither steps nor data.
             return
         with suppress(IndexError):
             while True:
-                _dropped.popleft().part()
+                _dropped.popleft().part(boards=True)
         # Ranks that are not in step may have been saved in different epochs, and then each goes on from its own.
         self._restored |= start.restored
         same_epoch, link, arguments = in_step or not self._restored, link_to(ranks), identify_arguments(setup.config)
@@ -58,7 +70,12 @@ class Peers:
         elif in_step:
             # Only some ranks may know the sizes of the shards.
             known = [term.value for phrase, term in terms.items() if term.fatal and "shard sizes" not in phrase]
-            self.sync = RankSync(ranks, link, link.open_channel(short_hash([known, sampler, start.step])))
+            channel = link.open_channel(short_hash([known, sampler, start.step]))
+            self._close_boards()
+            self.syncs = [RankSync(each, link, channel) for each in ranks.each()]
+            self.boards = [
+                RankSync(each, link, f"{channel}/given") for each in ranks.each() if setup.config.data.is_mix
+            ]
         if self.agreement and self.agreement.record.state == SETTLED:  # With `steps=`, it goes on after `break`.
             return
         self._first_epoch = start.first_epoch if same_epoch else 0
@@ -66,8 +83,19 @@ class Peers:
         self.agreement.compare("start", {phrase: term.value for phrase, term in terms.items()}, partial(_judge, terms))
         self.agreement.compare("sampler", sampler, lambda *_: RankError(f"would take other steps. {_SAME_DATA}"))
 
-    def comparer(self) -> Callable[[str, int, Any, Judge], None] | None:
-        """The function that is to be the pass's `PassContext.compare`."""
+    def lines(self, setup: Setup, ranks: RankInfo, given: Array) -> list[Lines]:
+        """Those of each rank that this process serves, after `join`. `given` has their totals."""
+        syncs, compare = self.syncs, self._comparer()
+        if ranks.world_size == ranks.turns and ranks.equal_steps and setup.config.steps is None:
+            # All ranks are here, and tell each other their steps in the same way.
+            link = Link(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
+            syncs = [RankSync(each, link, "") for each in ranks.each()]
+        if ranks.turns > 1 and (compare or setup.forward):
+            compare = among_own(compare)
+        boards = self.boards if self.syncs else ()
+        return [Lines(sync, compare, board, own) for sync, board, own in itertools.zip_longest(syncs, boards, given)]
+
+    def _comparer(self) -> Callable[[str, int, Any, Judge], None] | None:
         agreement, first_epoch = self.agreement, self._first_epoch
 
         def compare(topic: str, epoch: int, value: Any, judge: Judge) -> None:
@@ -81,11 +109,12 @@ class Peers:
         if (agreement := self.agreement) and agreement.close() and (sync := self.sync):
             alone = agreement.record.batches <= _PREVIEW and agreement.record.state != SETTLED and not had_all
             with suppress(RankError):
-                alone = sum(each.records > 0 for each in sync.progress()) < 2 if refused else alone
+                alone = sum(each.records > 0 for each in sync.progress()) <= sync.ranks.turns if refused else alone
             agreement.link.leave_channel(sync.channel, partial(self._release, sync) if alone else None)
             if alone and refused:
-                sync.withdraw()
-                self.sync = None
+                for each in self.syncs:
+                    each.withdraw()
+                self.syncs = []
 
     def _release(self, sync: RankSync) -> None:
         if self.sync is sync:
@@ -93,15 +122,21 @@ class Peers:
 
     def drop(self) -> None:
         """Notes that the loader is gone. A finalizer may call it."""
-        if self.sync or self.agreement:
+        if self.sync or self.agreement or self.boards:
             _dropped.append(self)
 
-    def part(self) -> None:
+    def part(self, *, boards: bool = False) -> None:
         """Ends the dealings from the current checkpoint on."""
         self.leave()
-        if self.sync:
-            self.sync.close()
-        self.sync = self.agreement = None
+        for sync in self.syncs:
+            sync.close()
+        self.syncs, self.agreement = [], None
+        if boards:
+            self._close_boards()
+
+    def _close_boards(self) -> None:
+        while self.boards:
+            self.boards.pop().close()
 
 
 def _terms(setup: Setup, start: Checkpoint, ranks: RankInfo, *, same_epoch: bool) -> dict[str, Term]:
@@ -112,6 +147,7 @@ def _terms(setup: Setup, start: Checkpoint, ranks: RankInfo, *, same_epoch: bool
         for branch in setup.config.data.branches
     ]
     terms["the sources, filters and splits"] = Term(str(kinds), _SAME_DATA)
+    terms["the number of virtual ranks"] = Term(ranks.world_size, "Give all ranks the same Ranks(virtual=)")
     if steps is None:
         terms["uneven"] = Term(ranks.uneven, "Give all ranks the same Ranks(uneven=)")
     if ranks.uneven != "exact":

@@ -13,11 +13,11 @@ from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
 from streamload.engine.setup import Setup
 from streamload.runtime.batch_queue import BatchQueue, Contents, ReadyBatches
+from streamload.runtime.drain import note_batch
 from streamload.runtime.late.stage import LateStage
 from streamload.runtime.late.steps import Mapped
 from streamload.runtime.origins import JobOrigins
-from streamload.runtime.other_ranks import OtherRanks
-from streamload.runtime.peers import Peers
+from streamload.runtime.other_ranks import Lines, OtherRanks
 from streamload.runtime.prefetch import Prefetch
 from streamload.runtime.schedule import EndlessSchedule, Schedule, Scheduled
 from streamload.runtime.source_counts import count_mapped, count_planned
@@ -25,25 +25,26 @@ from streamload.transfer.delivery import Delivery
 from streamload.transfer.routes import Route
 
 _UNBOUNDED = 1 << 30
+_THEN = 1 << 62
+"""It sets the seeds of `Collate(then=)` apart from those of pools."""
 
 
 class Pipeline:
     """Makes one rank's batches from a checkpoint on. It runs on the loop thread, and never refers to the loader."""
 
     def __init__(
-        self, setup: Setup, checkpoint: Checkpoint, ranks: RankInfo, peers: Peers, route: Route, queue: BatchQueue
+        self, setup: Setup, checkpoint: Checkpoint, ranks: RankInfo, lines: Lines, route: Route, queue: BatchQueue
     ) -> None:
-        self._setup, self._checkpoint, self._ranks = setup, checkpoint, ranks
-        self._sync, self._compare = peers.sync, peers.comparer()
-        self._route, self._queue, self._prefetch = route, queue, Prefetch(setup)
+        self._setup, self._checkpoint, self._ranks, self._lines = setup, checkpoint, ranks, lines
+        self._route, self.queue, self._prefetch = route, queue, Prefetch(setup, ranks.turns)
 
     async def run(self, context: PassContext) -> None:
         """Runs to the end of the epoch, or with `steps=` until it is cancelled."""
-        setup, ranks, queue, route = self._setup, self._ranks, self._queue, self._route
-        context.rank, context.world_size, context.compare = ranks.rank, ranks.world_size, self._compare
+        setup, ranks, queue, route = self._setup, self._ranks, self.queue, self._route
+        context.rank, context.world_size, context.compare = ranks.rank, ranks.world_size, self._lines.compare
         context.batch_memory = lambda shape, dtype: Delivery(route).buffer(shape, dtype).array
         context.batches_ready = queue.ready
-        others = OtherRanks(context, ranks, self._sync, queue, seekable=setup.traits.seekable)
+        others = OtherRanks(context, ranks, self._lines, queue, seekable=setup.traits.seekable)
         schedule = (Schedule if setup.config.steps is None else EndlessSchedule)(setup, context, ranks, others, queue)
         late = LateStage(setup, context, schedule, self._checkpoint.late_layout) if setup.late_steps else None
         has_batches = self._checkpoint.step > 0
@@ -51,6 +52,10 @@ class Pipeline:
         with context.tasks.prefetch(self._jobs(context, schedule, late), _UNBOUNDED) as jobs:
             async for job in jobs:
                 if ready := await job:
+                    if self._lines.board:
+                        await others.post_totals(ready)
+                    if setup.traits.live and ready.contents:
+                        note_batch(setup, ready.step, ready.contents.origins)
                     queue.put(ready)
                     has_batches = True
                 del job, ready
@@ -61,7 +66,7 @@ class Pipeline:
         self, context: PassContext, schedule: Schedule, late: LateStage | None
     ) -> AsyncGenerator[Awaitable[ReadyBatches | None], None]:
         """Starts a job for the next few plans whenever the queue has room for their batches."""
-        prefetch, queue = self._prefetch, self._queue
+        prefetch, queue = self._prefetch, self.queue
         async with aclosing(schedule.steps(self._checkpoint)) as steps:
             while True:
                 if prefetch.on_demand:
@@ -96,7 +101,7 @@ class Pipeline:
         else:
             ready = None
         if ready is None:
-            self._queue.refund()
+            self.queue.refund()
         else:
             ready.late_layout = layout
         return ready
@@ -118,9 +123,10 @@ class Pipeline:
         block, plans = (mapped.block, mapped.plans()) if mapped else (due.pool.block, due.pool.plans.stretch(due.plans))
         packings = list(filter(None, plans.packings))
         job = Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters)
+        job.seed = setup.config.seed, due.place.before.epoch, self._ranks.rank, _THEN, due.step
         batches, samples, by_source = assemble(job), plans.samples(), None
         if setup.config.data.is_mix and mapped:
-            by_source = count_mapped(mapped.pool, mapped.number, block, repeats=due.repeats or mapped.stands_in)
+            by_source = count_mapped(mapped, repeats=due.repeats or mapped.stands_in)
         elif setup.config.data.is_mix:
             by_source = count_planned(due.pool, plans, repeats=due.repeats)
         contents = Contents(

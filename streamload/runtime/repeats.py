@@ -21,6 +21,8 @@ class Repeats:
 
     def __init__(self, setup: Setup, context: PassContext, ranks: RankInfo) -> None:
         self._setup, self._context, self._ranks = setup, context, ranks
+        self.earlier = 0
+        """See `Remainder.earlier`."""
         self._first: list[PlannedPool] = []
         """Of an iterable: an epoch's first pools, since to iterate it anew may move it on to its next epoch."""
         self._last: PlannedPool | None = None
@@ -40,14 +42,17 @@ class Repeats:
     def _fill_a_pool(self, pools: list[PlannedPool]) -> bool:
         return sum(pool.nbytes for pool in pools) >= self._setup.config.pool_bytes
 
-    async def pools(self, epoch: int) -> AsyncGenerator[PlannedPool, None]:
-        """The pools of this rank's share of an epoch, and then those of the others', as far as they can be had."""
+    async def pools(self, epoch: int, step: int) -> AsyncGenerator[PlannedPool, None]:
+        """The pools of this rank's share of an epoch, and then those of the others', as far as they can be had.
+
+        A mix has the weights that it would have if they began at this step.
+        """
         traits, own, world_size = self._setup.traits, self._ranks.rank, self._ranks.world_size
         if traits.seekable:
             # Ranks with little data are often neighbours, so they look for more far away.
             others = [(own + world_size // 2 + step) % world_size for step in range(world_size)]
             for rank in dict.fromkeys([own, *([] if traits.sharded else others)]):
-                async with aclosing(self._pools_of(epoch, rank)) as pools:
+                async with aclosing(self._pools_of(epoch, rank, step)) as pools:
                     async for pool in pools:
                         yield pool
         elif not traits.once:
@@ -60,10 +65,12 @@ class Repeats:
             for pool in self._first:
                 yield pool
 
-    async def _pools_of(self, epoch: int, rank: int, blocks: int = 0) -> AsyncGenerator[PlannedPool, None]:
+    async def _pools_of(
+        self, epoch: int, rank: int, step: int = 0, blocks: int = 0
+    ) -> AsyncGenerator[PlannedPool, None]:
         (start,) = await new_epoch(self._setup, self._context, epoch, self._ranks.world_size, [rank])
         planner = Planner(self._setup, self._context, rank, self._ranks.world_size)
-        async with aclosing(planner.pools(start._replace(blocks=blocks))) as pools:
+        async with aclosing(planner.pools(start._replace(blocks=blocks, earlier=self.earlier + step))) as pools:
             async for pool in pools:
                 yield pool
 
@@ -78,14 +85,14 @@ class Repeats:
                         return most
         return end
 
-    async def borrow(self, epoch: int) -> PlannedPool:
+    async def borrow(self, epoch: int, step: int) -> PlannedPool:
         """For a rank without data: the first pool of the lowest rank that has some. That rank need not be asked."""
         traits, world_size = self._setup.traits, self._ranks.world_size
         if world_size > 1 and (traits.sharded or traits.once):
             raise RankError(f"rank {self._ranks.rank} has no batch of its own to repeat; give Ranks(uneven='exact')")
         for rank in range(world_size) if world_size > 1 else ():
             # It is read as if far into the epoch, where pools are at their largest.
-            async with aclosing(self._pools_of(epoch, rank, blocks=1 << 30)) as pools:
+            async with aclosing(self._pools_of(epoch, rank, step, blocks=1 << 30)) as pools:
                 if found := await anext(pools, None):
                     return found
         raise StreamloadError("the data gives no batch at all, so the steps cannot be filled")
@@ -98,18 +105,18 @@ class Repeats:
         last = self._last
         while True:
             start = end
-            async with aclosing(self._one_round(epoch, last)) as pools:
+            async with aclosing(self._one_round(epoch, end, last)) as pools:
                 async for pool in pools:
                     if plans := range(max(0, step - end), len(pool.plans)):
                         yield pool, plans
                     end += len(pool.plans)
             if end == start:
-                last = await self.borrow(epoch)
+                last = await self.borrow(epoch, end)
 
-    async def _one_round(self, epoch: int, last: PlannedPool | None) -> AsyncGenerator[PlannedPool, None]:
+    async def _one_round(self, epoch: int, step: int, last: PlannedPool | None) -> AsyncGenerator[PlannedPool, None]:
         if last:
             yield last
-        async with aclosing(self.pools(epoch)) as pools:
+        async with aclosing(self.pools(epoch, step)) as pools:
             async for pool in pools:
                 if not last or pool.before.step != last.before.step:
                     yield pool

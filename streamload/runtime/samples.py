@@ -4,11 +4,13 @@ import math
 from collections.abc import AsyncGenerator, Generator
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.data import measure
 from streamload.data.block import PART, ROW, SHARD, Block, join
 from streamload.engine.budget import OneBlock
 from streamload.engine.config import default_workers, plain_config
@@ -16,10 +18,10 @@ from streamload.engine.feeds import new_feed
 from streamload.engine.settings import USUAL_BLOCK_ROWS
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch
-from streamload.recipe import Recipe
+from streamload.recipe import Branch, Recipe
 from streamload.runtime.blocking import items_of, result_of
 from streamload.runtime.late.steps import map_rows
-from streamload.sources.first_rows import stored_rows
+from streamload.sources.first_rows import stored_rows, stored_tokens
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.transforms.inline import Inline
@@ -121,6 +123,19 @@ def count(data: Recipe) -> int:
         if isinstance(source, ShardSource) and (rows := rows_by_metadata(source)) is not None:
             return sum(rows)
     return sum(map(len, blocks(data, only_to_count=True)))
+
+
+def total_length(data: Recipe, by: measure.By) -> float:
+    """The sum of one source's lengths, as they are before late steps. Where it can, it decodes no other field."""
+    (branch,) = data.branches
+    source, transforms = branch.source, tuple(each for each in branch.transforms if not each.late)
+    if isinstance(source, ShardSource) and isinstance(by, str) and not transforms:
+        if (tokens := result_of(partial(stored_tokens, source=source, field=by), default_workers())) is not None:
+            return tokens
+        source = replace(source, options=replace(source.options, columns=source.options.columns or (by,)))
+    with closing(blocks(replace(data, branches=(Branch(source, transforms),)))) as found:
+        lengths = (measure.lengths(block, by, lambda origin: f"row {origin[ROW]} of {source!r}") for block in found)
+        return sum(float(each.sum()) for each in lengths)
 
 
 def rows_by_metadata(source: ShardSource, enough: float = math.inf) -> list[int] | None:

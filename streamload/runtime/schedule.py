@@ -80,7 +80,7 @@ class Schedule:
         """This rank's plans from the checkpoint on, in their order."""
         context, others, in_step = self._context, self._others, self._uneven != "exact"
         position = await restore(checkpoint, self._setup, context, self._ranks, equal_steps=in_step)
-        start, self._lenient = position.rest, checkpoint.lenient
+        start, self._lenient, self.repeats.earlier = position.rest, checkpoint.lenient, position.rest.earlier
         self._is_whole = not checkpoint.world_size
         for source, reader in self._setup.forward.items():
             reader.trail.go_on(start.epoch, start.shares[source].marks, checks=checkpoint.restored)
@@ -140,7 +140,7 @@ class Schedule:
                         step += len(due)
                 if not plans and step == position.rest.step:  # It was used up before the restore.
                     yield Scheduled(pool, plans, step, place)
-                self._planned_rows -= int(pool.plans.counts[: len(pool.plans) - len(plans)].sum())
+                self._planned_rows -= int(pool.plans.units()[: len(pool.plans) - len(plans)].sum())
                 if ended := ended or (drops and end is not None and step >= end):
                     break
                 del pool
@@ -166,7 +166,7 @@ class Schedule:
     async def _epoch(self, position: Position) -> AsyncGenerator[PlannedPool, None]:
         async with aclosing(restored_pools(self._planner, position, lenient=self._lenient)) as pools:
             async for pool in pools:
-                self._planned_rows += int(pool.plans.counts.sum())
+                self._planned_rows += int(pool.plans.units().sum())
                 if self._uneven == "fill" or (self.needs_every_step and self._setup.late_steps):
                     self.repeats.note(pool)
                 if self._setup.traits.once and self._queue.delivered:
@@ -224,7 +224,7 @@ class EndlessSchedule(Schedule):
                     del pool
             # A rank whose share of a whole epoch gives no batch repeats another's, or it would never deliver one.
             if step == start.step and not start.pools:
-                pool = await self.repeats.borrow(start.epoch)
+                pool = await self.repeats.borrow(start.epoch, step)
                 step += len(pool.plans)
                 await self._others.post(place := OpenPool(start, start._replace(step=step)))
                 yield pool, place
@@ -234,4 +234,4 @@ class EndlessSchedule(Schedule):
                 (following,) = await new_epoch(
                     self._setup, self._context, start.epoch + 1, ranks.world_size, [ranks.rank]
                 )
-            position = Position(following._replace(step=step))
+            position = Position(following._replace(step=step, earlier=start.earlier))

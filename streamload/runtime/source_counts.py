@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from streamload.data.block import LAP, SOURCE, Block, places_among
+from streamload.data.block import LAP, SOURCE, places_among
 from streamload.data.columns import Array, Indices
 from streamload.engine.planning import PlannedPool
+from streamload.runtime.late.steps import Mapped
 from streamload.samplers.plan import PlanTable
 
 
 def count_planned(pool: PlannedPool, plans: PlanTable, *, repeats: bool) -> Array:
     """Each source's samples, repeats and tokens in each of these plans. With `repeats`, every sample is one."""
-    sources, counts = _count_rows(pool, plans, repeats)
-    if packings := [each for each in plans.packings if each]:
-        # A sample that is split counts where it begins, and its tokens where they lie.
-        counts[:2] *= np.concatenate([each.starts for each in packings]) == 0
-        counts[2] = np.concatenate([each.lengths for each in packings])
-    return _summed(pool, np.repeat(np.arange(len(plans)), plans.counts), sources, counts, len(plans))
+    return _summed(pool, np.repeat(np.arange(len(plans)), plans.counts), *_count_rows(pool, plans, repeats), len(plans))
 
 
-def count_mapped(pool: PlannedPool, number: int, block: Block, *, repeats: bool) -> Array:
-    """The same for a single plan, of which late maps have made this block."""
-    (sources, planned), before = _count_rows(pool, pool.plans.select([number]), repeats), pool.late_rows(number).origin
+def count_mapped(mapped: Mapped, *, repeats: bool) -> Array:
+    """The same for what late maps have made of a single plan."""
+    block, pool, number, _ = mapped
+    sources, planned = _count_rows(pool, pool.plans.select([number]), repeats)
+    if pool.plans.packings[number]:
+        return _summed(pool, 0, sources, planned * (mapped.places() >= 0), 1)
+    before = pool.late_rows(number).origin
     counts, kept = np.ones((3, len(block))), places_among(before, block.origin)
     # Where a batched map has regrouped the rows, they share the repeats.
     counts[1] = planned[1].mean() if kept is None else planned[1, kept]
@@ -35,7 +35,12 @@ def _count_rows(pool: PlannedPool, plans: PlanTable, repeats: bool) -> tuple[Ind
     counts = np.ones((3, len(rows)))
     if not repeats:
         counts[1] = (origin[rows, LAP] > 0) | pool.planned_again(plans)
-    counts[2] = 0 if pool.tokens is None else pool.tokens[rows]
+    if packings := [each for each in plans.packings if each]:
+        # A sample that is split counts where it begins, and its tokens where they lie.
+        counts[:2] *= np.concatenate([each.begins for each in packings])
+        counts[2] = np.concatenate([each.lengths for each in packings])
+    else:
+        counts[2] = 0 if pool.tokens is None else pool.tokens[rows]
     return origin[rows, SOURCE], counts
 
 

@@ -11,6 +11,7 @@ from streamload.checkpoint.identity import identify
 from streamload.checkpoint.restore import check_restorable, lagging, resized, with_unbegun
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
+from streamload.distributed.sync import silence
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
 from streamload.runtime.blocking import result_of
@@ -27,17 +28,15 @@ def joint_checkpoint(
     `unbegun` is that of an earlier result, and spares working those shares out again.
     """
     sync, ranks = peers.sync, setup.config.ranks.team()
-    if own.world_size not in (0, ranks.world_size) and _knows_its_ranks(setup, ranks):
+    if not own.suits(ranks) and _knows_its_ranks(setup, ranks):
         # It has taken no batch since a resize. Its state must fit those of the ranks that have.
-        check_restorable(own, ranks, setup)
-        own = _result(
-            lambda context: resized(own, setup, context, ranks.world_size, range(ranks.world_size)),
-            setup,
-            ranks.world_size,
-        )
-    elif sync and own.world_size == sync.ranks.world_size > len(own.ranks) and own.step:
-        records = sync.records_at(own.step, setup.config.timeout or sync.ranks.timeout)
-        others = {rank: encoding.load_pool(encoding.unpack(each)).position(own.step) for rank, each in records.items()}
+        own = for_ranks(own, setup, ranks)
+    elif sync and own.world_size == sync.ranks.world_size > len(own.ranks) and (own.step or own.ahead):
+        steps = {rank: own.step_of(rank) for rank in range(own.world_size) if rank not in own.ranks}
+        if behind := sync.behind(steps, timeout := setup.config.timeout or sync.ranks.timeout):
+            raise silence(behind, own.step, timeout)
+        pools = {rank: encoding.load_pool(encoding.unpack(each)) for rank, each in sync.records_at(steps).items()}
+        others = {rank: pool.position(steps[rank]) for rank, pool in pools.items()}
         own = replace(own, ranks={**others, **own.ranks})
     if setup.traits.sharded:
         return own
@@ -45,6 +44,13 @@ def joint_checkpoint(
     wanted = [(epoch, rank) for epoch, behind in lagging(own).items() for rank in behind]
     own = replace(own, unbegun={key: known[key] for key in wanted if key in known})
     return _result(partial(with_unbegun, own, setup), setup, own.world_size) if len(own.unbegun) < len(wanted) else own
+
+
+def for_ranks(start: Checkpoint, setup: Setup, ranks: RankInfo) -> Checkpoint:
+    """The checkpoint, shared out anew among all these ranks."""
+    check_restorable(start, ranks, setup)
+    size = ranks.world_size
+    return _result(lambda context: resized(start, setup, context, size, range(size)), setup, size)
 
 
 def loaded_checkpoint(given: Any, setup: Setup, *, strict: bool) -> tuple[Checkpoint, list[str]]:
@@ -70,4 +76,4 @@ def _result(work: Callable[[PassContext], Awaitable[T]], setup: Setup, world_siz
 
 def _knows_its_ranks(setup: Setup, ranks: RankInfo) -> bool:
     """Otherwise the process group may be yet to come."""
-    return ranks.world_size > 1 or setup.config.ranks.rank is not None
+    return ranks.world_size > ranks.turns or setup.config.ranks.rank is not None

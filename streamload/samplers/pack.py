@@ -1,18 +1,20 @@
 """Rows of a fixed length, each filled with several samples."""
 
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from streamload import arguments
-from streamload.data.block import SOURCE, Key
-from streamload.data.columns import Array, Indices, ranges
+from streamload.data import measure
+from streamload.data.block import SOURCE, Block, Describe, Key
+from streamload.data.columns import Array, Indices, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, check_last_batch
-from streamload.samplers.placing import Grid
+from streamload.samplers.placing import Grid, Segments, TooLargeError
 from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, aligned
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.transforms.documents import Documents
@@ -35,7 +37,11 @@ class PackSampler(Sampler):
         align: Pad each segment to a multiple of this, which must divide `length`.
         max_segments: Close a batch before it has more segments than this, counting those of padding. `cu_seq_lens_*`
             then always have `max_segments + 1` entries, and `max_length_*` are always `length`.
-        keep: Other fields to carry, each as one flat list with a value for each segment that is not padding.
+        keep: Other fields to carry, with a value for each segment that is not padding. They may be made by `decode` or
+            late maps. Each is one flat list, unless `collate` gives it a rule such as `Cat`.
+        groups: Each field of `by` is a list of sequences, such as a DPO pair. Each is a segment, and those of one
+            sample follow each other in one batch. `too_long` applies to each, and `"drop"` drops the whole group.
+        segment_ids: Add `segment_ids`, which count 1, 2, 3 along each row and are 0 on all padding.
     """
 
     def __init__(
@@ -51,6 +57,8 @@ class PackSampler(Sampler):
         align: int = 1,
         max_segments: int | None = None,
         keep: Key | Sequence[Key] = (),
+        groups: bool = False,
+        segment_ids: bool = False,
     ) -> None:
         self.by = arguments.fields("by", by)
         self.length = arguments.integer("length", length)
@@ -62,6 +70,11 @@ class PackSampler(Sampler):
         self.align = arguments.integer("align", align)
         self.max_segments = arguments.optional_integer("max_segments", max_segments)
         self.keep = () if isinstance(keep, list | tuple) and not keep else arguments.fields("keep", keep)
+        self.groups, self.segment_ids = arguments.flag("groups", groups), arguments.flag("segment_ids", segment_ids)
+        if groups and (split or eos is not None):
+            raise ValueError("groups=True keeps each sequence of a sample whole, so it allows neither split nor eos")
+        if segment_ids and "segment_ids" in (*self.by, *self.keep):
+            raise ValueError("segment_ids=True makes the field 'segment_ids' itself; rename the samples' own")
         if self.length % self.align:
             raise ValueError(f"length must be a multiple of align, but {length} is no multiple of {align}")
         if self.max_segments is not None and self.max_segments <= self.batch_size:
@@ -76,41 +89,56 @@ class PackSampler(Sampler):
         return data if self.eos is None else data.then(Documents(fields=self.by, eos=self.eos))
 
     def least_rows(self) -> int:
-        return 1 if self.split else self.batch_size
+        return 1 if self.split or self.groups else self.batch_size
 
     def needs(self) -> Needs:
         measures = self.by if plans_like(self, PackSampler) else None
         return Needs(measures=measures, packs=self.by, keeps=self.keep, splits_at=self.length if self.split else None)
 
-    def kept(self, lengths: Array) -> Array:
-        """How many elements of samples of these lengths reach a batch."""
+    def packed_lengths(self, block: Block, by: Key, describe: Describe) -> Array:
+        """How many elements of each row reach a batch."""
+        if self.groups:
+            groups = measure.group_lengths(block, [by], describe)
+            is_dropped = (self.too_long == "drop") & (groups.sums(groups.chunks[0] > self.length) > 0)
+            return np.where(is_dropped, 0, groups.sums(np.minimum(groups.chunks[0], self.length)))
+        lengths = measure.lengths(block, by, describe)
         if self.split or self.too_long == "raise":
             return lengths
         return np.where(lengths > self.length, self.length * (self.too_long == "cut"), lengths)
 
     async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
-        for plan in await pool.run(self._plan, pool, await pool.lengths(*self.by)):
+        if self.groups:
+            plans = await pool.run(self._plan_groups, pool, await pool._group_lengths(self.by))
+        else:
+            plans = await pool.run(self._plan, pool, await pool.lengths(*self.by))
+        for plan in plans:
             yield plan
 
-    def _plan(self, pool: Pool, lengths: Indices) -> list[Plan]:
-        sizes = lengths - pool.offsets
+    def _grid(self, lines: int) -> Grid:
+        return Grid(self.length, lines, None if self.max_segments is None else self.max_segments - self.batch_size)
+
+    def _usable(self, pool: Pool, sizes: Indices, longest: Indices) -> tuple[Indices, Plan]:
+        """The rows to pack, in their order, and the plan that drops the others. A row's `longest` must fit a line."""
         usable = sizes > 0
-        if not self.split and (too_long := sizes > self.length).any():
+        if not self.split and (too_long := longest > self.length).any():
             if self.too_long == "raise":
                 row = int(np.argmax(too_long))
-                document = "" if self.eos is None else "a document of "
+                kind = "a sequence of " if self.groups else "" if self.eos is None else "a document of "
                 raise FieldError(
-                    f"field {self.by[0]!r} of {pool.describe(row)} has {document}{lengths[row]} steps, more than "
-                    f"length={self.length}; give too_long='cut' or 'drop', or split=True"
+                    f"field {self.by[0]!r} of {pool.describe(row)} has {kind}{longest[row]} steps, more than "
+                    f"length={self.length}; give too_long='cut' or 'drop'{'' if self.groups else ', or split=True'}"
                 )
             usable &= ~too_long | (self.too_long == "cut")
-            sizes = np.minimum(sizes, self.length)
         rows = pool.latest_last(np.flatnonzero(usable), sizes[usable], self.length * self.batch_size)
-        dropped = Plan(np.flatnonzero(~usable), drop=True)
+        return rows, Plan(np.flatnonzero(~usable), drop=True)
+
+    def _plan(self, pool: Pool, lengths: Indices) -> list[Plan]:
+        left = lengths - pool.offsets
+        sizes = left if self.split else np.minimum(left, self.length)
+        rows, dropped = self._usable(pool, sizes, left)
         if not len(rows):
             return [dropped]
-        spare = None if self.max_segments is None else self.max_segments - self.batch_size
-        grid, padded = Grid(self.length, self.batch_size, spare), aligned(sizes[rows], self.align)
+        grid, padded = self._grid(self.batch_size), aligned(sizes[rows], self.align)
         if self.split:
             slices = np.zeros(len(pool), bool)
             if sliced := pool.facts.sliced_sources:
@@ -119,47 +147,75 @@ class PackSampler(Sampler):
         else:
             segments = grid.fit_whole(padded)
         rows = rows[segments.samples]
-        starts, filled = pool.offsets[rows] + segments.starts, np.minimum(segments.sizes, sizes[rows] - segments.starts)
-        return [*self._batches(pool, grid, pool.offsets + sizes, rows, starts, filled, segments.slots), dropped]
+        ends = (offsets := pool.offsets[rows]) + sizes[rows]
+        starts = offsets + segments.starts
+        placed = Segments(rows, starts, np.minimum(segments.sizes, ends - starts), segments.slots)
+        return [*self._batches(pool, placed, ends, None), dropped]
 
-    def _batches(
-        self, pool: Pool, grid: Grid, whole: Indices, rows: Indices, starts: Indices, lengths: Indices, slots: Indices
-    ) -> list[Plan]:
-        """Cuts the segments into plans. `whole` has the element at which each row of the pool is finished."""
-        shape = self.batch_size, self.length
-        packing = partial(Packing, self.by, shape, align=self.align, max_segments=self.max_segments)
-        stops = slots + aligned(lengths, self.align)
-        area, end = self.length * self.batch_size, int(stops[-1])
+    def _plan_groups(self, pool: Pool, groups: Ragged) -> list[Plan]:
+        (lengths,), owners = groups.chunks, np.repeat(np.arange(len(pool)), groups.lengths)
+        own, longest = lengths[ranges(groups.starts, groups.lengths)], np.zeros(len(pool), np.int64)
+        if not own.all():  # It would have no segment, and the others would be taken for their neighbours.
+            raise FieldError(f"field {self.by[0]!r} of {pool.describe(owners[own.argmin()])} has an empty sequence")
+        np.maximum.at(longest, owners, own)
+        rows, dropped = self._usable(pool, groups.sums(lengths := np.minimum(lengths, self.length)), longest)
+        if not len(rows):
+            return [dropped]
+        padded = groups.with_chunks([aligned(lengths, self.align)])
+        try:
+            order, slots = self._grid(self.batch_size).fit_groups(padded.take(rows))
+        except TooLargeError as error:
+            row = rows[error.group]
+            limit = "" if self.max_segments is None else f" and max_segments={self.max_segments}"
+            raise FieldError(
+                f"the group of {pool.describe(row)} has sequences of {padded.views()[row].tolist()} steps, which can "
+                f"never fit one batch with batch_size={self.batch_size}, length={self.length}{limit}"
+            ) from None
+        counts = groups.lengths[rows := rows[order]]
+        members, sizes = ranges(0 * counts, counts), lengths[ranges(groups.starts[rows], counts)]
+        return [*self._batches(pool, Segments(rows.repeat(counts), 0 * sizes, sizes, slots), sizes, members), dropped]
+
+    def _batches(self, pool: Pool, placed: Segments, ends: Indices, members: Indices | None) -> list[Plan]:
+        """Cuts the segments into plans. `ends` has the element at which the sequence of each is finished."""
+        (rows, starts, lengths, slots), area = placed, self.length * self.batch_size
+        options: Any = {"align": self.align, "max_segments": self.max_segments, "segment_ids": self.segment_ids}
+        packing = partial(Packing, self.by, (self.batch_size, self.length), **options)
+
+        def plan(own: slice | Indices, slots: Indices, unfinished: int = 0) -> Plan:
+            chosen = None if members is None else members[own]
+            return Plan(rows[own], packing=packing(starts[own], lengths[own], slots, unfinished, members=chosen))
+
+        end = int(slots[-1] + aligned(lengths[-1], self.align))
         # The last packed row may have room for later samples, so its batch waits unless it is exactly full.
-        count = -(-end // area) if pool.last else end // area
-        bounds = np.searchsorted(slots, np.arange(count + 1) * area).tolist()
-        plans = []
-        for index in range(count):
-            part, last = slice(bounds[index], bounds[index + 1]), bounds[index + 1] - 1
-            reached = int(starts[last] + lengths[last])
-            unfinished = reached if reached < whole[rows[last]] else 0
-            plans.append(Plan(rows[part], packing=packing(starts[part], lengths[part], slots[part] % area, unfinished)))
+        bounds = np.searchsorted(slots, np.arange(1 + (-(-end // area) if pool.last else end // area)) * area)
+        reached, inside = starts[bounds[1:] - 1] + lengths[bounds[1:] - 1], slots % area
+        unfinished = np.where(reached < ends[bounds[1:] - 1], reached, 0).tolist()
+        parts = list(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()))
+        plans = [plan(own, inside[own], left) for own, left in zip(parts, unfinished, strict=True)]
         missing = -end % area // self.length
         if pool.last and self.last_batch == "drop" and (missing or (self.split and end % area)):
-            plans[-1].drop = True
+            plans[-1] = Plan(np.unique(plans[-1].rows), drop=True)
         elif pool.last and self.last_batch == "fill" and missing:
-            own = np.arange(bounds[-2], bounds[-1])
-            extra, extra_slots = _repeated_lines(grid, slots, stops, own, missing)
-            both = np.concatenate([own, extra])
-            filled = packing(starts[both], lengths[both], np.concatenate([slots[own] % area, extra_slots]))
-            plans[-1] = Plan(rows[both], repeated=int((starts[extra] == 0).sum()), packing=filled)
+            own, padded = np.arange(bounds[-2], bounds[-1]), aligned(lengths, self.align)
+            grid = self._grid(missing)
+            if grid.spare is not None:
+                grid = replace(grid, spare=grid.spare - int(np.count_nonzero((slots[own] + padded[own]) % self.length)))
+            extra, extra_slots = _repeated_lines(grid, slots, padded, members)
+            both = np.concatenate([inside[own], area - missing * self.length + extra_slots])
+            plans[-1] = plan(np.concatenate([own, extra]), both)
+            plans[-1].repeated = int(((starts if members is None else members)[extra] == 0).sum())
         return plans
 
 
-def _repeated_lines(grid: Grid, slots: Indices, stops: Indices, own: Indices, missing: int) -> tuple[Indices, Indices]:
-    """The segments of the first packed rows, with their slots in the last rows of the batch that has those of `own`."""
+def _repeated_lines(grid: Grid, slots: Indices, sizes: Indices, members: Indices | None) -> tuple[Indices, Indices]:
+    """The segments of the first packed rows, as many as a grid's batch takes, with their slots in it."""
     firsts = np.flatnonzero(slots % grid.length == 0)
-    again = np.arange(missing) % len(firsts)
+    again = np.arange(grid.batch_size) % len(firsts)
     counts = np.diff(firsts, append=len(slots))[again]
-    extra = ranges(firsts[again], counts)
-    lines = np.repeat(np.arange(grid.batch_size - missing, grid.batch_size), counts)
+    extra, lines = ranges(firsts[again], counts), np.repeat(np.arange(grid.batch_size), counts)
+    count = len(extra)
     if grid.spare is not None:
-        short = stops % grid.length != 0
-        fits = np.cumsum(short[extra]) <= grid.spare - short[own].sum()
-        extra, lines = extra[fits], lines[fits]
-    return extra, lines * grid.length + slots[extra] % grid.length
+        count = int((np.cumsum((slots[extra] + sizes[extra]) % grid.length != 0) <= grid.spare).sum())
+    while count and members is not None and members[(extra[count - 1] + 1) % len(members)]:  # A group would be cut.
+        count -= 1
+    return extra[:count], (lines * grid.length + slots[extra] % grid.length)[:count]

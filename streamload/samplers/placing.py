@@ -3,14 +3,25 @@
 A line is one row of a packed batch, and lines are numbered through all the batches of a pool.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from streamload.data.columns import Array, Indices, ranges
+from streamload.data.columns import Array, Indices, Ragged, ranges
 from streamload.samplers.group import members
+
+_GROUPS_TRIED = 8
+"""So many sizes of group are tried for the rest of a batch, before that is left as padding."""
+
+
+class TooLargeError(Exception):
+    """A group does not fit an empty batch."""
+
+    def __init__(self, group: int) -> None:
+        self.group = group
 
 
 class Segments(NamedTuple):
@@ -66,6 +77,48 @@ class Grid:
                 slots.append(end - room)
                 room -= size
         return Segments(np.array(order), np.zeros(len(order), np.int64), lengths[order], np.array(slots))
+
+    def fit_groups(self, groups: Ragged) -> tuple[Indices, Indices]:
+        """Like `fit_whole`, for groups of sizes that follow each other within a batch, if need be over several lines.
+
+        It gives the order of the groups, and the slots of their members in that order.
+        """
+        sizes, totals = [each.tolist() for each in groups.views()], groups.sums()
+        queues = {int(totals[alike[0]]): alike[::-1].tolist() for alike in members(totals)}
+        total_of, available, placed = totals.tolist(), sorted(queues), bytearray(len(sizes))
+        order, slots = list[int](), list[int]()
+        area, front, at, spare = self.length * self.batch_size, 0, 0, 0.0
+        while available:
+            while placed[front]:
+                front += 1
+            if is_empty := not at % area:
+                spare = math.inf if self.spare is None else self.spare
+            room, in_batch = self.length - at % self.length, bisect_right(available, area - at % area)
+            in_line = 0 if is_empty or total_of[front] <= room else bisect_right(available, room)
+            others = [] if is_empty else reversed(available[max(0, in_batch - _GROUPS_TRIED) : in_batch])
+            for total in (*available[max(0, in_line - 1) : in_line], total_of[front], *others):
+                if found := self._slots_from(at, sizes[queues[total][-1]], spare):
+                    break
+            else:
+                if is_empty:
+                    raise TooLargeError(front)
+                at += -at % area
+                continue
+            order.append(group := queues[total].pop())
+            if not queues[total]:
+                del available[bisect_right(available, total) - 1]
+            own, at, spare = found
+            placed[group], slots[len(slots) :] = 1, own
+        return np.array(order), np.array(slots)
+
+    def _slots_from(self, at: int, sizes: list[int], spare: float) -> tuple[list[int], int, float] | None:
+        """The slots of sizes in turn, their end, and what is then spare. None if the batch has no room for them."""
+        area, slots = self.length * self.batch_size, []
+        end = at - at % area + area
+        for size in sizes:
+            slots.append(at := at if at % self.length + size <= self.length else at + -at % self.length)
+            spare -= bool((at := at + size) % self.length)
+        return (slots, at, spare) if at <= end and spare >= 0 else None
 
     def cut_stream(self, lengths: Indices, whole: Array) -> Segments:
         """Lays the samples end to end and cuts them into lines. One that is marked `whole` is a line by itself.

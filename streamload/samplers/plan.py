@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from streamload.data.block import Key
-from streamload.data.columns import Indices, Ragged, ranges
+from streamload.data.columns import Array, Indices, Ragged, ranges
 from streamload.kernels.spans import concatenated
 
 SEGMENT_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -35,6 +35,9 @@ class Packing:
             sample, it waits for the next pool.
         align: Each segment is followed by padding up to a multiple of this, which counts as part of it.
         max_segments: If set, `cu_seq_lens_q` and `cu_seq_lens_k` are filled up to so many segments with empty ones.
+        members: If the fields are lists of sequences: for each segment, which of its sample's it is. A sample's
+            segments must follow each other, from its first.
+        segment_ids: Add the field `segment_ids`.
     """
 
     fields: Sequence[Key]
@@ -46,17 +49,33 @@ class Packing:
     _: KW_ONLY
     align: int = 1
     max_segments: int | None = None
+    members: Indices | None = None
+    segment_ids: bool = False
 
     def __post_init__(self) -> None:
         self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields
         self.starts, self.lengths, self.slots = map(np.array, (self.starts, self.lengths, self.slots))
+        self.members = None if self.members is None else np.array(self.members)
 
-    def part(self, start: int, stop: int) -> Self:
-        """Some of the segments, moved to the start of a batch of the same shape."""
-        slots, length = self.slots[start:stop], self.shape[1]
-        line = slots[0] // length * length
-        slots = slots - np.where(slots < line + length, slots[0], line)
-        return replace(self, starts=self.starts[start:stop], lengths=self.lengths[start:stop], slots=slots)
+    @property
+    def begins(self) -> Array:
+        """Whether each segment is its sample's first."""
+        return (self.starts if self.members is None else self.members) == 0  # type: ignore[no-any-return]
+
+    def only(self, segments: Indices) -> Self:
+        """Some of the segments, in a batch of the same shape. They close up within their rows, and so do the rows."""
+        lengths, (_, firsts, lines) = (
+            self.lengths[segments],
+            np.unique(self.slots[segments] // self.shape[1], return_index=True, return_inverse=True),
+        )
+        before = (padded := aligned(lengths, self.align)).cumsum() - padded
+        return replace(
+            self,
+            starts=self.starts[segments],
+            lengths=lengths,
+            slots=lines * self.shape[1] + before - before[firsts][lines],
+            members=None if self.members is None else self.members[segments],
+        )
 
 
 @dataclass(slots=True)
@@ -120,9 +139,8 @@ class PlanTable:
         return cls(nothing, nothing, nothing, [], [], [])
 
     @classmethod
-    def one_batch(cls, rows: int, repeated: int = 0) -> Self:
-        """A single plan for all the rows of a block."""
-        return cls(np.arange(rows), np.array([0]), np.array([rows]), [None], [repeated], [None])
+    def one_batch(cls, rows: Indices, packing: Packing | None = None) -> Self:
+        return cls(rows, np.array([0]), np.array([len(rows)]), [None], [0], [packing])
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -152,17 +170,26 @@ class PlanTable:
             self.rows, self.starts[own], self.counts[own], self.sizes[own], self.repeated[own], self.packings[own]
         )
 
+    def units(self) -> Indices:
+        """Into how many plans each could be cut: one for each row, but a group's segments stay together."""
+        grouped = [each.begins.sum() for each in self.packings if each and each.members is not None]
+        return np.array(grouped) if grouped else self.counts
+
     def cut_into(self, count: int) -> Self:
         """At least so many plans for the same rows. The last ones are cut first, and all as evenly as can be."""
-        pieces = np.ones(len(self), np.int64)
+        pieces, units = np.ones(len(self), np.int64), self.units()
         while (missing := count - int(pieces.sum())) > 0:
-            pieces[np.flatnonzero(pieces < self.counts)[-missing:]] += 1
+            pieces[np.flatnonzero(pieces < units)[-missing:]] += 1
         numbers = np.repeat(np.arange(len(self)), pieces)
         table, turns = self.select(numbers.tolist()), ranges(np.zeros_like(pieces), pieces)
-        lows, highs = (-(-table.counts * each // pieces[numbers]) for each in (turns, turns + 1))
-        spans = zip(table.packings, lows.tolist(), highs.tolist(), strict=True)
-        packings = [packing and packing.part(low, high) for packing, low, high in spans]
-        return replace(table, starts=table.starts + lows, counts=highs - lows, packings=packings)
+        lows, highs = (-(-units[numbers] * each // pieces[numbers]) for each in (turns, turns + 1))
+        for number, packing in enumerate(table.packings):
+            if packing and packing.members is not None:
+                lows[number], highs[number] = np.flatnonzero(np.append(packing.begins, True))[
+                    [lows[number], highs[number]]
+                ]
+            table.packings[number] = packing and packing.only(np.arange(lows[number], highs[number]))
+        return replace(table, starts=table.starts + lows, counts=highs - lows)
 
     def all_rows(self) -> Indices:
         """The rows of each plan in turn."""
@@ -174,4 +201,4 @@ class PlanTable:
     def samples(self) -> list[int]:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
         counts: list[int] = self.counts.tolist()
-        return [int((each.starts == 0).sum()) for each in filter(None, self.packings)] or counts
+        return [int(np.count_nonzero(each.begins)) for each in filter(None, self.packings)] or counts

@@ -13,7 +13,7 @@ import numpy as np
 from streamload.concurrency.context import Judge, PassContext
 from streamload.data import measure
 from streamload.data.block import ROW, Block, Describe, Key
-from streamload.data.columns import Array, Indices
+from streamload.data.columns import Array, Indices, Ragged
 from streamload.errors import FieldError
 from streamload.media.duration import Duration
 from streamload.recipe import Recipe
@@ -136,6 +136,11 @@ class Pool:
         found = await self._measure(partial(self.facts.padding.widths, axis=axis), by)
         return np.maximum(lengths, np.concatenate(found).take(self._order))  # type: ignore[no-any-return]
 
+    async def _group_lengths(self, fields: Sequence[Key]) -> Ragged:
+        """For each row, the lengths of the sequences that it has in each of these fields."""
+        (found,) = await self._measure(measure.group_lengths, fields)
+        return found.take(self._order)
+
     async def keys(self, by: measure.By) -> tuple[Indices, list[Any]]:
         """A small integer for each row's group, and the key that each integer stands for."""
         if len(found := await self._measure(measure.groups, by)) == 1:
@@ -206,7 +211,7 @@ class Needs:
         measures: All that `plans` gives to `Pool.lengths` and `Pool.keys`. If that is fields alone, rows are typed and
             cast as they are read, and a pool of float16 takes half the memory. With None, they stay as they are.
         packs: The fields of its plans' `Packing`, so that `collate=` is checked when the loader is made.
-        keeps: Other fields that its packed batches have, each as a list with a value for each segment.
+        keeps: Other fields that its packed batches have, with a value for each segment.
         splits_at: It packs one stream of elements and cuts it after every so many. A flat token file is then read in
             stretches, and not as one sample.
         replacement: It draws rows with replacement. Data that fits one pool is then shown to it whole, on every rank

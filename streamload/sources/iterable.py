@@ -86,6 +86,14 @@ class IterableSource(Source):
         else:
             yield replace(self, items=self._peek(), peeked=deque()) if briefly and self.is_read_once else self
 
+    def copied(self) -> Source:
+        if self.is_read_once and not has_state(self.items):
+            return super().copied()
+        try:
+            return replace(self, items=copy.deepcopy(self.items, {id(self.dataset): self.dataset}))
+        except Exception as error:
+            raise ValueError(f"each virtual rank needs a copy of the {type(self.items).__name__}: {error}") from error
+
     def _peek(self) -> Iterator[Any]:
         yield from list(self.peeked)
         for item in self.items:

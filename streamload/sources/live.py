@@ -4,17 +4,24 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import anyio
+import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
 from streamload.data.columns import Indices
+from streamload.sources.block_task import BlockTask, LoadedBlock
 from streamload.sources.forward import ForwardReader, used_up
-from streamload.sources.ranges import END, Order, Range, as_table
+from streamload.sources.ranges import END, Order, Range, as_ranges, as_table
+from streamload.sources.shares import striped_share
 from streamload.sources.source import Access, Effort, ReadSettings, Source, Traits
+
+_DRAINED = object()
+"""Stands in the place of an item that was given back, so that the others keep their positions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +48,12 @@ class LiveSource(Source):
 class _Pump:
     """A task on the source's event loop that moves items into a queue, as many as the loader's loop asks for.
 
-    It outlives a pass, since cancelling a generator's wait would end the generator.
+    It outlives a pass, since cancelling a generator's wait would end the generator. For a caller without a loop, it
+    has a thread and a loop of its own.
     """
 
-    def __init__(self, iterator: AsyncIterator[Any], loop: CallerLoop, items: deque[Any]) -> None:
-        self.loop, self._iterator, self._items = loop, iterator, items
+    def __init__(self, iterator: AsyncIterator[Any], loop: CallerLoop | None, items: deque[Any]) -> None:
+        self.callers, self._loop, self._iterator, self._items = loop and loop.token, loop, iterator, items
         self._lock = threading.Lock()
         self._wanted = 0
         self._notify: Callable[[], None] | None = None
@@ -57,7 +65,14 @@ class _Pump:
         self.gone = False
         """The task has ended, for any reason."""
         self.error: BaseException | None = None
-        loop.start(self._pump)
+        if loop:
+            loop.start(self._pump)
+        else:
+            threading.Thread(target=anyio.run, args=[self._pump], name="streamload-live", daemon=True).start()
+
+    def _soon(self, function: Callable[[], None]) -> None:
+        if self._loop:  # Otherwise the task has yet to begin, and will see what has changed.
+            self._loop.soon(function)
 
     async def fill(self, count: int) -> None:
         """Returns when the queue holds so many items, or no more will come."""
@@ -66,7 +81,7 @@ class _Pump:
             if self.gone or len(self._items) >= count:
                 return
             self._wanted, self._notify = count, lambda: here.soon(filled.set)
-        self.loop.soon(self._ask)
+        self._soon(self._ask)
         try:
             await filled.wait()
         finally:
@@ -77,6 +92,7 @@ class _Pump:
             self._asked.set()
 
     async def _pump(self) -> None:
+        self._loop = self._loop or CallerLoop()
         try:
             with anyio.CancelScope() as self._scope:
                 while not self._closed:
@@ -104,7 +120,7 @@ class _Pump:
 
     def close(self) -> None:
         self._closed = True
-        self.loop.soon(self._cancel)
+        self._soon(self._cancel)
 
     def _cancel(self) -> None:
         if self._scope:
@@ -122,12 +138,48 @@ class LiveReader(ForwardReader):
         self._source = source.items
         self._arrived: deque[Any] = deque()
         self._pump: _Pump | None = None
+        self.first_steps: dict[int, int] = {}
+        """By an item's position: the first step whose batch has a sample of it."""
 
     def describe(self, shard: int, row: int) -> str:
         return f"item {row} of the live source"
 
     async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
-        return as_table([Range(0, lap, self.first if self._epoch in (None, order.epoch) else self._next)])
+        return self._whole(order.epoch, lap)
+
+    def _whole(self, epoch: int, lap: int) -> Indices:
+        return as_table([Range(0, lap, self.first if self._epoch in (None, epoch) else self._next)])
+
+    def unbegun(self, epoch: int, rank: int, world_size: int) -> list[Range]:
+        """What a rank has left before its first batch of an epoch."""
+        whole = self._whole(epoch, 0)
+        return as_ranges(whole if self.traits.sharded else striped_share(whole, self._stripe_width, rank, world_size))
+
+    def give_back(self, positions: list[int], unread: list[Range]) -> list[Any]:
+        """Forgets and returns the items at these positions, and all in these ranges that have come. No pass may run."""
+        self._held.append((self._next, arrived := [self._arrived.popleft() for _ in range(len(self._arrived))]))
+        self._next, wanted, found = self._next + len(arrived), set(positions), []
+        for first, items in self._held:
+            for number, item in enumerate(items):
+                at = first + number
+                if item is not _DRAINED and (
+                    at in wanted or any(own.first_from(at) == at < own.stop for own in unread)
+                ):
+                    found.append(item)
+                    items[number] = _DRAINED
+        return found
+
+    def _task(self, context: PassContext, epoch: int, own: Range, rest: Range | None, items: list[Any]) -> BlockTask:
+        task = super()._task(context, epoch, own, rest, items)
+        if len(kept := [number for number, item in enumerate(items) if item is not _DRAINED]) == len(items):
+            return task
+        assert callable(task.load)
+        whole = task.load()
+        return replace(task, load=partial(LoadedBlock, whole.block.take(np.array(kept, int)), whole.stored_numbers))
+
+    def forget_before(self, position: int) -> None:
+        super().forget_before(position)
+        self.first_steps = {row: step for row, step in self.first_steps.items() if row >= self._keep_from}
 
     def begin(self, epoch: int, lap: int) -> None:
         has_ended = self._pump and self._pump.exhausted and not self._arrived
@@ -146,9 +198,9 @@ class LiveReader(ForwardReader):
     def _stripe_width(self) -> int:
         return 1
 
-    def _pump_on(self, loop: CallerLoop) -> _Pump:
-        """The pump, which is started anew if the last pass ran on another event loop."""
-        if self._pump is None or (self._pump.loop.token is not loop.token and not self._pump.exhausted):
+    def _pump_on(self, loop: CallerLoop | None) -> _Pump:
+        """The pump, which is started anew if the last pass ran on another event loop, or on none."""
+        if self._pump is None or (self._pump.callers is not (loop and loop.token) and not self._pump.exhausted):
             if self._pump:
                 self._pump.close()
                 # An async generator is closed together with the loop that ran it.
@@ -159,7 +211,7 @@ class LiveReader(ForwardReader):
 
     async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:
         while (wanted := stop - self._next) > 0:
-            pump = self._pump_on(context.caller or CallerLoop())
+            pump = self._pump_on(context.caller)
             with context.counters.timed("live source"):
                 await pump.fill(wanted)
             items = [self._arrived.popleft() for _ in range(min(wanted, len(self._arrived)))]

@@ -1,5 +1,6 @@
 """Anything with a length and an index as a source: lists, arrays and map-style torch datasets."""
 
+import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable, Iterable, Sized
 from dataclasses import dataclass, field
@@ -100,7 +101,7 @@ class SequenceReader(SourceReader):
         )
         super().__init__(settings, traits)
         self._source, self._loader = source, ItemLoader(source.items, source.processes, settings)
-        self._indices_by_lap: PerPass[dict[tuple[Order, int], tuple[Any, Indices | None]]] = PerPass()
+        self._indices_by_lap: PerPass[dict[tuple[Order, int], asyncio.Task[tuple[Any, Indices | None]]]] = PerPass()
         self._counts: PerPass[dict[tuple[int, int], int]] = PerPass()
         self._block_rows = settings.block_rows
         if in_memory and source.order is None and not settings.transformed and len(source.items):
@@ -164,16 +165,20 @@ class SequenceReader(SourceReader):
 
         They are made once, since a user's sampler may give others each time it is iterated.
         """
+
+        async def make() -> tuple[Any, Indices | None]:
+            count = self._count_in(context, order.epoch, lap)
+            indices = await context.workers.run(self._make_indices, order, lap, count)
+            if context.compare and not lap and not self.traits.sharded:
+                await self._compare(context, order.epoch, indices)
+            return indices, await context.workers.run(self._repeats, indices)
+
         made = self._indices_by_lap.get(context, dict)
         if (order, lap) not in made:
             if len(made) >= _REMEMBERED_LAPS:
                 del made[next(iter(made))]
-            count = self._count_in(context, order.epoch, lap)
-            indices = await context.workers.run(self._make_indices, order, lap, count)
-            made[order, lap] = indices, await context.workers.run(self._repeats, indices)
-            if context.compare and not lap and not self.traits.sharded:
-                await self._compare(context, order.epoch, indices)
-        return made[order, lap]
+            made[order, lap] = context.tasks.start(make())
+        return await asyncio.shield(made[order, lap])
 
     def _make_indices(self, order: Order, lap: int, count: int) -> Any:
         if self.settings.draws:

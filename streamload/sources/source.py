@@ -262,6 +262,10 @@ class Source(ABC):
         """The source for a reading that leaves no trace. Unless `briefly`, an iterator may be used up by it."""
         yield self
 
+    def copied(self) -> "Source":
+        """For one that can only go forwards: the same items, to be read beside these."""
+        raise ValueError(f"each virtual rank must read all of {self!r}, but those can be read only once")
+
     @abstractmethod
     def reader(self, settings: ReadSettings) -> SourceReader:
         """A reader for one loader."""

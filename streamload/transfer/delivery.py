@@ -1,7 +1,7 @@
 """Gives collation its buffers, and takes the finished tensors to the device."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from streamload.trace import Trace
 from streamload.transfer.cuda import Then
 from streamload.transfer.normalize import Normalization
 from streamload.transfer.routes import Route
-from streamload.transfer.structure import dense_parts, mapped, with_attributes_mapped
+from streamload.transfer.structure import dense_parts, field_name, mapped, with_attributes_mapped
 
 _WORTH_A_COPY = 1 << 18
 """From this size on, starting a copy to the GPU costs less than packing a tensor with others."""
@@ -91,6 +91,12 @@ class Delivery:
         self._unmoved: dict[int, Any] = {}
         self._taken: dict[int, torch.Tensor] = {}
         """A user's dense tensors that are to cross the bus together, by their ids."""
+        self._typed: Collection[str] = ()
+        self._on_host: Collection[str] = ()
+
+    def exempt(self, *, typed: Iterable[str | int], on_host: Iterable[str | int]) -> None:
+        """Names the fields of a user's results that keep their dtype, and those that stay on the CPU."""
+        self._typed, self._on_host = set(map(field_name, typed)), set(map(field_name, on_host))
 
     def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """Host memory to collate into, which is pinned if the route asks for that."""
@@ -193,7 +199,7 @@ class Delivery:
 
     def _take_part(self, value: Any, name: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._take_tensor(value, name)
+            return value if name in self._on_host else self._take_tensor(value, name)
         if self._route.dtype:
             value = with_attributes_mapped(value, Delivery(Route(None, self._route.dtype, None))._take_part)
         if self._route.cuda and callable(getattr(value, "pin_memory", None)):
@@ -203,7 +209,8 @@ class Delivery:
         return value
 
     def _take_tensor(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        dtype = self._route.dtype if self._route.dtype and tensor.is_floating_point() else tensor.dtype
+        is_cast = tensor.is_floating_point() and name not in self._typed
+        dtype = self._route.dtype if self._route.dtype and is_cast else tensor.dtype
         if tensor.device.type != "cpu":
             return tensor.to(self._route.device or tensor.device, dtype)
         if dtype == tensor.dtype and self._route.cuda is None:

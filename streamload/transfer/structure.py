@@ -32,6 +32,10 @@ def moves_itself(value: Any) -> bool:
     return not plain and callable(getattr(value, "to", None))
 
 
+def field_name(key: Any) -> str:
+    return f"field {key!r}"
+
+
 def mapped(value: Any, change: Callable[[Any, str], Any], name: str = "the batch") -> Any:
     """A copy in which `change` has replaced each tensor and each object that moves itself. It gets their names too."""
     if isinstance(value, torch.Tensor) or moves_itself(value):
@@ -40,7 +44,7 @@ def mapped(value: Any, change: Callable[[Any, str], Any], name: str = "the batch
         data, sizes, *indices = value
         return PackedSequence(change(data, name), sizes, *mapped(indices, change, name))
     if isinstance(value, Mapping):
-        members = {key: mapped(member, change, f"field {key!r}") for key, member in value.items()}
+        members = {key: mapped(member, change, field_name(key)) for key, member in value.items()}
         if not isinstance(value, MutableMapping):
             return members
         value = copy.copy(value)
@@ -64,5 +68,5 @@ def with_attributes_mapped(value: Any, change: Callable[[Any, str], Any]) -> Any
     slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()) if hasattr(value, name)]
     value = copy.copy(value)
     for name in [*getattr(value, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]:
-        object.__setattr__(value, name, mapped(getattr(value, name), change, f"field {name!r}"))
+        object.__setattr__(value, name, mapped(getattr(value, name), change, field_name(name)))
     return value

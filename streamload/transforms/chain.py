@@ -61,7 +61,7 @@ class TransformChain:
         self.transforms = [each for each in transforms if not each.late]
         self.weigh = next((each for each in transforms if isinstance(each, Weigh)), None)
         self._renamed = renamed_fields(source, transforms)
-        self._mappers: dict[int, Mapper] = {}
+        self.mappers: dict[int, Mapper] = {}
         self._windows: dict[int, RowWindows] = {}
         """Those over rows, by their number. Each draws on the transforms before it."""
         settings, traits, first = reader.settings, reader.traits, 0
@@ -70,9 +70,7 @@ class TransformChain:
                 # Only values that were just decoded belong to one sample alone, and a map's are not used again.
                 shared, seed = bool(number) or each.filters or not traits.decodes, (settings.seed, number)
                 by_rank = traits.local_row_numbers
-                self._mappers[number] = Mapper(
-                    each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared
-                )
+                self.mappers[number] = Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=shared)
             elif isinstance(each, Windows) and not each.along:
                 consecutive = traits.consecutive and all(step.keeps_rows for step in self.transforms[:number])
                 self._windows[number] = RowWindows(each, reader, describe, consecutive=consecutive)
@@ -189,7 +187,7 @@ class TransformChain:
 
     def _jobs_ahead(self, context: PassContext) -> int:
         """How many jobs must be under way to keep the threads, processes and async calls busy."""
-        traits, maps = self.reader.traits, [mapper.transform for mapper in self._mappers.values()]
+        traits, maps = self.reader.traits, [mapper.transform for mapper in self.mappers.values()]
         if traits.live or not context.reads_ahead:
             return 0
         awaited = max((each.concurrency for each in maps if each.is_async), default=0)
@@ -215,7 +213,7 @@ class TransformChain:
                 load = await (thread.run(context, load) if thread else context.workers.run(load))
             loaded, block, thread = _noted(load), load.block, None
             if isinstance(transform, Map):
-                await self._map(context, epoch, self._mappers[number], loaded)
+                await self._map(context, epoch, self.mappers[number], loaded)
             elif isinstance(transform, Weigh):
                 loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
                 loaded.weighed = block.origin
@@ -299,7 +297,7 @@ class TransformChain:
 
     def close(self) -> None:
         """Ends the worker processes of the source and of its maps."""
-        for mapper in self._mappers.values():
+        for mapper in self.mappers.values():
             mapper.close()
         self.reader.close()
 

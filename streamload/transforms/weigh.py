@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ class Weigh:
     """Stands among a source's transforms where `mix` was called, and measures the rows as they are at that point."""
 
     by: measure.By | None
-    kept: Callable[[Array], Array] | None = field(default=None, compare=False)
-    """If the sampler cuts or drops long samples: how much it keeps of each length."""
+    packed: Callable[[Block, Any, Describe], Array] | None = field(default=None, compare=False)
+    """If the sampler packs the field `by`, which may cut or drop some: how much of each row reaches a batch."""
 
     keeps_rows, late = True, False
 
@@ -31,8 +32,7 @@ class Weigh:
 
     def costs(self, block: Block, describe: Describe) -> Indices:
         """Each row's cost, which is never 0."""
-        amounts = np.ones(len(block)) if self.by is None else measure.lengths(block, self.by, describe)
-        amounts = self.kept(amounts) if self.kept else amounts
+        amounts = np.ones(len(block)) if self.by is None else (self.packed or measure.lengths)(block, self.by, describe)
         return np.maximum(1, amounts * COST_UNIT).astype(np.int64)
 
     def tokens_after(self, block: Block, tokens: Array, before: Indices, describe: Describe) -> Array:
@@ -42,7 +42,7 @@ class Weigh:
         """
         if self.by is not None and not callable(self.by):
             with suppress(FieldError):
-                return measure.lengths(block, self.by, describe)
+                return (self.packed or measure.lengths)(block, self.by, describe)
         places = places_among(before, block.origin)
         return np.full(len(block), tokens.sum() / len(block)) if places is None else tokens[places]
 

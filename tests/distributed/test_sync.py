@@ -21,7 +21,9 @@ def test_the_records_of_many_ranks_take_a_few_calls(monkeypatch, ahead):
             sync.post(b"pool %d of %d" % (pool, rank), 10 * pool, 10 * pool + 10)
     calls, call = [], syncs[0]._call
     syncs[0]._call = lambda *arguments: calls.append(arguments[0]) or call(*arguments)
-    assert syncs[0].records_at(20, timeout=1) == {rank: b"pool 1 of %d" % rank for rank in range(1, world)}
+    assert syncs[0].records_at(dict.fromkeys(range(1, world), 20)) == {
+        rank: b"pool 1 of %d" % rank for rank in range(1, world)
+    }
     assert len(calls) <= (7 if ahead == 1 else 13)
 
 

@@ -83,8 +83,6 @@ def test_collation_that_packing_cannot_do_is_refused_at_once_if_declared_and_els
         sl.Loader(ROWS, sampler=Declaring(pack), collate=collate)
     with pytest.raises(ValueError, match="Around makes its own batches"):
         list(sl.Loader(ROWS, sampler=Around(pack), collate=collate))
-    with pytest.raises(ValueError, match="cannot follow a late map"):
-        list(sl.Loader(sl.wrap(ROWS).map(dict, late=True), sampler=Around(pack)))
 
 
 def test_declared_splitting_reads_a_flat_token_file_in_stretches(tmp_path):

@@ -75,7 +75,7 @@ class LateStage:
 
         if found := await stand_in(due.pool, [*range(number + 1, len(due.pool.plans)), *range(number)]):
             return found
-        async with aclosing(self._repeats.pools(due.pool.before.epoch)) as pools:
+        async with aclosing(self._repeats.pools(due.pool.before.epoch, due.step)) as pools:
             async for pool in pools:
                 if found := await stand_in(pool, list(range(len(pool.plans)))):
                     return found

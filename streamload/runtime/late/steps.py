@@ -1,21 +1,24 @@
 """Runs the maps and filters with `late=True` on the rows of one planned batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.block import SOURCE, Block, join
+from streamload.data import measure
+from streamload.data.block import SOURCE, Block, Describe, join, places_among, places_of
+from streamload.data.columns import Indices
 from streamload.data.groups import Group
 from streamload.engine.planning import PlannedPool
 from streamload.engine.setup import Setup
+from streamload.errors import FieldError
 from streamload.runtime.late.decode_checks import (
     check_fields,
     check_rates,
     check_skipped,
     pair_masks,
 )
-from streamload.samplers.plan import PlanTable
+from streamload.samplers.plan import Packing, PlanTable
 from streamload.transforms.decode import DecodeBatch, DecodeRunner
 
 
@@ -27,12 +30,19 @@ class Mapped(NamedTuple):
     number: int
     stands_in: bool
 
+    def places(self) -> Indices:
+        """For each row of the plan, its place in the block, or -1 if it was left out."""
+        return places_of(self.block.origin, self.pool.block.origin[self.pool.plans.rows_of(self.number)])
+
     def plans(self) -> PlanTable:
-        """A plan for all the rows."""
-        count = len(self.block)
-        return PlanTable.one_batch(
-            count, count if self.stands_in else min(count, self.pool.plans.repeated[self.number])
-        )
+        """A plan for all the rows. The segments of those that were left out are gone from its packing."""
+        plans, count = PlanTable.one_batch(np.arange(len(self.block))), len(self.block)
+        if packing := self.pool.plans.packings[self.number]:
+            kept = np.flatnonzero((places := self.places()) >= 0)
+            plans = PlanTable.one_batch(places[kept], packing if len(kept) == len(places) else packing.only(kept))
+            (count,) = plans.samples()
+        plans.repeated = [count if self.stands_in else min(count, self.pool.plans.repeated[self.number])]
+        return plans
 
 
 async def map_plan(context: PassContext, pool: PlannedPool, number: int, *, counted: bool) -> Block:
@@ -43,7 +53,27 @@ async def map_plan(context: PassContext, pool: PlannedPool, number: int, *, coun
         (before,), (after,) = rows.samples, mapped.samples
         if isinstance(before, Group) and isinstance(after, list) and len(before) == len(after):
             mapped.samples = [Group(after, before.origin)]
+    if (packing := pool.plans.packings[number]) and len(mapped):
+        await context.workers.run(_check_packed_fields, rows, mapped, packing, pool.setup.describe, urgent=True)
     return mapped
+
+
+def _check_packed_fields(before: Block, after: Block, packing: Packing, describe: Describe) -> None:
+    """Raises unless late steps have left each sample as long as it was when it was packed."""
+    if (places := places_among(before.origin, after.origin)) is None:
+        raise FieldError("a late batched map has changed the number of rows, which were packed already; run it early")
+
+    def lengths(block: Block) -> list[Any]:
+        if packing.members is None:
+            return measure.aligned_lengths(block, packing.fields, describe).tolist()  # type: ignore[no-any-return]
+        return [each.tolist() for each in measure.group_lengths(block, packing.fields, describe).views()]
+
+    for row, (old, new) in enumerate(zip(lengths(before.take(places)), lengths(after), strict=True)):
+        if old != new:
+            raise FieldError(
+                f"field {packing.fields[0]!r} of {describe(after.origin[row])} was packed with {old} steps, but has "
+                f"{new} after a late map; give it its final length, with any tokens for images, before the late steps"
+            )
 
 
 async def keeps_a_row(context: PassContext, pool: PlannedPool, number: int) -> bool:
