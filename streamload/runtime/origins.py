@@ -13,6 +13,7 @@ from streamload.engine.setup import Setup
 from streamload.errors import without_secrets
 from streamload.runtime.blocking import result_of
 from streamload.samplers.plan import Packing
+from streamload.transforms.map import Map
 
 
 class _Place(NamedTuple):
@@ -26,6 +27,9 @@ class Origin(_Place):
 
     start: int | None = 0
     """The element of its row at which a packed segment, or a window along a field, begins."""
+    order: tuple[int, ...] | None = None
+    """Sorts samples by source, and then as they are stored. It is None for a packed segment, and where a batched map
+    has changed the number of rows that were out of that order already."""
 
 
 @dataclass(slots=True)
@@ -47,7 +51,8 @@ class JobOrigins:
         origin = self.members[index].copy() if index in self.members else self.origin[rows]
         config, packed = self.setup.config, self.packings[index].starts.tolist() if self.packings else [0] * len(origin)
         stored, found = result_of(partial(self._stored_at, origin), config.workers), []
-        for (source, _, _, part, _), (path, row, first), start in zip(origin.tolist(), stored, packed, strict=True):
+        for line, (path, row, first), start in zip(origin.tolist(), stored, packed, strict=True):
+            source, shard, position, part, _ = line
             begins = self.setup.chains[source].start_of(part)
             found.append(
                 own := Origin(
@@ -55,7 +60,15 @@ class JobOrigins:
                 )
             )
             own.start = None if begins is None else first + begins + start
+            # Positions also tell apart the files of `files()`, but are negative for lines that are known by their byte.
+            if not self.packings and (begins is not None or self._maps_in_order(source)):
+                own.order = source, shard, row if position < 0 else position, part
         return found
+
+    def _maps_in_order(self, source: int) -> bool:
+        """Whether batched maps get consecutive rows. What they regroup is known only by the first of those."""
+        permuted = self.setup.config.shuffle and self.setup.readers[source].traits.permutes
+        return not permuted and not any(isinstance(each, Map) and each.batched for each in self.setup.late_steps)
 
     async def _stored_at(self, origin: Indices, context: PassContext) -> list[tuple[str | None, int, int]]:
         found: dict[int, tuple[str | None, int, int]] = {}
