@@ -1,16 +1,17 @@
-"""A Hugging Face `Trainer` that trains on a loader, and resumes it from its own checkpoints."""
+"""Makes a Hugging Face `Trainer` train on a loader, and resume it from its own checkpoints."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
-from transformers import DefaultFlowCallback, Trainer, TrainerCallback
+from transformers import DefaultFlowCallback, EvalPrediction, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from streamload import Dataset, Loader, Ranks, StateError, StreamloadError
+from streamload import Loader, Ranks, StateError, StreamloadError
+from streamload.integrations import hf_sft
 from streamload.integrations.hf_evaluation import Evaluation, batch_rows, from_all
 
 _ALONE = object()
@@ -58,7 +59,7 @@ class LoaderState(TrainerCallback, ExportableState):  # type: ignore[misc]
         if not state.global_step:
             return
         if type(self).__name__ not in state.stateful_callbacks:
-            raise StateError("the checkpoint has no loader state, as it was not saved by a LoaderTrainer")
+            raise StateError("the checkpoint has no loader state, as its trainer had no LoaderMixin")
         if (saved := state.stateful_callbacks[type(self).__name__])["loader"]:
             self._loader.load_state_dict(saved["loader"])
             self.epochs.given = saved.get("given", 0)
@@ -72,17 +73,25 @@ class LoaderState(TrainerCallback, ExportableState):  # type: ignore[misc]
             DefaultFlowCallback().on_epoch_end(args, state, control)
 
 
-class LoaderTrainer(Trainer):  # type: ignore[misc]
-    """A `Trainer` whose `train_dataset` is a `Loader`. Its `eval_dataset`, and what `predict` takes, may be one.
+class LoaderMixin(Trainer):  # type: ignore[misc]
+    """Lets a subclass of `Trainer` take loaders. It comes first among the bases: `class T(LoaderMixin, SFTTrainer)`.
 
+    `train_dataset` is a `Loader`. `eval_dataset`, its values if it is a dict, and what `predict` takes, may be one.
     The loader sets the batch size. Without `max_steps`, its `count_batches` sets the schedule. Every key of a batch
     goes to the model, so leave other fields out with a rule of None.
     """
 
     def __init__(self, *args: Any, train_dataset: Loader | None = None, **options: Any) -> None:
-        if isinstance(train_dataset, Dataset):
+        if not isinstance(train_dataset, Loader | None):
             raise TypeError("train_dataset must be a Loader, such as Loader(data, batch_size=8, shuffle=True)")
+        if any(isinstance(each, Loader) for each in args):
+            raise TypeError("give loaders by keyword, as train_dataset= and eval_dataset=")
+        self._is_sft = any(base.__name__ == "SFTTrainer" for base in type(self).__mro__)
+        if self._is_sft:
+            hf_sft.refuse_unused_options(args[1] if len(args) > 1 else options.get("args"), options)
+            options["train_dataset"] = hf_sft.stand_in()
         super().__init__(*args, **options)
+        self.train_dataset = None
         if self.args.restore_callback_states_from_checkpoint:
             raise ValueError("restore_callback_states_from_checkpoint would replace the callback that holds the loader")
         self.loader = train_dataset
@@ -114,13 +123,35 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def _group(self) -> Any:
         return self._data_parallel_group()
 
-    def _ranks_for(self, loader: Loader, **changes: Any) -> Ranks:
+    def _ranks_for(self, loader: Loader, *, to_evaluate: bool = False) -> Ranks:
         """The loader's ranks, within the trainer's data-parallel group unless its user has chosen others."""
-        own = loader.ranks
-        chosen = {"rank": own.rank, "world_size": own.world_size, "group": own.group}
-        if own.rank is None and own.group is None:
-            chosen = {"rank": 0, "world_size": 1} if self._group is _ALONE else {"group": self._group}
-        return Ranks(**{"uneven": own.uneven, "timeout": own.timeout, **chosen, **changes})
+        options = dict(vars(loader.ranks))
+        if loader.ranks.rank is None and loader.ranks.group is None:
+            options |= {"rank": 0, "world_size": 1} if self._group is _ALONE else {"group": self._group}
+        if to_evaluate:
+            options["uneven"] = "exact"
+            options.pop("virtual", None)
+        return Ranks(**options)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        """TRL tokenises and packs its data sets here."""
+        is_ready = isinstance(dataset, Loader) or dataset is hf_sft.stand_in()
+        return dataset if is_ready else super()._prepare_dataset(dataset, *args, **options)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
+        """TRL asks its data sets for their columns here. A loader's batches are checked when they come."""
+        others = {name: each for name, each in datasets.items() if not isinstance(each, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *args)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)
+        if self._is_sft:
+            return hf_sft.completed(inputs, idle=bool(self._evaluation and self._evaluation.idle))
+        config: Any = getattr(self.model, "config", None)
+        caches = hasattr(config, "get_text_config") and getattr(config.get_text_config(), "use_cache", False)
+        if caches and isinstance(inputs, Mapping) and "cu_seq_lens_q" in inputs:
+            return {**inputs, "use_cache": False}  # With a cache, the samples of a packed row see each other.
+        return inputs
 
     def get_train_dataloader(self) -> Any:
         if self.loader is None or self._loader_state is None:
@@ -140,26 +171,32 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return test_dataset if isinstance(test_dataset, Loader) else super().get_test_dataloader(test_dataset)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+    def evaluation_loop(
+        self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, *args: Any, **options: Any
+    ) -> Any:
         if not isinstance(dataloader, Loader):
-            return super().evaluation_loop(dataloader, *args, **options)
+            return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **options)
         if dataloader is self.loader and self.is_in_train:
             raise ValueError("a loader runs one pass at a time, so to evaluate on the training data, make a second one")
-        original, exact = dataloader.ranks, self._ranks_for(dataloader, uneven="exact")
+        original, exact = dataloader.ranks, self._ranks_for(dataloader, to_evaluate=True)
         # Of the ranks that have the same share, the first counts.
         shares = from_all(exact.team().rank)
         counts = shares.index(exact.team().rank) == (dist.get_rank() if dist.is_initialized() else 0)
-        self._evaluation = evaluation = Evaluation(dataloader, counts)
+        only_loss = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        keeps_rows = not only_loss and (description == "Prediction" or not self.args.batch_eval_metrics)
+        self._evaluation = evaluation = Evaluation(dataloader, counts=counts, sorts=keeps_rows)
         dataloader.ranks, self.gather_function = exact, evaluation.gather
         # The mean over a batch's own tokens needs no collective, and idle steps must not add to the others' counts.
         averaging, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         try:
-            with _as_batches_end(self, evaluation):
-                output = super().evaluation_loop(evaluation, *args, **options)
+            with _metrics_of(self, evaluation):
+                output = super().evaluation_loop(evaluation, description, prediction_loss_only, *args, **options)
         finally:
             dataloader.ranks, self.args.average_tokens_across_devices = original, averaging
             self.gather_function, self._evaluation = self.accelerator.gather_for_metrics, None
-        return output._replace(num_samples=evaluation.rows)
+        joined = self.args.eval_do_concat_batches
+        predictions, labels = evaluation.in_stored_order((output.predictions, output.label_ids), joined=joined)
+        return output._replace(predictions=predictions, label_ids=labels, num_samples=evaluation.rows)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         rows = batch_rows(inputs)
@@ -169,14 +206,25 @@ class LoaderTrainer(Trainer):  # type: ignore[misc]
         return loss, logits, labels
 
 
+class LoaderTrainer(LoaderMixin, Trainer):  # type: ignore[misc]
+    """A plain `Trainer` that takes loaders. See `LoaderMixin`."""
+
+
 @contextmanager
-def _as_batches_end(trainer: LoaderTrainer, evaluation: Evaluation) -> Iterator[None]:
-    """Tells `compute_metrics` which batch is the last, which the trainer knows only of Accelerate's own loaders."""
+def _metrics_of(trainer: LoaderMixin, evaluation: Evaluation) -> Iterator[None]:
+    """Gives `compute_metrics` all rows in stored order, or tells it which batch is the last."""
     compute = trainer.compute_metrics
-    if compute is not None and trainer.args.batch_eval_metrics:
-        trainer.compute_metrics = lambda prediction, compute_result: compute(
-            prediction, compute_result=evaluation.is_last
-        )
+
+    def of_batch(prediction: Any, compute_result: bool) -> Any:
+        # The trainer knows the end only of Accelerate's own loaders.
+        return compute(prediction, compute_result=evaluation.is_last)
+
+    def of_all(given: Any) -> Any:
+        outputs = given.predictions, given.label_ids, given.inputs, given.losses
+        return compute(EvalPrediction(*evaluation.in_stored_order(outputs, joined=trainer.args.eval_do_concat_batches)))
+
+    if compute is not None:
+        trainer.compute_metrics = of_batch if trainer.args.batch_eval_metrics else of_all
     try:
         yield
     finally:

@@ -111,24 +111,6 @@ def with_accelerate():
     return [[fit(), {step: fit(step) for step in (3, 7, 8, 11)}]]
 
 
-def with_huggingface():
-    from transformers import TrainingArguments
-
-    from streamload.integrations.huggingface import LoaderTrainer
-
-    def fit(step=None):
-        options = {"use_cpu": True, "ddp_backend": "gloo", "report_to": "none", "gradient_accumulation_steps": 2}
-        arguments, model = (
-            TrainingArguments(str(folder), max_steps=10, save_steps=1 if not step else 100, **options),
-            Model(),
-        )
-        trainer = LoaderTrainer(model=model, args=arguments, train_dataset=loader())
-        trainer.train(resume_from_checkpoint=step and str(folder / f"checkpoint-{step // 2}"))
-        return model.seen
-
-    return [[fit(), {step: fit(step) for step in (4, 8, 12)}]]
-
-
 result = globals()[f"with_{sys.argv[2]}"]()
 (folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(result))
 torch.distributed.barrier()

@@ -26,7 +26,7 @@ def test_a_job_killed_with_sigkill_resumes_to_the_same_weights(tmp_path):
     assert resumed[0]["weights"] == resumed[1]["weights"] == unbroken[0]["weights"]
 
 
-@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "huggingface"])
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate"])
 def test_a_trainer_resumes_from_its_own_checkpoint_with_the_same_samples(trainer, tmp_path):
     ranks = results("job_trainers.py", 2, tmp_path, trainer)
     assert {i for rank in ranks for batch in rank[0][0] for i in batch} == set(range(8, 64))
@@ -38,8 +38,13 @@ def test_a_trainer_resumes_from_its_own_checkpoint_with_the_same_samples(trainer
                 assert seen == unbroken[int(step) :] != [], (run, step)
 
 
-def test_a_hugging_face_trainer_scores_each_row_once_and_acts_at_each_epochs_end(tmp_path):
-    for rank in results("job_evaluation.py", 2, tmp_path):
+def test_a_hugging_face_trainer_scores_each_row_once_acts_at_each_epochs_end_and_resumes(tmp_path):
+    ranks = results("job_huggingface.py", 2, tmp_path)
+    assert {i for rank in ranks for batch in rank["resumed"][0] for i in batch} == set(range(37))
+    for rank in ranks:
+        unbroken, *resumed = rank["resumed"]
+        assert len(unbroken) == 20 and resumed == [unbroken[4:], unbroken[8:], unbroken[12:]]
+        rank["by batch"]["scored"].sort()
         for name in ("batches", "budget", "drop", "whole", "by batch", "tensor parallel"):
             assert rank[name] == {"scored": list(range(37)), "loss": pytest.approx(18), "rows": 37}, name
         assert rank["one rank"] == {"scored": list(range(26, 37)), "loss": pytest.approx(31), "rows": 11}

@@ -1,4 +1,4 @@
-"""Evaluates 37 rows with a Hugging Face trainer, and notes what it scored and when."""
+"""Evaluates, trains and resumes with Hugging Face trainers, and notes what they scored and when."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 
 import streamload as sl
 from streamload.integrations.huggingface import LoaderTrainer
+from tests.integrations import sft
 
 folder = Path(sys.argv[1])
 ROWS = [{"x": [float(i)] * (1 + i // 3), "labels": i} for i in range(37)]
@@ -22,7 +23,7 @@ class Model(torch.nn.Module):
         self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
 
     def forward(self, x, labels, **_):
-        self.seen += labels.tolist() if self.training else []
+        self.seen += [labels.tolist()] if self.training else []
         return {"loss": labels.float().mean() + 0 * self.weight.sum(), "logits": x}
 
 
@@ -47,7 +48,7 @@ def trainer_with(scored, train=None, evaluate=None, kind=LoaderTrainer, **option
 def evaluated(data, **options):
     trainer = trainer_with(scored := [], evaluate=data, **options)
     metrics = trainer.evaluate()
-    return {"scored": sorted(scored), "loss": metrics["eval_loss"], "rows": metrics["eval_rows"]}
+    return {"scored": scored, "loss": metrics["eval_loss"], "rows": metrics["eval_rows"]}
 
 
 class TensorParallel(LoaderTrainer):
@@ -62,6 +63,13 @@ def epochs(train, **options):
     return [[each["step"], each["epoch"]] for each in trainer.state.log_history if "eval_loss" in each]
 
 
+def trained(checkpoint=None):
+    train = loader(sl.wrap(ROWS).filter(bool), sampler=sl.BucketSampler("x", batch_size=3), shuffle=True, pool=2000)
+    trainer = trainer_with([], train, max_steps=10, gradient_accumulation_steps=2, save_steps=100 if checkpoint else 2)
+    trainer.train(resume_from_checkpoint=checkpoint and str(folder / f"checkpoint-{checkpoint}"))
+    return trainer.model.seen
+
+
 result = {
     "batches": evaluated(loader()),
     "budget": evaluated(loader(sampler=sl.BucketSampler("x", max_tokens=30))),
@@ -70,12 +78,16 @@ result = {
     "by batch": evaluated(loader(sampler=sl.BucketSampler("x", max_tokens=30)), batch_eval_metrics=True),
     "tensor parallel": evaluated(loader(), kind=TensorParallel),
     "one rank": evaluated(loader(sl.wrap(ROWS).filter(lambda row: row["labels"] > 25))),
-    "predicted": sorted(trainer_with([]).predict(loader()).label_ids.tolist()),
+    "predicted": trainer_with([]).predict(loader(batch_size=4, shuffle=True)).label_ids.tolist(),
+    "resumed": [trained(checkpoint) for checkpoint in (None, 2, 4, 6)],
     "epochs": epochs(loader(), num_train_epochs=3),
     "uncounted epochs": epochs(loader(sl.wrap(ROWS).filter(bool)), max_steps=7, gradient_accumulation_steps=2),
 }
 (parallel := trainer_with([], loader(), kind=TensorParallel, num_train_epochs=1, save_strategy="no")).train()
-result["trained in parallel"] = parallel.model.seen
+result["trained in parallel"] = [label for batch in parallel.model.seen for label in batch]
+for kind in sft.BATCHING:
+    sft.check_training(folder / kind, kind, ddp_backend="gloo")
+sft.check_evaluation(folder, ddp_backend="gloo")
 (folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(result))
 dist.barrier()
 dist.destroy_process_group()
