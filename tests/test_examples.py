@@ -16,11 +16,11 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 ENDINGS = {
     "aspect_ratio_groups": r"mixed.* (\d+)% padding\ngrouped.* (\d+)% padding",
     "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
+    "chat_finetuning": r"fell from (\S+) to (\S+),",
     "image_classification": r"fell from (\S+) to (\S+),",
     "long_run": r"killed(?s:.*)Source 'typing' is new(?s:.*)kept exactly.\nstep 33 .*\n  \w+, row \d+: ",
     "speech_recognition": r"fell from (\S+) to (\S+),",
     "video_clips": r"fell from (\S+) to (\S+),",
-    "packed_finetuning": r"fell from (\S+) to (\S+),",
     "quickstart": r"fell from (\S+) to (\S+)",
     "remote": r"epoch 1: .* rows",
     "robot_policy": r"fell from (\S+) to (\S+),",
