@@ -76,9 +76,10 @@ class Collator:
         self._narrower: dict[tuple[Key, np.dtype[Any]], np.dtype[Any] | None] = {}
         """By a field and its stored dtype: a smaller one for floats, if its batches will have that."""
         if self._needs.packs:
-            self._check_packing(self._needs.packs)
+            self.check_packing(self._needs.packs)
 
-    def _check_packing(self, packed: Sequence[Key]) -> None:
+    def check_packing(self, packed: Sequence[Key]) -> None:
+        """Raises unless `collate=` fits batches in which these fields are packed."""
         collate = self._collate
         if taken := [name for name in (*packed, *self._needs.keeps) if name in SEGMENT_FIELDS]:
             raise ValueError(f"{self._sampler_name} makes the field {taken[0]!r} itself; rename the samples' own")
@@ -121,32 +122,6 @@ class Collator:
         except CastError:
             pass  # Collation names the row, if it is not cut off or dropped.
         return column
-
-    def packing(self, packings: Sequence[Packing | None]) -> Packing | None:
-        """One of a pool's packings, if it has any. It is an error if they differ, or `collate=` does not fit."""
-        if not any(packings):
-            return None
-        if (
-            len(
-                {
-                    each
-                    and (
-                        *each.fields,
-                        *each.shape,
-                        each.align,
-                        each.max_segments,
-                        each.segment_ids,
-                        each.members is None,
-                    )
-                    for each in packings
-                }
-            )
-            > 1
-        ):
-            raise ValueError(f"{self._sampler_name} must give all its plans a Packing of the same fields and shape")
-        assert packings[0]
-        self._check_packing(packings[0].fields)
-        return packings[0]
 
     def bind(
         self,
@@ -205,7 +180,7 @@ class Collator:
         stored = job.block.samples and job.block.samples[row]
         origin = stored.origin if isinstance(stored, Group) else job.block.origin[np.full(len(item), row)]
         block = Block(origin, samples=item, nested=True)
-        inner = Job(block, [], np.arange(len(item)), [len(item)], job.delivery, job.counters)
+        inner = Job(block, None, np.arange(len(item)), [len(item)], job.delivery, job.counters)
         (batch,) = self._bind_samples(replace(fields, block=block, layout={}))(inner)
         job.members[index], job.cut[index] = origin[inner.rows], inner.cut.sum()
         return batch

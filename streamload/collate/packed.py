@@ -1,7 +1,6 @@
 """The fields of a packed batch."""
 
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from streamload.collate.pad import Pad, as_ragged
 from streamload.collate.rules import Builder, Job, List, Outputs
 from streamload.data import measure
 from streamload.data.block import Key
-from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, ranges
+from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, counting, ranges
 from streamload.kernels.spans import concatenated, copy_spans
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.plan import Packing, aligned
@@ -49,25 +48,20 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
     kept = [_bind_kept(name, rules, fields) for name in sampler.needs().keeps]
 
     def build(job: Job) -> Outputs:
-        packings = job.packings
-        rows, length = shape = packings[0].shape
-        area, positions = rows * length, np.arange(length, dtype=np.int64)
-        starts = np.concatenate([packing.starts for packing in packings])
-        lengths = np.concatenate([packing.lengths for packing in packings])
-        slots = np.concatenate([packing.slots + index * area for index, packing in enumerate(packings)])
-        count, total = len(packings), len(packings) * area
-        padded = aligned(lengths, packings[0].align)
-        _check_segments(job, starts, lengths, padded, slots, area, length)
+        packing = job.packing or model
+        rows, length = shape = packing.shape
+        area, positions, starts, lengths = rows * length, counting(0, length), packing.starts, packing.lengths
+        count, total = len(job.counts), len(job.counts) * area
+        slots = packing.slots + np.arange(0, total, area).repeat(job.counts)
         job.counters.add("real elements", int(lengths.sum()))
         job.counters.add("elements", total)
-        borders = np.unique(np.concatenate([slots, slots + padded, np.arange(0, total + 1, length)]))
+        borders = _borders(slots, slots + aligned(lengths, packing.align), length, total)
         sizes = np.diff(borders)
         counted = Ragged.from_spans(positions, np.zeros_like(sizes), sizes)
         outputs: Outputs = {}
         at_eos, sequences, samples = slots[:0], job.rows, np.arange(len(slots))
-        if firsts is not None:
-            members = np.concatenate([packing.members for packing in packings])
-            sequences, samples = firsts[job.rows] + members, samples - members
+        if firsts is not None and packing.members is not None:
+            sequences, samples = firsts[job.rows] + packing.members, samples - packing.members
         for name, column in columns.items():
             spans, (dtype, fill) = column.take(sequences), fillings[name]
             if (beyond := starts + lengths > spans.lengths).any():
@@ -95,20 +89,18 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
             outputs["segment_ids"] = job.delivery.send_array(
                 _segment_ids(slots, lengths, length, total), [shape] * count
             )
-        bounds = np.searchsorted(borders, np.arange(count + 1) * area).tolist()
-        totals = [borders[first : last + 1] - borders[first] for first, last in pairwise(bounds)]
+        bounds = np.searchsorted(borders, np.arange(count + 1) * area)
         longest = np.maximum.reduceat(sizes, bounds[:-1]).tolist()
-        if (most := packings[0].max_segments) is not None:
-            if max(map(len, totals)) > most + 1:
+        entries = np.diff(bounds) + 1
+        if (most := packing.max_segments) is not None:
+            if entries.max() > most + 1:
                 raise ValueError(f"a Packing has more than its max_segments={most} segments, counting those of padding")
             # `torch.compile` specialises on a Python int, and kernels only need a bound.
-            totals, longest = (
-                [np.append(each, np.full(most + 1 - len(each), area)) for each in totals],
-                [length] * count,
-            )
+            entries, longest = np.full(count, most + 1), [length] * count
+        places = np.minimum(ranges(bounds[:-1], entries), bounds[1:].repeat(entries))
+        totals, shapes = borders[places] - borders[bounds[:-1]].repeat(entries), list(zip(entries.tolist()))
         for side in "qk":
-            flat = np.concatenate(totals).astype(np.int32)
-            outputs[f"cu_seq_lens_{side}"] = job.delivery.send_array(flat, [each.shape for each in totals])
+            outputs[f"cu_seq_lens_{side}"] = job.delivery.send_array(totals.astype(np.int32), shapes)
         outputs["max_length_q"] = outputs["max_length_k"] = longest
         for builder in kept:
             outputs.update(builder(job))
@@ -167,13 +159,8 @@ def _bind_kept(name: Key, rules: Rules, fields: Fields) -> Builder:
     return List.of_column(name, column)
 
 
-def _check_segments(
-    job: Job, starts: Indices, lengths: Indices, padded: Indices, slots: Indices, area: int, length: int
-) -> None:
-    """Raises unless the segments of a user's packings lie in order, each inside one row of its own batch."""
-    if not len(starts) == len(lengths) == len(slots) == len(job.rows):
-        raise ValueError("a Packing needs one start, one length and one slot for each row of its plan")
-    stops, batches = slots + padded, np.repeat(np.arange(len(job.counts)), job.counts)
-    outside = (np.minimum(starts, lengths) < 0) | (slots // area != batches) | (slots % length + padded > length)
-    if outside.any() or (stops[:-1] > slots[1:]).any():
-        raise ValueError("the segments of a Packing must follow each other, and each must lie inside one row")
+def _borders(slots: Indices, stops: Indices, length: int, total: int) -> Indices:
+    """Where each segment begins, those of padding too, and where the last ends."""
+    others = np.append(stops[np.append(stops[:-1] != slots[1:], True)], np.arange(0, total + 1, length))
+    borders = np.sort(np.append(slots, others), kind="stable")  # It merges runs that are sorted already.
+    return borders[np.append(True, borders[1:] != borders[:-1])]

@@ -33,7 +33,8 @@ class Job:
     """Several batches of one pool. They are built together, since small batches cost more in calls than in bytes."""
 
     block: Block
-    packings: list[Packing]
+    packing: Packing | None
+    """In packed batches, a segment for each of `rows`."""
     rows: Indices
     counts: list[int]
     delivery: Delivery

@@ -20,7 +20,8 @@ from streamload.engine.ledger import Ledger, OpenPool
 from streamload.engine.remainder import Remainder, Waiting
 from streamload.engine.setup import Setup
 from streamload.kernels.spans import compact
-from streamload.samplers.plan import Plan, Plans, PlanTable
+from streamload.samplers.gathered import GatheredPlans
+from streamload.samplers.plan import PlanTable
 from streamload.samplers.sampler import ExtraRows, Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
 from streamload.transforms.source_rows import SourceRows, plain_keys
@@ -31,7 +32,6 @@ PLANNER = 2
 _MOST_POOLS_WAITED = 8
 _FEWEST_ROWS_FOR_A_THREAD = 4096
 _PLANS_BETWEEN_PAUSES = 1024
-_DETAILS_OF_A_PLAN = 5
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -139,8 +139,8 @@ class PlannedPool:
         """Leaves the rows of all later plans to wait for the next pool."""
         later, self.plans = self.plans.select(range(count, len(self.plans))), self.plans.select(range(count))
         rows = later.all_rows()
-        if starts := [each.starts for each in later.packings if each]:
-            self._offsets[rows[::-1]] = np.concatenate(starts)[::-1]
+        if packing := later.segments():
+            self._offsets[rows[::-1]] = packing.starts[::-1]
         rows = np.append(rows, self._left)
         self._left = rows[times_before(rows) == 0]
 
@@ -177,27 +177,14 @@ class PlannedPool:
         if not hasattr(plans := sampler._in_bulk(pool), "__aiter__"):
             getattr(plans, "close", bool)()  # Or Python would also warn of a coroutine that was never awaited.
             raise TypeError(f"{type(sampler).__name__}.plans must be an `async def` that yields each Plan")
-        rows: list[Array] = []
-        details: list[Any] = []  # One flat list, for the reason that `PlanTable` gives.
+        found = GatheredPlans(type(sampler).__name__)
         async with aclosing(plans):
             async for plan in plans:
-                if isinstance(plan, Plans):
-                    rows.append(plan.rows.reshape(-1))
-                    details += (bulk := [plan.rows.shape[1], None, 0, None, False] * len(plan.rows))
-                    if plan.sizes:
-                        details[1 - len(bulk) :: _DETAILS_OF_A_PLAN] = plan.sizes
-                elif not isinstance(plan, Plan):
-                    raise TypeError(f"{type(sampler).__name__}.plans must yield Plan objects, such as Plan([0, 1, 2])")
-                elif len(plan.rows):
-                    rows.append(np.array(plan.rows))  # A copy, since the sampler may fill the same array or list again.
-                    details += len(plan.rows), plan.size, plan.repeated, plan.packing, bool(plan.drop)
-                    if not len(rows) % _PLANS_BETWEEN_PAUSES:
-                        await asyncio.sleep(0)
-        if not details:
-            return order
+                if not found.add(plan) % _PLANS_BETWEEN_PAUSES:
+                    await asyncio.sleep(0)
         if len(order) < _FEWEST_ROWS_FOR_A_THREAD:
-            return self._add_plans(rows, details, order)
-        return await pool.run(self._add_plans, rows, details, order)
+            return self._add_plans(found, order)
+        return await pool.run(self._add_plans, found, order)
 
     def _facts(self, context: PassContext) -> PoolFacts:
         setup, epoch = self.setup, self.before.epoch
@@ -225,29 +212,18 @@ class PlannedPool:
             extra=self._extra,
         )
 
-    def _add_plans(self, plan_rows: list[Array], details: list[Any], order: Indices) -> Indices:
-        """Checks the plans and enters them in `plans`. Returns the rows that are in none, or not packed to the end."""
-        lengths, sizes, repeated, packings, drops = (
-            details[field::_DETAILS_OF_A_PLAN] for field in range(_DETAILS_OF_A_PLAN)
-        )
-        rows = np.concatenate(plan_rows) if len(plan_rows) > 1 else plan_rows[0]
-        if rows.dtype.kind not in "iu" or rows.ndim != 1 or rows.min() < 0 or rows.max() >= len(order):
-            name = type(self.setup.config.sampler).__name__
-            raise ValueError(f"{name} planned rows that are not among the pool's, which are 0 to {len(order) - 1}")
-        left, rows = np.ones(len(order), bool), rows.astype(np.int64, copy=False)
-        left[rows] = False
-        counts = np.array(lengths, np.int64)
-        table = PlanTable(order.take(rows), counts.cumsum() - counts, counts, sizes, repeated, packings)
-        kept = np.flatnonzero(np.logical_not(drops)).tolist()
-        self.plans += table if len(kept) == len(table) else table.select(kept)
-        self.dropped += int(counts[drops].sum())
-        if any(packings):
-            last_plan = np.zeros(len(order), np.int64)
-            last_plan[rows] = np.repeat(np.arange(len(table)), counts)
-            for number in kept:
-                row, packing = rows[table.starts[number] + counts[number] - 1], packings[number]
-                if packing and packing.unfinished and last_plan[row] == number:
-                    left[row], self._offsets[order[row]] = True, packing.unfinished
+    def _add_plans(self, found: GatheredPlans, order: Indices) -> Indices:
+        """Enters the plans in `plans`. Returns the rows that are in none, or not packed to the end."""
+        table, dropped, unfinished = found.table(len(order), like=self.plans)
+        left = np.ones(len(order), bool)
+        left[table.rows] = False
+        if unfinished.any():  # A sample goes on if this was its last segment.
+            ends, last = (table.starts + table.counts - 1)[unfinished > 0], np.zeros(len(order), np.int64)
+            last[table.rows] = np.arange(len(table.rows))
+            goes_on = (last[rows := table.rows[ends]] == ends) & ~np.isin(rows, dropped)
+            left[rows[goes_on]], self._offsets[order[rows[goes_on]]] = True, unfinished[unfinished > 0][goes_on]
+        left[dropped], table.rows = False, order.take(table.rows)
+        self.plans, self.dropped = self.plans + table, self.dropped + len(dropped)
         left &= order < self._stops[-1]
         return order[left]
 
@@ -264,12 +240,11 @@ class PlannedPool:
         """
         with context.counters.timed("pool"):
             layout, collator, plans = dict(after.layout), self.setup.config.collator, self.plans
-            packing, has_no_form = (
-                collator.packing(plans.packings),
-                not plans and self.setup.config.sampler.needs().packs,
-            )
-            if len(self.block) and not self.setup.late_steps and not has_no_form:
-                self.assemble = collator.bind(self.block, self.setup.describe, layout, packing)
+            if plans.packing:
+                collator.check_packing(plans.packing.fields)
+            can_bind = plans.packing or not self.setup.config.sampler.needs().packs or len(plans)
+            if len(self.block) and can_bind and not self.setup.late_steps:
+                self.assemble = collator.bind(self.block, self.setup.describe, layout, plans.packing)
             waiting = self._set_aside() if self.has_waiting else Waiting()
             after = after._replace(waiting=waiting, step=after.step + len(plans), layout=tuple(layout.items()))
             digest = xxhash.xxh3_64(ascii([(each.range[:4], each.fingerprint) for each in self._parts]).encode())
@@ -299,7 +274,7 @@ class PlannedPool:
     def late_rows(self, number: int) -> Block:
         """A plan's rows, with origins that tell each from the times that the pool's plans have had it before."""
         rows = self.plans.rows_of(number)
-        if self.plans.packings[number]:  # All segments of a sample must get the same result.
+        if self.plans.packing:  # All segments of a sample must get the same result.
             return self.block.take(rows[times_before(rows) == 0])
         block = self.block.take(rows)
         # Ranks that draw from the same rows must differ too.
@@ -346,8 +321,8 @@ def _ledger(
     if pays:
         paying = np.delete(np.arange(len(batches)), waiting)[: len(rows)]
         rows, numbers = np.random.default_rng(len(rows)).permutation(paying), numbers[: len(paying)]
-    elif packings := [each for each in plans.packings if each]:
-        stops = np.concatenate([each.starts + each.lengths for each in packings])
+    elif packing := plans.segments():
+        stops = packing.starts + packing.lengths
         reached = np.zeros(len(batches), np.int64)
         np.maximum.at(reached, rows, stops)
         reached[waiting] += 1

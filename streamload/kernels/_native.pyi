@@ -86,6 +86,9 @@ def read_file(path: bytes, ranges: list[tuple[int, int]], out: Any, /) -> tuple[
     The time is in seconds and nanoseconds. The function is missing on Windows.
     """
 
+def fit_whole(sizes: Any, length: int, lines: int, spare: int, order: Any, slots: Any, /) -> None:
+    """Does the work of `Grid.fit_whole`, on int64 arrays."""
+
 def copy_members(data: Any, starts: Any, sizes: Any, /) -> list[bytes]:
     """The bytes of a tar's members, whose places are in two int64 arrays."""
 

@@ -5,6 +5,7 @@ They run where the extension is not built or has no loop for a rare cast, and th
 
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -159,6 +160,29 @@ def find_hashes(numbers: Array, salt: int, limit: int, below: bool, out: Array) 
     places = np.flatnonzero((hashes < np.uint64(limit)) == below)
     out[: len(places)] = places
     return len(places)
+
+
+def fit_whole(lengths: Indices, length: int, lines: int, spare: int, order: Indices, slots: Indices) -> None:
+    sizes: list[int] = lengths.tolist()
+    queues: dict[int, list[int]] = {}
+    for sample in reversed(range(len(sizes))):
+        queues.setdefault(sizes[sample], []).append(sample)
+    available, placed = sorted(queues), dict[int, int]()
+    area, front, end, left = length * lines, 0, 0, 0
+    while available:
+        left, end, room = left if end % area else spare, end + length, length
+        while available and room >= available[0]:
+            while front in placed:
+                front += 1
+            size = sizes[front] if sizes[front] <= room else available[bisect_right(available, room) - 1]
+            if size < room and (left := left - 1) < 0:
+                end += -end % area
+                break
+            placed[queues[size].pop()] = end - room
+            if not queues[size]:
+                del available[bisect_right(available, size) - 1]
+            room -= size
+    order[:], slots[:] = list(placed), list(placed.values())
 
 
 def copy_members(data: Array, starts: Indices, sizes: Indices) -> list[bytes]:

@@ -12,7 +12,6 @@ from streamload.data.columns import Indices
 from streamload.engine.setup import Setup
 from streamload.errors import without_secrets
 from streamload.runtime.blocking import result_of
-from streamload.samplers.plan import Packing
 from streamload.transforms.map import Map
 
 
@@ -43,13 +42,17 @@ class JobOrigins:
     counts: list[int]
     members: dict[int, Indices]
     """See `Job.members`."""
-    packings: list[Packing]
+    starts: Indices | None
+    """In packed batches, the element of its sample at which each segment begins."""
 
     def of_batch(self, index: int) -> list[Origin]:
         """The origins of the samples of one of the job's batches, in their order there."""
-        rows = self.rows[sum(self.counts[:index]) :][: self.counts[index]]
+        rows = self.rows[part_of_job := slice(sum(self.counts[:index]), sum(self.counts[: index + 1]))]
         origin = self.members[index].copy() if index in self.members else self.origin[rows]
-        config, packed = self.setup.config, self.packings[index].starts.tolist() if self.packings else [0] * len(origin)
+        config, packed = (
+            self.setup.config,
+            [0] * len(origin) if self.starts is None else self.starts[part_of_job].tolist(),
+        )
         stored, found = result_of(partial(self._stored_at, origin), config.workers), []
         for line, (path, row, first), start in zip(origin.tolist(), stored, packed, strict=True):
             source, shard, position, part, _ = line
@@ -61,7 +64,7 @@ class JobOrigins:
             )
             own.start = None if begins is None else first + begins + start
             # Positions also tell apart the files of `files()`, but are negative for lines that are known by their byte.
-            if not self.packings and (begins is not None or self._maps_in_order(source)):
+            if self.starts is None and (begins is not None or self._maps_in_order(source)):
                 own.order = source, shard, row if position < 0 else position, part
         return found
 

@@ -121,21 +121,21 @@ class Pipeline:
     ) -> ReadyBatches:
         setup = self._setup
         block, plans = (mapped.block, mapped.plans()) if mapped else (due.pool.block, due.pool.plans.stretch(due.plans))
-        packings = list(filter(None, plans.packings))
-        job = Job(block, packings, plans.all_rows(), plans.counts.tolist(), delivery, context.counters)
+        job = Job(block, plans.segments(), plans.all_rows(), plans.counts.tolist(), delivery, context.counters)
         job.seed = setup.config.seed, due.place.before.epoch, self._ranks.rank, _THEN, due.step
-        batches, samples, by_source = assemble(job), plans.samples(), None
+        batches, samples, by_source = assemble(job), plans.samples().tolist(), None
         if setup.config.data.is_mix and mapped:
             by_source = count_mapped(mapped, repeats=due.repeats or mapped.stands_in)
         elif setup.config.data.is_mix:
             by_source = count_planned(due.pool, plans, repeats=due.repeats)
+        starts = job.packing.starts if job.packing else None
         contents = Contents(
             samples=samples,
             repeated=samples if due.repeats else plans.repeated if any(plans.repeated) else None,
             truncated=np.add.reduceat(job.cut, job.bounds[:-1]).tolist() if job.cut.any() else None,
             by_source=by_source,
             # Collation has put the job's rows in the order that they have in the batches.
-            origins=JobOrigins(setup, block.origin, job.rows, job.counts, job.members, packings),
+            origins=JobOrigins(setup, block.origin, job.rows, job.counts, job.members, starts),
         )
         return ReadyBatches(iter(batches), len(plans), due.place, due.step, contents, delivery.finish())
 

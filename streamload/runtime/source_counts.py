@@ -18,7 +18,7 @@ def count_mapped(mapped: Mapped, *, repeats: bool) -> Array:
     """The same for what late maps have made of a single plan."""
     block, pool, number, _ = mapped
     sources, planned = _count_rows(pool, pool.plans.select([number]), repeats)
-    if pool.plans.packings[number]:
+    if pool.plans.packing:
         return _summed(pool, 0, sources, planned * (mapped.places() >= 0), 1)
     before = pool.late_rows(number).origin
     counts, kept = np.ones((3, len(block))), places_among(before, block.origin)
@@ -35,10 +35,10 @@ def _count_rows(pool: PlannedPool, plans: PlanTable, repeats: bool) -> tuple[Ind
     counts = np.ones((3, len(rows)))
     if not repeats:
         counts[1] = (origin[rows, LAP] > 0) | pool.planned_again(plans)
-    if packings := [each for each in plans.packings if each]:
+    if packing := plans.segments():
         # A sample that is split counts where it begins, and its tokens where they lie.
-        counts[:2] *= np.concatenate([each.begins for each in packings])
-        counts[2] = np.concatenate([each.lengths for each in packings])
+        counts[:2] *= packing.begins
+        counts[2] = packing.lengths
     else:
         counts[2] = 0 if pool.tokens is None else pool.tokens[rows]
     return origin[rows, SOURCE], counts

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +14,7 @@ from streamload.errors import FieldError
 from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, check_last_batch
 from streamload.samplers.placing import Grid, Segments, TooLargeError
-from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, aligned
+from streamload.samplers.plan import SEGMENT_FIELDS, Packing, Plan, Plans, aligned, one_by_one
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.transforms.documents import Documents
 
@@ -106,7 +105,13 @@ class PackSampler(Sampler):
             return lengths
         return np.where(lengths > self.length, self.length * (self.too_long == "cut"), lengths)
 
-    async def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+    def plans(self, pool: Pool) -> AsyncGenerator[Plan, None]:
+        return one_by_one(self._plans(pool))
+
+    def _in_bulk(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
+        return self._plans(pool) if plans_like(self, PackSampler) else self.plans(pool)
+
+    async def _plans(self, pool: Pool) -> AsyncGenerator[Plan | Plans, None]:
         if self.groups:
             plans = await pool.run(self._plan_groups, pool, await pool._group_lengths(self.by))
         else:
@@ -132,7 +137,7 @@ class PackSampler(Sampler):
         rows = pool.latest_last(np.flatnonzero(usable), sizes[usable], self.length * self.batch_size)
         return rows, Plan(np.flatnonzero(~usable), drop=True)
 
-    def _plan(self, pool: Pool, lengths: Indices) -> list[Plan]:
+    def _plan(self, pool: Pool, lengths: Indices) -> list[Plan | Plans]:
         left = lengths - pool.offsets
         sizes = left if self.split else np.minimum(left, self.length)
         rows, dropped = self._usable(pool, sizes, left)
@@ -152,7 +157,7 @@ class PackSampler(Sampler):
         placed = Segments(rows, starts, np.minimum(segments.sizes, ends - starts), segments.slots)
         return [*self._batches(pool, placed, ends, None), dropped]
 
-    def _plan_groups(self, pool: Pool, groups: Ragged) -> list[Plan]:
+    def _plan_groups(self, pool: Pool, groups: Ragged) -> list[Plan | Plans]:
         (lengths,), owners = groups.chunks, np.repeat(np.arange(len(pool)), groups.lengths)
         own, longest = lengths[ranges(groups.starts, groups.lengths)], np.zeros(len(pool), np.int64)
         if not own.all():  # It would have no segment, and the others would be taken for their neighbours.
@@ -175,36 +180,31 @@ class PackSampler(Sampler):
         members, sizes = ranges(0 * counts, counts), lengths[ranges(groups.starts[rows], counts)]
         return [*self._batches(pool, Segments(rows.repeat(counts), 0 * sizes, sizes, slots), sizes, members), dropped]
 
-    def _batches(self, pool: Pool, placed: Segments, ends: Indices, members: Indices | None) -> list[Plan]:
+    def _batches(self, pool: Pool, placed: Segments, ends: Indices, members: Indices | None) -> list[Plan | Plans]:
         """Cuts the segments into plans. `ends` has the element at which the sequence of each is finished."""
         (rows, starts, lengths, slots), area = placed, self.length * self.batch_size
         options: Any = {"align": self.align, "max_segments": self.max_segments, "segment_ids": self.segment_ids}
-        packing = partial(Packing, self.by, (self.batch_size, self.length), **options)
-
-        def plan(own: slice | Indices, slots: Indices, unfinished: int = 0) -> Plan:
-            chosen = None if members is None else members[own]
-            return Plan(rows[own], packing=packing(starts[own], lengths[own], slots, unfinished, members=chosen))
-
+        packing = Packing(self.by, (self.batch_size, self.length), starts, lengths, slots, members=members, **options)
         end = int(slots[-1] + aligned(lengths[-1], self.align))
+        missing = -end % area // self.length * pool.last
+        drops = self.last_batch == "drop" and bool(missing or (pool.last and self.split and end % area))
+        fills = self.last_batch == "fill" and bool(missing)
         # The last packed row may have room for later samples, so its batch waits unless it is exactly full.
-        bounds = np.searchsorted(slots, np.arange(1 + (-(-end // area) if pool.last else end // area)) * area)
-        reached, inside = starts[bounds[1:] - 1] + lengths[bounds[1:] - 1], slots % area
-        unfinished = np.where(reached < ends[bounds[1:] - 1], reached, 0).tolist()
-        parts = list(map(slice, bounds[:-1].tolist(), bounds[1:].tolist()))
-        plans = [plan(own, inside[own], left) for own, left in zip(parts, unfinished, strict=True)]
-        missing = -end % area // self.length
-        if pool.last and self.last_batch == "drop" and (missing or (self.split and end % area)):
-            plans[-1] = Plan(np.unique(plans[-1].rows), drop=True)
-        elif pool.last and self.last_batch == "fill" and missing:
-            own, padded = np.arange(bounds[-2], bounds[-1]), aligned(lengths, self.align)
-            grid = self._grid(missing)
-            if grid.spare is not None:
-                grid = replace(grid, spare=grid.spare - int(np.count_nonzero((slots[own] + padded[own]) % self.length)))
-            extra, extra_slots = _repeated_lines(grid, slots, padded, members)
-            both = np.concatenate([inside[own], area - missing * self.length + extra_slots])
-            plans[-1] = plan(np.concatenate([own, extra]), both)
-            plans[-1].repeated = int(((starts if members is None else members)[extra] == 0).sum())
-        return plans
+        count = -(-end // area) if pool.last and not (drops or fills) else end // area
+        bounds = np.searchsorted(slots, (borders := np.arange(count + 1) * area))
+        counts, lasts, own = np.diff(bounds), bounds[1:] - 1, np.arange(bounds[-1], len(rows))
+        packing.slots -= np.repeat(borders, [*counts.tolist(), len(own)])
+        unfinished = np.where((reached := starts[lasts] + lengths[lasts]) < ends[lasts], reached, 0)
+        full = Plans(rows[: bounds[-1]], None, counts, packing.take(slice(bounds[-1])), unfinished)
+        if not fills:
+            return [full, Plan(np.unique(rows[own]), drop=True)] if drops else [full]
+        grid, padded = self._grid(missing), aligned(lengths, self.align)
+        if grid.spare is not None:
+            grid = replace(grid, spare=grid.spare - int(np.count_nonzero((slots[own] + padded[own]) % self.length)))
+        extra, extra_slots = _repeated_lines(grid, slots, padded, members)
+        last = packing.take(both := np.concatenate([own, extra]))
+        last.slots[len(own) :] = area - missing * self.length + extra_slots
+        return [full, Plan(rows[both], repeated=int(packing.begins[extra].sum()), packing=last)]
 
 
 def _repeated_lines(grid: Grid, slots: Indices, sizes: Indices, members: Indices | None) -> tuple[Indices, Indices]:

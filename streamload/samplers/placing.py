@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.data.columns import Array, Indices, Ragged, ranges
+from streamload.kernels import extension, reference
 from streamload.samplers.group import members
 
 _GROUPS_TRIED = 8
@@ -49,34 +50,10 @@ class Grid:
 
     def fit_whole(self, lengths: Indices) -> Segments:
         """Takes samples in order while they fit, then closes each gap with the longest later samples that do."""
-        sizes: list[int] = lengths.tolist()
-        queues = {sizes[group[0]]: group[::-1].tolist() for group in members(lengths)}
-        available = sorted(queues)
-        placed = bytearray(len(sizes))
-        order, slots = [], []
-        area, front, end, spare = self.length * self.batch_size, 0, 0, 0
-        while available:
-            if not end % area:
-                spare = len(sizes) if self.spare is None else self.spare
-            end += self.length
-            room = self.length
-            while available and room >= available[0]:
-                while placed[front]:
-                    front += 1
-                size = sizes[front] if sizes[front] <= room else available[bisect_right(available, room) - 1]
-                if size < room:
-                    if not spare:
-                        end += -end % area
-                        break
-                    spare -= 1
-                sample = queues[size].pop()
-                if not queues[size]:
-                    del available[bisect_right(available, size) - 1]
-                placed[sample] = 1
-                order.append(sample)
-                slots.append(end - room)
-                room -= size
-        return Segments(np.array(order), np.zeros(len(order), np.int64), lengths[order], np.array(slots))
+        lengths, (order, slots) = np.ascontiguousarray(lengths, np.int64), np.empty((2, len(lengths)), np.int64)
+        spare = len(lengths) if self.spare is None else self.spare
+        (extension.native or reference).fit_whole(lengths, self.length, self.batch_size, spare, order, slots)
+        return Segments(order, np.zeros(len(order), np.int64), lengths.take(order), slots)
 
     def fit_groups(self, groups: Ragged) -> tuple[Indices, Indices]:
         """Like `fit_whole`, for groups of sizes that follow each other within a batch, if need be over several lines.

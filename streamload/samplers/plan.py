@@ -1,9 +1,10 @@
 """What a sampler says: which rows of a pool make a batch."""
 
-from collections.abc import AsyncGenerator, Sequence
+import copy
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -62,20 +63,26 @@ class Packing:
         """Whether each segment is its sample's first."""
         return (self.starts if self.members is None else self.members) == 0  # type: ignore[no-any-return]
 
-    def only(self, segments: Indices) -> Self:
-        """Some of the segments, in a batch of the same shape. They close up within their rows, and so do the rows."""
-        lengths, (_, firsts, lines) = (
-            self.lengths[segments],
-            np.unique(self.slots[segments] // self.shape[1], return_index=True, return_inverse=True),
-        )
-        before = (padded := aligned(lengths, self.align)).cumsum() - padded
-        return replace(
-            self,
-            starts=self.starts[segments],
-            lengths=lengths,
-            slots=lines * self.shape[1] + before - before[firsts][lines],
-            members=None if self.members is None else self.members[segments],
-        )
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What the packings of one pool must have in common."""
+        return *self.fields, *self.shape, self.align, self.max_segments, self.segment_ids, self.members is None
+
+    def take(self, segments: Indices | slice) -> Self:
+        """A copy with these of its segments."""
+        own = copy.copy(self)
+        own.starts, own.lengths, own.slots = self.starts[segments], self.lengths[segments], self.slots[segments]
+        own.members = None if self.members is None else self.members[segments]
+        return own
+
+
+def joined(packings: Sequence[Packing]) -> Packing:
+    """One with the segments of all, which have the same form."""
+    if len(packings) == 1:
+        return packings[0]
+    names = ["starts", "lengths", "slots", *["members"] * (packings[0].members is not None)]
+    arrays: Any = {name: np.concatenate([getattr(each, name) for each in packings]) for name in names}
+    return replace(packings[0], **arrays)
 
 
 @dataclass(slots=True)
@@ -100,21 +107,34 @@ class Plan:
 
 
 class Plans(NamedTuple):
-    """Many plans with equally many rows. The built-in samplers spare the loader an object for each."""
+    """Many plans. The built-in samplers spare the loader an object for each."""
 
     rows: Indices
-    """A line for each plan."""
+    """A line for each plan, or with `counts` those of all plans in turn."""
     sizes: list[Any] | None = None
+    counts: Indices | None = None
+    packing: Packing | None = None
+    """The segments of all the plans."""
+    unfinished: Indices | None = None
+    """With a packing: each plan's `Packing.unfinished`."""
+
+    def each(self) -> Iterator[Plan]:
+        if self.counts is None:
+            yield from (
+                Plan(rows, size=size) for rows, size in zip(self.rows, self.sizes or repeat(None), strict=False)
+            )
+            return
+        assert self.packing and self.unfinished is not None
+        bounds = pairwise(accumulate(self.counts.tolist(), initial=0))
+        for own, left in zip(starmap(slice, bounds), self.unfinished.tolist(), strict=True):
+            yield Plan(self.rows[own], packing=replace(self.packing.take(own), unfinished=left))
 
 
 async def one_by_one(plans: AsyncGenerator[Plan | Plans, None]) -> AsyncGenerator[Plan, None]:
     async with aclosing(plans):
-        async for each in plans:
-            if isinstance(each, Plan):
-                yield each
-            else:
-                for rows, size in zip(each.rows, each.sizes or repeat(None), strict=False):
-                    yield Plan(rows, size=size)
+        async for found in plans:
+            for plan in [found] if isinstance(found, Plan) else found.each():
+                yield plan
 
 
 @dataclass(slots=True)
@@ -131,49 +151,49 @@ class PlanTable:
     counts: Indices
     sizes: list[float | None]
     repeated: list[int]
-    packings: list[Packing | None]
+    packing: Packing | None = None
+    """It has a segment for each of `rows`."""
 
     @classmethod
     def empty(cls) -> Self:
         nothing = np.zeros(0, np.int64)
-        return cls(nothing, nothing, nothing, [], [], [])
+        return cls(nothing, nothing, nothing, [], [])
 
     @classmethod
     def one_batch(cls, rows: Indices, packing: Packing | None = None) -> Self:
-        return cls(rows, np.array([0]), np.array([len(rows)]), [None], [0], [packing])
+        return cls(rows, np.array([0]), np.array([len(rows)]), [None], [0], packing)
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __add__(self, other: Self) -> Self:
-        if not len(self):
-            return other
+        if not (len(self) and len(other)):
+            return self if len(self) else other
         return type(self)(
             np.append(self.rows, other.rows),
             np.append(self.starts, other.starts + len(self.rows)),
             np.append(self.counts, other.counts),
             self.sizes + other.sizes,
             self.repeated + other.repeated,
-            self.packings + other.packings,
+            self.packing and other.packing and joined([self.packing, other.packing]),
         )
 
     def select(self, numbers: Sequence[int]) -> Self:
         """These plans, in this order."""
         numbers = list(numbers)
-        details: Any = (list(map(each.__getitem__, numbers)) for each in (self.sizes, self.repeated, self.packings))
-        return type(self)(self.rows, self.starts[numbers], self.counts[numbers], *details)
+        sizes, repeated = list(map(self.sizes.__getitem__, numbers)), list(map(self.repeated.__getitem__, numbers))
+        return type(self)(self.rows, self.starts[numbers], self.counts[numbers], sizes, repeated, self.packing)
 
     def stretch(self, numbers: range) -> Self:
         """These consecutive plans."""
         own = slice(numbers.start, numbers.stop)
         return type(self)(
-            self.rows, self.starts[own], self.counts[own], self.sizes[own], self.repeated[own], self.packings[own]
+            self.rows, self.starts[own], self.counts[own], self.sizes[own], self.repeated[own], self.packing
         )
 
     def units(self) -> Indices:
         """Into how many plans each could be cut: one for each row, but a group's segments stay together."""
-        grouped = [each.begins.sum() for each in self.packings if each and each.members is not None]
-        return np.array(grouped) if grouped else self.counts
+        return self.samples() if self.packing and self.packing.members is not None else self.counts
 
     def cut_into(self, count: int) -> Self:
         """At least so many plans for the same rows. The last ones are cut first, and all as evenly as can be."""
@@ -183,22 +203,40 @@ class PlanTable:
         numbers = np.repeat(np.arange(len(self)), pieces)
         table, turns = self.select(numbers.tolist()), ranges(np.zeros_like(pieces), pieces)
         lows, highs = (-(-units[numbers] * each // pieces[numbers]) for each in (turns, turns + 1))
-        for number, packing in enumerate(table.packings):
-            if packing and packing.members is not None:
-                lows[number], highs[number] = np.flatnonzero(np.append(packing.begins, True))[
-                    [lows[number], highs[number]]
-                ]
-            table.packings[number] = packing and packing.only(np.arange(lows[number], highs[number]))
-        return replace(table, starts=table.starts + lows, counts=highs - lows)
+        if self.packing and self.packing.members is not None:
+            groups = np.flatnonzero(np.append(self.packing.begins, True))
+            lows, highs = (groups[groups.searchsorted(table.starts) + each] - table.starts for each in (lows, highs))
+        return replace(table, starts=table.starts + lows, counts=highs - lows).closed_up()
+
+    def closed_up(self) -> Self:
+        """The same plans without gaps, where some segments of their packed batches are gone."""
+        if not (packing := self.segments()):
+            return self
+        length, padded = packing.shape[1], aligned(packing.lengths, packing.align)
+        firsts, before = self.counts.cumsum() - self.counts, padded.cumsum() - padded
+        is_new_line = np.diff(packing.slots // length, prepend=-1) != 0
+        is_new_line[firsts] = True
+        lines = is_new_line.cumsum() - 1
+        packing.slots = (lines - lines[firsts].repeat(self.counts)) * length + before - before[is_new_line][lines]
+        return replace(self, rows=self.all_rows(), starts=firsts, packing=packing)
 
     def all_rows(self) -> Indices:
         """The rows of each plan in turn."""
         return concatenated(Ragged.from_spans(self.rows, self.starts, self.counts), self.rows.dtype)
 
+    def segments(self) -> Packing | None:
+        """Those of `all_rows`, if the plans are packed."""
+        if not (self.packing and len(self)):
+            return None
+        stops = self.starts + self.counts
+        in_order = np.array_equal(stops[:-1], self.starts[1:])
+        return self.packing.take(slice(self.starts[0], stops[-1]) if in_order else ranges(self.starts, self.counts))
+
     def rows_of(self, number: int) -> Indices:
         return self.rows[self.starts[number] :][: self.counts[number]]
 
-    def samples(self) -> list[int]:
+    def samples(self) -> Indices:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
-        counts: list[int] = self.counts.tolist()
-        return [int(np.count_nonzero(each.begins)) for each in filter(None, self.packings)] or counts
+        if not (packing := self.segments()):
+            return self.counts
+        return np.add.reduceat(packing.begins, self.counts.cumsum() - self.counts, dtype=np.int64)

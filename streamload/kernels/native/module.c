@@ -256,6 +256,9 @@ PyObject *py_scale(PyObject *module, PyObject *args);
 PyObject *py_decode_jpegs(PyObject *module, PyObject *args);
 PyObject *py_decode_sounds(PyObject *module, PyObject *args);
 
+/* packing.c */
+PyObject *py_fit_whole(PyObject *module, PyObject *args);
+
 /* arrow.c */
 PyObject *py_arrow_batch(PyObject *module, PyObject *metadata);
 
@@ -272,6 +275,7 @@ static PyMethodDef functions[] = {
     {"scale", py_scale, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"join", py_join, METH_VARARGS, NULL},
+    {"fit_whole", py_fit_whole, METH_VARARGS, NULL},
     {"find_levels", py_find_levels, METH_VARARGS, NULL},
     {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
     {"parse_integer_lines", py_parse_integer_lines, METH_VARARGS, NULL},
@@ -292,7 +296,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", 4)) Py_CLEAR(module); /* See extension.py. */
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 5)) Py_CLEAR(module); /* See extension.py. */
     if (module && add_lender(module)) Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED)) Py_CLEAR(module);

@@ -96,7 +96,7 @@ class LateLayout:
     async def _bind(self, context: PassContext, due: Scheduled, block: Block, empty: set[str]) -> Assembler:
         """Binds the rules and adds to the layout. `empty` gets the fields that are empty and have no type yet."""
         setup, layout = due.pool.setup, dict(self.layout)
-        bind, packing = setup.config.collator.bind, due.pool.plans.packings[due.plans[0]]
+        bind, packing = setup.config.collator.bind, due.pool.plans.packing
         assemble = await context.workers.run(bind, block, setup.describe, layout, packing, empty, urgent=True)
         self._keep(layout, empty)
         return assemble

@@ -37,10 +37,10 @@ class Mapped(NamedTuple):
     def plans(self) -> PlanTable:
         """A plan for all the rows. The segments of those that were left out are gone from its packing."""
         plans, count = PlanTable.one_batch(np.arange(len(self.block))), len(self.block)
-        if packing := self.pool.plans.packings[self.number]:
+        if packing := self.pool.plans.select([self.number]).segments():
             kept = np.flatnonzero((places := self.places()) >= 0)
-            plans = PlanTable.one_batch(places[kept], packing if len(kept) == len(places) else packing.only(kept))
-            (count,) = plans.samples()
+            plans = PlanTable.one_batch(places[kept], packing.take(kept))
+            plans, count = plans if len(kept) == len(places) else plans.closed_up(), int(plans.samples()[0])
         plans.repeated = [count if self.stands_in else min(count, self.pool.plans.repeated[self.number])]
         return plans
 
@@ -53,7 +53,7 @@ async def map_plan(context: PassContext, pool: PlannedPool, number: int, *, coun
         (before,), (after,) = rows.samples, mapped.samples
         if isinstance(before, Group) and isinstance(after, list) and len(before) == len(after):
             mapped.samples = [Group(after, before.origin)]
-    if (packing := pool.plans.packings[number]) and len(mapped):
+    if (packing := pool.plans.packing) and len(mapped):
         await context.workers.run(_check_packed_fields, rows, mapped, packing, pool.setup.describe, urgent=True)
     return mapped
 
