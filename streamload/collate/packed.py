@@ -1,5 +1,6 @@
 """The fields of a packed batch."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +13,23 @@ from streamload.collate.rules import Builder, Job, List, Outputs
 from streamload.data import measure
 from streamload.data.block import Key
 from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, counting, ranges
-from streamload.kernels.spans import concatenated, copy_spans
+from streamload.kernels import extension, reference
+from streamload.kernels.spans import cast_into, concatenated
 from streamload.samplers.pack import PackSampler
-from streamload.samplers.plan import Packing, aligned
-from streamload.samplers.sampler import Sampler
+from streamload.samplers.plan import Packing
+from streamload.samplers.sampler import Sampler, plans_like
+from streamload.transfer.delivery import Buffer
 
 _MASK, _POSITIONS = "attention_mask", "position_ids"
+_INT64 = np.dtype(np.int64)
 
 
 def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) -> Builder:
     """The builder of batches with packings like this one. A rule may set a packed field's pad value and dtype."""
     names, is_grouped = model.fields, model.members is not None
-    eos, cuts = (sampler.eos, not sampler.split) if isinstance(sampler, PackSampler) else (None, False)
+    own = sampler if isinstance(sampler, PackSampler) else None
+    eos, cuts = own.eos if own else None, own and own.too_long == "cut" and not own.split
+    is_ours = plans_like(sampler, PackSampler)
     if rules.get(_MASK, True):
         problem = "is not all ones, so padding would be packed as tokens; tokenise without it"
         _check_unpacked(_MASK, fields, problem, is_grouped)
@@ -34,8 +40,8 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
     columns, firsts = dict[Key, Ragged](), None
     for name in names:
         if name != _MASK:  # Given any mask, transformers lets the samples of a row see each other.
-            own, firsts = _sequences(name, fields) if is_grouped else (fields, None)
-            columns[name] = as_ragged(name, own)
+            rows, firsts = _sequences(name, fields) if is_grouped else (fields, None)
+            columns[name] = as_ragged(name, rows)
     pads = {name: rule if isinstance(rule := rules.get(name), Pad) else Pad() for name in columns}
     fillings: dict[Key, tuple[np.dtype[Any], float]] = {}
     for name, column in columns.items():
@@ -49,59 +55,38 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
 
     def build(job: Job) -> Outputs:
         packing = job.packing or model
-        rows, length = shape = packing.shape
-        area, positions, starts, lengths = rows * length, counting(0, length), packing.starts, packing.lengths
-        count, total = len(job.counts), len(job.counts) * area
+        (_, length), shapes, lengths = packing.shape, [packing.shape] * len(job.counts), packing.lengths
+        total = len(shapes) * (area := math.prod(packing.shape))
         slots = packing.slots + np.arange(0, total, area).repeat(job.counts)
         job.counters.add("real elements", int(lengths.sum()))
         job.counters.add("elements", total)
-        borders = _borders(slots, slots + aligned(lengths, packing.align), length, total)
-        sizes = np.diff(borders)
-        counted = Ragged.from_spans(positions, np.zeros_like(sizes), sizes)
+        positions, described = _describe(job, packing)
         outputs: Outputs = {}
-        at_eos, sequences, samples = slots[:0], job.rows, np.arange(len(slots))
+        at_eos, sequences, samples = slots[:0], job.rows, counting(0, len(slots))
         if firsts is not None and packing.members is not None:
             sequences, samples = firsts[job.rows] + packing.members, samples - packing.members
         for name, column in columns.items():
             spans, (dtype, fill) = column.take(sequences), fillings[name]
-            if (beyond := starts + lengths > spans.lengths).any():
+            if not is_ours and (beyond := packing.starts + lengths > spans.lengths).any():
                 raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
             if cuts:
                 job.cut[samples[lengths < spans.lengths]] = 1
-            spans = replace(spans, starts=spans.starts + starts * spans.stride, lengths=lengths)
+            spans.starts, spans.lengths = spans.starts + packing.starts * spans.stride, lengths
             buffer = job.delivery.buffer((total, *spans.element_shape), dtype)
             job.copy(name, fields, spans, slots, buffer.array, fill)
             if eos is not None and name == names[0]:
                 at_eos = (lasts := slots + lengths - 1)[buffer.array[lasts] == eos]
             if name == _POSITIONS and not spans.element_shape:
                 if not pads[name].has_value:  # Padding counts up, as it does without them.
-                    buffer.array[:] = concatenated(counted, dtype)
+                    cast_into(buffer.array, positions.array)
                     job.copy(name, fields, spans, slots, buffer.array)
                 _check_apart(buffer.array, slots, length, job, fields)
             elif fields.is_labels(name):  # Nothing is predicted from another document.
                 buffer.array[at_eos if str(name).endswith("shift_labels") else slots] = IGNORED_LABEL
-            outputs[name] = job.delivery.send(buffer, [(*shape, *spans.element_shape)] * count)
+            outputs[name] = job.delivery.send(buffer, [(*packing.shape, *spans.element_shape)] * len(shapes))
         if _POSITIONS not in outputs:
-            buffer = job.delivery.buffer((total,), positions.dtype)
-            copy_spans(counted, borders[:-1], buffer.array)
-            outputs[_POSITIONS] = job.delivery.send(buffer, [shape] * count)
-        if model.segment_ids:
-            outputs["segment_ids"] = job.delivery.send_array(
-                _segment_ids(slots, lengths, length, total), [shape] * count
-            )
-        bounds = np.searchsorted(borders, np.arange(count + 1) * area)
-        longest = np.maximum.reduceat(sizes, bounds[:-1]).tolist()
-        entries = np.diff(bounds) + 1
-        if (most := packing.max_segments) is not None:
-            if entries.max() > most + 1:
-                raise ValueError(f"a Packing has more than its max_segments={most} segments, counting those of padding")
-            # `torch.compile` specialises on a Python int, and kernels only need a bound.
-            entries, longest = np.full(count, most + 1), [length] * count
-        places = np.minimum(ranges(bounds[:-1], entries), bounds[1:].repeat(entries))
-        totals, shapes = borders[places] - borders[bounds[:-1]].repeat(entries), list(zip(entries.tolist()))
-        for side in "qk":
-            outputs[f"cu_seq_lens_{side}"] = job.delivery.send_array(totals.astype(np.int32), shapes)
-        outputs["max_length_q"] = outputs["max_length_k"] = longest
+            outputs[_POSITIONS] = job.delivery.send(positions, shapes)
+        outputs.update(described)
         for builder in kept:
             outputs.update(builder(job))
         return outputs
@@ -109,11 +94,31 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
     return build
 
 
-def _segment_ids(slots: Indices, lengths: Indices, length: int, total: int) -> Indices:
-    """Each segment's number within its row, from 1, on its elements, and 0 between them."""
-    ids, lines = np.zeros(2 * len(slots) + 1, np.int64), slots // length
-    ids[1::2] = np.arange(len(slots)) - np.searchsorted(lines, lines) + 1
-    return ids.repeat(np.diff(np.column_stack([slots, slots + lengths]).ravel(), prepend=0, append=total))
+def _describe(job: Job, packing: Packing) -> tuple[Buffer, Outputs]:
+    """The positions within the segments, and the other fields that tell a model where those lie."""
+    (lines, length), count, delivery = packing.shape, len(job.counts), job.delivery
+    positions = delivery.buffer((count * lines * length,), _INT64)
+    ids = delivery.buffer(positions.array.shape, _INT64) if packing.segment_ids else None
+    entries, longest = np.array(job.counts, _INT64), np.empty(count, _INT64)
+    totals = np.empty(2 * len(job.rows) + count * (lines + 1), np.int32)
+    slots, lengths = (np.ascontiguousarray(each, _INT64) for each in (packing.slots, packing.lengths))
+    used = (extension.native or reference).describe_segments(
+        slots, lengths, entries, packing.shape, packing.align, positions.array, ids and ids.array, totals, longest
+    )
+    totals = totals[:used]
+    if (most := packing.max_segments) is not None:
+        if entries.max() > most + 1:
+            raise ValueError(f"a Packing has more than its max_segments={most} segments, counting those of padding")
+        # `torch.compile` specialises on a Python int, and kernels only need a bound.
+        totals, own = np.full(count * (most + 1), lines * length, np.int32), totals
+        totals[ranges(np.arange(0, len(totals), most + 1), entries)] = own
+        entries[:], longest[:] = most + 1, length
+    shapes = list(zip(entries.tolist()))
+    outputs: Outputs = {"segment_ids": delivery.send(ids, [packing.shape] * count)} if ids else {}
+    outputs["cu_seq_lens_q"] = delivery.send_array(totals.copy(), shapes)
+    outputs["cu_seq_lens_k"] = delivery.send_array(totals, shapes)
+    outputs["max_length_q"] = outputs["max_length_k"] = longest.tolist()
+    return positions, outputs
 
 
 def _sequences(name: Key, fields: Fields) -> tuple[Fields, Indices]:
@@ -157,10 +162,3 @@ def _bind_kept(name: Key, rules: Rules, fields: Fields) -> Builder:
         return builder
     column, fields.layout[fields.path(name)] = fields.optional(name), LIST
     return List.of_column(name, column)
-
-
-def _borders(slots: Indices, stops: Indices, length: int, total: int) -> Indices:
-    """Where each segment begins, those of padding too, and where the last ends."""
-    others = np.append(stops[np.append(stops[:-1] != slots[1:], True)], np.arange(0, total + 1, length))
-    borders = np.sort(np.append(slots, others), kind="stable")  # It merges runs that are sorted already.
-    return borders[np.append(True, borders[1:] != borders[:-1])]

@@ -20,7 +20,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 LONG_ROW = 4096
 OBJECT_BYTES = 48
 """What Python adds to each string."""
-_MANY_CHUNKS = 128
+_MANY_CHUNKS, _SMALL_CHUNK = 128, 1 << 16
 _NBYTES = attrgetter("nbytes")
 _COUNTING, _ZEROS = np.arange(1 << 16), np.zeros(1 << 16, np.int64)
 _COUNTING.flags.writeable = _ZEROS.flags.writeable = False
@@ -284,7 +284,8 @@ def _concatenate_ragged(columns: list[Ragged]) -> Ragged:
         chunk += np.concatenate([column.chunk for column in columns])
     starts = np.concatenate([column.starts for column in columns])
     lengths = np.concatenate([column.lengths for column in columns])
-    if len(chunks) > _MANY_CHUNKS and sum(column.spanned_bytes for column in columns) < LONG_ROW * len(lengths):
+    small = min(LONG_ROW * len(lengths), _SMALL_CHUNK * len(chunks))
+    if len(chunks) > _MANY_CHUNKS and sum(column.spanned_bytes for column in columns) < small:
         starts += np.cumsum([0, *map(len, chunks)])[chunk]
         chunks, chunk = [np.concatenate(chunks)], np.zeros(len(chunk), np.int64)
     even = (fixed or windows) and bool((lengths == lengths[:1]).all())

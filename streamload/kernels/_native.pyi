@@ -89,6 +89,24 @@ def read_file(path: bytes, ranges: list[tuple[int, int]], out: Any, /) -> tuple[
 def fit_whole(sizes: Any, length: int, lines: int, spare: int, order: Any, slots: Any, /) -> None:
     """Does the work of `Grid.fit_whole`, on int64 arrays."""
 
+def describe_segments(
+    slots: Any,
+    lengths: Any,
+    counts: Any,
+    shape: tuple[int, int],
+    align: int,
+    positions: Any,
+    ids: Any,
+    totals: Any,
+    longest: Any,
+    /,
+) -> int:
+    """Fills the `position_ids`, and unless None the `segment_ids`, of packed batches with `counts` segments each.
+
+    `totals` gets their `cu_seq_lens` as int32, and needs room for two for each segment, and one for each row and batch.
+    `counts` gets how many of those each batch has, and `longest` its longest segment. It returns how many there are.
+    """
+
 def copy_members(data: Any, starts: Any, sizes: Any, /) -> list[bytes]:
     """The bytes of a tar's members, whose places are in two int64 arrays."""
 

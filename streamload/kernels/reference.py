@@ -185,5 +185,32 @@ def fit_whole(lengths: Indices, length: int, lines: int, spare: int, order: Indi
     order[:], slots[:] = list(placed), list(placed.values())
 
 
+def describe_segments(
+    slots: Indices,
+    lengths: Indices,
+    counts: Indices,
+    shape: tuple[int, int],
+    align: int,
+    positions: Indices,
+    ids: Indices | None,
+    totals: Array,
+    longest: Indices,
+) -> int:
+    area, total = shape[0] * shape[1], shape[0] * shape[1] * len(counts)
+    slots = slots + np.arange(0, total, area).repeat(counts)
+    borders = np.unique(np.concatenate([slots, slots - (-lengths // align) * align, np.arange(0, total + 1, shape[1])]))
+    sizes, bounds = np.diff(borders), np.searchsorted(borders, np.arange(0, total + 1, area))
+    positions[:], counts[:], longest[:] = (
+        ranges(0 * sizes, sizes),
+        np.diff(bounds) + 1,
+        np.maximum.reduceat(sizes, bounds[:-1]),
+    )
+    totals[: counts.sum()] = borders[ranges(bounds[:-1], counts)] - borders[bounds[:-1]].repeat(counts)
+    if ids is not None:
+        lines, ids[:] = slots // shape[1], 0
+        ids[ranges(slots, lengths)] = (np.arange(len(slots)) - np.searchsorted(lines, lines) + 1).repeat(lengths)
+    return int(counts.sum())
+
+
 def copy_members(data: Array, starts: Indices, sizes: Indices) -> list[bytes]:
     return [data[start : start + size].tobytes() for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)]

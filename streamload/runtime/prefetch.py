@@ -24,7 +24,7 @@ class Prefetch:
         self._given = None if setup.config.prefetch is None else -(-setup.config.prefetch // turns)
         """Virtual ranks share what may be made ahead."""
         self._by_time = JobSize(_MOST_BATCHES_IN_A_JOB)
-        self._job_bytes = max(_SMALL_JOB_BYTES, min(_JOB_BYTES, setup.config.pool_bytes / 4) / turns)
+        self._job_bytes = min(_JOB_BYTES, max(_SMALL_JOB_BYTES, setup.config.pool_bytes / 4))
         self._bytes_made = self._batches_made = 0
         self._recording = threading.Lock()
         self.on_demand = setup.traits.live

@@ -220,23 +220,26 @@ class PlanTable:
         packing.slots = (lines - lines[firsts].repeat(self.counts)) * length + before - before[is_new_line][lines]
         return replace(self, rows=self.all_rows(), starts=firsts, packing=packing)
 
+    def _places(self) -> slice | None:
+        """The stretch of `rows` that these plans have, if they follow each other there."""
+        stops = self.starts + self.counts
+        return slice(self.starts[0], stops[-1]) if len(self) and (stops[:-1] == self.starts[1:]).all() else None
+
     def all_rows(self) -> Indices:
         """The rows of each plan in turn."""
+        if places := self._places():
+            return self.rows[places]
         return concatenated(Ragged.from_spans(self.rows, self.starts, self.counts), self.rows.dtype)
 
     def segments(self) -> Packing | None:
         """Those of `all_rows`, if the plans are packed."""
-        if not (self.packing and len(self)):
-            return None
-        stops = self.starts + self.counts
-        in_order = np.array_equal(stops[:-1], self.starts[1:])
-        return self.packing.take(slice(self.starts[0], stops[-1]) if in_order else ranges(self.starts, self.counts))
+        return self.packing.take(self._places() or ranges(self.starts, self.counts)) if self.packing else None
 
     def rows_of(self, number: int) -> Indices:
         return self.rows[self.starts[number] :][: self.counts[number]]
 
     def samples(self) -> Indices:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
-        if not (packing := self.segments()):
+        if not (len(self) and (packing := self.segments())):
             return self.counts
         return np.add.reduceat(packing.begins, self.counts.cumsum() - self.counts, dtype=np.int64)

@@ -258,6 +258,7 @@ PyObject *py_decode_sounds(PyObject *module, PyObject *args);
 
 /* packing.c */
 PyObject *py_fit_whole(PyObject *module, PyObject *args);
+PyObject *py_describe_segments(PyObject *module, PyObject *args);
 
 /* arrow.c */
 PyObject *py_arrow_batch(PyObject *module, PyObject *metadata);
@@ -275,6 +276,7 @@ static PyMethodDef functions[] = {
     {"scale", py_scale, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"join", py_join, METH_VARARGS, NULL},
+    {"describe_segments", py_describe_segments, METH_VARARGS, NULL},
     {"fit_whole", py_fit_whole, METH_VARARGS, NULL},
     {"find_levels", py_find_levels, METH_VARARGS, NULL},
     {"look_up_indices", py_look_up_indices, METH_VARARGS, NULL},
