@@ -47,6 +47,8 @@ class PassContext:
     """Takes a topic, an epoch and a JSON value that must be equal on all ranks. It blocks briefly, for the store."""
     reads_ahead: bool = True
     """If false, no block is read, and no shard opened, before it is asked for."""
+    share_ahead: float = 1.0
+    """The part of the usual reading ahead that a source gets, as those of a large mix cannot each have it all."""
     began_ns: int = field(default_factory=time.time_ns)
     rows_wanted: int = 1
     """How many more rows the current pool needs for one batch. A live source takes no more than that."""

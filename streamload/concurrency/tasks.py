@@ -66,7 +66,7 @@ class Prefetcher(Generic[T]):
     def __init__(self, tasks: Tasks, stage: AsyncGenerator[T, None], depth: int) -> None:
         self._ready: deque[tuple[T] | tuple[()] | Exception] = deque()
         """An item in a tuple, an empty tuple for the end, or the error."""
-        self._closed = False
+        self._closed = self._is_begun = False
         self._room = depth
         # Either side waits only for the other, so two futures do what a queue and a semaphore would do more slowly.
         self._loop = asyncio.get_running_loop()
@@ -100,12 +100,18 @@ class Prefetcher(Generic[T]):
             self._room += 1
             self._asked.set_result(None)
 
+    def begin_next(self) -> None:
+        """With a depth of 0: lets the generator make the next item before it is asked for, this once."""
+        if not self._ready and self._asked and not self._asked.done():
+            self.widen_if_idle()
+            self._is_begun = True
+
     def __aiter__(self) -> "Prefetcher[T]":
         return self
 
     async def __anext__(self) -> T:
         # Asking makes room for one item, so with a depth of 0 the stage runs only on demand.
-        self._room += 1
+        self._room, self._is_begun = self._room + (not self._is_begun), False
         if self._asked and not self._asked.done():
             self._asked.set_result(None)
         while not self._ready:

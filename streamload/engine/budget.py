@@ -16,6 +16,8 @@ _LARGEST_EARLY_SHARE = 2 / 3
 _MOST_BLOCKS, _MOST_BLOCKS_OF_REPEATS = 1024, 32
 """Where the end is unknown, tiny rows would take minutes to fill a pool. The second holds once a mix repeats."""
 _SMALL_POOL_DIVISOR, _MOST_BLOCKS_IN_ORDER, _FEWEST_BLOCKS_FOR_STAND_INS = 8, 64, 16
+_MANY_SOURCES, _FIRST_BLOCKS_OF_MANY = 32, 64
+"""So many sources have such small blocks that a whole pool of them takes seconds."""
 _MARGIN_OF_A_STRETCH = 1.04
 """A pool that should last until a mix has other weights has so much more, as one that fell short would need another."""
 _MOST_MAPPED_TEXT = 4_000_000
@@ -54,6 +56,8 @@ class PoolBudget:
             self._most_blocks = min(left.blocks // _SMALL_POOL_DIVISOR, _MOST_BLOCKS_IN_ORDER)
             if not all(each.keeps_rows for each in setup.late_steps):  # Another batch must be at hand to stand in.
                 self._most_blocks = max(self._most_blocks, _FEWEST_BLOCKS_FOR_STAND_INS)
+        if self._is_early and len(left.shares) > _MANY_SOURCES and not setup.balances:
+            self._most_blocks = min(self._most_blocks, _FIRST_BLOCKS_OF_MANY << left.pools)
         if wanted := (left.steps_to_other_weights or 0) * left.step_bytes * _MARGIN_OF_A_STRETCH:
             least = self._most_bytes / _SMALL_POOL_DIVISOR * self._serves_order
             self._most_bytes = max(least, wanted / math.ceil(wanted / self._most_bytes))

@@ -10,6 +10,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ from streamload.transforms.source_rows import SourceRows
 
 _OWN_LAPS, _RANK_BITS = 1 << 56, 20
 """Laps from the first number on are each read by a single rank, whose number is in their lowest bits."""
+_SOURCES_READ_AHEAD = 8
+"""A source with this share of a mix, as one in so many, is read ahead as if alone. Of the others, so many are."""
 _MOST_EMPTY_LAPS = 8
 """After so many laps without a row of a source, a rank's mix goes on without it."""
 
@@ -86,10 +89,13 @@ class MixFeed(Feed):
         self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
     ) -> None:
         super().__init__(setup, context, left, rank, world_size, counted=counted)
+        self._contexts, self._looks_ahead = [replace(context) for _ in left.shares], setup.traits.seekable and context.reads_ahead
         # Each has a task of its own, so it can be closed while it is being read, as when another has raised.
         self._sources = [Prefetcher(context.tasks, blocks, 0) for blocks in self._blocks]
         self._at_hand: dict[int, deque[SourceRows]] = defaultdict(deque)
         """Each source's rows that were read and are in no pool. A remainder has them as its first half-used blocks."""
+        self._ends: dict[int, Share] = {}
+        """What each source had left at the end of the latest lap that was read."""
         self._empty: set[int] = set()
         """The sources that were found to have no row for any rank."""
 
@@ -103,7 +109,8 @@ class MixFeed(Feed):
         served = {source: left.shares[source].served for source in running}
         # By the time at which each source's rows at hand are used up. Before its first block, that is the start.
         turns = sorted((served[source] / left.shares[source].weight, source) for source in running)
-        self._context.rows_wanted = max(1, budget.missing_rows)
+        for source in running:
+            self._contexts[source].share_ahead = min(1, _SOURCES_READ_AHEAD * left.shares[source].weight)
         if len(running) > 1 and not self._setup.traits.once:  # So that their first blocks load side by side.
             await self._context.tasks.gather(self._bring_to_hand(source) for source in running)
         time, ended, first = turns[0][0], stop == "all" and not unseen, running[0]
@@ -111,7 +118,10 @@ class MixFeed(Feed):
             time, source = turns[0]
             if held[source] and budget.add(held[source][-1]):
                 break
-            self._context.rows_wanted = max(1, budget.missing_rows)
+            self._contexts[source].rows_wanted = max(1, budget.missing_rows)
+            for _, soon in turns[1:_SOURCES_READ_AHEAD] if self._looks_ahead and held[source] else ():
+                if not self._at_hand[soon] and self._contexts[soon].share_ahead < 1:
+                    self._sources[soon].begin_next()
             await self._bring_to_hand(source)
             at_hand = self._at_hand[source]
             rows, repeats = at_hand[0] if at_hand else None, all(each.range.lap for each in at_hand)
@@ -167,9 +177,9 @@ class MixFeed(Feed):
             source.close()
 
     async def _bring_to_hand(self, source: int) -> None:
-        if not self._at_hand[source] and (found := await anext(self._sources[source], None)):
-            self._at_hand[source].append(found[0])
-            self._shares[source] = found[1]
+        if not self._at_hand[source]:
+            rows, self._shares[source] = await anext(self._sources[source], None) or (None, self._ends[source])
+            self._at_hand[source] += [] if rows is None else [rows]
 
     def _due(self, left: Remainder, source: int, held: list[SourceRows], time: float) -> list[tuple[SourceRows, Array]]:
         """Those of a source's rows at hand that are due by a time, with their own times. It puts the others back."""
@@ -187,7 +197,7 @@ class MixFeed(Feed):
 
     async def _read(self, source: int, share: Share) -> AsyncGenerator[tuple[SourceRows, Share], None]:
         """One source's blocks that have rows, lap after lap."""
-        setup, context, rank, world_size = self._setup, self._context, self._rank, self._world_size
+        setup, context, rank, world_size = self._setup, self._contexts[source], self._rank, self._world_size
         chain, repeats = setup.chains[source], setup.config.data.branches[source].repeats
         laps = repeats or (1 if setup.config.data.stop == "first" else math.inf)
         had_rows = ever_had_rows = bool(share.half_used or share.served)
@@ -203,7 +213,7 @@ class MixFeed(Feed):
                     if len(rows):
                         empty_laps, had_rows, ever_had_rows = 0, True, True
                         yield rows, share
-            self._shares[source] = share
+            self._ends[source] = share
             if share.next_lap >= laps:
                 break
             if source in setup.forward:

@@ -91,7 +91,7 @@ class _Opener:
 
     def __init__(self, chain: TransformChain, context: PassContext, order: Order, width: int) -> None:
         self._chain, self._context, self._order, self._width = chain, context, order, width
-        self._ahead = chain.reader.traits.finds_ahead if context.reads_ahead else 0
+        self._ahead = round(chain.reader.traits.finds_ahead * context.share_ahead) if context.reads_ahead else 0
         self._block_size = 0.0
         """A moving mean, because one short range must not open many long ones."""
         self.early: deque[asyncio.Task[tuple[Lane, _Reading]]] = deque()

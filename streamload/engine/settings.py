@@ -120,6 +120,7 @@ def read_settings(config: Config, index: int, cast: Callable[[LoadedBlock], None
     splits_by_row = any(isinstance(each, Split) and each.by is None for each in early)
     return ReadSettings(
         index=index,
+        sources=sources,
         seed=config.seed,
         shuffle=config.shuffle,
         pool_bytes=config.pool_bytes,

@@ -42,6 +42,8 @@ _FEW_SHARDS, _RANGES_OF_FEW_SHARDS = 32, 1024
 _RANGES_OF_A_LANE = 4
 _MOST_OPENED_FOR_SHARES, _MOST_OPENED_FOR_LEN, _MOST_ASKED_FOR_SIZE = 128, 2048, 1024
 _NOMINAL_SIZE = 1 << 40
+_FULL_SOURCES = 4
+"""The lanes of all sources of a mix may hold as much as those of so many that are read alone."""
 _LEAST_BYTES_FOR_LANES = 32_000_000
 """Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
 _FOUND_AHEAD = 16
@@ -236,7 +238,8 @@ class ShardReader(SourceReader):
         looked_at = range(len(self._shards) if self._few else self._shards[0].reader.indexed)
         indexes = await context.tasks.gather(self.catalog.open(context, shard) for shard in looked_at)
         held = max((unit.held for index in indexes for unit in index.units.values() if not unit.single), default=1)
-        return max(1, min(self.settings.lanes, max(self.settings.pool_bytes, _LEAST_BYTES_FOR_LANES) // max(1, held)))
+        room = max(self.settings.pool_bytes, _LEAST_BYTES_FOR_LANES) // max(1, self.settings.sources // _FULL_SOURCES)
+        return max(1, min(self.settings.lanes, room // max(1, held)))
 
     async def rows(self, context: PassContext, order: Order, *, cheaply: bool) -> Indices | None:
         most = _MOST_OPENED_FOR_SHARES if cheaply else _MOST_OPENED_FOR_LEN

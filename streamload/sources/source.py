@@ -111,6 +111,8 @@ class ReadSettings:
 
     index: int
     """The source's number in its mix."""
+    sources: int
+    """How many that has."""
     seed: int
     shuffle: bool
     pool_bytes: int

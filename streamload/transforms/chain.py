@@ -196,7 +196,8 @@ class TransformChain:
         elif not any(each.batched for each in maps):
             awaited = 0
         processes = max((each.processes for each in maps), default=0)
-        return max(context.workers.count + 1, 2 * processes + 1, awaited + 1, traits.blocks_at_once)
+        usual = max(context.workers.count + 1, 2 * processes + 1, awaited + 1, traits.blocks_at_once)
+        return round(usual * context.share_ahead)
 
     async def _transform(self, context: PassContext, epoch: int, task: BlockTask, steps: range) -> Load | LoadedBlock:
         """Runs these transforms. Loading and inline ones are put off, so that one job does those and what follows."""
