@@ -1,4 +1,4 @@
-"""Packing beside bucketing, Grain and TRL; and what virtual ranks, a schedule, many sources and images cost. Linux only.
+"""Packing beside bucketing, Grain and TRL, and the cost of virtual ranks, a schedule, sources and images. Linux only.
 
 All take the large token corpus to int64, shuffled, on two workers. The cases of a job take turns, each time in a new
 process, and the median counts. The peers get the rows in memory, and TRL's time is that of packing alone.

@@ -243,7 +243,8 @@ class Loader:
         They are the source's name or index, the shard's path or URL, and the stored row, from 0 within the shard and
         before any filter. Wrapped data has the shard None, and the item's index as its row. A packed batch has an
         entry for each segment. Each entry also has `start`, the element of its row at which a packed segment or a
-        window along a field begins. For shuffled files of lines, the call reads each file up to the row, once.
+        window along a field begins, and `order`, a key that sorts samples as they are stored, or None. For shuffled
+        files of lines, the call reads each file up to the row, once.
         """
         if not (last := self._engine.last_batch):
             raise RuntimeError("origins() describes the last batch, and this loader has not given one yet")

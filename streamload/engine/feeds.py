@@ -89,7 +89,10 @@ class MixFeed(Feed):
         self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
     ) -> None:
         super().__init__(setup, context, left, rank, world_size, counted=counted)
-        self._contexts, self._looks_ahead = [replace(context) for _ in left.shares], setup.traits.seekable and context.reads_ahead
+        self._contexts, self._looks_ahead = (
+            [replace(context) for _ in left.shares],
+            setup.traits.seekable and context.reads_ahead,
+        )
         # Each has a task of its own, so it can be closed while it is being read, as when another has raised.
         self._sources = [Prefetcher(context.tasks, blocks, 0) for blocks in self._blocks]
         self._at_hand: dict[int, deque[SourceRows]] = defaultdict(deque)
