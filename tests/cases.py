@@ -127,6 +127,13 @@ def build(folder):
         "pack split documents": by(
             sl.PackSampler("tokens", length=8, batch_size=9, split=True, eos=8, align=2, max_segments=14, keep="id")
         ),
+        "pack groups": by(
+            sl.PackSampler("tokens", groups=True, segment_ids=True, **pack),
+            lambda: stored().map(lambda row: {"tokens": [row["tokens"], row["tokens"][:3]]}),
+        ),
+        "pack late": by(
+            sl.PackSampler("tokens", keep="noise", **pack), lambda: stored().map(noisy, random=True, late=True)
+        ),
         "list": of(lambda: ROWS),
         "dataset": of(Items),
         "order": of(lambda: sl.wrap(Items(), order=range(len(ROWS) - 1, -1, -1))),
@@ -163,6 +170,10 @@ def build(folder):
         "balanced, augmented": by(sl.BalancedSampler("group", 8), lambda: stored().map(noisy, random=True)),
         "mix": of(mixed),
         "mix all by tokens": by(bucket, lambda: mixed(stop="all", by="tokens")),
+        "scheduled mix": by(
+            sl.PackSampler("tokens", split=True, **pack),
+            lambda: mixed(stop="all", by="tokens", schedule={2: [1, 0, 4], 3: [1, 1, 1], 9: "size"}, repeats={2: 1.5}),
+        ),
         "steps": lambda: (mixed(stop="never"), {"sampler": sl.PackSampler("tokens", split=True, **pack), "steps": 30}),
     }
 
@@ -177,5 +188,6 @@ INEXACT = [
     "balanced, augmented",
     "mix",
     "mix all by tokens",
+    "scheduled mix",
     "steps",
 ]

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from collections import Counter
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 
 import anyio
@@ -173,6 +174,16 @@ def test_ranks_with_unknown_counts_refuse_to_start_without_a_process_group(name,
     for rank in range(3):
         with pytest.raises(sl.RankError, match="there is no process group"):
             batches(make(name, ranks=sl.Ranks(rank, 3, uneven=uneven)), 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
+def test_virtual_ranks_give_the_batches_of_real_ones_in_turn_also_after_a_restore(name):
+    real = [batches(make(name, ranks=sl.Ranks(rank, 3, uneven="exact"))) for rank in range(3)]
+    first, rest = (make(name, ranks=sl.Ranks(virtual=3, uneven="exact")) for _ in range(2))
+    got = batches(first, 4)
+    rest.load_state_dict(through_json(first.state_dict()))
+    assert got + batches(rest) == [batch for turn in zip_longest(*real) for batch in turn if batch]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -137,7 +137,7 @@ def _dump_share(share: Share, earlier: Indices) -> Record:
     is_end = np.array_equal(earlier[len(earlier) - len(share.queue) :], share.queue)
     return {
         **{key: getattr(share, key) for key in ("order", "size", "snapshot", "weight", "served", "next_lap")},
-        **({"extra": share.extra} if share.extra else {}),
+        **({"repeats": share.repeats, "extra": share.extra} if share.repeats else {}),
         **({"marks": [(*place, list(marks.items())) for *place, marks in share.marks]} if share.marks else {}),
         "half_used": list(map(_dump_half, share.half_used)),
         "lanes": [(lane.size, list(map(_dump_range, lane.ranges))) for lane in share.lanes],
@@ -149,6 +149,7 @@ def _load_share(record: Record, earlier: Indices) -> Share:
     queue = record["queue"]
     return Share(
         **{key: record[key] for key in ("size", "weight", "served", "next_lap")},
+        repeats=record.get("repeats"),
         extra=record.get("extra", 0),
         order=Order(*record["order"]),
         snapshot=record["snapshot"] and Snapshot(*record["snapshot"]),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamload.collate.cat import Cat
 from streamload.collate.collate import Assembler, Collate, Rules, bind_field
 from streamload.collate.fields import Fields, Layout
 from streamload.collate.packed import bind_packed
@@ -103,7 +104,9 @@ class Collator:
         for key, column in columns.items():
             if key in self._needs.keeps or (key in rules and not isinstance(rules[key], Rule)):
                 continue
-            if isinstance(column, Objects) and isinstance(column := infer(column), Objects):
+            if isinstance(column, Objects) and (
+                isinstance(rules.get(key), Cat) or isinstance(column := infer(column), Objects)
+            ):  # To `Cat`, a list of arrays is not one array with another axis.
                 continue
             if (kind := (key, column.dtype)) not in self._narrower:
                 self._narrower[kind] = _narrower(rules, self._floats, *kind)

@@ -44,8 +44,9 @@ class Share(NamedTuple):
 
     marks: tuple[Marked, ...] = ()
     """Of an iterable: a few of the items that were read, which it must give again after a restore."""
+    repeats: float | None = None
     extra: int = 0
-    """With `repeats`: the samples that the rank has taken beyond the source's whole laps."""
+    """The cap on a mix's laps of the source, and the samples that the rank has taken beyond the whole ones."""
 
     @property
     def is_empty(self) -> bool:

@@ -61,7 +61,8 @@ async def new_epoch(
     async def share(rank: int, source: int) -> Share:
         reader, order, table = setup.readers[source], orders[source], tables[source]
         own = table if few_rows else await _part(reader, context, order, table, rank, world_size)
-        return Share(order, own, size=int(own[:, ranges.SIZE].sum()), weight=setup.config.data.branches[source].weight)
+        branch, size = setup.config.data.branches[source], int(own[:, ranges.SIZE].sum())
+        return Share(order, own, size=size, weight=branch.weight, repeats=branch.repeats)
 
     return [
         Remainder(

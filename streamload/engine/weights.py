@@ -7,16 +7,27 @@ from streamload.recipe import Recipe
 
 
 def has_other_weights(left: Remainder, data: Recipe) -> bool:
-    """Whether the remainder was planned with weights, or for a stretch of steps, that this data set does not have."""
-    step, saved = left.earlier + left.step, [each.weight for each in left.shares]
+    """Whether the remainder was planned with weights, their end or repeats that this data set does not have."""
+    if len(left.shares) != len(data.branches):
+        return False
+    step = left.earlier + left.step
     weights, until = data.weights_at(step if left.until is None else min(step, left.until - 1))
-    return len(saved) == len(weights) and (until != left.until or not np.allclose(saved, weights, rtol=1e-12, atol=0))
+    same = np.allclose([each.weight for each in left.shares], weights, rtol=1e-12, atol=0) and until == left.until
+    return not same or [each.repeats for each in left.shares] != [each.repeats for each in data.branches]
 
 
 def reweighted(left: Remainder, data: Recipe) -> Remainder:
     """The remainder under the weights of its step, which hold from here on."""
     weights, until = data.weights_at(step := left.earlier + left.step)
-    shares = tuple(share._replace(weight=weight, served=0) for share, weight in zip(left.shares, weights, strict=True))
+    shares = tuple(
+        share._replace(
+            weight=weight,
+            served=0,
+            repeats=branch.repeats,
+            extra=share.extra * (int(share.repeats or 0) == int(branch.repeats or 0)),
+        )
+        for share, weight, branch in zip(left.shares, weights, data.branches, strict=True)
+    )
     later = tuple(reweighted(each._replace(earlier=step - each.step), data) for each in left.later)
     return left._replace(shares=shares, ended=False, later=later, until=until)
 

@@ -251,10 +251,7 @@ class Engine:
 
     def _later(self, start: Checkpoint) -> Checkpoint:
         """A checkpoint for the next pass, from which a mix's schedule goes on with the steps that were taken so far."""
-        now, steps = self.turns.start, self.turns.steps() if self.turns.ranks else {}
-        steps = steps or ({0: now.step} if now.in_step else {rank: now.step_of(rank) for rank in now.ranks})
-        earlier = {rank: now.earlier_of(rank) + step - start.step_of(rank) for rank, step in steps.items()}
-        return replace(start, earlier={0: min(earlier.values())} if self._in_step else {**now.earlier, **earlier})
+        return replace(start, earlier=self.turns.earlier(start, in_step=self._in_step))
 
     def _go_to(self, start: Checkpoint) -> None:
         """Ends the pass, and makes the next one begin at a checkpoint."""
@@ -275,7 +272,7 @@ class Engine:
         if own and any(each and has_other_weights(each.rest, self.config.data) for each in start.ranks.values()):
             own = replace(own, changed=True)
         own, taken = own or start, max(0, self.steps_in_pass - (before_last and self.turns.taken > 0))
-        turns = start.turns if own is start and start.ahead else self._counted_in
+        turns = own.turns if own.ahead else self._counted_in
         taken, skip = (each * turns // self._counted_in for each in (taken, self.to_skip))
         return replace(own, epoch=self.pass_number, taken=taken, skip=skip, turns=turns)
 

@@ -63,6 +63,13 @@ class Turns:
         pairs = zip(self._own, self.queues, strict=True)
         return {rank: queue.delivered[1] if queue.delivered else self.start.step_of(rank) for rank, queue in pairs}
 
+    def earlier(self, start: Checkpoint, *, in_step: bool) -> dict[int, int]:
+        """The `Checkpoint.earlier` with which a mix's schedule goes on from here, in a pass that begins at `start`."""
+        now = self.start
+        steps = self.steps() if self.ranks else {rank: now.step_of(rank) for rank in now.ranks}
+        earlier = {rank: now.earlier_of(rank) + step - start.step_of(rank) for rank, step in steps.items()}
+        return {0: min(earlier.values())} if in_step and earlier else {**now.earlier, **earlier}
+
     def checkpoint(self, *, in_step: bool, before_last: bool) -> Checkpoint | None:
         """Where the caller stands, or stood one batch earlier. It is None if that is still the start."""
         start, turn, places = self.start, self.turn, [queue.delivered for queue in self.queues]
@@ -82,6 +89,7 @@ class Turns:
             in_step=in_step,
             changed=start.changed or not start.suits(self.ranks),
             ranks=positions,
+            turns=len(self.queues),
             ahead=frozenset(rank for rank in known if rank % len(self.queues) < turn),
             unbegun=start.unbegun if start.suits(self.ranks) else {},
             late_layout=tuple((self.queues[self.last].late_layout or {}).items()) or start.late_layout,

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import isasyncgen
 from typing import Any
 
 import anyio
@@ -13,6 +14,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext
 from streamload.concurrency.loop_bridge import CallerLoop
+from streamload.data.block import ROW
 from streamload.data.columns import Indices
 from streamload.sources.block_task import BlockTask, LoadedBlock
 from streamload.sources.forward import ForwardReader, used_up
@@ -69,6 +71,10 @@ class _Pump:
             loop.start(self._pump)
         else:
             threading.Thread(target=anyio.run, args=[self._pump], name="streamload-live", daemon=True).start()
+
+    def serves(self, loop: CallerLoop | None) -> bool:
+        """Whether a pass on this loop, or on none, can use it."""
+        return not self._closed if self.callers is None else self.callers is (loop and loop.token)
 
     def _soon(self, function: Callable[[], None]) -> None:
         if self._loop:  # Otherwise the task has yet to begin, and will see what has changed.
@@ -175,7 +181,8 @@ class LiveReader(ForwardReader):
             return task
         assert callable(task.load)
         whole = task.load()
-        return replace(task, load=partial(LoadedBlock, whole.block.take(np.array(kept, int)), whole.stored_numbers))
+        rows, left = whole.block.origin[:, ROW], whole.block.take(np.array(kept, int))
+        return replace(task, load=partial(LoadedBlock, left, rows[kept], stored_numbers=rows))
 
     def forget_before(self, position: int) -> None:
         super().forget_before(position)
@@ -200,13 +207,14 @@ class LiveReader(ForwardReader):
 
     def _pump_on(self, loop: CallerLoop | None) -> _Pump:
         """The pump, which is started anew if the last pass ran on another event loop, or on none."""
-        if self._pump is None or (self._pump.callers is not (loop and loop.token) and not self._pump.exhausted):
-            if self._pump:
-                self._pump.close()
-                # An async generator is closed together with the loop that ran it.
-                if isinstance(self._source, AsyncIterator) and getattr(self._source, "ag_frame", True) is None:
+        if (old := self._pump) is None or not (old.serves(loop) or old.exhausted):
+            if old:
+                old.close()
+                # An async generator is closed together with its pump, or with the loop that ran it.
+                if isasyncgen(self._source) and (self._source.ag_frame is None or old.callers is None):
                     raise used_up()
             self._pump = _Pump(aiter(self._source), loop, self._arrived)
+        assert self._pump
         return self._pump
 
     async def _take(self, context: PassContext, epoch: int, lap: int, start: int, stop: int) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
 
 import streamload as sl
 from tests import cases
@@ -72,12 +73,28 @@ def with_a_silent_peer():
         return str(error)
 
 
+def virtual(name, state=None):
+    """Twelve virtual ranks, saved by rank 0 alone after two rounds and at the end."""
+    loader, states, seen = make(name, virtual=12), [], []
+    if state:
+        loader.load_state_dict(state)
+    for batch in loader:
+        seen.append(plain(batch))
+        dist.all_reduce(torch.ones(1))
+        if len(seen) in (1, 2 * 12 // dist.get_world_size()) and rank == 0:
+            states.append(loader.state_dict())
+    states.append(loader.state_dict() if rank == 0 else None)
+    return {"batches": seen, "states": states, "sources": loader.stats().by_source}
+
+
+VIRTUAL = ["token budget", "scheduled mix"]
 early = make("token budget")
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 if sys.argv[2] == "first":
     result = {f"{name}/{uneven}": stop_and_restore(name, uneven) for name in CASES for uneven in ("fill", "drop")}
     result |= {"early": train(early), "checkpoint": through_checkpoint()}
     result |= {"lopsided": {uneven: lopsided(uneven) for uneven in ("fill", "drop")}}
+    result |= {f"virtual {name}": virtual(name) for name in VIRTUAL}
     result |= {"silent": with_a_silent_peer() if rank == 0 else None}
 else:
     result = {}
@@ -88,6 +105,9 @@ else:
         seen = train(repeated.append(resized.stats().repeated) or batch for batch in resized)
         result[name] = {"steps": len(seen), "new": seen[: repeated.count(0)]}
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
+    result["mesh"] = train(make("filter", group=init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["dp"]))
+    for name, state in json.loads((folder / "virtual.json").read_text()).items():
+        result[f"virtual {name}"] = virtual(name, state)
     result["groups"] = train(make("filter", group=groups[rank % 2]))
 (folder / f"rank-{rank}.json").write_text(json.dumps(result))
 dist.barrier()

@@ -15,6 +15,7 @@ with tempfile.TemporaryDirectory() as scratch:
     NAMES = list(cases.build(Path(scratch)))
 RESIZED = ["filter", "token budget", "jsonl.zst", "parquet", "pack split", "episode windows", "skipping map", "group"]
 RESIZED += ["stateful iterable", "many streams", "skipped damage", "balanced", "mix", "steps"]
+VIRTUAL = ["token budget", "scheduled mix"]
 EXACT = [name for name in NAMES if name not in cases.INEXACT]
 pytestmark = [pytest.mark.timeout(400), pytest.mark.xdist_group("process groups")]
 
@@ -32,6 +33,9 @@ def three(folder):
 @pytest.fixture(scope="module")
 def four(folder, three):
     (folder / "states.json").write_text(json.dumps({name: three[0][f"{name}/fill"]["state"] for name in RESIZED}))
+    (folder / "virtual.json").write_text(
+        json.dumps({name: three[0][f"virtual {name}"]["states"][1] for name in VIRTUAL})
+    )
     return results("job_cases.py", 4, folder, "resized")
 
 
@@ -105,3 +109,38 @@ def test_a_silent_peer_is_an_error_that_names_it(three):
 def test_peers_in_other_groups_get_the_same_batches(four, everything):
     assert four[0]["groups"] == four[1]["groups"] != four[2]["groups"] == four[3]["groups"]
     assert contents(without_repeats([four[0]["groups"], four[2]["groups"]])) == everything("filter")
+
+
+def test_a_device_mesh_serves_as_the_group(four):
+    assert [rank["mesh"] for rank in four] == [rank["groups"] for rank in four]
+
+
+def in_rounds(ranks, name):
+    """All ranks' batches, in the order of their virtual ranks."""
+    own, turns = [rank[f"virtual {name}"]["batches"] for rank in ranks], 12 // len(ranks)
+    return [batch for start in range(0, len(own[0]), turns) for each in own for batch in each[start : start + turns]]
+
+
+@pytest.mark.parametrize("name", VIRTUAL)
+def test_virtual_ranks_give_the_same_rounds_and_totals_on_any_world_size(three, four, folder, name):
+    data, options = cases.build(folder / "one")[name]()
+
+    def alone(state=None):
+        loader = sl.Loader(data, shuffle=True, pool=12000, ranks=sl.Ranks(virtual=12), **options)
+        return (state and loader.load_state_dict(state)) or loader
+
+    expected, (inside, between, at_the_end) = (
+        through_json(batches(whole := alone())),
+        three[0][f"virtual {name}"]["states"],
+    )
+    assert in_rounds(three, name) == expected and in_rounds(four, name) == expected[24:] != []
+    assert through_json(batches(alone(between))) == expected[24:]
+    if name == "token budget":  # Inside a round, it is a resize.
+        assert set(contents(expected[0:12:4] + batches(alone(inside)))) == set(contents(expected))
+    totals = whole.stats().by_source
+    assert alone(at_the_end).stats().by_source == totals
+    for ranks in (three, four):
+        for source, own in totals.items():
+            assert {
+                key: sum(rank[f"virtual {name}"]["sources"][str(source)][key] for rank in ranks) for key in own
+            } == own
