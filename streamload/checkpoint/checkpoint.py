@@ -112,7 +112,7 @@ def merge(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
             elif not each.world_size:
                 ranks[rank] = None
     unbegun = {key: left for each in begun for key, left in each.unbegun.items()}
-    given = [each.given for each in checkpoints if each.given is not None]
+    given = [each.given for each in (first, *checkpoints) if each.given is not None]
     return replace(
         first,
         ranks=dict(sorted(ranks.items())),

@@ -17,7 +17,7 @@ from streamload.transfer.delivery import host_tensors
 class Cat(Rule):
     """Joins all samples' arrays, or their lists of arrays, along the first axis. A sample may have none.
 
-    A batch without any has an empty tensor, with the other axes and the dtype of the field's arrays once some were read.
+    A batch without any has an empty tensor, with the field's dtype and other axes once some array has shown them.
 
     Args:
         lengths: Add `<field>_lengths`, or a field of this name: each sample's part of that axis, kept on the CPU.

@@ -1,9 +1,13 @@
 """Changes the weights of a remainder's sources: at a step of a mix's schedule, or after a restore with other ones."""
 
+import math
+
 import numpy as np
 
-from streamload.engine.remainder import Remainder
+from streamload.engine.remainder import Remainder, Share
 from streamload.recipe import Recipe
+
+_ALL_USED = 1 << 50
 
 
 def has_other_weights(left: Remainder, data: Recipe) -> bool:
@@ -20,16 +24,19 @@ def reweighted(left: Remainder, data: Recipe) -> Remainder:
     """The remainder under the weights of its step, which hold from here on."""
     weights, until = data.weights_at(step := left.earlier + left.step)
     shares = tuple(
-        share._replace(
-            weight=weight,
-            served=0,
-            repeats=branch.repeats,
-            extra=share.extra * (int(share.repeats or 0) == int(branch.repeats or 0)),
-        )
+        _with_repeats(share, branch.repeats)._replace(weight=weight, served=0)
         for share, weight, branch in zip(left.shares, weights, data.branches, strict=True)
     )
     later = tuple(reweighted(each._replace(earlier=step - each.step), data) for each in left.later)
     return left._replace(shares=shares, ended=False, later=later, until=until)
+
+
+def _with_repeats(share: Share, repeats: float | None) -> Share:
+    """The share under another cap. If a lower one falls into a lap that has begun, the rest of that is left out."""
+    if repeats and repeats < (share.repeats or math.inf) and 1 <= int(repeats) < share.next_lap:
+        halves = tuple(each for each in share.half_used if each.range.lap < int(repeats))
+        return share._replace(repeats=repeats, half_used=halves, extra=_ALL_USED)
+    return share._replace(repeats=repeats, extra=share.extra * (int(share.repeats or 0) == int(repeats or 0)))
 
 
 def next_weights(left: Remainder, data: Recipe) -> Remainder:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from streamload.checkpoint import state
@@ -14,7 +15,6 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.identity import Identity, identify
 from streamload.checkpoint.restore import check_restorable
 from streamload.concurrency.loop_bridge import CallerLoop
-from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.engine.config import Config
 from streamload.engine.remainder import Remainder
@@ -30,12 +30,10 @@ from streamload.runtime.peers import Peers
 from streamload.runtime.pipeline import Pipeline
 from streamload.runtime.progress import DataProgress
 from streamload.runtime.states import for_ranks, joint_checkpoint, loaded_checkpoint
-from streamload.runtime.totals import Totals, posted_totals
+from streamload.runtime.totals import Totals
 from streamload.runtime.turns import Turns, run_in_turns
 from streamload.stats import Counters, Stats
 from streamload.transfer.routes import Router
-
-_PATIENCE_FOR_TOTALS = 5.0
 
 
 class PipelineStatus(Enum):
@@ -56,7 +54,7 @@ class Engine:
 
     def __init__(self, config: Config, start: Checkpoint) -> None:
         self.config, self.pid = config, os.getpid()
-        self.counters, self._totals = Counters(), Totals(config.data, start.given)
+        self.counters, self.totals = Counters(), Totals(config.data, start.given)
         self.router = Router(config.device, config.dtype, config.pin_memory)
         self._setup = Setup(config)
         self._further_setups: list[Setup] = []
@@ -72,8 +70,6 @@ class Engine:
         """How many of the next batches are to be passed over, in this pass or later ones."""
         self.last_batch: tuple[JobOrigins, int] | None = None
         """The origins of the job whose batch the caller received last, and that batch's index in it."""
-        self.last_given: Array | None = None
-        """In a mix: what the last batch added to the sources' totals."""
         self.ticket = 0
         """It changes with each pass and checkpoint. An iterator that holds an older one is no longer valid."""
 
@@ -93,8 +89,6 @@ class Engine:
         self._has_ended = False
         """The caller has had all of a pass, and has begun no other."""
         self._steps_of_last_pass = 0
-        self._left_at: tuple[dict[int, int], bool] = {}, False
-        """The steps at which the caller left the latest epoch, and whether that was its end."""
         self._known_identity: Identity | None = None
         self._named_again_at: int | None = None
         """How many batches the caller had taken when `set_epoch` named the pass that was under way."""
@@ -139,7 +133,7 @@ class Engine:
 
     def start_pipeline(self, caller: CallerLoop | None) -> None:
         """Stops the latest pipeline, and starts one from where the caller stands."""
-        ranks = self._count_in(self.config.ranks.team())
+        self._count_in(ranks := self.config.ranks.team())
         start, setups = self.checkpoint(), self._setups(ranks)
         self._stop()
         check_restorable(start, ranks, self._setup)
@@ -149,9 +143,9 @@ class Engine:
             for source, reader in setup.forward.items():
                 reader.carry(start.carried[source])
         self.peers.join(self._setup, start, ranks, in_step=self._in_step)
-        turns = Turns(start, ranks, list(map(BatchQueue, self._totals.counters(ranks.turns))))
+        turns = Turns(start, ranks, list(map(BatchQueue, self.totals.counters(ranks.turns))))
         turns.skip(self.to_skip)
-        route, lines = self.router.route(), self.peers.lines(self._setup, ranks, self._totals.own(ranks))
+        route, lines = self.router.route(), self.peers.lines(self._setup, ranks, self.totals.own(ranks))
         pipelines = [
             Pipeline(setup, start, own, line, route, queue)
             for setup, own, line, queue in zip(setups, ranks.each(), lines, turns.queues, strict=True)
@@ -175,13 +169,12 @@ class Engine:
             self._further_setups.append(self._setup.for_another_virtual_rank())
         return [self._setup, *(each.with_ranks(self.config.ranks) for each in self._further_setups[: ranks.turns - 1])]
 
-    def _count_in(self, ranks: RankInfo) -> RankInfo:
+    def _count_in(self, ranks: RankInfo) -> None:
         """Makes the counts of batches stand for as many rounds as before, with these ranks' turns in a round."""
         before, self._counted_in = self._counted_in, ranks.turns
         self.steps_in_pass, self.to_skip = (each * ranks.turns // before for each in (self.steps_in_pass, self.to_skip))
         if before != ranks.turns:
             self.steps_in_pass -= self.steps_in_pass % ranks.turns
-        return ranks
 
     def count_step(self) -> None:
         """Notes that the caller has received or skipped a batch."""
@@ -259,8 +252,8 @@ class Engine:
         self.ticket += 1
         self.peers.part()
         if self.turns.ranks:
-            self._left_at = self.turns.steps(), self._has_ended
-        self.status, self.turns, self.last_given = PipelineStatus.IDLE, Turns(start), None
+            self.totals.leave_epoch(list(self.turns.steps().values()), finished=self._has_ended)
+        self.status, self.turns = PipelineStatus.IDLE, Turns(start)
         self._known_identity = self._named_again_at = None
         self._unbegun = {}
         self.pass_number, self.steps_in_pass, self.pass_has_batches = start.epoch, start.taken, False
@@ -278,23 +271,14 @@ class Engine:
 
     def with_totals(self, own: Checkpoint, *, before_last: bool = False, ask: bool = False) -> Checkpoint:
         """The checkpoint with what a mix's sources have given. With `ask`, other ranks' totals are fetched."""
-        ranks, known = self._ranks, {}
-        if ask and ranks and self.peers.boards:
-            (left_at, is_sure), served = self._left_at, range(ranks.rank, ranks.rank + ranks.turns)
-            steps = {
-                rank: own.step_of(rank) if self.peers.syncs else left_at.get(served[rank % ranks.turns], 0)
-                for rank in range(ranks.world_size)
-                if rank not in served
-            }
-            # After a look at a few batches, the other ranks may never have begun that pass.
-            patience = _PATIENCE_FOR_TOTALS if (own.step > 0 if self.peers.syncs else is_sure) else 0
-            known = posted_totals(self.peers.boards[0], steps, len(self.config.data.branches), patience)
-        if ranks and before_last and self.pass_has_batches and self.last_given is not None:
-            known[ranks.rank + self.turns.last] = self._totals.own(ranks)[self.turns.last] - self.last_given
-        return replace(own, given=self._totals.of_all(ranks, known))
+        known = {}
+        if ask and self.peers.boards:
+            known = self.totals.of_others(self.peers.boards[0], own if self.peers.syncs else None)
+        turn = self.turns.last if before_last and self.pass_has_batches else None
+        return replace(own, given=self.totals.of_all(self._ranks, known, without_last_of=turn))
 
     def stats(self) -> Stats:
-        return replace(self.counters.stats(), by_source=self._totals.by_source(self.config.ranks))
+        return replace(self.counters.stats(), by_source=self.totals.by_source(self.config.ranks))
 
     def state_dict(self, before_last: bool) -> dict[str, Any]:
         """The place of all ranks, as far as it is known here, as a state. It may wait for the other ranks."""
@@ -312,7 +296,7 @@ class Engine:
         self._go_to(start)
         self.peers.part(boards=True)
         self._has_ended, self.to_skip, self._counted_in = False, start.skip, start.turns
-        self._totals, self._ranks = Totals(self.config.data, start.given), None
+        self.totals, self._ranks = Totals(self.config.data, start.given), None
         return report
 
     def length(self) -> int | None:
@@ -340,15 +324,16 @@ class Engine:
 
     def progress(self) -> float:
         """See `Loader.progress`."""
-        if self._has_ended or self.config.steps is not None:
-            return (
-                1.0 if self._has_ended else min(1.0, self.steps_in_pass / (self.config.steps or 1) / self._counted_in)
-            )
-        start, ranks = self.turns.start, self.config.ranks.team()
-        place, step = max((each.delivered for each in self.turns.queues), key=lambda own: own[1] if own else -1) or (
-            None,
-            start.step,
+        if self._has_ended:
+            return 1.0
+        if self.config.steps is not None:
+            return min(1.0, self.steps_in_pass / self.config.steps / self._counted_in)
+        start, ranks, places = (
+            self.turns.start,
+            self.config.ranks.team(),
+            [each.delivered for each in self.turns.queues],
         )
+        place, step = max(filter(None, places), key=itemgetter(1), default=(None, start.step))
         if not step:
             return 0.0
         if length := self._lengths.known(start, ranks, running=self._is_running):

@@ -62,7 +62,7 @@ class _Pass:
             if (made := queue.ready[0].contents) and made.by_source is not None:
                 queue.passed_over = queue.passed_over + made.by_source[queue.ready[0].next_index]
             queue.take()
-            engine.last_given = None
+            engine.totals.last = None
             engine.to_skip -= 1
             engine.count_step()
             self._skipped_at = time.perf_counter()
@@ -82,8 +82,8 @@ class _Pass:
             if contents.truncated:
                 counters.truncated += contents.truncated[index]
             if contents.by_source is not None:
-                engine.last_given = contents.by_source[index]
-                queue.given += engine.last_given
+                engine.totals.last = contents.by_source[index]
+                queue.given += engine.totals.last
             engine.last_batch = contents.origins, index
             engine.count_step()
             return batch

@@ -183,7 +183,7 @@ def test_a_wrong_recipe_is_refused(options, error, message):
         sl.mix(SOURCES | {"c": iter(C)}, **{"weights": only("a")} | options)
 
 
-@pytest.mark.parametrize(("repeats", "expected"), [(1.5, 15), (4, 40)])
+@pytest.mark.parametrize(("repeats", "expected"), [(1.5, 10), (2, 20), (4.5, 45)])
 def test_a_restore_may_change_the_repeats(repeats, expected):
     def make(cap):
         return sl.Loader(sl.mix([A, C], weights=[1, 1], stop="all", repeats={1: cap}), batch_size=4)
