@@ -19,6 +19,7 @@ ENDINGS = {
     "chat_finetuning": r"fell from (\S+) to (\S+),",
     "image_classification": r"fell from (\S+) to (\S+),",
     "long_run": r"killed(?s:.*)Source 'typing' is new(?s:.*)kept exactly.\nstep 33 .*\n  \w+, row \d+: ",
+    "packed_dpo": r"fell from (\S+) to (\S+),",
     "speech_recognition": r"fell from (\S+) to (\S+),",
     "video_clips": r"fell from (\S+) to (\S+),",
     "quickstart": r"fell from (\S+) to (\S+)",
@@ -29,6 +30,7 @@ ENDINGS = {
     "train_huggingface": "trained on 10 more batches",
     "train_lightning": "ended the epoch at step 32",
     "trajectory_windows": r"fell from (\S+) to (\S+),",
+    "vision_language": r"fell from (\S+) to (\S+),",
 }
 
 
