@@ -17,6 +17,7 @@ from streamload.transfer.delivery import host_tensors
 class Cat(Rule):
     """Joins all samples' arrays, or their lists of arrays, along the first axis. A sample may have none.
 
+    Nested lists of numbers are one array, so `[[1, 4, 4], [1, 2, 2]]` gives two rows, as `image_grid_thw` needs.
     A batch without any has an empty tensor, with the field's dtype and other axes once some array has shown them.
 
     Args:

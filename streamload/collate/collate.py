@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from inspect import iscoroutinefunction
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -64,7 +65,8 @@ class Collate:
         sort_by: Put the longest by this field first, and add `unsort`, the index that restores the order.
         targets: Fields to move out of the inputs. A batch is then two dicts, `(inputs, targets)`.
         then: `then(batch, rng)` runs in a worker on each collated batch, before the device, and returns the batch.
-            The numpy `Generator` differs by seed, epoch, step and rank, so it repeats and resumes.
+            The numpy `Generator` differs by seed, epoch, step and rank, so it repeats and resumes. It sees floats
+            in the loader's `dtype`, and its new tensors are cast too. With `targets`, the batch is the pair.
     """
 
     def __init__(
@@ -76,8 +78,8 @@ class Collate:
         targets: Key | Sequence[Key] | None = None,
         then: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
-        if then is not None and not callable(then):
-            raise TypeError(f"then must be a function of the batch and a random generator, not {then!r}")
+        if then is not None and (not callable(then) or iscoroutinefunction(then)):
+            raise TypeError(f"then must be a plain function of the batch and a random generator, not {then!r}")
         self.then = then
         self.rules = _checked({} if fields is None else fields)
         self.batch_first = arguments.flag("batch_first", batch_first)

@@ -63,6 +63,8 @@ class Collator:
             self._function, collate = collate, Collate()
         self._collate: Collate = collate
         self.padding = Widths(collate.rules, late_maps=late_maps)
+        self.takes_any_number = bool(self._needs.packs) or _has(collate.rules, Cat)
+        """Its batches have room for samples without media, so a null there is no bad file."""
         self.runs_user_code = late_maps or bool(self._function) or _has(collate.rules, Function)
         measures, sees_samples = self._needs.measures, self.runs_user_code
         self.runs_user_code |= collate.then is not None

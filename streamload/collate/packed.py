@@ -13,6 +13,7 @@ from streamload.collate.rules import Builder, Job, List, Outputs
 from streamload.data import measure
 from streamload.data.block import Key
 from streamload.data.columns import MISSING, Array, Indices, Objects, Ragged, counting, ranges
+from streamload.errors import FieldError
 from streamload.kernels import extension, reference
 from streamload.kernels.spans import cast_into, concatenated
 from streamload.samplers.pack import PackSampler
@@ -41,7 +42,12 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
     for name in names:
         if name != _MASK:  # Given any mask, transformers lets the samples of a row see each other.
             rows, firsts = _sequences(name, fields) if is_grouped else (fields, None)
-            columns[name] = as_ragged(name, rows)
+            try:
+                columns[name] = as_ragged(name, rows)
+            except FieldError as error:
+                if not is_grouped:
+                    error.add_note("if each sample has several sequences, give PackSampler(groups=True)")
+                raise
     pads = {name: rule if isinstance(rule := rules.get(name), Pad) else Pad() for name in columns}
     fillings: dict[Key, tuple[np.dtype[Any], float]] = {}
     for name, column in columns.items():

@@ -1,5 +1,6 @@
 """Reads what `by=` names from a block: a length or a group for each row."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence, Set, Sized
 from itertools import chain
@@ -215,6 +216,22 @@ def sequences(column: Column, block: Block, by: Key, describe: Describe) -> tupl
     return list(chain.from_iterable(groups)), np.fromiter(map(len, groups), np.int64, len(groups))
 
 
+def total(block: Block, by: By, describe: Describe) -> float:
+    """The sum of the rows' lengths, where a list of sequences is as long as those together.
+
+    For frames of one width, that is in proportion to their number.
+    """
+    if not len(block):
+        return 0
+    column = _values(block, by, describe)
+    if isinstance(column, Objects) and any(len(shape_of(value)) > 1 for value in column.values):
+        return sum(len(member) if _is_sequence(member) else 1 for value in column.values for member in value)
+    if isinstance(column, Objects) or (isinstance(column, Fixed) and column.values.ndim == 1):
+        return float(lengths(block, by, describe).sum())
+    spans = column.ragged() if isinstance(column, Fixed) else column
+    return int(spans.lengths.sum()) * math.prod(spans.element_shape[:1])
+
+
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple | bytes) or getattr(value, "ndim", 0) > 0
 
@@ -223,7 +240,9 @@ def group_lengths(block: Block, fields: Sequence[Key], describe: Describe) -> Ra
     """For each row, the lengths of its sequences, which the fields must share."""
     found = []
     for field in fields:
-        members, counts = sequences(block.column(field, describe), block, field, describe)
+        members, counts = sequences(
+            block.column(field, describe) if len(block) else Objects([]), block, field, describe
+        )
         found.append(Ragged.from_lengths(np.fromiter(map(len, members), np.int64, len(members)), counts))
         first, own = found[0], found[-1]
         if not (np.array_equal(first.lengths, counts) and np.array_equal(first.chunks[0], own.chunks[0])):

@@ -44,6 +44,8 @@ class Setup:
             readers.append(reader := source.reader(read_settings(config, index, cast)))
             self.chains.append(TransformChain(source, reader, steps, cast, describe, counts_text=limits_text(config)))
             self.late_chains.append(LateChain(source, reader, steps, describe))
+        for chain in self.late_chains if config.collator.takes_any_number else ():
+            chain.allow_none()
         self.forward = {index: each for index, each in enumerate(readers) if isinstance(each, ForwardReader)}
         """The readers of iterables, by their source's number."""
         self.late_steps = [step.transform for chain in self.late_chains for step in chain.steps]

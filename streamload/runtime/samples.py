@@ -134,8 +134,7 @@ def total_length(data: Recipe, by: measure.By) -> float:
             return tokens
         source = replace(source, options=replace(source.options, columns=source.options.columns or (by,)))
     with closing(blocks(replace(data, branches=(Branch(source, transforms),)))) as found:
-        lengths = (measure.lengths(block, by, lambda origin: f"row {origin[ROW]} of {source!r}") for block in found)
-        return sum(float(each.sum()) for each in lengths)
+        return sum(measure.total(block, by, lambda origin: f"row {origin[ROW]} of {source!r}") for block in found)
 
 
 def rows_by_metadata(source: ShardSource, enough: float = math.inf) -> list[int] | None:

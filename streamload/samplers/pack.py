@@ -174,7 +174,8 @@ class PackSampler(Sampler):
             limit = "" if self.max_segments is None else f" and max_segments={self.max_segments}"
             raise FieldError(
                 f"the group of {pool.describe(row)} has sequences of {padded.views()[row].tolist()} steps, which can "
-                f"never fit one batch with batch_size={self.batch_size}, length={self.length}{limit}"
+                f"never fit one batch in this order, with batch_size={self.batch_size}, length={self.length}{limit}; "
+                "make the batches larger, or filter such groups out"
             ) from None
         counts = groups.lengths[rows := rows[order]]
         members, sizes = ranges(0 * counts, counts), lengths[ranges(groups.starts[rows], counts)]

@@ -6,6 +6,7 @@ A line is one row of a packed batch, and lines are numbered through all the batc
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from streamload.data.columns import Array, Indices, Ragged, ranges
 from streamload.kernels import extension, reference
 from streamload.samplers.group import members
 
-_GROUPS_TRIED = 8
-"""So many sizes of group are tried for the rest of a batch, before that is left as padding."""
+_TRIED = sorted({int(1.3**power) for power in range(48)})
+"""These of the totals that the rest of a batch has room for are tried, from the largest down, before it is padded."""
 
 
 class TooLargeError(Exception):
@@ -72,8 +73,10 @@ class Grid:
                 spare = math.inf if self.spare is None else self.spare
             room, in_batch = self.length - at % self.length, bisect_right(available, area - at % area)
             in_line = 0 if is_empty or total_of[front] <= room else bisect_right(available, room)
-            others = [] if is_empty else reversed(available[max(0, in_batch - _GROUPS_TRIED) : in_batch])
-            for total in (*available[max(0, in_line - 1) : in_line], total_of[front], *others):
+            others = (
+                () if is_empty else (available[in_batch - each] for each in _TRIED[: bisect_right(_TRIED, in_batch)])
+            )
+            for total in chain(available[max(0, in_line - 1) : in_line], [total_of[front]], others):
                 if found := self._slots_from(at, sizes[queues[total][-1]], spare):
                     break
             else:

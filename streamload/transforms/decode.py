@@ -95,8 +95,15 @@ class DecodeRunner:
         self._job_sizes: dict[Key, JobSize] = {name: JobSize(_ROWS_IN_A_JOB) for name, _ in transform.decoders}
         self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._seen: PerPass[Seen] = PerPass()
-        self.unseen = {name for _, decoder in transform.decoders for name in decoder.fields}
+        self.optional: set[Key] = set()
+        """The decoded fields that a sample may lack or have as None, which then counts as an empty list."""
+        self.unseen: set[Key] = {name for _, decoder in transform.decoders for name in decoder.fields}
         """The fields that its decoders name, and that no row has had yet."""
+
+    def allow_none(self) -> None:
+        """For batches that can hold any number of files for a sample."""
+        self.optional = {name for name, _ in self.transform.decoders}
+        self.unseen |= self.optional
 
     def seen(self, context: PassContext) -> Seen:
         return self._seen.get(context, Seen)
@@ -209,6 +216,8 @@ class DecodeRunner:
         for row, value in enumerate(values):
             try:
                 value = decoder.resolve(name, value, fields[row])
+                if (value is None or value is MISSING) and name in self.optional:
+                    value = []
                 if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
                     value = []
                 if value is MISSING:

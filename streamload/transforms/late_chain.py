@@ -31,6 +31,11 @@ class LateChain:
             elif each.late and isinstance(each, Inline):
                 self.steps.append(LateInline(each, describe))
 
+    def allow_none(self) -> None:
+        for runner in self.steps:
+            if isinstance(runner, DecodeRunner):
+                runner.allow_none()
+
     def decoder_of(self, field: Key) -> tuple[DecodeRunner, Decoder]:
         """What decodes a field. Where the data set does not, it is taken for audio."""
         for runner in self.steps:

@@ -89,7 +89,9 @@ def test_groups_fill_their_batches():
 
 
 def test_a_mix_weighs_a_group_by_all_its_tokens():
-    data = sl.mix([grouped([[1, 1]] * 400), grouped([[4, 4]] * 400)], weights=[1, 1], by="tokens")
+    sources = [sl.wrap(grouped([[1, 1]] * 500)).filter(lambda row: row["id"] >= 100), grouped([[4, 4], [3, 5]] * 200)]
+    assert [each.weight for each in sl.mix(sources, weights="size", by="tokens").branches] == [0.2, 0.8]
+    data = sl.mix(sources, weights=[1, 1], by="tokens")
     list(loader := sl.Loader(data, sampler=packer()))
     short, long = loader.stats().sources.values()
     assert (short.samples, short.tokens) == (400, 800) and long.tokens == 8 * long.samples == pytest.approx(800, abs=8)
@@ -151,6 +153,25 @@ def test_patches_follow_their_segments_and_a_skipped_sample_leaves_with_its_toke
     assert loader.stats().skipped == 3
     if mixed:
         assert (loader.stats().sources[0].samples, loader.stats().sources[1].samples) == (57, loader.stats().rows - 57)
+
+
+@pytest.mark.parametrize("format", ["parquet", "list", "mix"])
+def test_a_null_or_missing_list_of_images_is_an_empty_one(tmp_path, format):
+    rows = chats(30)[::-1]
+    data = {
+        "parquet": sl.read(write(tmp_path, [{**row, "images": row["images"] or None} for row in rows], shards=1)),
+        "list": sl.wrap([{name: value for name, value in row.items() if value} for row in rows]),
+        "mix": sl.mix(
+            [[{"tokens": [1]}], rows], weights=[0, 1], schedule={0: [1, 1], 1: [0, 1]}, stop="all", repeats={0: 1}
+        ),
+    }[format]
+    loader = vision(with_patches(data, on_error="skip"))
+    assert sum(len(batch["patches"]) for batch in loader) == sum(
+        len(each["patches"]) for each in vision(with_patches(sl.wrap(rows)))
+    )
+    assert (loader.stats().rows, loader.stats().skipped) == (30 + (format == "mix"), 0)
+    with pytest.raises(sl.FieldError, match="decode reads the field 'imgs', but the samples have"):
+        list(vision(data.decode({"imgs": sl.Image()})))
 
 
 def test_a_late_map_runs_once_for_a_group_and_may_change_its_values():

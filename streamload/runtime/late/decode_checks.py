@@ -84,9 +84,10 @@ async def check_fields(
 ) -> None:
     """Raises if no sample has a field that a decoder names. In a mix, one source that shares the `decode` will do."""
     # Rows that have nothing to decode get an error that is nearer to the cause.
-    if not runner.unseen or not runner.present(block, dict(runner.transform.decoders)):
+    if not runner.unseen or not (runner.optional or runner.present(block, dict(runner.transform.decoders))):
         return
     runner.unseen -= runner.present(block, runner.unseen)
+    runner.unseen -= runner.present(pool, runner.unseen & runner.optional)
     present = dict.fromkeys(block.by_field(setup.describe).columns or ())
     async with runner.seen(context).searching:
         for source, chain in enumerate(setup.late_chains):
@@ -98,8 +99,9 @@ async def check_fields(
                         present |= dict.fromkeys(rows.by_field(setup.describe).columns or ())
                         runner.unseen -= runner.present(rows, runner.unseen)
     if runner.unseen:
+        name = min(runner.unseen, key=str)
         raise FieldError(
-            f"decode reads the field {min(runner.unseen)!r}, but the samples have {', '.join(map(repr, present))}; "
+            f"decode reads the field {name!r}, but the samples have {', '.join(map(repr, present))}; "
             "name one of those, keep it until after decode, or leave the option out. If only later samples have it, "
             "let a map give the others None in it"
         )

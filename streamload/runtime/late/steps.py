@@ -37,11 +37,13 @@ class Mapped(NamedTuple):
     def plans(self) -> PlanTable:
         """A plan for all the rows. The segments of those that were left out are gone from its packing."""
         plans, count = PlanTable.one_batch(np.arange(len(self.block))), len(self.block)
+        repeated = min(count, self.pool.plans.repeated[self.number])
         if packing := self.pool.plans.select([self.number]).segments():
             kept = np.flatnonzero((places := self.places()) >= 0)
             plans = PlanTable.one_batch(places[kept], packing.take(kept))
             plans, count = plans if len(kept) == len(places) else plans.closed_up(), int(plans.samples()[0])
-        plans.repeated = [count if self.stands_in else min(count, self.pool.plans.repeated[self.number])]
+            repeated = int((places[packing.begins][::-1][: self.pool.plans.repeated[self.number]] >= 0).sum())
+        plans.repeated = [count if self.stands_in else repeated]
         return plans
 
 
