@@ -137,6 +137,7 @@ def _dump_share(share: Share, earlier: Indices) -> Record:
     is_end = np.array_equal(earlier[len(earlier) - len(share.queue) :], share.queue)
     return {
         **{key: getattr(share, key) for key in ("order", "size", "snapshot", "weight", "served", "next_lap")},
+        **({"is_paused": True} if share.is_paused else {}),
         **({"repeats": share.repeats, "extra": share.extra} if share.repeats else {}),
         **({"marks": [(*place, list(marks.items())) for *place, marks in share.marks]} if share.marks else {}),
         "half_used": list(map(_dump_half, share.half_used)),
@@ -149,6 +150,7 @@ def _load_share(record: Record, earlier: Indices) -> Share:
     queue = record["queue"]
     return Share(
         **{key: record[key] for key in ("size", "weight", "served", "next_lap")},
+        is_paused=record.get("is_paused", False),
         repeats=record.get("repeats"),
         extra=record.get("extra", 0),
         order=Order(*record["order"]),

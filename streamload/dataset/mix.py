@@ -11,7 +11,8 @@ from streamload.dataset.dataset import Dataset
 from streamload.dataset.late_checks import check_measured
 from streamload.dataset.wrap import as_dataset
 from streamload.errors import brief
-from streamload.runtime.samples import total_length
+from streamload.formats.tokens.flat_arrays import TOKENS
+from streamload.runtime.samples import tokens_by_metadata, total_length
 from streamload.transforms.weigh import Weigh
 
 Weights: TypeAlias = Sequence[float] | Mapping[str, float] | Literal["size"]
@@ -142,4 +143,6 @@ def _size(name: str | int, data: Dataset, by: By | None) -> float:
     if any(branch.source.is_read_once for branch in data.branches):
         raise TypeError(f"source {name!r} is an iterator, which counting would use up; give numbers as weights")
     alone = [Dataset((replace(branch, weight=1.0, schedule=(), repeats=None),)) for branch in data.branches]
+    if by is None and any(tokens_by_metadata(each, TOKENS) is not None for each in alone):
+        raise ValueError(f"source {name!r} is flat token files, each of which counts as one sample; give by={TOKENS!r}")
     return sum(each.count() if by is None else total_length(each, by) for each in alone)

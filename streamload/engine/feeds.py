@@ -25,8 +25,8 @@ from streamload.engine.remainder import Remainder, Share, Waiting
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import lap_share
 from streamload.engine.starvation import Starvation
+from streamload.engine.weights import awaited_weights
 from streamload.errors import StreamloadError
-from streamload.sources.ranges import LAP
 from streamload.transforms.source_rows import SourceRows
 
 _OWN_LAPS, _RANK_BITS = 1 << 56, 20
@@ -89,10 +89,8 @@ class MixFeed(Feed):
         self, setup: Setup, context: PassContext, left: Remainder, rank: int, world_size: int, *, counted: bool
     ) -> None:
         super().__init__(setup, context, left, rank, world_size, counted=counted)
-        self._contexts, self._looks_ahead = (
-            [replace(context) for _ in left.shares],
-            setup.traits.seekable and context.reads_ahead,
-        )
+        self._contexts = [replace(context) for _ in left.shares]
+        self._looks_ahead = setup.traits.seekable and context.reads_ahead
         # Each has a task of its own, so it can be closed while it is being read, as when another has raised.
         self._sources = [Prefetcher(context.tasks, blocks, 0) for blocks in self._blocks]
         self._at_hand: dict[int, deque[SourceRows]] = defaultdict(deque)
@@ -103,11 +101,23 @@ class MixFeed(Feed):
         """The sources that were found to have no row for any rank."""
 
     async def take(self, left: Remainder, budget: PoolBudget) -> Taken:
-        config, stop = self._setup.config, self._setup.config.data.stop
-        running = [source for source, share in enumerate(left.shares) if share.weight]
         if left.ended:
             return Taken([], None, left.shares, True)
-        unseen = {source for source in running if _has_first_lap(left.shares[source])}
+        # A new epoch would begin a paused source anew, so the mix waits for its turn, or at its caps takes it early.
+        data = self._setup.config.data
+        awaited = {} if data.stop == "first" else awaited_weights(left, data)
+        if not (awaited and all(share.has_reached_its_cap for share in left.shares if share.weight)):
+            return await self._take(left, budget, goes_on=bool(awaited))
+        shares = (share._replace(weight=awaited.get(source, 0)) for source, share in enumerate(left.shares))
+        taken = await self._take(left._replace(shares=tuple(shares)), budget, goes_on=False)
+        pairs = zip(taken.shares, left.shares, strict=True)
+        return taken._replace(shares=tuple(new._replace(weight=old.weight) for new, old in pairs))
+
+    async def _take(self, left: Remainder, budget: PoolBudget, *, goes_on: bool) -> Taken:
+        config, stop = self._setup.config, self._setup.config.data.stop
+        stop = "never" if goes_on else stop
+        running = [source for source, share in enumerate(left.shares) if share.weight]
+        unseen = {source for source in running if left.shares[source].has_first_lap}
         held: dict[int, list[SourceRows]] = {source: [] for source in running}
         served = {source: left.shares[source].served for source in running}
         # By the time at which each source's rows at hand are used up. Before its first block, that is the start.
@@ -128,7 +138,7 @@ class MixFeed(Feed):
             await self._bring_to_hand(source)
             at_hand = self._at_hand[source]
             rows, repeats = at_hand[0] if at_hand else None, all(each.range.lap for each in at_hand)
-            if source in unseen and (rows is None or (repeats and not _has_first_lap(self._shares[source]))):
+            if source in unseen and (rows is None or (repeats and not self._shares[source].has_first_lap)):
                 unseen.remove(source)
                 ended = (stop == "first" and rows is None) or (stop == "all" and not unseen)
                 # A pool's order is not that of the reading, so a repeat in it could come before the row's first time.
@@ -158,7 +168,8 @@ class MixFeed(Feed):
             costs[rows.source] += _cost(rows)
         for source in running:
             shares[source] = self._share(source, shares[source], costs[source])
-        return Taken(taken, order, tuple(shares), ended)
+        is_capped = goes_on and all(shares[source].has_reached_its_cap for source in running)
+        return Taken(taken, order, tuple(shares), ended and not is_capped)
 
     def take_back(self, left: Remainder, waited: list[SourceRows]) -> Remainder:
         """The remainder once its waiting rows have gone back to their sources, which other weights may not want."""
@@ -173,7 +184,9 @@ class MixFeed(Feed):
         """What a source has left now, when it has served so much more than `before`."""
         own = self._shares[source]
         halves = *(each.half_used() for each in self._at_hand[source]), *own.half_used
-        return own._replace(half_used=halves, weight=before.weight, served=before.served + cost)
+        return own._replace(
+            half_used=halves, weight=before.weight, is_paused=before.is_paused, served=before.served + cost
+        )
 
     async def aclose(self) -> None:
         for source in self._sources:
@@ -251,10 +264,6 @@ class MixFeed(Feed):
         if len(self._empty) == sum(branch.is_used for branch in data.branches):
             raise StreamloadError("no source of the mix gives a sample, so it can never give a batch")
         warnings.warn(f"{message}, so the mix misses its weights", stacklevel=1)
-
-
-def _has_first_lap(share: Share) -> bool:
-    return bool((share.everything()[:, LAP] == 0).any())
 
 
 def _cost(rows: SourceRows) -> int:

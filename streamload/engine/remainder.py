@@ -1,5 +1,6 @@
 """The remainder: what a rank has left of an epoch. It holds no values, and does not tell how it was reached."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +45,8 @@ class Share(NamedTuple):
 
     marks: tuple[Marked, ...] = ()
     """Of an iterable: a few of the items that were read, which it must give again after a restore."""
+    is_paused: bool = False
+    """It has had a weight in this epoch, and has none now."""
     repeats: float | None = None
     extra: int = 0
     """The cap on a mix's laps of the source, and the samples that the rank has taken beyond the whole ones."""
@@ -51,6 +54,14 @@ class Share(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return not (self.half_used or self.lanes or len(self.queue))
+
+    @property
+    def has_first_lap(self) -> bool:
+        return bool((self.everything()[:, ranges.LAP] == 0).any())
+
+    @property
+    def has_reached_its_cap(self) -> bool:
+        return self.is_empty and self.next_lap >= (self.repeats or math.inf)
 
     def unread(self) -> Indices:
         """The table of the lanes' ranges and the queue's."""

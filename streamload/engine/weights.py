@@ -24,7 +24,9 @@ def reweighted(left: Remainder, data: Recipe) -> Remainder:
     """The remainder under the weights of its step, which hold from here on."""
     weights, until = data.weights_at(step := left.earlier + left.step)
     shares = tuple(
-        _with_repeats(share, branch.repeats)._replace(weight=weight, served=0)
+        _with_repeats(share, branch.repeats)._replace(
+            weight=weight, served=0, is_paused=not weight and (share.is_paused or bool(share.weight and left.pools))
+        )
         for share, weight, branch in zip(left.shares, weights, data.branches, strict=True)
     )
     later = tuple(reweighted(each._replace(earlier=step - each.step), data) for each in left.later)
@@ -37,6 +39,16 @@ def _with_repeats(share: Share, repeats: float | None) -> Share:
         halves = tuple(each for each in share.half_used if each.range.lap < int(repeats))
         return share._replace(repeats=repeats, half_used=halves, extra=_ALL_USED)
     return share._replace(repeats=repeats, extra=share.extra * (int(share.repeats or 0) == int(repeats or 0)))
+
+
+def awaited_weights(left: Remainder, data: Recipe) -> dict[int, float]:
+    """The paused sources that have a part of their first lap left for a later entry, each with its next weight."""
+    return {
+        source: weight
+        for source, (share, branch) in enumerate(zip(left.shares, data.branches, strict=True))
+        if share.is_paused and left.until is not None and share.has_first_lap
+        if (weight := next((weight for step, weight in branch.schedule if step >= left.until and weight), 0))
+    }
 
 
 def next_weights(left: Remainder, data: Recipe) -> Remainder:

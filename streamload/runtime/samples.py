@@ -18,6 +18,7 @@ from streamload.engine.feeds import new_feed
 from streamload.engine.settings import USUAL_BLOCK_ROWS
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch
+from streamload.formats.tokens.flat_arrays import TOKENS, FlatArrayReader
 from streamload.recipe import Branch, Recipe
 from streamload.runtime.blocking import items_of, result_of
 from streamload.runtime.late.steps import map_rows
@@ -125,13 +126,21 @@ def count(data: Recipe) -> int:
     return sum(map(len, blocks(data, only_to_count=True)))
 
 
+def tokens_by_metadata(data: Recipe, by: measure.By) -> int | None:
+    """The tokens of one source, if it is flat files as they are stored."""
+    source, is_as_stored = data.branches[0].source, all(each.late for each in data.branches[0].transforms)
+    if not (isinstance(source, ShardSource) and is_as_stored and by == TOKENS) or source.options.skip:
+        return None
+    is_flat = all(shard.reader is FlatArrayReader for shard in source.shards)
+    return result_of(partial(stored_tokens, source=source), default_workers()) if is_flat else None
+
+
 def total_length(data: Recipe, by: measure.By) -> float:
-    """The sum of one source's lengths, as they are before late steps. Where it can, it decodes no other field."""
-    (branch,) = data.branches
-    source, transforms = branch.source, tuple(each for each in branch.transforms if not each.late)
+    """See `measure.total`: that of one source before its late steps. Where it can, it decodes no other field."""
+    if (tokens := tokens_by_metadata(data, by)) is not None:
+        return tokens
+    source, transforms = data.branches[0].source, tuple(each for each in data.branches[0].transforms if not each.late)
     if isinstance(source, ShardSource) and isinstance(by, str) and not transforms:
-        if (tokens := result_of(partial(stored_tokens, source=source, field=by), default_workers())) is not None:
-            return tokens
         source = replace(source, options=replace(source.options, columns=source.options.columns or (by,)))
     with closing(blocks(replace(data, branches=(Branch(source, transforms),)))) as found:
         return sum(measure.total(block, by, lambda origin: f"row {origin[ROW]} of {source!r}") for block in found)

@@ -129,9 +129,10 @@ class PackSampler(Sampler):
             if self.too_long == "raise":
                 row = int(np.argmax(too_long))
                 kind = "a sequence of " if self.groups else "" if self.eos is None else "a document of "
+                others = "" if self.groups else ", or split=True" + ", or eos= to cut it into documents" * (not kind)
                 raise FieldError(
                     f"field {self.by[0]!r} of {pool.describe(row)} has {kind}{longest[row]} steps, more than "
-                    f"length={self.length}; give too_long='cut' or 'drop'{'' if self.groups else ', or split=True'}"
+                    f"length={self.length}; give too_long='cut' or 'drop'{others}"
                 )
             usable &= ~too_long | (self.too_long == "cut")
         rows = pool.latest_last(np.flatnonzero(usable), sizes[usable], self.length * self.batch_size)

@@ -7,7 +7,6 @@ from typing import Any
 
 from streamload.concurrency.context import PassContext
 from streamload.formats.first_rows import FirstRowsReader, first_rows
-from streamload.formats.tokens.flat_arrays import TOKENS, FlatArrayReader
 from streamload.sources.catalog import Catalog
 from streamload.sources.shards import ShardSource
 
@@ -34,14 +33,12 @@ async def stored_rows(context: PassContext, source: ShardSource, enough: float =
     return counts
 
 
-async def stored_tokens(context: PassContext, source: ShardSource, field: str) -> int | None:
-    """The tokens of all shards, if each is a flat file of this field, whose size tells them."""
-    if source.options.skip or any(shard.reader is not FlatArrayReader for shard in source.shards):
-        return None
+async def stored_tokens(context: PassContext, source: ShardSource) -> int | None:
+    """The tokens of all shards, if each is one sequence."""
     catalog = Catalog(source.shards, source.store, source.options)
     opened = await context.tasks.gather(catalog.open(context, number) for number in range(len(source.shards)))
     lengths = [getattr(each.reader, "sequence_length", None) for each in opened]
-    return None if None in lengths or field != TOKENS else sum(filter(None, lengths))
+    return None if None in lengths else sum(filter(None, lengths))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

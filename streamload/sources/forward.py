@@ -144,6 +144,6 @@ class ForwardReader(SourceReader):
 def used_up() -> StreamloadError:
     """The error for a second epoch of an iterator."""
     return StreamloadError(
-        "the wrapped iterator was used up by an earlier pass; for several epochs, "
+        "the wrapped iterator is used up, so it has no other epoch for a new pass, steps= or a mix's repeats; "
         "wrap an object that starts anew each time it is iterated"
     )

@@ -31,7 +31,11 @@ def sources_of(batch):
 def test_sizes_and_a_temperature_give_the_weights(tmp_path, by, temperature):
     np.save(tmp_path / "flat.npy", np.ones(77, np.uint16))
     sources = [sl.read(write(tmp_path / "a", A)), sl.wrap(B).filter(lambda row: row["id"] % 2), tmp_path / "flat.npy"]
-    sizes = np.array([sum(len(row["tokens"]) for row in own) for own in (A, B[1::2])] + [77] if by else [400, 50, 1])
+    sizes = np.array([sum(len(row["tokens"]) for row in own) for own in (A, B[1::2])] + [77] if by else [400, 50, 8])
+    if by is None:
+        with pytest.raises(ValueError, match="source 2 is flat token files"):
+            sl.mix(sources, weights="size")
+        sources[2] = sl.read(sources[2]).windows(70, along="tokens")
     expected = sizes ** (1 / temperature)
     mixed = sl.mix(sources, weights="size", by=by, temperature=temperature)
     assert [branch.weight for branch in mixed.branches] == pytest.approx(expected / expected.sum())
@@ -91,6 +95,19 @@ def test_steps_count_over_epochs_breaks_skips_and_resizes():
     for rank in range(2):
         (half := make(rank, 2)).load_state_dict(through_json(loader.state_dict()))
         assert list(map(sources_of, batches(half, 5))) == [{"a"}] * 3 + [{"b"}] * 2
+
+
+@pytest.mark.parametrize(("options", "small"), [({"stop": "all"}, 48), ({"stop": "never", "repeats": {1: 2}}, 20)])
+def test_a_paused_source_keeps_its_place_while_another_runs_out(options, small):
+    def make():
+        data = sl.mix([A, C], weights=[1, 0], schedule={5: [0, 1], 17: [1, 0]}, **options)
+        return sl.Loader(data, batch_size=4, shuffle=True, pool=3000, steps=100)
+
+    seen = ids(make())
+    assert sum(i >= 2000 for i in seen) == small and len({i for i in seen if i < 2000}) == 400 - small
+    ids(broken := make(), 13)
+    (restored := make()).load_state_dict(broken.state_dict())
+    assert ids(restored) == seen[52:]
 
 
 def test_a_restore_may_add_a_schedule():
