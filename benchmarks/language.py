@@ -5,7 +5,6 @@ process, and the median counts. The peers get the rows in memory, and TRL's time
 """
 
 import argparse
-import io
 import multiprocessing
 import statistics
 import tarfile
@@ -28,7 +27,8 @@ ROWS_OF_A_BUCKET = 96
 """Its batches then have about as many tokens as the packed ones."""
 STEPS_OF_A_POOL = 1700
 """About so many packed batches come from a default pool."""
-WINDOW = 3
+WINDOW, LONG_WINDOW = 3, 9
+"""Seconds. Virtual ranks all change pools at about the same step, so theirs must span several pools of each."""
 
 
 def shards(root, repeats=60):
@@ -45,16 +45,20 @@ def loader(data, kind="pack", **options):
     return sl.Loader(data, sampler=sampler, collate=collate, shuffle=True, workers=WORKERS, **options)
 
 
-def rate(batches):
+def rate(batches, window=WINDOW):
     """The samples a second of one window, after one to warm up."""
     with batches:
         stream = iter(batches)
         for _ in range(2):
             start, before = time.perf_counter(), batches.stats().rows
-            while (spent := time.perf_counter() - start) < WINDOW:
+            while (spent := time.perf_counter() - start) < window:
                 next(stream)
         stats = batches.stats()
-    return {"Samples a second": (stats.rows - before) / spent, "Padding %": 100 * stats.padding}
+    return {
+        "Samples a second": (stats.rows - before) / spent,
+        "Padding %": 100 * stats.padding,
+        "Peak MB": megabytes("VmHWM"),
+    }
 
 
 def ours(root, kind):
@@ -98,8 +102,8 @@ def with_trl(root, strategy, processes):
     return {"Samples a second": len(data) / spent, "Padding %": 100 - 100 * tokens / (LENGTH * len(packed))}
 
 
-def virtual(root, ranks, pool):
-    return rate(loader(sl.read(shards(root)), ranks=sl.Ranks(virtual=ranks), pool=pool))
+def virtual(root, ranks):
+    return rate(loader(sl.read(shards(root)), ranks=sl.Ranks(virtual=ranks)), LONG_WINDOW)
 
 
 def scheduled(root, apart):
@@ -120,15 +124,15 @@ def many_sources(root, count):
 
 def write_chats(root, folder):
     """The photos, none to three in a sample, each with the tokens that stand for it."""
-    with sl.Writer(folder) as writer, tarfile.open(root / "photos" / "00.tar") as tar:
-        photos = (io.BytesIO(tar.extractfile(each).read()).getvalue() for each in tar if each.name.endswith(".jpg"))
+    with sl.Writer(folder, format="arrow") as writer, tarfile.open(root / "photos" / "00.tar") as tar:
+        photos = (tar.extractfile(each).read() for each in tar if each.name.endswith(".jpg"))
         for number, images in enumerate(zip(*[photos] * 3, strict=False)):
             writer.write({"tokens": np.arange(40 + 196 * (number % 4)), "images": list(images[: number % 4])})
 
 
 def with_images(folder, repeats):
     imports, start = megabytes("VmRSS"), time.perf_counter()
-    data = sl.read(sorted(map(str, sl.read(folder) and Path(folder).glob("*.*[!n]"))) * repeats)
+    data = sl.read(sorted(map(str, Path(folder).glob("*.arrow"))) * repeats)
     data = data.decode({"images": sl.Image(size=224)})
     sampler = sl.PackSampler("tokens", length=LENGTH, batch_size=ROWS, keep="images")
     with sl.Loader(data, sampler=sampler, collate={"images": sl.Cat()}, shuffle=True, workers=WORKERS) as batches:
@@ -154,8 +158,8 @@ def cases(root, chats):
             },
         },
         "virtual": {
-            "one rank": (virtual, root, None, None),
-            "eight virtual ranks": (virtual, root, 8, None),
+            "one rank": (virtual, root, None),
+            "eight virtual ranks": (virtual, root, 8),
         },
         "schedule": {
             "fixed weights": (scheduled, root, None),
@@ -163,7 +167,7 @@ def cases(root, chats):
             "entries a tenth of a pool apart": (scheduled, root, STEPS_OF_A_POOL // 10),
         },
         "sources": {f"{count} sources": (many_sources, root, count) for count in (4, 400)},
-        "images": {f"{repeats} times": (with_images, chats, repeats) for repeats in (10, 100)},
+        "images": {f"{repeats} times": (with_images, chats, repeats) for repeats in (20, 200)},
     }
 
 
@@ -178,7 +182,7 @@ def main():
         "--data", type=Path, help="a folder that has the large tokens/ and photos/; else they are built"
     )
     parser.add_argument("--jobs", nargs="+", choices=(names := list(cases(None, None))), default=names)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     root = options.data or corpora.build_large(Path(__file__).parent / "data")
     with tempfile.TemporaryDirectory() as chats:

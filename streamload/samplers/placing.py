@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.data.columns import Array, Indices, Ragged, ranges
+from streamload.data.columns import Array, Indices, Ragged
 from streamload.kernels import extension, reference
 from streamload.samplers.group import members
 
@@ -106,20 +106,26 @@ class Grid:
         A whole sample goes before the line that is being filled when it comes. In each batch the whole ones then come
         first, since a sample that goes on in the next batch must come last.
         """
-        cut, uncut = np.flatnonzero(~whole), np.flatnonzero(whole)
-        reached = np.cumsum(np.where(whole, 0, lengths))
+        uncut = np.flatnonzero(whole)
+        cut = np.flatnonzero(~whole) if len(uncut) else slice(None)
+        reached = np.cumsum(np.where(whole, 0, lengths) if len(uncut) else lengths)
         stops, total = reached[cut], int(reached[-1])
         starts = stops - lengths[cut]
         if self.spare is None:
             borders, lines, whole_lines = self._full_lines(total, reached[uncut])
         else:
             borders, lines, whole_lines = self._limited_lines(starts, stops, total, reached[uncut], self.spare)
-        firsts = np.searchsorted(borders, starts, "right") - 1
-        pieces = np.searchsorted(borders, stops) - firsts
-        owner, line = np.repeat(np.arange(len(cut)), pieces), ranges(firsts, pieces)
-        begins = np.maximum(starts[owner], borders[line])
-        slots = lines[line] * self.length + begins - borders[line]
-        segments = Segments(cut[owner], begins - starts[owner], np.diff(begins, append=total), slots)
+        # Lines are far fewer than samples, so the work is done for each line where it can be.
+        holders = np.searchsorted(stops, borders, "right")
+        inside = starts[holders] < borders
+        places, samples = holders[inside] + 1, np.arange(len(lengths))[cut]
+        begins, offsets = np.insert(starts, places, borders[inside]), np.zeros(len(starts) + len(places), np.int64)
+        firsts = holders + inside.cumsum()
+        offsets[firsts] = borders - starts[holders]
+        slots = begins + np.repeat(lines * self.length - borders, np.diff(firsts, append=len(begins)))
+        segments = Segments(
+            np.insert(samples, places, samples[places - 1]), offsets, np.diff(begins, append=total), slots
+        )
         if not len(uncut):
             return segments
         others = Segments(uncut, np.zeros_like(uncut), lengths[uncut], whole_lines * self.length)

@@ -77,7 +77,7 @@ class TransformChain:
                 first = number + 1
         self._last_steps = range(first, len(self.transforms))
         """The transforms after the last windows over rows."""
-        self._is_one_job = all(isinstance(each, Inline) for each in self.transforms)
+        self._is_one_job = all(isinstance(each, Inline | Weigh) for each in self.transforms)
         self._noted_keys: PerPass[dict[tuple[int, int], dict[bytes, int]]] = PerPass()
         """By epoch and transform. See `Overlaps.noted`."""
 
@@ -210,14 +210,14 @@ class TransformChain:
                 noted = self._noted_keys.get(context, dict).setdefault((epoch, number), {})
                 load = partial(self._apply_inline, load, transform, noted)
                 continue
+            if isinstance(transform, Weigh):
+                load = partial(self._weighed, load, transform)
+                continue
             if not isinstance(load, LoadedBlock):
                 load = await (thread.run(context, load) if thread else context.workers.run(load))
-            loaded, block, thread = _noted(load), load.block, None
+            loaded, thread = _noted(load), None
             if isinstance(transform, Map):
                 await self._map(context, epoch, self.mappers[number], loaded)
-            elif isinstance(transform, Weigh):
-                loaded.mix_costs = await context.workers.run(transform.costs, block, self._describe)
-                loaded.weighed = block.origin
             elif isinstance(transform, Windows):
                 await context.workers.run(self._windows_inside, context, transform, loaded)
         return load
@@ -232,6 +232,11 @@ class TransformChain:
             assert loaded.stored_numbers is not None
             loaded.regrouped = hash_of_regrouping(loaded.regrouped, block, loaded.stored_numbers, len(loaded.block))
             loaded.overlaps = loaded.overlaps and replace(loaded.overlaps, origin=None)
+
+    def _weighed(self, load: Load | LoadedBlock, weigh: Weigh) -> LoadedBlock:
+        loaded = _noted(_loaded(load))
+        loaded.mix_costs, loaded.weighed = weigh.costs(loaded.block, self._describe), loaded.block.origin
+        return loaded
 
     def _windows_inside(self, context: PassContext, windows: Windows, loaded: LoadedBlock) -> None:
         with context.counters.timed("windows"):
