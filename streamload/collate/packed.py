@@ -77,7 +77,9 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
                 raise fields.error(name, job.rows[np.argmax(beyond)], "its segment in the Packing runs past its end")
             if cuts:
                 job.cut[samples[lengths < spans.lengths]] = 1
-            spans.starts, spans.lengths = spans.starts + packing.starts * spans.stride, lengths
+            spans.lengths = lengths
+            if not packing._is_whole:
+                spans.starts = spans.starts + packing.starts * spans.stride
             buffer = job.delivery.buffer((total, *spans.element_shape), dtype)
             job.copy(name, fields, spans, slots, buffer.array, fill)
             if eos is not None and name == names[0]:

@@ -1,5 +1,6 @@
 """Collects and checks what a sampler yields for one pool."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class GatheredPlans:
                 raise ValueError("a Packing needs one start, one length and one slot for each row of its plan")
             self._has_own_packings |= own is not None
             self._rows.append(np.array(plan.rows))
-            self._packings.append(own)
+            self._packings.append(own and replace(own))
             self._counts.append(count)
             self._sizes.append(plan.size)
             self._repeated.append(plan.repeated)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any, NamedTuple, Self
 
@@ -52,11 +52,14 @@ class Packing:
     max_segments: int | None = None
     members: Indices | None = None
     segment_ids: bool = False
+    _is_whole: bool = field(default=False, init=False, repr=False)
+    """Each segment begins its sample. Knowing that spares each job several calls, and so waits for the GIL."""
 
     def __post_init__(self) -> None:
         self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields
         self.starts, self.lengths, self.slots = map(np.array, (self.starts, self.lengths, self.slots))
         self.members = None if self.members is None else np.array(self.members)
+        self._is_whole = self.members is None and not self.starts.any()
 
     @property
     def begins(self) -> Array:
@@ -240,6 +243,6 @@ class PlanTable:
 
     def samples(self) -> Indices:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
-        if not (len(self) and (packing := self.segments())):
+        if not (len(self) and self.packing and not self.packing._is_whole and (packing := self.segments())):
             return self.counts
         return np.add.reduceat(packing.begins, self.counts.cumsum() - self.counts, dtype=np.int64)
