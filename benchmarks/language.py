@@ -22,6 +22,7 @@ from memory import megabytes
 
 import streamload as sl
 
+RATE = "Samples a second"
 LENGTH, ROWS, WORKERS = 2048, 4, 2
 ROWS_OF_A_BUCKET = 96
 """Its batches then have about as many tokens as the packed ones."""
@@ -55,7 +56,7 @@ def rate(batches, window=WINDOW):
                 next(stream)
         stats = batches.stats()
     return {
-        "Samples a second": (stats.rows - before) / spent,
+        RATE: (stats.rows - before) / spent,
         "Padding %": 100 * stats.padding,
         "Peak MB": megabytes("VmHWM"),
     }
@@ -86,7 +87,7 @@ def with_grain(root, processes):
         while (spent := time.perf_counter() - start) < WINDOW:
             segments.append(next(stream)["tokens_segment_ids"])
     segments = np.concatenate(segments)
-    return {"Samples a second": segments.max(axis=1).sum() / spent, "Padding %": 100 * (segments == 0).mean()}
+    return {RATE: segments.max(axis=1).sum() / spent, "Padding %": 100 * (segments == 0).mean()}
 
 
 def with_trl(root, strategy, processes):
@@ -99,7 +100,7 @@ def with_trl(root, strategy, processes):
     start = time.perf_counter()
     packed = pack_dataset(data, LENGTH, strategy, {"num_proc": processes or None})
     spent, tokens = time.perf_counter() - start, sum(len(chunk.flatten()) for chunk in chunks)
-    return {"Samples a second": len(data) / spent, "Padding %": 100 - 100 * tokens / (LENGTH * len(packed))}
+    return {RATE: len(data) / spent, "Padding %": 100 - 100 * tokens / (LENGTH * len(packed))}
 
 
 def virtual(root, ranks):
@@ -167,7 +168,7 @@ def cases(root, chats):
             "entries a tenth of a pool apart": (scheduled, root, STEPS_OF_A_POOL // 10),
         },
         "sources": {f"{count} sources": (many_sources, root, count) for count in (4, 400)},
-        "images": {f"{repeats} times": (with_images, chats, repeats) for repeats in (20, 200)},
+        "images": {f"{repeats} times": (with_images, chats, repeats) for repeats in (50, 500)},
     }
 
 
@@ -190,6 +191,10 @@ def main():
             write_chats(root, chats)
         for own in map(cases(root, chats).get, options.jobs):
             runs = [{label: in_new_process(*call) for label, call in own.items()} for _ in range(options.rounds)]
+            for run in runs:  # The machine drifts, so each speed is held against the first of its own round.
+                first = next(iter(run.values())).get(RATE)
+                for figures in run.values() if first else ():
+                    figures["Of the first"] = figures[RATE] / first
             for label, figures in runs[0].items():
                 medians = (f"{key}: {statistics.median(run[label][key] for run in runs):,.2f}" for key in figures)
                 print(f"{label:36}", *medians, sep="   ", flush=True)

@@ -79,7 +79,7 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
                 job.cut[samples[lengths < spans.lengths]] = 1
             spans.lengths = lengths
             if not packing._is_whole:
-                spans.starts = spans.starts + packing.starts * spans.stride
+                spans.starts += packing.starts if spans.stride == 1 else packing.starts * spans.stride
             buffer = job.delivery.buffer((total, *spans.element_shape), dtype)
             job.copy(name, fields, spans, slots, buffer.array, fill)
             if eos is not None and name == names[0]:

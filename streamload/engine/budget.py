@@ -18,8 +18,10 @@ _MOST_BLOCKS, _MOST_BLOCKS_OF_REPEATS = 1024, 32
 _SMALL_POOL_DIVISOR, _MOST_BLOCKS_IN_ORDER, _FEWEST_BLOCKS_FOR_STAND_INS = 8, 64, 16
 _MANY_SOURCES, _FIRST_BLOCKS_OF_MANY = 32, 64
 """So many sources have such small blocks that a whole pool of them takes seconds."""
-_MARGIN_OF_A_STRETCH = 1.04
+_MARGIN_OF_A_STRETCH = 1.01
 """A pool that should last until a mix has other weights has so much more, as one that fell short would need another."""
+_MOST_STRETCHED = 1.1
+"""Such a pool may be so much larger than others, to spare one."""
 _MOST_MAPPED_TEXT = 4_000_000
 """Without `pool=`, the bytes of text that maps may take for one pool, since a restore tokenises that again."""
 _MOST_ROWS_OF_A_JOB = 8_000_000
@@ -40,7 +42,7 @@ class PoolBudget:
         self._setup, self._left, self._least_rows = setup, left, config.sampler.least_rows()
         self._size_left = 0 if config.data.is_mix else left.shares[0].size_left()
         self.blocks = self._rows = self._size = 0
-        self.bytes = self._text = 0.0
+        self._bytes = self._text = 0.0
         self._most_bytes: float = config.pool_bytes
         self._most_blocks = math.inf
         self._least_row_bytes = 0.0 if setup.balances else least_row_bytes(config.pool_bytes)
@@ -60,7 +62,7 @@ class PoolBudget:
             self._most_blocks = min(self._most_blocks, _FIRST_BLOCKS_OF_MANY << left.pools)
         if wanted := (left.steps_to_other_weights or 0) * left.step_bytes * _MARGIN_OF_A_STRETCH:
             least = self._most_bytes / _SMALL_POOL_DIVISOR * self._serves_order
-            self._most_bytes = max(least, wanted / math.ceil(wanted / self._most_bytes))
+            self._most_bytes = max(least, wanted / math.ceil(wanted / self._most_bytes / _MOST_STRETCHED))
 
     def take_all(self) -> None:
         """For data that was found to fit one pool."""
@@ -71,17 +73,20 @@ class PoolBudget:
         """How many more rows it takes to make one batch."""
         return self._least_rows - len(self._left.waiting.order) - self._rows
 
+    def bytes_of(self, rows: SourceRows) -> float:
+        return max(rows.row_bytes, self._least_row_bytes) * len(rows)
+
     def add(self, rows: SourceRows) -> bool:
         """Counts a block, and tells whether the pool is full with it."""
         count, repeats = len(rows.block.origin), rows.range.lap > 0
         self.blocks += 1
         self._rows += count
         self._size += rows.range.size
-        self.bytes += max(rows.row_bytes, self._least_row_bytes) * count
+        self._bytes += self.bytes_of(rows)
         self._text += rows.row_text * count
         if not self._size_left and (repeats or not self._setup.balances):
             self._most_blocks = min(self._most_blocks, _MOST_BLOCKS_OF_REPEATS if repeats else _MOST_BLOCKS)
-        full = self.bytes >= self._most_bytes or self._text >= _MOST_MAPPED_TEXT or self.blocks >= self._most_blocks
+        full = self._bytes >= self._most_bytes or self._text >= _MOST_MAPPED_TEXT or self.blocks >= self._most_blocks
         if not full and 0 < self._size < self._size_left:
             share = self._size / self._size_left
             full = (self._is_early and self._is_enough_to_begin(share)) or self._is_an_equal_share(share)
@@ -95,7 +100,7 @@ class PoolBudget:
             effort != Effort.LOW and self.blocks / share > _MANY_BLOCKS and self.blocks >= _FIRST_POOL_BLOCKS * growth
         )
         # Small pools would hold few of the groups that a sampler balances.
-        if not (slow or self.bytes >= first_bytes * growth) or share >= _LARGEST_EARLY_SHARE or self._setup.balances:
+        if not (slow or self._bytes >= first_bytes * growth) or share >= _LARGEST_EARLY_SHARE or self._setup.balances:
             return False
         # Data that fits one pool is kept whole if it is read quickly, if that serves the order, or if the last batch is
         # filled from its start.
@@ -104,11 +109,11 @@ class PoolBudget:
             or (effort == Effort.MEDIUM and self._serves_order)
             or self._setup.config.sampler.fills()
         )
-        return self.bytes / share > self._most_bytes or not whole
+        return self._bytes / share > self._most_bytes or not whole
 
     def _is_an_equal_share(self, share: float) -> bool:
         """A small last pool would be badly shuffled and bucketed, so what is left is cut into pools of equal size."""
-        pools_left = max(self.bytes / share / self._most_bytes, self._text / share / _MOST_MAPPED_TEXT)
+        pools_left = max(self._bytes / share / self._most_bytes, self._text / share / _MOST_MAPPED_TEXT)
         return pools_left > 1 and share * math.ceil(pools_left) >= 1
 
     def draws(self, *, last: bool) -> int | None:

@@ -176,7 +176,9 @@ class MixFeed(Feed):
         shares = list(left.shares)
         for rows in reversed(waited):
             self._at_hand[rows.source].appendleft(rows)
-            shares[rows.source] = self._share(rows.source, shares[rows.source], -_cost(rows))
+        for source in {rows.source for rows in waited}:
+            cost = sum(_cost(rows) for rows in waited if rows.source == source)
+            shares[source] = self._share(source, shares[source], -cost)
         self._context.counters.add("repeated", -self._counted * sum(len(rows) for rows in waited if rows.range.lap))
         return left._replace(shares=tuple(shares), waiting=Waiting())
 

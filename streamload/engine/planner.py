@@ -84,6 +84,7 @@ class Planner:
             cut_to=None,
             blocks=left.blocks + budget.blocks,
         )
+        nbytes = 0 if left.until is None else sum(map(budget.bytes_of, [*waited, *taken.rows]))
         cuts = setup.config.cuts_batches and self.world_size > 1 and not setup.traits.live
 
         async def plan() -> PlannedPool:
@@ -91,7 +92,7 @@ class Planner:
             pool = await context.workers.call(gather)
             await pool.plan(context, last=taken.ended, draws=draws)
             if (steps := left.steps_to_other_weights) is not None and len(pool.plans):
-                after = after._replace(step_bytes=budget.bytes / len(pool.plans))
+                after = after._replace(step_bytes=nbytes / len(pool.plans))
                 if len(pool.plans) > steps:
                     pool.end_after(steps, last=taken.ended)
                     drawn_now, cuts = int(pool.plans.counts.sum()), False

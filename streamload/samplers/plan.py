@@ -55,6 +55,8 @@ class Packing:
     _is_whole: bool = field(default=False, init=False, repr=False)
     """Each segment begins its sample. Knowing that spares each job several calls, and so waits for the GIL."""
 
+    _samples_before: Indices | None = field(default=None, init=False, repr=False)
+
     def __post_init__(self) -> None:
         self.fields = [self.fields] if isinstance(self.fields, str | int) else self.fields
         self.starts, self.lengths, self.slots = map(np.array, (self.starts, self.lengths, self.slots))
@@ -67,6 +69,13 @@ class Packing:
         return (self.starts if self.members is None else self.members) == 0  # type: ignore[no-any-return]
 
     @property
+    def samples_before(self) -> Indices:
+        """How many samples begin before each segment, and in all. It is worked out once for a pool's jobs."""
+        if self._samples_before is None:
+            self._samples_before = np.append(0, self.begins.cumsum())
+        return self._samples_before
+
+    @property
     def form(self) -> tuple[Any, ...]:
         """What the packings of one pool must have in common."""
         return *self.fields, *self.shape, self.align, self.max_segments, self.segment_ids, self.members is None
@@ -74,6 +83,7 @@ class Packing:
     def take(self, segments: Indices | slice) -> Self:
         """A copy with these of its segments."""
         own = copy.copy(self)
+        own._samples_before = None
         own.starts, own.lengths, own.slots = self.starts[segments], self.lengths[segments], self.slots[segments]
         own.members = None if self.members is None else self.members[segments]
         return own
@@ -243,6 +253,7 @@ class PlanTable:
 
     def samples(self) -> Indices:
         """How many samples each plan has. One that is split over several batches counts where it begins."""
-        if not (len(self) and self.packing and not self.packing._is_whole and (packing := self.segments())):
+        if not self.packing or self.packing._is_whole:
             return self.counts
-        return np.add.reduceat(packing.begins, self.counts.cumsum() - self.counts, dtype=np.int64)
+        before = self.packing.samples_before
+        return before[self.starts + self.counts] - before[self.starts]  # type: ignore[no-any-return]
