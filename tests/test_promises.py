@@ -54,6 +54,7 @@ def whole(name, pool):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_batches_do_not_depend_on_workers_prefetch_or_the_kind_of_loop(name):
     async def awaited():
         return [plain(batch) async for batch in make(name, workers=5, prefetch=0)]
@@ -169,6 +170,7 @@ def test_ranks_with_known_counts_stay_in_step_without_a_process_group(name, unev
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in COUNTED])
 @pytest.mark.parametrize("uneven", ["fill", "drop"])
+@pytest.mark.sampled(4)
 def test_ranks_with_unknown_counts_refuse_to_start_without_a_process_group(name, uneven):
     """tests/distributed shows that they stay in step with one."""
     for rank in range(3):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamload as sl
-from tests.support import batches, ids, through_json, write
+from tests.support import THOROUGH, batches, ids, through_json, write
 
 
 def rows(first, count, length=4):
@@ -49,7 +49,7 @@ SAMPLERS = [
 ]
 
 
-@settings(max_examples=25)
+@settings(max_examples=60 if THOROUGH else 15)
 @given(
     sampler=st.sampled_from(SAMPLERS),
     schedule=st.dictionaries(st.integers(0, 30), st.sampled_from("abc"), min_size=1, max_size=6),
