@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import corpora
 import numpy as np
@@ -64,6 +65,15 @@ def rate(batches, window=WINDOW):
 
 def ours(root, kind):
     return rate(loader(sl.read(shards(root)), kind))
+
+
+def without_the_kernel(root):
+    """Only packing's own loops fall back to numpy and Python."""
+    from streamload.collate import packed
+    from streamload.samplers import placing
+
+    packed.extension = placing.extension = SimpleNamespace(native=None)
+    return ours(root, "pack")
 
 
 def in_memory(root):
@@ -148,6 +158,7 @@ def cases(root, chats):
             "bucketing": (ours, root, "bucket"),
             "packing whole samples": (ours, root, "pack"),
             "packing with split=True": (ours, root, "split"),
+            "packing without its native loops": (without_the_kernel, root),
         },
         "peers": {
             "packing whole samples": (ours, root, "pack"),

@@ -8,6 +8,7 @@ import streamload as sl
 
 PAGE = Path(__file__).with_name("reference.md")
 INTERNAL = {"added", "bind", "count_ahead", "cuts", "draw_ahead", "padded_dtype", "shape", "then"}
+INTERNAL |= {"packed_lengths", "Packing.begins", "Packing.form", "Packing.samples_before", "Packing.take"}
 
 
 def _signature(name, value):
@@ -32,7 +33,7 @@ def reference():
         value = values[name]
         parts.append(f"## {name}\n\n`{_signature(name, value)}`\n\n{_text(value)}")
         for member, method in vars(value).items() if isinstance(value, type) else ():
-            public = not member.startswith("_") and member not in INTERNAL
+            public = not member.startswith("_") and not {member, f"{name}.{member}"} & INTERNAL
             if public and (inspect.isfunction(method) or isinstance(method, property)) and method.__doc__:
                 parts.append(f"### `{_signature(f'{name}.{member}', method)}`\n\n{_text(method)}")
     return "\n\n".join(parts) + "\n"

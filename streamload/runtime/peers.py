@@ -86,9 +86,9 @@ class Peers:
     def lines(self, setup: Setup, ranks: RankInfo, given: Array) -> list[Lines]:
         """Those of each rank that this process serves, after `join`. `given` has their totals."""
         syncs, compare = self.syncs, self._comparer()
-        if ranks.world_size == ranks.turns and ranks.equal_steps and setup.config.steps is None:
-            # All ranks are here, and tell each other their steps in the same way.
-            link = Link(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
+        store = getattr(dist, "HashStore", None)  # Windows has none.
+        if store and ranks.world_size == ranks.turns and ranks.equal_steps and setup.config.steps is None:
+            link = Link(store(), 0, 1)  # All ranks are here, and tell each other their steps in the same way.
             syncs = [RankSync(each, link, "") for each in ranks.each()]
         if ranks.turns > 1 and (compare or setup.forward):
             compare = among_own(compare)

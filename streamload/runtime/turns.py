@@ -49,10 +49,8 @@ class Turns:
 
     def skip(self, count: int) -> None:
         """Tells each queue how many of its batches are among the next so many."""
-        for number, queue in enumerate(self.queues):
-            queue.skip_until = queue.taken + len(
-                range((number - self.turn) % len(self.queues), count, len(self.queues))
-            )
+        for number, queue in enumerate(self.queues[self.turn :] + self.queues[: self.turn]):
+            queue.skip_until = queue.taken + len(range(number, count, len(self.queues)))
 
     def end(self, error: BaseException | None) -> None:
         for queue in self.queues:
