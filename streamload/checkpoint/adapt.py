@@ -59,7 +59,7 @@ async def adapt(
         report.add(f"{checkpoint.skip} batches are yet to be skipped, and they are batches of this loader.")
     if config.steps is not None and checkpoint.taken > config.steps * checkpoint.turns:
         report.add(f"the pass has had {checkpoint.taken} steps, so it is over, and the next pass goes on from here.")
-    if any(each and has_other_weights(each.rest, config.data) for each in checkpoint.ranks.values()):
+    if checkpoint.has_other_weights(config.data):
         report.add("the mix has other weights.")
     if checkpoint.shrunk and any(change.old is None or change.added or change.other_take for change in changes):
         report.add_cost("data was taken away earlier in this epoch. Any of that which is back comes again whole.")

@@ -9,7 +9,9 @@ from streamload.data.columns import Array
 from streamload.distributed.ranks import RankInfo
 from streamload.engine.ledger import Position
 from streamload.engine.remainder import Layout, Remainder
+from streamload.engine.weights import has_other_weights
 from streamload.errors import StateError
+from streamload.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,18 @@ class Checkpoint:
         """Whether these ranks can go on from it as it is. Half a round would not split evenly among other processes."""
         return self.world_size in (0, ranks.world_size) and (not self.ahead or self.turns == ranks.turns)
 
+    def has_other_weights(self, data: Recipe) -> bool:
+        """Whether any known rank was planned with weights or repeats that this data set does not have."""
+        return any(each and has_other_weights(each.rest, data) for each in self.ranks.values())
+
     def step_of(self, rank: int) -> int:
+        """The step that a rank has reached. One whose position is not known is taken to be in step."""
         if rank not in self.ranks:
             return self.step + (rank in self.ahead)
         return own.rest.step if (own := self.ranks[rank]) else 0
 
     def earlier_of(self, rank: int) -> int:
+        """A rank's steps in all passes before step 0, from which a mix's schedule counts on."""
         return self.earlier.get(rank, max(self.earlier.values(), default=0))
 
     def begun_epochs(self) -> range:

@@ -19,9 +19,9 @@ def check_restorable(checkpoint: Checkpoint, ranks: RankInfo, setup: Setup) -> N
     if not checkpoint.world_size:
         return
     if checkpoint.suits(ranks):
-        reweighted = any(each and has_other_weights(each.rest, setup.config.data) for each in checkpoint.ranks.values())
+        reweighted = checkpoint.has_other_weights(setup.config.data)
         can_count_from_start = checkpoint.in_step and not checkpoint.changed and not reweighted
-        if all(each.rank in checkpoint.ranks for each in ranks.each()) or can_count_from_start:
+        if all(rank in checkpoint.ranks for rank in ranks.served) or can_count_from_start:
             return
     elif setup.traits.sharded:
         raise StateError(

@@ -30,9 +30,6 @@ class Cat(Rule):
             raise TypeError(f"lengths must be a name or True, not {lengths!r}")
         self.lengths, self.dtype = lengths, check_dtype(dtype)
 
-    def added(self, name: Key) -> list[str]:
-        return [f"{name}_lengths" if self.lengths is True else self.lengths] if self.lengths else []
-
     def bind(self, name: Key, fields: Fields) -> Builder:
         parts, counts = _parts(name, fields)
         firsts, shape = counts.cumsum() - counts, parts.element_shape

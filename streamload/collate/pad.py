@@ -113,8 +113,7 @@ class Pad(Rule):
 
     def added(self, name: Key) -> list[str]:
         """The names of the mask and the lengths, where they are asked for."""
-        lengths = f"{name}_lengths" if self.lengths is True else self.lengths
-        return [each for each in (self.mask, lengths) if each]
+        return ([self.mask] if self.mask else []) + super().added(name)
 
     def filling(self, name: Key, fields: Fields, stored: np.dtype[Any], axes: int) -> tuple[np.dtype[Any], float]:
         """The field's dtype in the batch, and its pad value."""

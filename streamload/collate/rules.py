@@ -99,7 +99,7 @@ class Rule(ABC):
 
     def added(self, name: Key) -> list[str]:
         """The names of the fields that it adds beside its own."""
-        return []
+        return [f"{name}_lengths" if self.lengths is True else self.lengths] if self.lengths else []
 
     @abstractmethod
     def bind(self, name: Key, fields: Fields) -> Builder:

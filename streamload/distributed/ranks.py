@@ -23,9 +23,14 @@ class RankInfo:
     turns: int = 1
     """How many ranks this process serves in turn, from `rank` on."""
 
+    @property
+    def served(self) -> range:
+        """The numbers of the ranks that this process serves."""
+        return range(self.rank, self.rank + self.turns)
+
     def each(self) -> list["RankInfo"]:
         """One for each rank that this process serves."""
-        return [replace(self, rank=self.rank + turn) for turn in range(self.turns)]
+        return [replace(self, rank=rank) for rank in self.served]
 
     @property
     def equal_steps(self) -> bool:

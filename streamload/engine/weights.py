@@ -8,6 +8,7 @@ from streamload.engine.remainder import Remainder, Share
 from streamload.recipe import Recipe
 
 _ALL_USED = 1 << 50
+"""A `Share.extra` above any cap, so that no further sample of the last lap is taken."""
 
 
 def has_other_weights(left: Remainder, data: Recipe) -> bool:
@@ -52,7 +53,7 @@ def awaited_weights(left: Remainder, data: Recipe) -> dict[int, float]:
 
 
 def next_weights(left: Remainder, data: Recipe) -> Remainder:
-    """The same for the schedule's next entry. Each source keeps how far it is ahead of its weight, or behind.
+    """The remainder at the schedule's next entry. Each source keeps how far it is ahead of its weight, or behind.
 
     Otherwise a source whose turn does not come between two entries would never give a sample.
     """

@@ -109,7 +109,7 @@ class Lengths:
 
 def _counted(ranks: RankInfo) -> range:
     """The ranks on whose batches this process's number depends."""
-    return range(ranks.world_size) if ranks.equal_steps else range(ranks.rank, ranks.rank + ranks.turns)
+    return range(ranks.world_size) if ranks.equal_steps else ranks.served
 
 
 async def _planned_batches(setup: Setup, start: Checkpoint, ranks: RankInfo, context: PassContext) -> int:

@@ -19,7 +19,6 @@ from streamload.distributed.ranks import RankInfo, Ranks
 from streamload.engine.config import Config
 from streamload.engine.remainder import Remainder
 from streamload.engine.setup import Setup
-from streamload.engine.weights import has_other_weights
 from streamload.errors import ReplayError, StateError
 from streamload.runtime.batch_queue import BatchQueue
 from streamload.runtime.counting import Lengths
@@ -262,7 +261,7 @@ class Engine:
         """Where this rank stands, by what the caller has received."""
         before_last, start = before_last and self.pass_has_batches, self.turns.start
         own = self.turns.checkpoint(in_step=self._in_step, before_last=before_last)
-        if own and any(each and has_other_weights(each.rest, self.config.data) for each in start.ranks.values()):
+        if own and start.has_other_weights(self.config.data):
             own = replace(own, changed=True)
         own, taken = own or start, max(0, self.steps_in_pass - (before_last and self.turns.taken > 0))
         turns = own.turns if own.ahead else self._counted_in

@@ -51,11 +51,12 @@ class Totals:
             return np.zeros((len(ranks), *self._received.shape[1:]))
         if len(self._restored) == world_size:
             return self._restored[ranks.start : ranks.stop].astype(float)
-        return np.array([equal_part(self._restored.sum(axis=0), rank, world_size) for rank in ranks], float)
+        total = self._restored.sum(axis=0)
+        return np.array([equal_part(total, rank, world_size) for rank in ranks], float)
 
     def own(self, ranks: RankInfo) -> Array:
         """Those of each rank that this process serves."""
-        totals = self._before(range(ranks.rank, ranks.rank + ranks.turns), ranks.world_size)
+        totals = self._before(ranks.served, ranks.world_size)
         totals += self.counters(ranks.turns)
         return totals
 
@@ -64,7 +65,7 @@ class Totals:
         if ranks is None or not self._data.is_mix:
             return self._restored
         totals = self._before(range(ranks.world_size), ranks.world_size)
-        totals[ranks.rank : ranks.rank + ranks.turns] = self.own(ranks)
+        totals[ranks.served] = self.own(ranks)
         for rank, own in known.items():
             totals[rank] = own
         if without_last_of is not None and self.last is not None:
@@ -74,7 +75,7 @@ class Totals:
     def of_others(self, board: RankSync, at: Checkpoint | None) -> dict[int, Array]:
         """Those that other processes have posted for a checkpoint, or else for the end of the last epoch."""
         ranks, found = board.ranks, {}
-        others = [rank for rank in range(ranks.world_size) if not 0 <= rank - ranks.rank < ranks.turns]
+        others = [rank for rank in range(ranks.world_size) if rank not in ranks.served]
         steps = {rank: at.step_of(rank) if at else self._left_at[rank % len(self._left_at)] for rank in others}
         with suppress(RankError):
             # After a look at a few batches, the others may never have begun that pass.

@@ -21,7 +21,7 @@ class Turns:
 
     def __init__(self, start: Checkpoint, ranks: RankInfo | None = None, queues: Sequence[BatchQueue] = ()) -> None:
         self.start, self.ranks, self.queues = start, ranks, list(queues) or [BatchQueue()]
-        self._own = [each.rank for each in ranks.each()] if ranks else [0]
+        self._own = ranks.served if ranks else range(1)
         self.turn = self.last = len(start.ahead & set(self._own)) if ranks and start.suits(ranks) else 0
         self.queue = self.queues[self.turn]
         """That of the rank whose batch is next."""

@@ -112,7 +112,7 @@ class ReadSettings:
     index: int
     """The source's number in its mix."""
     sources: int
-    """How many that has."""
+    """The number of sources in that mix."""
     seed: int
     shuffle: bool
     pool_bytes: int
