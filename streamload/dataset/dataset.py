@@ -4,20 +4,21 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
 from streamload.dataset.cameras import check_depth_images, check_storable, robots_of
-from streamload.dataset.late_checks import check_decoders_fields
+from streamload.dataset.late_checks import check_decoders_fields, check_not_decoded
 from streamload.dataset.outline import outline
 from streamload.dataset.subsets import first_samples, split_branch
-from streamload.errors import StreamloadError, brief, printable
+from streamload.errors import StreamloadError, printable
 from streamload.formats.discovery.maker import ShardMaker
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import ReadOptions, Shard
 from streamload.media.decoder import Decoder
+from streamload.media.function import checked_decoders
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
 from streamload.sources.sequence import SequenceSource
@@ -28,6 +29,7 @@ from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
 from streamload.transforms.offsets import OffsetWindows, checked_offsets
+from streamload.transforms.probe import Probe
 from streamload.transforms.split import Split
 from streamload.transforms.windows import checked_windows
 from streamload.writing.folder import check_replaceable
@@ -191,30 +193,41 @@ class Dataset(Recipe):
         """
         return self.then(_map(fn, True, batched, random, processes, late, on_error, concurrency))
 
-    def decode(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise", processes: int = 0) -> "Dataset":
+    def decode(
+        self,
+        decoders: Mapping[Key, Decoder | Callable[[BinaryIO], Any]],
+        *,
+        on_error: OnError = "raise",
+        processes: int = 0,
+    ) -> "Dataset":
         """Decodes audio, images or video after the sampler, so that pools hold the encoded form. Later maps are late.
 
         Args:
-            decoders: From each field or dotted path to an `Audio`, an `Image` or a `Video`. A value may be bytes, a
-                path, a URL, or Hugging Face's dict of `bytes` and `path`. Files come through the data set's own store
-                and cache.
+            decoders: From each field or dotted path to an `Audio`, an `Image`, a `Video`, or a function that takes an
+                open, seekable binary file. A value may be bytes, a path, a URL, or Hugging Face's dict of `bytes` and
+                `path`. Files come through the data set's own store and cache.
             on_error: `"skip"` logs and counts a sample whose file is bad or missing, and goes on.
             processes: Decode in so many processes, each a batch at a time, for files whose decoding holds the GIL.
         """
-        if not isinstance(decoders, Mapping):
-            raise TypeError(
-                f"decode takes a dict from field to decoder, such as {{'jpg': Image()}}, not {brief(decoders)}"
-            )
-        for name in arguments.fields("decoders", list(decoders)):
-            if not isinstance(decoders[name], Decoder):
-                raise TypeError(
-                    f"the decoder for {name!r} must be Audio(), Image() or Video(), not {brief(decoders[name])}"
-                )
-        skip = arguments.choice("on_error", on_error, "raise", "skip") == "skip"
-        check_decoders_fields(self, decoders.values())
-        check_depth_images(decoders, robots_of(_shards(self)))
         processes = arguments.integer("processes", processes, 0)
-        return self.then(Decode(decoders=tuple(decoders.items()), skip=skip, processes=processes))
+        checked = checked_decoders("decode", decoders, ranges=not processes)
+        check_decoders_fields(self, checked)
+        check_depth_images(checked, robots_of(_shards(self)))
+        return self.then(Decode(decoders=tuple(checked.items()), skip=_skips(on_error), processes=processes))
+
+    def probe(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise") -> "Dataset":
+        """Adds what the files' headers tell, without decoding them, so that filters and samplers can use it.
+
+        `Audio` adds `<field>_seconds`, `Image` the upright `<field>_height` and `<field>_width`, and `Video` all three.
+        They are those of the whole file, whatever `size` or `duration` say.
+
+        Args:
+            decoders: As for `decode`, but no functions.
+            on_error: `"skip"` logs and counts a sample whose header is bad or whose file is missing, and goes on.
+        """
+        checked = checked_decoders("probe", decoders)
+        check_not_decoded(self, checked)
+        return self.then(Probe(decoders=tuple(checked.items()), skip=_skips(on_error)))
 
     def windows(
         self,
@@ -247,6 +260,10 @@ class Dataset(Recipe):
             raise ValueError("windows with offsets take only by= and pad=")
         windows = checked_offsets(size, by, pad)
         return replace(self, branches=tuple(_with_offsets(branch, windows) for branch in self.branches))
+
+
+def _skips(on_error: str) -> bool:
+    return arguments.choice("on_error", on_error, "raise", "skip") == "skip"
 
 
 def _shards(data: Recipe) -> Iterator[Shard]:
@@ -285,7 +302,7 @@ def _map(
         processes=arguments.integer("processes", processes, 0),
         concurrency=arguments.integer("concurrency", concurrency),
         late=arguments.flag("late", late),
-        skip=arguments.choice("on_error", on_error, "raise", "skip") == "skip",
+        skip=_skips(on_error),
     )
     if transform.processes and transform.is_async:
         raise ValueError("an async function cannot run in processes; its calls overlap by concurrency=")

@@ -1,6 +1,6 @@
 """Refuses names of fields that cannot mean what they seem to, given where `decode` and late steps run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from streamload.data.block import Key
 from streamload.data.measure import By
@@ -50,9 +50,12 @@ def check_not_renamed_late(data: Recipe, by: By, what: str) -> None:
                     )
 
 
-def check_decoders_fields(data: Recipe, decoders: Iterable[Decoder]) -> None:
-    """Raises if a field that a decoder looks at is known to have been left out."""
-    for decoder in decoders:
+def check_decoders_fields(data: Recipe, decoders: Mapping[Key, Decoder]) -> None:
+    """Raises if a field that a decoder looks at is known to have been left out, or if two would make one field."""
+    made = [*decoders, *(name for decoder in decoders.values() for name in decoder.changes)]
+    if twice := [name for name in made if made.count(name) > 1]:
+        raise ValueError(f"two decoders would change the field {twice[0]!r}; give each a copy of its own")
+    for decoder in decoders.values():
         for name in decoder.fields:
             # In a mix, one source may well do without it.
             if all(causes := [_removed_by(branch, name) for branch in data.branches]):
@@ -60,6 +63,13 @@ def check_decoders_fields(data: Recipe, decoders: Iterable[Decoder]) -> None:
                     f"{type(decoder).__name__} reads the field {name!r}, but {causes[0]} leaves no field of that "
                     "name; keep it until after decode"
                 )
+
+
+def check_not_decoded(data: Recipe, fields: Iterable[Key]) -> None:
+    """Raises if one of the fields has no file left to probe."""
+    decodes = [each for branch in data.branches for each in branch.transforms if isinstance(each, Decode)]
+    if decoded := [name for each in decodes for name, _ in each.decoders if name in fields]:
+        raise ValueError(f"probe reads the files' headers, but {decoded[0]!r} is decoded by then; probe before decode")
 
 
 def _removed_by(branch: Branch, name: str) -> str | None:

@@ -63,9 +63,10 @@ class Setup:
         is_ours = type(config.sampler).__module__.startswith("streamload.")
         self.plans_alone = is_ours and not (reads_headers or self.put_off_maps)
         """The sampler waits for nothing but worker threads, so one of those can do all the planning of a pool."""
+        is_costly = reads_headers or any(issubclass(kind, Map) for kind in early)
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
-            effort=Effort.HIGH if Map in early or reads_headers else max(reader.traits.effort for reader in readers),
+            effort=Effort.HIGH if is_costly else max(reader.traits.effort for reader in readers),
             sharded=any(reader.traits.sharded for reader in readers),
             sliced=any(reader.traits.sliced for reader in readers),
             permutes=Windows not in early and all(reader.traits.permutes for reader in readers),

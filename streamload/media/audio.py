@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from streamload import arguments
 from streamload.data.block import Key
 from streamload.data.columns import Array
-from streamload.media.decoder import Decoder, Encoded, Rows, require
+from streamload.media.decoder import Encoded, Header, Rows, require
 from streamload.media.draws import Draws
 from streamload.media.lhotse import manifest_around
-from streamload.media.recordings import open_recording, short_recordings
+from streamload.media.recordings import Recording, open_recording, short_recordings
+from streamload.media.stretches import Stretch, TimedDecoder, is_null
 
 _CHANNELS = ("channels",)
 """The key under which `resolve` adds to a sample's fields which of the file's channels a manifest means."""
+_MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 100, 4000
 
 
-class Audio(Decoder):
+class Audio(TimedDecoder):
     """Decodes wav, flac, mp3, ogg, opus or m4a, whatever the file's name, to float32 with a full scale of 1.
 
     Args:
@@ -27,9 +29,13 @@ class Audio(Decoder):
         channel: The one channel to take, from 0, or the field that names it. A missing or null field takes all.
         offset: The seconds to skip, or the field that has them. A missing or null field skips nothing.
         duration: The most seconds to take, or the field that has them. A missing or null field takes the rest.
+        start: `"random"` takes `duration` seconds from a random place after `offset`, whole where that is possible.
+            The decoders of one `decode` share that place, so a clip's sound fits its frames.
         root: The folder or URL that relative paths start from.
         max_seconds: A longer result is an error. A short part of a longer recording is fine.
     """
+
+    probed = ("seconds",)
 
     def __init__(
         self,
@@ -39,21 +45,21 @@ class Audio(Decoder):
         channel: int | str | None = None,
         offset: float | str | None = None,
         duration: float | str | None = None,
+        start: Literal["random"] | None = None,
         root: str | os.PathLike[str] | None = None,
         max_seconds: float = 86_400,
     ) -> None:
-        super().__init__(root)
+        super().__init__(root, offset, duration, start)
         require("soundfile", "soxr", "av")
         self.rate = arguments.optional_integer("rate", rate)
         self.mono = arguments.flag("mono", mono)
         self.channel = channel if isinstance(channel, str | None) else _channel("channel", channel)
-        self.offset = offset if isinstance(offset, str) else _seconds("offset", offset, {})
-        self.duration = duration if isinstance(duration, str) else _seconds("duration", duration, {})
+        self.reads_ranges = offset is not None or duration is not None
         self.max_seconds = arguments.number("max_seconds", max_seconds)
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(option for option in (self.channel, self.offset, self.duration) if isinstance(option, str))
+        return (self.channel, *super().fields) if isinstance(self.channel, str) else super().fields
 
     def fields_around(self, name: Key) -> tuple[str, ...]:
         return manifest_around(name).fields
@@ -62,32 +68,47 @@ class Audio(Decoder):
         value, fields[_CHANNELS] = manifest_around(name).resolve(value, fields, self._channels(fields), self.rate)
         return value
 
-    def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
+    def stretch(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Stretch:
+        with open_recording(encoded) as recording:
+            self._check_rate(rate := recording.rate)
+            length = recording.length
+            if length is None and self.start:
+                with open_recording(encoded) as counted:
+                    length = counted.count()
+            start, stop = self._span(rate, length, fields)
+            room = 0 if length is None or stop is None else length - stop
+            shift = min(room, round((yield room / rate) * rate))
+            channels = fields.get(_CHANNELS) or self._channels(fields)
+            samples = self._read(recording, start + shift, stop and stop + shift, channels, whole=bool(shift))
+        if encoded.rates is not None:
+            encoded.rates.add(self.rate or rate)
+        yield samples
+
+    def _read(
+        self, recording: Recording, start: int, stop: int | None, channels: list[int] | None, *, whole: bool
+    ) -> Array:
+        """With `whole`, silence makes up for the few samples that a lossy file's header may promise and not have."""
         import soxr
 
-        channels = fields.get(_CHANNELS) or self._channels(fields)
-        with open_recording(encoded) as recording:
-            own_rate, rate = recording.rate, self.rate or recording.rate
-            start, stop = self._span(own_rate, recording.length, fields)
-            if recording.length is not None and stop is not None:
-                self._check_limit((stop - start) / own_rate)
-            parts, count, resampler = [], 0, None
-            for block in recording.blocks(start, stop):
-                count += len(block)
-                self._check_limit(count / own_rate)
-                part = self._mixed(block, channels)
-                if resampler is None and rate != own_rate:
-                    resampler = soxr.ResampleStream(own_rate, rate, 1 if self.mono else part.shape[1])
-                parts.append(part if resampler is None else resampler.resample_chunk(part))
-        if recording.length is not None and stop is not None and start + count < stop - recording.slack:
+        own_rate, parts, count, resampler = recording.rate, [], 0, None
+        if recording.length is not None and stop is not None:
+            self._check_limit((stop - start) / own_rate)
+        for block in recording.blocks(start, stop):
+            count += len(block)
+            self._check_limit(count / own_rate)
+            part = self._mixed(block, channels)
+            if resampler is None and self.rate not in (None, own_rate):
+                resampler = soxr.ResampleStream(own_rate, self.rate, 1 if self.mono else part.shape[1])
+            parts.append(part if resampler is None else resampler.resample_chunk(part))
+        lacking = 0 if stop is None else stop - start - count
+        if recording.length is not None and lacking > recording.slack:
             seconds = recording.length / own_rate
             raise ValueError(f"it is truncated: its header has {seconds:g} seconds, but it ends sooner")
         if not count:
             raise ValueError("it has no samples" + f" from {start / own_rate:g} seconds on" * bool(start))
-        if resampler is not None:
-            parts.append(resampler.resample_chunk(parts[0][:0], last=True))
-        if encoded.rates is not None:
-            encoded.rates.add(rate)
+        if resampler is not None or (whole and lacking):
+            rest = np.zeros((min(lacking, recording.slack) * whole, *parts[0].shape[1:]), np.float32)
+            parts.append(rest if resampler is None else resampler.resample_chunk(rest, last=True))
         # A view would keep alive what was decoded before the offset.
         return parts[0] if len(parts) == 1 and not start else np.concatenate(parts)
 
@@ -97,13 +118,14 @@ class Audio(Decoder):
         left = dict.fromkeys(range(len(rows.values)))
         # What `soxr.resample` calls, after more Python than all the rest of a recording takes.
         resample = getattr(getattr(soxr, "soxr_ext", None), "csoxr_divide_proc_float32", None)
-        if not resample or self.offset is not None or self.duration is not None:
+        if not resample or self.reads_ranges:
             return list(left)
         for group in short_recordings(rows.values):
             parts = []
             for row, block, own_rate in group:
                 try:
                     self._check_limit(len(block) / own_rate)
+                    self._check_rate(own_rate)
                     channels = rows.fields[row].get(_CHANNELS) or self._channels(rows.fields[row])
                     if channels or block.shape[1] > 1:
                         block = self._mixed(block, channels).reshape(len(block), -1)
@@ -125,6 +147,10 @@ class Audio(Decoder):
         block = _take_channels(block, channels)
         return np.ascontiguousarray(_mean_of_channels(block) if self.mono else block)
 
+    def header(self, encoded: Encoded) -> Header:
+        with open_recording(encoded) as recording:
+            return Header(seconds=recording.count() / recording.rate, rate=recording.rate, channels=recording.channels)
+
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with open_recording(encoded) as recording:
             start, stop = self._span(recording.rate, recording.count(), fields)
@@ -136,14 +162,14 @@ class Audio(Decoder):
         if not isinstance(self.channel, str):
             return None if self.channel is None else [self.channel]
         value: Any = fields.get(self.channel)
-        if _is_null(value):
+        if is_null(value):
             return None
         return [_channel(f"the channel in the field {self.channel!r}", each) for each in np.ravel(value).tolist()]
 
     def _span(self, rate: int, length: int | None, fields: Mapping[Any, Any]) -> tuple[int, int | None]:
         """The first sample that is wanted, and the one after the last if that is known."""
-        offset, duration = _seconds("offset", self.offset, fields), _seconds("duration", self.duration, fields)
-        start = round((offset or 0) * rate)
+        offset, duration = self.span(fields)
+        start = round(offset * rate)
         stop = None if duration is None else start + max(1, round(duration * rate))
         if length is None:
             return start, stop
@@ -153,23 +179,14 @@ class Audio(Decoder):
             raise ValueError(f"it has no samples from {offset:g} seconds on: it ends at {length / rate:g}")
         return start, length if stop is None else min(stop, length)
 
+    def _check_rate(self, own: int) -> None:
+        """A damaged header may claim any rate, and resampling from that can take all the memory."""
+        if self.rate and not self.rate / _MOST_UPSAMPLING <= own <= self.rate * _MOST_DOWNSAMPLING:
+            raise ValueError(f"its header has a sample rate of {own:,} Hz, too far from {self.rate:,} to resample")
+
     def _check_limit(self, seconds: float) -> None:
         if seconds > self.max_seconds:
             raise ValueError(f"it is longer than Audio(max_seconds={self.max_seconds:g}): at least {seconds:g} seconds")
-
-
-def _is_null(value: object) -> bool:
-    """A column of numbers has NaN for null."""
-    return value is None or (isinstance(value, float | np.floating) and bool(np.isnan(value)))
-
-
-def _seconds(name: str, option: object, fields: Mapping[Any, Any]) -> float | None:
-    """The seconds that an option gives, itself or through a field."""
-    value, allow_zero = option, name == "offset"
-    if isinstance(option, str):
-        name, value = f"the {name} in the field {option!r}", fields.get(option)
-        value = None if _is_null(value) else value
-    return None if value is None else arguments.number(name, value, allow_zero=allow_zero)
 
 
 def _channel(name: str, value: Any) -> int:

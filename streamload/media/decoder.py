@@ -13,6 +13,7 @@ import numpy as np
 
 from streamload.data.block import Key
 from streamload.data.columns import Array
+from streamload.errors import StreamloadError
 from streamload.media.draws import Draws
 from streamload.media.masks import Picture
 from streamload.storage.file import Bytes, Entry, File
@@ -23,6 +24,37 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 _BUFFER, _WINDOW = 1 << 14, 1 << 20
+
+
+class Header(NamedTuple):
+    """What a file tells of itself without being decoded. Sizes are those of the upright picture."""
+
+    height: int | None = None
+    width: int | None = None
+    seconds: float | None = None
+    rate: float | None = None
+    """Samples, or frames, a second."""
+    channels: int | None = None
+
+
+class StoredFile(io.BufferedReader):
+    """A stored object as a Python file. Leaving its `with` raises the store's error, if there was one."""
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except StreamloadError:  # C libraries call this, and can only print what it raises.
+            return 0
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+        check_store(self)
+
+
+def check_store(file: object) -> None:
+    """Raises the store's error, which the library that read the file may have taken for damage or for its end."""
+    if isinstance(raw := getattr(file, "raw", None), SeekableFile) and raw.failure:
+        raise raw.failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +82,7 @@ class Encoded:
     def open(self) -> BinaryIO:
         """A seekable binary file. Of a remote one, only the ranges that are read are fetched."""
         if isinstance(self.content, File):
-            return io.BufferedReader(SeekableFile(self.content, _WINDOW), _BUFFER)
+            return StoredFile(SeekableFile(self.content, _WINDOW), _BUFFER)
         return io.BytesIO(self.content)
 
 
@@ -99,8 +131,12 @@ class Decoder(ABC):
     A bad file is any exception, with a message that gives the cause. The caller adds the file's and the row's names.
     """
 
-    reads_ranges: ClassVar[bool] = False
-    """A remote file is not downloaded before it is decoded."""
+    reads_ranges: bool = False
+    """A large remote file is not downloaded before it is decoded."""
+    probed: ClassVar[tuple[str, ...]] = ()
+    """The members of its `header` that `probe` adds as fields."""
+    changes: tuple[str, ...] = ()
+    """Those of its `fields` that get new values. It puts each into its row's `fields`, in place of the old one."""
     role: Literal["image", "mask"] | None = None
     """A mask gets the random numbers of its sample's image, and is decoded after it."""
     choices: tuple[bool, ...] = ()
@@ -142,6 +178,14 @@ class Decoder(ABC):
 
         Each value is one `Media`. `out` is an array if the decoder has a `shape`, and else a list.
         """
+        return range(len(rows.values))
+
+    def header(self, encoded: Encoded) -> Header:
+        """That of the whole file, whatever the options say, from as little of it as tells."""
+        raise TypeError(f"{type(self).__name__} reads no headers")
+
+    def headers_together(self, rows: Rows, out: list[Any], rates: set[int]) -> Sequence[int]:
+        """Like `decode_together`, for `header`. A plain tuple of a `Header`'s first members will do for one."""
         return range(len(rows.values))
 
     @contextmanager

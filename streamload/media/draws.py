@@ -10,6 +10,8 @@ from streamload.data.columns import Indices
 
 DOWN, ACROSS, FLIP, START, FIRST_ATTEMPT = range(5)
 """Each choice has its own number, so that an image, its mask and a clip agree on those that they share."""
+SHIFT = -2
+"""That of a stretch's start in seconds. The numbers from `FIRST_ATTEMPT` on all belong to crops."""
 _WORD = (1 << 64) - 1
 
 

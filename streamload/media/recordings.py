@@ -39,6 +39,7 @@ class Recording(Protocol):
     """Lengths and places count samples of one channel, at the recording's own rate."""
 
     rate: int
+    channels: int
     length: int | None
     """What the header says, if it can be trusted."""
     slack: int
@@ -147,6 +148,7 @@ class _Libsndfile:
 
     def __init__(self, sound: Any, order: list[int] | None) -> None:
         self._sound, self._order, self.rate, self.slack = sound, order, int(sound.samplerate), 0
+        self.channels = int(sound.channels)
         self.length: int | None = sound.frames
 
     def count(self) -> int:
@@ -177,6 +179,7 @@ class _Chain:
 
     def __init__(self, links: list[Recording]) -> None:
         self._links, self.rate, self.slack = links, links[0].rate, 0
+        self.channels = links[0].channels
         if others := [link.rate for link in links if link.rate != self.rate]:
             raise ValueError(f"its sample rate changes from {self.rate} to {others[0]}")
         if any(link.length is None for link in links):
@@ -209,7 +212,7 @@ class _FFmpeg:
         self._container, self._stream = container, container.streams.audio[0]
         stream = self._stream
         stream.codec_context.thread_count = 1
-        self.rate = int(stream.codec_context.sample_rate)
+        self.rate, self.channels = int(stream.codec_context.sample_rate), int(stream.codec_context.channels)
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
         self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))

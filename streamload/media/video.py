@@ -13,7 +13,7 @@ from streamload import arguments
 from streamload.data.columns import Array
 from streamload.formats.lerobot import DepthTimes
 from streamload.media.crops import Crop, nearest, planes
-from streamload.media.decoder import Decode, Decoder, Encoded, require
+from streamload.media.decoder import Decode, Decoder, Encoded, Header, require
 from streamload.media.draws import START, Draws
 from streamload.media.frames import depth_codes, display_turn, has_fast_planes, rgb_planes
 from streamload.media.video_file import Miscounted, VideoFile
@@ -44,6 +44,7 @@ class Video(Decoder):
     """
 
     reads_ranges = True
+    probed = ("height", "width", "seconds")
 
     def __init__(
         self,
@@ -78,6 +79,11 @@ class Video(Decoder):
     def running(self) -> Iterator[Decode]:
         with closing(_OpenFiles(self.max_pixels)) as files:
             yield partial(self._decode, files)
+
+    def header(self, encoded: Encoded) -> Header:
+        with closing(VideoFile(encoded, self.max_pixels)) as file, file.store_errors():
+            seconds = file.seconds or file.count() / file.rate
+            return Header(*display_turn(next(file.at([0.0]))).shape(file.size), seconds, file.rate)
 
     def seconds(self, encoded: Encoded, fields: Mapping[Any, Any]) -> float:
         with closing(VideoFile(encoded, self.max_pixels)) as file, file.store_errors():

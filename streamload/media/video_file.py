@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO
 
-from streamload.media.decoder import Encoded, open_container
-from streamload.storage.seekable import SeekableFile
+from streamload.media.decoder import Encoded, check_store, open_container
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -95,9 +94,7 @@ class VideoFile:
         try:
             yield
         finally:
-            raw = getattr(self._file, "raw", None)
-            if isinstance(raw, SeekableFile) and raw.failure:
-                raise raw.failure
+            check_store(self._file)
 
     @property
     def seconds(self) -> float | None:

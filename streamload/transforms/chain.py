@@ -23,6 +23,7 @@ from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline
 from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map, Mapper
+from streamload.transforms.probe import Probe, Prober
 from streamload.transforms.rare_fields import add_absent, renamed_fields
 from streamload.transforms.row_windows import RowWindows
 from streamload.transforms.source_rows import SourceRows, hash_of_regrouping, keys_of, plain_keys
@@ -61,12 +62,14 @@ class TransformChain:
         self.transforms = [each for each in transforms if not each.late]
         self.weigh = next((each for each in transforms if isinstance(each, Weigh)), None)
         self._renamed = renamed_fields(source, transforms)
-        self.mappers: dict[int, Mapper] = {}
+        self.mappers: dict[int, Mapper | Prober] = {}
         self._windows: dict[int, RowWindows] = {}
         """Those over rows, by their number. Each draws on the transforms before it."""
         settings, traits, first = reader.settings, reader.traits, 0
         for number, each in enumerate(self.transforms):
-            if isinstance(each, Map):
+            if isinstance(each, Probe):
+                self.mappers[number] = Prober(each, source, describe)
+            elif isinstance(each, Map):
                 # Only values that were just decoded belong to one sample alone, and a map's are not used again.
                 shared, seed = bool(number) or each.filters or not traits.decodes, (settings.seed, number)
                 by_rank = traits.local_row_numbers
@@ -222,7 +225,7 @@ class TransformChain:
                 await context.workers.run(self._windows_inside, context, transform, loaded)
         return load
 
-    async def _map(self, context: PassContext, epoch: int, mapper: Mapper, loaded: LoadedBlock) -> None:
+    async def _map(self, context: PassContext, epoch: int, mapper: Mapper | Prober, loaded: LoadedBlock) -> None:
         block = loaded.block
         if self._counts_text and not mapper.transform.filters:
             loaded.mapped_text = max(loaded.mapped_text, text_bytes(block))

@@ -1,10 +1,10 @@
 """`Dataset.decode`: a late step that turns encoded media into arrays."""
 
 import asyncio
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, ClassVar
@@ -12,22 +12,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.concurrency.cpu_slots import CpuSlots
 from streamload.concurrency.processes import Processes
-from streamload.concurrency.workers import JobSize
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Fixed, Objects
-from streamload.errors import FieldError, NotFoundError, ShardError, StorageError
+from streamload.errors import ShardError
 from streamload.media import draws
-from streamload.media.decoder import Decoder, Media, Rows
+from streamload.media.decoder import Decoder, Media
 from streamload.media.masks import Picture
+from streamload.media.stretches import starts_at_random
 from streamload.sources.source import Source
-from streamload.storage.file import Entry
-from streamload.transforms.decode_job import BYTE, InProcess, Results, Work
-from streamload.transforms.media_files import MediaFiles
+from streamload.transforms.decode_job import BYTE, InProcess, Results, Work, Works
+from streamload.transforms.media_jobs import Found, MediaJobs
 
-_FETCHED_AT_ONCE = 64
-_ROWS_IN_A_JOB = 256
+_LARGEST_FETCHED_WHOLE = 1 << 19
+"""For a smaller file, the round trips for its ranges would take longer than all its bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,23 +84,24 @@ class DecodeRunner:
         self.transform, self.seed, self._describe, self._by_rank = transform, seed, describe, by_rank
         self.mask_seed: Sequence[int] | None = None
         """The seed of its masks. It is None if the data set decodes none."""
-        self._files = MediaFiles(source, [decoder.root for _, decoder in transform.decoders if decoder.root])
-        self._works: PerPass[list[Work]] = PerPass()
         decoders = [decoder for _, decoder in transform.decoders]
+        self._jobs = MediaJobs(source, decoders, describe, skip=transform.skip)
+        self._works: PerPass[Works] = PerPass()
         self._processes = (
             Processes(count, InProcess(decoders, transform.skip)) if (count := transform.processes) else None
         )
-        self._job_sizes: dict[Key, JobSize] = {name: JobSize(_ROWS_IN_A_JOB) for name, _ in transform.decoders}
-        self._cpu_slots: PerPass[CpuSlots] = PerPass()
         self._seen: PerPass[Seen] = PerPass()
-        self.optional: set[Key] = set()
-        """The decoded fields that a sample may lack or have as None, which then counts as an empty list."""
-        self.unseen: set[Key] = {name for _, decoder in transform.decoders for name in decoder.fields}
+        self.optional = self._jobs.optional
+        self.unseen: set[Key] = {name for decoder in decoders for name in decoder.fields}
         """The fields that its decoders name, and that no row has had yet."""
+        in_step = [index for index, each in enumerate(decoders) if starts_at_random(each)]
+        groups = [[index] for index in range(len(decoders)) if index not in in_step] + [in_step] * bool(in_step)
+        self._rounds = [[each for each in groups if (decoders[each[0]].role == "mask") == last] for last in (0, 1)]
+        """The numbers of the decoders that share their jobs. Masks come in a second round, after their images."""
 
     def allow_none(self) -> None:
         """For batches that can hold any number of files for a sample."""
-        self.optional = {name for name, _ in self.transform.decoders}
+        self.optional |= {name for name, _ in self.transform.decoders}
         self.unseen |= self.optional
 
     def seen(self, context: PassContext) -> Seen:
@@ -110,7 +109,7 @@ class DecodeRunner:
 
     def present(self, block: Block, names: Iterable[Any]) -> set[Any]:
         """Those of these fields that any of the rows has."""
-        columns = self._columns(block.by_field(self._describe), list(names))
+        columns = self._jobs.columns(block.by_field(self._describe), list(names))
         return {name for name, values in columns.items() if any(value is not MISSING for value in values)}
 
     async def apply(
@@ -119,192 +118,105 @@ class DecodeRunner:
         """The decoded rows, and a message for each row that was skipped."""
         if not len(block):
             return block, [], 0
-        block, decoders, batch = block.by_field(self._describe), self.transform.decoders, batch or DecodeBatch()
+        block, batch = block.by_field(self._describe), batch or DecodeBatch()
         columns, failures = dict(block.columns or {}), dict[int, ShardError]()
-        columns |= {block.key(name): Objects([]) for name, _ in decoders}  # New fields keep this order.
-        for masks in (False, True):  # A mask follows its image.
-            own = [index for index, (_, decoder) in enumerate(decoders) if (decoder.role == "mask") == masks]
-            results = await context.tasks.gather(self._field(context, epoch, block, index, batch) for index in own)
-            for index, (column, failed) in zip(own, results, strict=True):
-                columns[block.key(decoders[index][0])] = column
+        columns |= {block.key(name): Objects([]) for name, _ in self.transform.decoders}  # New fields keep this order.
+        for groups in self._rounds:
+            for made, failed in await context.tasks.gather(
+                self._group(context, epoch, block, g, batch) for g in groups
+            ):
+                columns |= made
                 failures |= dict(sorted(failed.items()))
-        messages, seen = list(map(str, failures.values())), self.seen(context)
-        seen.decoded += len(block) - len(messages)
-        seen.skipped += len(messages)
-        block = replace(block, columns=columns)
-        if messages:
-            seen.first_failure = seen.first_failure or messages[0]
-            block = block.take(np.delete(np.arange(len(block)), list(failures)))
-        return block, messages, 0
+        seen = self.seen(context)
+        seen.decoded += len(block) - len(failures)
+        seen.skipped += len(failures)
+        seen.first_failure = seen.first_failure or str(next(iter(failures.values()), ""))
+        return without(replace(block, columns=columns), failures)
 
-    async def _field(
-        self, context: PassContext, epoch: int, block: Block, index: int, batch: DecodeBatch
-    ) -> tuple[Objects, dict[int, ShardError]]:
-        """One field's decoded values, and the errors of the rows that are to be skipped."""
-        name, decoder = self.transform.decoders[index]
-        rows, failures, fetches = await self._find(context, block, name, decoder, ranges=decoder.reads_ranges)
+    async def _group(
+        self, context: PassContext, epoch: int, block: Block, group: list[int], batch: DecodeBatch
+    ) -> tuple[dict[Key, Objects], dict[int, ShardError]]:
+        """The columns that some decoders make, and the errors of the rows that are to be skipped."""
+        own = [self.transform.decoders[index] for index in group]
+        found = [await self._find(context, epoch, block, name, decoder, batch) for name, decoder in own]
+        parts = await self._decode(context, epoch, group, found)
+        columns, failures = dict[Key, Objects](), dict[int, ShardError]()
+        for (name, decoder), files, results in zip(own, found, map(list, zip(*parts, strict=True)), strict=True):
+            batch.rates[self, name, decoder].update(*(part.rates for part in results))
+            values, stacked = self._jobs.gathered(block, files, results), results[0].stacked
+            if stacked is None and list in map(type, files.rows.values):
+                values = _lists_alike(files.rows.values, values)
+            columns[block.key(name)] = column = Objects(values if stacked is None else list(stacked), block.nested)
+            column.stacked = None if stacked is None else Fixed(stacked, is_spare=True)
+            for other in decoder.changes:
+                changed = [fields[other] for part in results for fields in part.fields]
+                columns[block.key(other)] = Objects(changed, block.nested)
+            failures |= files.failures
+        return columns, failures
+
+    async def _find(
+        self, context: PassContext, epoch: int, block: Block, name: Key, decoder: Decoder, batch: DecodeBatch
+    ) -> Found:
+        """A field's files, with the keys of their random numbers and the pictures that they must fit."""
+        whole_up_to = _LARGEST_FETCHED_WHOLE if decoder.reads_ranges else math.inf
+        found = await self._jobs.find(context, block, name, decoder, whole_up_to=whole_up_to)
+        rows = found.rows
         if decoder.random:  # Each field of a sample gets the same numbers, so that an image and its mask agree.
             seed = self.mask_seed if self.mask_seed and decoder.role == "mask" else self.seed
             rows = rows._replace(keys=draws.keys([*seed, epoch, context.rank if self._by_rank else 0], block.origin))
         if self.mask_seed:
             rows = rows._replace(pictures=[batch.pictures.setdefault(each.tobytes(), []) for each in block.origin])
-        kinds = set(map(type, rows.values))
-        shape = (len(block), *decoder.shape) if decoder.shape and kinds == {Media} else None
+        return found._replace(rows=rows)
+
+    async def _decode(
+        self, context: PassContext, epoch: int, group: list[int], found: list[Found]
+    ) -> list[list[Results]]:
+        """For consecutive parts of the rows, the results of each decoder."""
+        decoders, first = [decoder for _, decoder in self.transform.decoders], found[0].rows
+        label, fetches = f"decode({', '.join(str(each.name) for each in found)})", any(each.fetches for each in found)
+        shape = decoders[group[0]].shape
+        shape = (len(first.values), *shape) if shape and set(map(type, first.values)) == {Media} else None
         if self._processes and not fetches:  # An open remote file belongs to this process's connections.
-            parts = [await self._processes.call(context, epoch, f"decode({name})", index, rows, shape)]
-            for own, theirs in zip(rows.pictures, parts[0].pictures, strict=True):
+            results = await self._processes.call(context, epoch, label, group, [each.rows for each in found], shape)
+            for own, theirs in zip(first.pictures, results[0].pictures, strict=True):
                 if own is not None:
                     own += [each for each in theirs if each not in own]
-        else:
-            parts = await self._in_threads(context, name, self._work(context, index), rows, shape, fetches)
-        stacked = parts[0].stacked
-        batch.rates[self, name, decoder].update(*(part.rates for part in parts))
-        values = self._gathered(block, name, parts, failures)
-        if list in kinds and any(isinstance(each, list) and each for each in values):  # Then no list is one array.
-            pairs = zip(rows.values, values, strict=True)
-            values = [list(made) if isinstance(own, list) and made is not None else made for own, made in pairs]
-        column = Objects(values if stacked is None else list(stacked), block.nested)
-        column.stacked = None if stacked is None else Fixed(stacked, is_spare=True)
-        return column, failures
+            return [results]
+        works = self._works.get(context, lambda: Works(decoders, self.transform.skip, context.cleanup.enter_context))
+        allocating, whole = threading.Lock(), cache(lambda: context.batch_memory(shape, BYTE) if shape else None)
 
-    def _work(self, context: PassContext, index: int) -> Work:
-        def start() -> list[Work]:
-            enter, skip = context.cleanup.enter_context, self.transform.skip
-            return [
-                Work(each.decode_together, enter(each.running()), each.join, skip)
-                for _, each in self.transform.decoders
-            ]
+        def run(part: slice) -> list[Results]:
+            with allocating:
+                out = whole()
+            rows = [each.rows.part(part) for each in found]
+            results = works.run(group, rows, None if out is None else out[part], context.stopped.is_set)
+            results[0].stacked = out
+            return results
 
-        return self._works.get(context, start)[index]
+        return await self._jobs.run(context, label, run, len(first.values), fetches=fetches)
 
     async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
         """Each row's duration in a field. It is 0 for a row that will be skipped."""
-        work = Work(None, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)  # type: ignore[arg-type, return-value]
-
-        async def measure(piece: Block) -> list[Any]:
-            rows, failures, fetches = await self._find(context, piece, name, decoder, ranges=True)
-            return self._gathered(
-                piece, name, await self._in_threads(context, name, work, rows, None, fetches), failures
-            )
-
-        pieces = np.split(np.arange(len(block)), range(_ROWS_IN_A_JOB, len(block), _ROWS_IN_A_JOB))
-        jobs = (measure(block.take(rows).by_field(self._describe)) for rows in pieces if len(rows))
-        found = await context.tasks.gather(jobs, context.workers.count + 1)
-        return np.array([value or 0.0 for values in found for value in values])
-
-    async def _find(
-        self, context: PassContext, block: Block, name: Key, decoder: Decoder, *, ranges: bool
-    ) -> tuple[Rows, dict[int, ShardError], bool]:
-        """Finds what each row's value holds or names. Remote files are opened, and unless `ranges` downloaded.
-
-        It also gives the errors of the rows to skip, and whether decoding will have to fetch ranges.
-        """
-        fields = self._fields(block, [*decoder.fields, *decoder.fields_around(name)])
-        rows, values = (
-            Rows([None] * len(block), fields, [0] * len(block), [None] * len(block)),
-            self._columns(block, [name])[name],
-        )
-        if not fields[0] and set(map(type, values)) == {bytes}:
-            return rows._replace(values=list(map(Media, values))), {}, False
-        failures, remote = dict[int, ShardError](), list[tuple[int, Media]]()
-
-        def find(row: int, value: Any) -> Media:
-            if type((media := self._files.find(value, decoder)).content) is Entry and media.content.remote:
-                remote.append((row, media))
-            return media
-
-        for row, value in enumerate(values):
-            try:
-                value = decoder.resolve(name, value, fields[row])
-                if (value is None or value is MISSING) and name in self.optional:
-                    value = []
-                if isinstance(value, np.ndarray) and not value.size and value.dtype != np.uint8:
-                    value = []
-                if value is MISSING:
-                    block.column(name, self._describe)  # It raises if no row has the field, which is no bad file.
-                    raise ValueError(f"it is missing; the sample has {self._fields_of(block, row)}")
-                rows.values[row] = [find(row, each) for each in value] if isinstance(value, list) else find(row, value)
-            except ValueError as error:
-                failures[row] = self._failure(block, row, name, None, error)
-
-        async def open_remote(row: int, media: Media) -> None:
-            try:
-                await self._files.open(context, media, whole=not ranges)
-            except (StorageError, ValueError) as error:
-                rows.values[row], failures[row] = None, self._failure(block, row, name, media.name, error)
-
-        await context.tasks.gather((open_remote(*each) for each in remote), _FETCHED_AT_ONCE)
-        return rows, failures, ranges and bool(remote)
-
-    async def _in_threads(
-        self, context: PassContext, name: Key, work: Work, rows: Rows, shape: tuple[int, ...] | None, fetches: bool
-    ) -> list[Results]:
-        """The results of consecutive parts of the rows."""
-        count, job_size = len(rows.values), self._job_sizes.setdefault(name, JobSize(_ROWS_IN_A_JOB))
-        allocating, whole = threading.Lock(), cache(lambda: context.batch_memory(shape, BYTE) if shape else None)
-
-        def run(start: int) -> Results:
-            with allocating:
-                out, part = whole(), slice(start, start + size)
-            with context.counters.timed(f"decode({name})") as watch:
-                results = work.run(rows.part(part), None if out is None else out[part], context.stopped.is_set)
-            job_size.record(len(results.values), watch.seconds)
-            results.stacked = out
-            return results
-
-        if fetches:  # These wait for the network between their calls, so each gets a thread.
-            size, slots = 1, self._cpu_slots.get(context, lambda: CpuSlots(context.workers.count))
-            return await asyncio.gather(*[context.io.run(slots.taken()(run), row) for row in range(count)])
-        # The workers share a batch that the caller waits for. But each job takes the GIL from the training loop a few
-        # times, so there are half as many for each batch that is ready.
-        size = -(-count // max(1, min(context.workers.count >> len(context.batches_ready), count // job_size.size)))
-        # They are not urgent, since collating the batch before, which makes room for the next, must not wait for them.
-        return await asyncio.gather(*[context.workers.run(run, start) for start in range(0, count, size)])
-
-    def _gathered(self, block: Block, name: Key, parts: list[Results], failures: dict[int, ShardError]) -> list[Any]:
-        """The parts' values. It raises their first error, or adds them all to `failures`."""
-        values: list[Any] = []
-        for part in parts:
-            for row, (file, error) in part.errors.items():
-                failures[len(values) + row] = self._failure(block, len(values) + row, name, file, error)
-            values += part.values
-        return values
-
-    def _columns(self, block: Block, names: list[Any]) -> dict[Any, list[Any]]:
-        columns = {name: [MISSING] * len(block) for name in names}
-        for name in names:
-            with suppress(FieldError):
-                columns[name] = block.column(name, self._describe).tolist()
-        return columns
-
-    def _fields(self, block: Block, names: list[str]) -> list[dict[Any, Any]]:
-        """For each row, the other fields that a decoder looks at. Those that it lacks are None."""
-        if not (columns := self._columns(block, names).items()):
-            return [{} for _ in range(len(block))]
-        return [
-            {name: None if values[row] is MISSING else values[row] for name, values in columns}
-            for row in range(len(block))
-        ]
-
-    def _fields_of(self, block: Block, row: int) -> str:
-        columns = block.take(np.array([row])).by_field(self._describe).columns or {}
-        return ", ".join(repr(key) for key, column in columns.items() if column.tolist()[0] is not MISSING) or "none"
-
-    def _failure(self, block: Block, row: int, name: Key, file: str | None, error: Exception) -> ShardError:
-        """Raises the error for a row, or returns it if the row is to be skipped."""
-        where = f"field {name!r} of {self._describe(block.origin[row])}"
-        hint = "; relative paths lie below the decoder's root=" if isinstance(error, NotFoundError) else ""
-        # A store that fails now may answer later, so to skip its files would make the epoch depend on luck.
-        if isinstance(error, StorageError | MemoryError) and not (
-            self.transform.skip and isinstance(error, NotFoundError)
-        ):
-            error.add_note(f"in {where}{hint}")
-            raise error
-        failure = ShardError(f"cannot decode {f'{file}, in ' if file else ''}{where}: {error}{hint}")
-        if not self.transform.skip:
-            raise failure from error
-        return failure
+        work = Work(None, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)
+        values, _ = await self._jobs.headers(context, block, name, decoder, work)
+        return np.array([value or 0.0 for value in values])
 
     def close(self) -> None:
         if self._processes:
             self._processes.close()
+
+
+def _lists_alike(files: list[Any], values: list[Any]) -> list[Any]:
+    """Where one row's list of files has given a list of arrays, no row's gives one array."""
+    if not any(isinstance(each, list) and each for each in values):
+        return values
+    return [
+        list(made) if isinstance(own, list) and made is not None else made
+        for own, made in zip(files, values, strict=True)
+    ]
+
+
+def without(block: Block, failures: dict[int, ShardError]) -> tuple[Block, list[str], int]:
+    """What a transform's runner returns: the rows that are left, a message for each other, and none as filtered."""
+    kept = block.take(np.delete(np.arange(len(block)), list(failures))) if failures else block
+    return kept, list(map(str, failures.values())), 0

@@ -11,6 +11,7 @@ from streamload.transforms.decode import Decode, DecodeRunner
 from streamload.transforms.inline import Inline, LateInline
 from streamload.transforms.kinds import Transform
 from streamload.transforms.map import Map, Mapper
+from streamload.transforms.probe import Probe, Prober
 
 
 class LateChain:
@@ -20,12 +21,14 @@ class LateChain:
         self, source: Source, reader: SourceReader, transforms: Sequence[Transform], describe: Describe
     ) -> None:
         self._source, self._describe = source, describe
-        self.steps: list[Mapper | LateInline | DecodeRunner] = []
+        self.steps: list[Mapper | Prober | LateInline | DecodeRunner] = []
         settings, by_rank = reader.settings, reader.traits.local_row_numbers
         for number, each in enumerate(sorted(transforms, key=lambda each: each.late)):
             seed = settings.seed, number
             if isinstance(each, Decode):
                 self.steps.append(DecodeRunner(each, source, seed, describe, by_rank=by_rank))
+            elif each.late and isinstance(each, Probe):
+                self.steps.append(Prober(each, source, describe))
             elif each.late and isinstance(each, Map):
                 self.steps.append(Mapper(each, seed, describe, settings.block_rows, by_rank=by_rank, shared=True))
             elif each.late and isinstance(each, Inline):

@@ -1,6 +1,7 @@
 """Finds and fetches the encoded media that a field's values hold or name."""
 
 import asyncio
+import math
 import os
 import posixpath
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.media.decoder import Decoder, Media
 from streamload.sources.source import Source
 from streamload.storage.file import Entry, File
+from streamload.storage.held import HeldFile, Pages
 from streamload.storage.store import Session, Store
 from streamload.storage.urls import Url, is_url
 
@@ -27,6 +29,7 @@ class MediaFiles:
         self._plain = Store(None, self._store.cache)
         self._sessions: PerPass[dict[Store, asyncio.Task[Session]]] = PerPass()
         self._kept_open: PerPass[dict[str, asyncio.Task[File]]] = PerPass()
+        self._pages: PerPass[Pages] = PerPass()
 
     def find(self, value: Any, decoder: Decoder) -> Media:
         """What a value holds or names. It reads nothing."""
@@ -52,19 +55,22 @@ class MediaFiles:
             "already, turn that off, as with cast_column(name, datasets.Image(decode=False))"
         )
 
-    async def open(self, context: PassContext, media: Media, *, whole: bool) -> None:
-        """Opens a remote file, and with `whole` downloads it. One that is read by ranges stays open for a while."""
+    async def open(self, context: PassContext, media: Media, whole_up_to: float) -> None:
+        """Opens a remote file, and downloads one of up to so many bytes. A larger one stays open for a while."""
         entry = media.content
         assert isinstance(entry, Entry)
-        if whole:
+        if whole_up_to == math.inf:
             file = await self._open(context, entry)
+        else:
+            kept = self._kept_open.get(context, dict)
+            kept[entry.url] = opening = kept.pop(entry.url, None) or context.tasks.start(self._open(context, entry))
+            if len(kept) > _MOST_KEPT_OPEN:
+                del kept[next(iter(kept))]
+            file = await asyncio.shield(opening)
+        if file.size <= whole_up_to and media.times is None:  # A camera's video serves many samples.
             media.content = await file.fetch([(0, file.size)])
-            return
-        kept = self._kept_open.get(context, dict)
-        kept[entry.url] = opening = kept.pop(entry.url, None) or context.tasks.start(self._open(context, entry))
-        if len(kept) > _MOST_KEPT_OPEN:
-            del kept[next(iter(kept))]
-        media.content = await asyncio.shield(opening)
+        else:
+            media.content = HeldFile(file, entry.url, self._pages.get(context, Pages))
 
     async def _open(self, context: PassContext, entry: Entry) -> File:
         store = self._store if self._store.reaches(entry) else self._plain
