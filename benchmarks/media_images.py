@@ -62,7 +62,7 @@ def streamload(folder, _, repeats=1):
 def with_pillow(path):
     """What torchvision's ImageFolder, RandomResizedCrop, RandomHorizontalFlip and PILToTensor do."""
     image = PIL.Image.open(path).convert("RGB")
-    top, left, height, width = CROP.box(image.height, image.width, Draws(random.getrandbits(64)))
+    top, left, height, width = CROP.cut(image.size[::-1], Draws(random.getrandbits(64))).box
     image = image.crop((left, top, left + width, top + height)).resize((SIDE, SIDE), PIL.Image.BILINEAR)
     image = image.transpose(PIL.Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
@@ -94,7 +94,7 @@ def spdl(folder, workers):
     def load(group):
         frames = []
         for path, _ in group:
-            top, left, height, width = CROP.box(375, 500, Draws(random.getrandbits(64)))
+            top, left, height, width = CROP.cut((375, 500), Draws(random.getrandbits(64))).box
             flip = "hflip," if random.random() < 0.5 else ""
             steps = f"crop={width}:{height}:{left}:{top},scale={SIDE}:{SIDE}:flags=bilinear,{flip}format=rgb24"
             frames.append(spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=steps))

@@ -12,9 +12,9 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array
 from streamload.kernels import extension
-from streamload.media.crops import Box, Crop, Shape, Turn, nearest, planes
+from streamload.media.crops import Box, Crop, Shape, Turn, dense
 from streamload.media.decoder import Decoder, Encoded, Rows, require
-from streamload.media.draws import FLIP, Draws
+from streamload.media.draws import Draws
 from streamload.media.libraries import libjpeg
 from streamload.media.masks import Picture, place
 
@@ -62,17 +62,17 @@ class Image(Decoder):
         max_pixels: int = 250_000_000,
     ) -> None:
         super().__init__(root)
-        self._crop, self._flip = Crop(size, crop), arguments.flag("flip", flip)
+        self._crop = Crop(size, crop, flip=flip)
         self._mode = arguments.choice("mode", mode, "RGB", "RGBA", "L", "P")
         self.role = "mask" if mode == "P" else "image"
-        self.choices = self._crop.random, self._flip
+        self.choices = self._crop.anywhere, self._crop.flip
         self._max_pixels = arguments.integer("max_pixels", max_pixels)
         self.shape = (len(mode), *self._crop.size) if self._crop.size and self.role == "image" else None
         require("simplejpeg", "PIL.Image")
 
     @property
     def random(self) -> bool:
-        return self._crop.random or self._flip
+        return self._crop.random
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         data, size, stored = bytes(encoded.read()), self._crop.size, None
@@ -86,21 +86,19 @@ class Image(Decoder):
         frame = turn.shape(shape)
         if encoded.pictures is not None:
             turn, frame = place(Picture(shape, stated, size is not None, self.role == "mask"), encoded.pictures)
-        box = self._crop.box(*frame, draws)
+        cut = self._crop.cut(frame, draws)
         if self.role == "mask" and stored is not None:
-            pixels = nearest(turn.upright(stored), box, frame, size) if size else turn.upright(stored)
-        else:
-            box = _as_stored(box, frame, turn, shape)
-            part = self._decode_jpeg(data, box, turn) if stored is None else box.cut(stored)
-            pixels = turn.upright(part)
-        return planes(pixels, size, flip=self._flip and draws.number(FLIP) < 0.5)
+            return dense(cut.nearest(turn.upright(stored)).transpose(2, 0, 1))
+        box = _as_stored(cut.box, frame, turn, shape)
+        part = self._decode_jpeg(data, box, turn) if stored is None else box.cut(stored)
+        return cut.planes_of_box(turn.upright(part))
 
     def decode_together(self, rows: Rows, out: Any, rates: set[int]) -> Sequence[int]:
         if not (extension.available() and self.shape and isinstance(out, np.ndarray) and (library := libjpeg())):
             return range(len(rows.values))
         files, most = tuple([each.for_the_kernel() for each in rows.values]), min(self._max_pixels, 1 << 32)
         return extension.native.decode_jpegs(
-            library, files, np.array(rows.keys, np.uint64), self.shape, self._crop.random, self._flip, most, out
+            library, files, np.array(rows.keys, np.uint64), self.shape, self._crop.anywhere, self._crop.flip, most, out
         )
 
     def join(self, members: list[Array]) -> Array | list[Array]:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from streamload.data.columns import BFLOAT16
-from streamload.media.crops import planes
+from streamload.media.crops import Box, Cut
 from tests.kernels.floats import by_torch, hard_float32, same_bits
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def test_scaling_in_plain_c_gives_the_same_levels(tmp_path):
     view = np.array([pixels.ctypes.data, *pixels.shape, *pixels.strides[:2]], np.uintp)
     for size in ((7, 9), (64, 48), (45, 200)):
         scale(view.ctypes.data, *size, True, (out := np.empty((3, *size), np.uint8)).ctypes.data)
-        assert np.array_equal(out, planes(pixels, size, flip=True))
+        assert np.array_equal(out, Cut((45, 131), Box(0, 0, 45, 131), size, Box(0, 0, *size), True).planes(pixels))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gcc")

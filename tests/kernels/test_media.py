@@ -10,7 +10,7 @@ import soundfile
 
 from streamload.kernels import extension, reference
 from streamload.media.audio import Audio
-from streamload.media.crops import planes
+from streamload.media.crops import Box, Cut
 from streamload.media.decoder import Encoded, Media, Rows
 from streamload.media.draws import Draws
 from streamload.media.image import Image
@@ -48,6 +48,10 @@ def damaged(data, count):
     rng = np.random.default_rng(0)
     for number, at in enumerate(rng.integers(2, len(data), count).tolist()):
         yield data[:at] + [b"", data[-2:], data[at + 40 :], rng.bytes(1) + data[at + 1 :]][number % 4]
+
+
+def planes(pixels, size, flip):
+    return Cut(pixels.shape[:2], Box(0, 0, *pixels.shape[:2]), size, Box(0, 0, *size), flip).planes(pixels)
 
 
 def test_scaling_gives_torchs_levels_for_any_size_and_strides(monkeypatch):

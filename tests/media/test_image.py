@@ -110,11 +110,11 @@ def test_fine_stripes_are_averaged():
 
 def test_random_boxes_cover_the_usual_range_and_fit_any_image():
     crop = Crop(8, "random")
-    top, left, height, width = np.array([crop.box(400, 400, Draws(key)) for key in range(1000)]).T
+    top, left, height, width = np.array([crop.cut((400, 400), Draws(key)).box for key in range(1000)]).T
     assert top.min() == left.min() == 0 and (top + height).max() == (left + width).max() == 400
     assert 0.078 < (height * width).min() / 400**2 < 0.09 and (height * width).max() / 400**2 > 0.95
     assert 0.74 < (width / height).min() < 0.76 and 1.32 < (width / height).max() < 1.35
-    assert crop.box(1, 1, Draws(0)) == (0, 0, 1, 1) and crop.box(3, 1000, Draws(0)) == (0, 498, 3, 4)
+    assert crop.cut((1, 1), Draws(0)).box == (0, 0, 1, 1) and crop.cut((3, 1000), Draws(0)).box == (0, 498, 3, 4)
 
 
 def test_an_image_and_its_mask_get_the_same_crop_and_the_masks_numbers_are_not_blended():
@@ -167,7 +167,7 @@ def test_any_size_turn_and_crop_of_a_jpeg_gives_pillows_pixels():
         size = [None, (1, 1), (5, 1), (1, 2), (8, 8), (24, 48)][rng.integers(6)]
         crop = "random" if size and rng.integers(2) else "center"
         upright = PIL.ImageOps.exif_transpose(reopened(data)).convert(mode)
-        top, left, height, width = Crop(size, crop).box(upright.height, upright.width, Draws(seed))
+        top, left, height, width = Crop(size, crop).cut(upright.size[::-1], Draws(seed)).box
         expected = upright.crop((left, top, left + width, top + height))
         expected = expected.resize(size[::-1], PIL.Image.BILINEAR) if size else expected
         pixels = torch.from_numpy(decoded(data, seed, size=size, crop=crop, mode=mode)).numpy()
