@@ -12,7 +12,7 @@ import numpy as np
 from streamload import arguments
 from streamload.data.columns import Array
 from streamload.formats.lerobot import DepthTimes
-from streamload.media.crops import Crop, nearest, planes
+from streamload.media.crops import Crop
 from streamload.media.decoder import Decode, Decoder, Encoded, Header, require
 from streamload.media.draws import START, Draws
 from streamload.media.frames import depth_codes, display_turn, has_fast_planes, rgb_planes
@@ -156,23 +156,22 @@ class Video(Decoder):
             if number == 0:
                 # A stream may change its size midway. Later frames are scaled to that of the first.
                 height, width, turn = frame.height, frame.width, display_turn(frame)
-                upright = turn.shape((height, width))
-                box = self._crop.box(*upright, draws)
-                size = self._crop.size or upright
+                cut = self._crop.cut(turn.shape((height, width)), draws)
+                size = cut.size
                 channels, dtype = (3, np.dtype(np.uint8)) if depths is None else (1, depths.dtype)
                 self._check_bytes(len(places), size, channels * dtype.itemsize)
                 clip = np.empty((len(places), channels, *size), dtype)
             row, *repeats = rows[number]
             if depths is not None:
                 # To blend depths would put points between an object and what lies behind it.
-                codes = nearest(turn.upright(depth_codes(frame, height, width)), box, upright, size)
+                codes = cut.nearest(turn.upright(depth_codes(frame, height, width)))
                 clip[row] = depths.take(codes, mode="clip").transpose(2, 0, 1)
-            elif self._crop.size is None and (frame.height, frame.width) == (height, width) and has_fast_planes(frame):
+            elif cut.is_whole and (frame.height, frame.width) == (height, width) and has_fast_planes(frame):
                 for channel, plane in enumerate(rgb_planes(frame, file.reformatter)):
                     clip[row, channel] = turn.upright(plane)
             else:
                 pixels = file.reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-                clip[row] = planes(box.cut(turn.upright(pixels)), self._crop.size)
+                clip[row] = cut.planes(turn.upright(pixels))
             if repeats:
                 clip[repeats] = clip[row]
         return clip
