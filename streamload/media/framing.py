@@ -1,4 +1,4 @@
-"""Finds where the sound is in Ogg and mp3 files, which may be joined, or have tags and padding around them."""
+"""Finds where the content is in files that may be cut short or joined, or have tags and padding around them."""
 
 import io
 import re
@@ -125,3 +125,23 @@ def mp3_frames(packets: Iterator[Any]) -> Iterator[Any]:
 
 def _is_frame(packet: Any) -> bool:
     return b"\xff\xe0" <= bytes(packet)[:2] < b"\xff\xff"
+
+
+def check_length(file: BinaryIO, size: int) -> None:
+    """Looks for a cut in Matroska, AVI and MPEG-TS, as FFmpeg takes that for the end."""
+    head, stated = file.read(1024), 0
+    # The packets of MPEG-TS begin with a G. Blu-ray and camcorders put four bytes before each, and DVB sixteen after.
+    for before, step in ((0, 188), (4, 192), (0, 204)):
+        if head[before::step].startswith(b"GGGG") and size % step:
+            raise ValueError(f"it is truncated: it ends inside a packet, after {size % step} of {step} bytes")
+    file.seek(0, io.SEEK_SET)
+    if head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
+        stated = int.from_bytes(head[4:8], "little") + 8
+    elif head.startswith(b"\x1a\x45\xdf\xa3") and 4 < (at := head.find(b"\x18\x53\x80\x67", 0, 128) + 4) < len(head):
+        # The segment's length has as many bytes as its first has leading zeros, plus one. All ones mean unknown.
+        width = 9 - head[at].bit_length()
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(head[at : at + width], "big") & unknown
+        stated = 0 if length == unknown else at + width + length
+    if stated > size:
+        raise ValueError(f"it is truncated: it has {size} of {stated} bytes")

@@ -1,15 +1,16 @@
 """An open video: how many frames it has, when each is shown, and the cheapest way to exactly the frames wanted."""
 
-import io
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, BinaryIO
+from itertools import chain, dropwhile
+from typing import TYPE_CHECKING, Any
 
 from streamload.media.decoder import Encoded, check_store, open_container
+from streamload.media.framing import check_length
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    from av import Packet, VideoFrame
 
 # Playlists, lists of files and the like are left out, and so is every protocol, so a video can open nothing else.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
@@ -59,8 +60,8 @@ class VideoFile:
         except BaseException:
             self.close()
             raise
-        self._stream.codec_context.options = limit
-        self._stream.codec_context.thread_count = 1
+        self.stream.codec_context.options = limit
+        self.stream.codec_context.thread_count = 1
         self._at_start = True
 
     def _choose_stream(self) -> None:
@@ -69,15 +70,15 @@ class VideoFile:
         streams = [each for each in self._container.streams.video if not each.disposition & Disposition.attached_pic]
         if not streams:
             raise ValueError("it has no video stream")
-        self._stream = stream = streams[0]
+        self.stream = stream = streams[0]
         if stream.codec_context is None or not stream.time_base:
             raise ValueError("PyAV has no decoder for its video stream")
         self._check_pixels(stream.codec_context.width, stream.codec_context.height)
-        self._format = self._container.format.name.split(",")[0]
-        self._tick, self._start = float(stream.time_base), stream.start_time or 0
+        self.format = self._container.format.name.split(",")[0]
+        self.tick, self.start = float(stream.time_base), stream.start_time or 0
         self.rate = float(stream.average_rate or stream.guessed_rate or 25)
         index = stream.index_entries
-        if self._format == "mov" and len(index) and index[-1].pos + index[-1].size > self._encoded.size:
+        if self.format == "mov" and len(index) and index[-1].pos + index[-1].size > self._encoded.size:
             raise ValueError("it is truncated: its index lists frames past its end")
 
     def _check_pixels(self, width: int, height: int) -> None:
@@ -99,30 +100,41 @@ class VideoFile:
     @property
     def seconds(self) -> float | None:
         """The duration in the header, which a recording that was never finished lacks."""
-        if self._stream.duration:
-            return self._stream.duration * self._tick
+        if self.stream.duration:
+            return self.stream.duration * self.tick
         if not self._container.duration:
             return None
         # Matroska's duration is the time at which it ends.
-        return self._container.duration / 1e6 - (self._start * self._tick if self._format == "matroska" else 0)
+        return self._container.duration / 1e6 - (self.start * self.tick if self.format == "matroska" else 0)
 
     @property
     def size(self) -> tuple[int, int]:
         """The height and width in the header, before any rotation."""
-        return self._stream.codec_context.height, self._stream.codec_context.width
+        return self.stream.codec_context.height, self.stream.codec_context.width
 
     @property
     def held_bytes(self) -> int:
         """A guess at its memory: a few frames, the index, and the bytes last read."""
         height, width = self.size
-        return 8 * height * width + 40 * len(self._stream.index_entries) + min(self._encoded.size, 1 << 22)
+        return 8 * height * width + 40 * len(self.stream.index_entries) + min(self._encoded.size, 1 << 22)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether each packet has the time of its frame."""
+        return self.format in _TIMED
+
+    @property
+    def has_index(self) -> bool:
+        """Whether it is large, and its header lists all its frames. That of a file in fragments may not."""
+        stream, index = self.stream, self.stream.index_entries
+        if self.format == "mov" and self._encoded.size > _SMALL and stream.frames and len(index) and stream.duration:
+            return bool(index[0].is_keyframe and (stream.duration - index[-1].timestamp) * self.tick < 1)
+        return False
 
     def count(self) -> int:
         """The number of frames, by the index or by the packets. The count in a header is often wrong."""
-        stream, index = self._stream, self._stream.index_entries
-        # Of a file in fragments, the index may have only the first.
-        if self._format == "mov" and self._encoded.size > _SMALL and stream.frames and len(index) and stream.duration:
-            self._indexed = index[0].is_keyframe and (stream.duration - index[-1].timestamp) * self._tick < 1
+        stream, index = self.stream, self.stream.index_entries
+        self._indexed = self.has_index
         if self._indexed:
             self._shown = [place for place, entry in enumerate(index) if not entry.is_discard]
             return len(self._shown)
@@ -137,27 +149,33 @@ class VideoFile:
                 self._keyframes.append(packet.pts)
         self._keyframes.sort()
         # VP8 has packets that show nothing, and frames before the first keyframe may not decode.
-        timed = self._format in _TIMED and stream.codec_context.name != "vp8" and len(set(stamps)) == packets
+        timed = self.is_timed and stream.codec_context.name != "vp8" and len(set(stamps)) == packets
         if timed and stamps and self._keyframes and self._keyframes[0] <= min(stamps):
             self._stamps = sorted(stamps)
         return packets
 
-    def recount(self) -> int:
-        """The number of frames, by decoding them all. From now on frames are found by counting from the start."""
+    def recount(self) -> list[int | None]:
+        """Each frame's tick, by decoding them all. From now on frames are found by counting from the start."""
         self._stamps, self._indexed = None, False
         self._rewind()
-        return sum(1 for _ in self._container.decode(self._stream))
+        return [frame.pts for frame in self._container.decode(self.stream)]
+
+    def first_frame(self) -> "VideoFrame":
+        self._rewind()
+        if (frame := next(self._container.decode(self.stream), None)) is None:
+            raise ValueError("it has no frames")
+        return self._checked(frame)
 
     def numbered(self, numbers: Sequence[int]) -> Iterator["VideoFrame"]:
-        """The frames with these ascending, distinct numbers. `count` or `recount` comes first."""
+        """The frames with these ascending, distinct numbers."""
         if self._indexed:
-            yield from self._nearest(self._look_up(numbers), 0)
+            yield from self.nearest(self._look_up(numbers), 0)
         elif self._stamps is not None:
-            yield from self._nearest([self._stamps[number] for number in numbers], 0)
+            yield from self.nearest([self._stamps[number] for number in numbers], 0)
         else:
             self._rewind()
             wanted = set(numbers)
-            for number, frame in enumerate(map(self._checked, self._container.decode(self._stream))):
+            for number, frame in enumerate(map(self._checked, self._container.decode(self.stream))):
                 if number in wanted:
                     yield frame
                 if number == numbers[-1]:
@@ -167,11 +185,11 @@ class VideoFile:
     def at(self, times: Sequence[float]) -> Iterator["VideoFrame"]:
         """The frames nearest these ascending seconds, which count from the first frame."""
         reach = 0.5 / self.rate + 1e-3  # Matroska rounds times to milliseconds.
-        return self._nearest([self._start + time / self._tick for time in times], reach / self._tick)
+        return self.nearest([self.start + time / self.tick for time in times], reach / self.tick)
 
     def _look_up(self, numbers: Sequence[int]) -> list[int]:
         """When these frames are shown. The index has only the order of storage, so the packets around them are read."""
-        index, shown = self._stream.index_entries, self._shown
+        index, shown = self.stream.index_entries, self._shown
         runs: list[tuple[int, int, list[int]]] = []
         for number in numbers:
             first, last = shown[max(0, number - _REORDERED)], shown[min(number + _REORDERED, len(shown) - 1)]
@@ -186,7 +204,7 @@ class VideoFile:
         for first, last, run in runs:
             start, stop, stamps = index[first].timestamp, index[last].timestamp, []
             self._seek(start)
-            for packet in self._container.demux(self._stream):
+            for packet in self._container.demux(self.stream):
                 if packet.dts is None or packet.pts is None or packet.dts > stop:
                     break
                 if packet.dts >= start and not packet.is_discard:
@@ -198,7 +216,7 @@ class VideoFile:
             found += [stamps[number - before] for number in run]
         return found
 
-    def _nearest(self, targets: Sequence[float], reach: float) -> Iterator["VideoFrame"]:
+    def nearest(self, targets: Sequence[float], reach: float) -> Iterator["VideoFrame"]:
         """For each of these ascending ticks the nearest frame, which must be within `reach`."""
         slack = reach / 10  # A frame this close is taken without a look at the next.
         frames: Iterator[VideoFrame] = iter(())
@@ -211,13 +229,13 @@ class VideoFile:
                 before, after = after, next(frames, None)
             near = [frame for frame in (before, after) if frame is not None and abs(_stamp(frame) - target) <= reach]
             if not near:
-                raise Miscounted(f"it has no frame at {(target - self._start) * self._tick:.4f} seconds")
+                raise Miscounted(f"it has no frame at {(target - self.start) * self.tick:.4f} seconds")
             yield min(near, key=lambda frame: abs(_stamp(frame) - target))
 
     def _keyframe_before(self, tick: float) -> float:
         if self._keyframes:
             return self._keyframes[max(0, bisect_right(self._keyframes, tick) - 1)]
-        index = self._stream.index_entries
+        index = self.stream.index_entries
         place = index.search_timestamp(int(tick))
         return index[place].timestamp if place >= 0 else -float("inf")
 
@@ -225,34 +243,45 @@ class VideoFile:
         self, tick: float, targets: Sequence[float], reach: float
     ) -> tuple[Iterator["VideoFrame"], "VideoFrame | None"]:
         """The later frames, and the first, from a keyframe at or before `tick`, or else from the start."""
+        for packets in self._ways_to(tick):
+            frames = self._decode(packets, targets, reach)
+            if (first := next(frames, None)) is not None and _stamp(first) <= tick:
+                break
+        return frames, first
+
+    def packets(self, tick: float | None = None) -> Iterator["Packet[Any]"]:
+        """Those from a keyframe at or before `tick` on, or else from the first keyframe."""
+        if tick is not None:
+            return next(self._ways_to(tick))
+        self._rewind()
+        return self._from_keyframe()
+
+    def _ways_to(self, tick: float) -> Iterator[Iterator["Packet[Any]"]]:
+        """The packets from ever earlier keyframes before `tick` on, and at last from the first keyframe."""
         # A seek may land too late: containers seek by the order of storage, and MPEG-TS knows nothing of keyframes.
-        position, step = self._keyframe_before(tick) if self._keyframes else tick, 0.25 / self._tick
+        position, step = self._keyframe_before(tick) if self._keyframes else tick, 0.25 / self.tick
         while True:
             self._seek(int(position))
-            frames = self._decode(targets, reach, tick)
-            if (first := next(frames, None)) is not None and _stamp(first) <= tick:
-                return frames, first
-            if position < self._start:
+            first = next(packets := self._from_keyframe(), None)
+            if first is not None and first.size and (first.pts is None or first.pts <= tick):
+                yield chain([first], packets)
+            if position < self.start:
                 break
             position, step = position - step, 2 * step
-        self._rewind()
-        frames = self._decode(targets, reach, float("inf"))
-        return frames, next(frames, None)
+        yield self.packets()
 
-    def _decode(self, targets: Sequence[float], reach: float, latest: float) -> Iterator["VideoFrame"]:
-        """Frames from the next keyframe on, unless that is shown after `latest`. Unwanted ones may be left out."""
-        codec, started = self._stream.codec_context, False
+    def _from_keyframe(self) -> Iterator["Packet[Any]"]:
+        return dropwhile(lambda packet: packet.size and not packet.is_keyframe, self._container.demux(self.stream))
+
+    def _decode(
+        self, packets: Iterator["Packet[Any]"], targets: Sequence[float], reach: float
+    ) -> Iterator["VideoFrame"]:
+        """Their frames. Unwanted ones may be left out."""
+        codec = self.stream.codec_context
         # Only in H.264 is a frame that is marked as no reference sure to be none. HEVC's upper layers may use it.
         can_skip = codec.name == "h264"
-        for packet in self._container.demux(self._stream):
-            stamp = packet.pts
-            if not started and packet.size:
-                if not packet.is_keyframe:
-                    continue
-                if stamp is not None and stamp > latest:
-                    return
-                started = True
-            if can_skip and stamp is not None:
+        for packet in packets:
+            if can_skip and (stamp := packet.pts) is not None:
                 wanted = bisect_left(targets, stamp - reach) < bisect_right(targets, stamp + reach)
                 codec.skip_frame = "DEFAULT" if wanted else "NONREF"
             yield from map(self._checked, codec.decode(packet))
@@ -261,7 +290,7 @@ class VideoFile:
         import av
 
         try:
-            self._container.seek(tick, stream=self._stream)
+            self._container.seek(tick, stream=self.stream)
             self._at_start = False
         except av.FFmpegError:  # Some containers cannot seek to before their first keyframe.
             self._rewind()
@@ -286,23 +315,3 @@ def _stamp(frame: "VideoFrame") -> int:
     if frame.pts is None:
         raise Miscounted("its frames have no times")
     return frame.pts
-
-
-def check_length(file: BinaryIO, size: int) -> None:
-    """Looks for a cut in Matroska, AVI and MPEG-TS, as FFmpeg takes that for the end."""
-    head, stated = file.read(1024), 0
-    # The packets of MPEG-TS begin with a G. Blu-ray and camcorders put four bytes before each, and DVB sixteen after.
-    for before, step in ((0, 188), (4, 192), (0, 204)):
-        if head[before::step].startswith(b"GGGG") and size % step:
-            raise ValueError(f"it is truncated: it ends inside a packet, after {size % step} of {step} bytes")
-    file.seek(0, io.SEEK_SET)
-    if head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
-        stated = int.from_bytes(head[4:8], "little") + 8
-    elif head.startswith(b"\x1a\x45\xdf\xa3") and 4 < (at := head.find(b"\x18\x53\x80\x67", 0, 128) + 4) < len(head):
-        # The segment's length has as many bytes as its first has leading zeros, plus one. All ones mean unknown.
-        width = 9 - head[at].bit_length()
-        unknown = (1 << 7 * width) - 1
-        length = int.from_bytes(head[at : at + width], "big") & unknown
-        stated = 0 if length == unknown else at + width + length
-    if stated > size:
-        raise ValueError(f"it is truncated: it has {size} of {stated} bytes")

@@ -1,0 +1,146 @@
+"""Sound that FFmpeg decodes: that of a video, m4a, and all else that libsndfile cannot count."""
+
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from streamload.data.columns import Array
+from streamload.media import framing
+
+BLOCK = 1 << 20
+"""The most values that are decoded at once, so that a long recording is never whole at its own rate."""
+UNKNOWN_LENGTH = 1 << 62
+_LONGEST_ENCODER_DELAY = 8192
+_ROUNDING_SECONDS, _JITTER_SECONDS = 0.002, 0.1
+"""By so much the time of a sound's first packet may be off, and that of a later one."""
+_SEEK_SECONDS, _WARM_UP_SECONDS = 8, 0.5
+"""It seeks to a part that begins so late, and decodes from a little earlier, as each packet builds on the last."""
+_VORBIS_STEP = 128
+
+
+class ContainedSound:
+    """The first audio stream of a container. Only in mp4 and Matroska is a seek exact, so others are read through.
+
+    Beside a picture, its time begins with the first frame, and it is silent wherever it has no packets.
+    """
+
+    def __init__(self, container: Any) -> None:
+        from av.stream import Discard, Disposition
+
+        if not container.streams.audio or not container.streams.audio[0].codec_context:
+            raise ValueError("it has no audio stream of a known codec")
+        self._container, self._stream = container, container.streams.audio[0]
+        stream = self._stream
+        stream.codec_context.thread_count = 1
+        self.rate, self.channels = int(stream.codec_context.sample_rate), int(stream.codec_context.channels)
+        if not self.rate:
+            raise ValueError("it is not audio, or is damaged: it has no sample rate")
+        self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))
+        self._can_seek = container.format.name.startswith(("mov,", "matroska,"))
+        for other in container.streams:  # An mp4 then does not read their bytes.
+            other.discard = other.discard if other is stream else Discard.all
+        pictures = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+        self._follows_picture = bool(pictures) and pictures[0].start_time is not None
+        first = pictures[0] if self._follows_picture else stream
+        self._origin = float((first.start_time or 0) * first.time_base)
+        # The durations of other containers may be guesses from the bit rate, as may that of an mp4 in fragments.
+        is_indexed = "mp4" in container.format.name and stream.frames and stream.duration
+        self.length = max(0, self._place((stream.start_time or 0) + stream.duration)) if is_indexed else None
+
+    def _place(self, ticks: int) -> int:
+        return round((float(ticks * self._stream.time_base) - self._origin) * self.rate)
+
+    def count(self) -> int:
+        if self.length is not None:
+            return self.length
+        ticks, end, tick = 0, None, self._stream.time_base
+        # Durations that were rounded, as Matroska's are to milliseconds, do not add up to the whole.
+        by_last_packet = self._follows_picture or tick * self.rate > 1
+        seconds = (self._container.duration or 0) / 1e6 if by_last_packet and self._can_seek else 0
+        for packet in self._packets_from(seconds - 1) if seconds > _SEEK_SECONDS else self._packets():
+            ticks += packet.duration or 0
+            end = end if packet.pts is None else packet.pts + (packet.duration or 0)
+        if end is not None and by_last_packet:
+            return max(0, self._place(end))
+        return round(float(ticks * tick * self.rate))
+
+    def _packets_from(self, seconds: float) -> Iterator[Any]:
+        """Those from one on that is due by then, or else all."""
+        back = 0.0
+        while True:
+            # Matroska's index lists only the picture's keyframes, and a seek without a stream goes by those.
+            stream = self._stream if self._container.format.name.startswith("mov") else None
+            time = max(0, self._origin + seconds - back)
+            self._container.seek(int(time / stream.time_base if stream else time * 1e6), stream=stream)
+            first = next(packets := self._packets())
+            if not time or (first.pts is not None and self._place(first.pts) <= seconds * self.rate):
+                return chain([first], packets)
+            back = 2 * back + 1
+
+    def _packets(self) -> Iterator[Any]:
+        packets: Iterator[Any] = self._container.demux(self._stream)
+        is_bare = self._container.format.name in ("mp3", "wav") and self._stream.codec_context.name.startswith("mp")
+        return framing.mp3_frames(packets) if is_bare else packets
+
+    def _frames(self, packets: Iterator[Any], border: int | None = None) -> Iterator[tuple[int, Any]]:
+        """Each decoded frame, after how much later it is due than the samples before it would have it.
+
+        After a seek, `border` is the place at which an earlier frame ended.
+        """
+        count, delay = 0, 0
+        for frame in chain.from_iterable(packet.decode() for packet in packets):
+            if frame.sample_rate != self.rate:
+                raise ValueError(f"its sample rate changes from {self.rate} to {frame.sample_rate}")
+            if border is not None and not count:
+                delay = self._exact_place(frame, border)
+            elif self._follows_picture and frame.pts is not None:
+                late = self._place(frame.pts) - count - delay
+                starts_apart = not count and abs(late) > _ROUNDING_SECONDS * self.rate
+                if starts_apart or late > _JITTER_SECONDS * self.rate:
+                    delay += late
+            yield delay, frame
+            count += frame.samples
+
+    def _exact_place(self, frame: Any, border: int) -> int:
+        """Matroska rounds times to milliseconds, but a whole number of frames lies between any two."""
+        place = self._place(frame.pts)
+        step = _VORBIS_STEP if self._stream.codec_context.name == "vorbis" else frame.samples
+        exact: int = border + round((place - border) / step) * step
+        return exact if abs(exact - place) < 2 * self._stream.time_base * self.rate else place
+
+    def _frames_from(self, start: int) -> Iterator[tuple[int, Any]]:
+        """The same, from some frame before a place on."""
+        frames = self._frames(self._packets())
+        if not self._can_seek or start < _SEEK_SECONDS * self.rate or not (firsts := list(islice(frames, 2))):
+            return frames
+        border = firsts[-1][0] + sum(frame.samples for _, frame in firsts)
+        return self._frames(self._packets_from(start / self.rate - _WARM_UP_SECONDS), border)
+
+    def _placed(self, start: int) -> Iterator[tuple[int, Any]]:
+        """Frames of floats, after the place of each."""
+        import av
+
+        count = 0
+        for delay, run in groupby(self._frames_from(start), itemgetter(0)):
+            # This only changes the type of the samples, and joins frames so that few pass through Python.
+            to_float = av.AudioResampler("flt", frame_size=1 << 15)
+            for _, decoded in chain(run, [(delay, None)]):  # None flushes it.
+                for frame in to_float.resample(decoded):
+                    yield count + delay, frame
+                    count += frame.samples
+
+    def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
+        stop = UNKNOWN_LENGTH if stop is None else stop
+        for place, frame in self._placed(start):
+            channels = frame.layout.nb_channels
+            while (silent := min(place - start, stop - start, BLOCK // channels)) > 0:
+                yield np.zeros((silent, channels), np.float32)
+                start += silent
+            if start < (end := min(stop, place + frame.samples)):
+                yield frame.to_ndarray().reshape(-1, channels)[start - place : end - place].copy()
+                start = end
+            if start >= stop:
+                return
