@@ -1,4 +1,4 @@
-"""Random stretches of long files, against DataLoader at its best worker count. Each run has its own process. Linux only.
+"""Random stretches of long files, against DataLoader at its best worker count. Linux only.
 
 The flac files are 10 minutes of tones in noise at 16 kHz. The videos repeat the footage in Debian's python3-imageio
 for 5 minutes: H.264 at 640 x 360 and 30 frames a second, with B-frames, a keyframe every 2 seconds, and stereo AAC.

@@ -1,8 +1,7 @@
 """Sound that FFmpeg decodes: that of a video, m4a, and all else that libsndfile cannot count."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from itertools import chain, dropwhile, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -45,27 +44,29 @@ class ContainedSound:
         pictures = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
         self._follows_picture = bool(pictures) and pictures[0].start_time is not None
         first = pictures[0] if self._follows_picture else stream
+        self._tick = float(stream.time_base)
+        self._is_rounded = stream.time_base * self.rate > 1
+        """Its times are coarser than its samples, as Matroska's milliseconds are."""
         self._origin = float((first.start_time or 0) * first.time_base)
         # The durations of other containers may be guesses from the bit rate, as may that of an mp4 in fragments.
         is_indexed = "mp4" in container.format.name and stream.frames and stream.duration
         self.length = max(0, self._place((stream.start_time or 0) + stream.duration)) if is_indexed else None
 
     def _place(self, ticks: int) -> int:
-        return round((float(ticks * self._stream.time_base) - self._origin) * self.rate)
+        return round((ticks * self._tick - self._origin) * self.rate)
 
     def count(self) -> int:
         if self.length is not None:
             return self.length
-        ticks, end, tick = 0, None, self._stream.time_base
-        # Durations that were rounded, as Matroska's are to milliseconds, do not add up to the whole.
-        by_last_packet = self._follows_picture or tick * self.rate > 1
+        ticks, end = 0, None
+        by_last_packet = self._follows_picture or self._is_rounded  # Rounded durations do not add up to the whole.
         seconds = (self._container.duration or 0) / 1e6 if by_last_packet and self._can_seek else 0
         for packet in self._packets_from(seconds - 1) if seconds > _SEEK_SECONDS else self._packets():
             ticks += packet.duration or 0
             end = end if packet.pts is None else packet.pts + (packet.duration or 0)
         if end is not None and by_last_packet:
             return max(0, self._place(end))
-        return round(float(ticks * tick * self.rate))
+        return round(ticks * self._tick * self.rate)
 
     def _packets_from(self, seconds: float) -> Iterator[Any]:
         """Those from one on that is due by then, or else all."""
@@ -86,51 +87,53 @@ class ContainedSound:
         return framing.mp3_frames(packets) if is_bare else packets
 
     def _frames(self, packets: Iterator[Any], border: int | None = None) -> Iterator[tuple[int, Any]]:
-        """Each decoded frame, after how much later it is due than the samples before it would have it.
-
-        After a seek, `border` is the place at which an earlier frame ended.
-        """
-        count, delay = 0, 0
+        """Each decoded frame, after its place. After a seek, `border` is the place at which an earlier one ended."""
+        place, is_first = 0, True
         for frame in chain.from_iterable(packet.decode() for packet in packets):
             if frame.sample_rate != self.rate:
                 raise ValueError(f"its sample rate changes from {self.rate} to {frame.sample_rate}")
-            if border is not None and not count:
-                delay = self._exact_place(frame, border)
+            if is_first and border is not None:
+                place = self._exact_place(frame, border)
             elif self._follows_picture and frame.pts is not None:
-                late = self._place(frame.pts) - count - delay
-                starts_apart = not count and abs(late) > _ROUNDING_SECONDS * self.rate
-                if starts_apart or late > _JITTER_SECONDS * self.rate:
-                    delay += late
-            yield delay, frame
-            count += frame.samples
+                late = self._place(frame.pts) - place
+                if (is_first and abs(late) > _ROUNDING_SECONDS * self.rate) or late > _JITTER_SECONDS * self.rate:
+                    place += late
+            yield place, frame
+            place, is_first = place + frame.samples, False
 
     def _exact_place(self, frame: Any, border: int) -> int:
-        """Matroska rounds times to milliseconds, but a whole number of frames lies between any two."""
+        """Where times are rounded, a whole number of frames lies between any two places."""
         place = self._place(frame.pts)
         step = _VORBIS_STEP if self._stream.codec_context.name == "vorbis" else frame.samples
         exact: int = border + round((place - border) / step) * step
-        return exact if abs(exact - place) < 2 * self._stream.time_base * self.rate else place
+        return exact if self._is_rounded and abs(exact - place) < 2 * self._tick * self.rate else place
 
     def _frames_from(self, start: int) -> Iterator[tuple[int, Any]]:
-        """The same, from some frame before a place on."""
-        frames = self._frames(self._packets())
-        if not self._can_seek or start < _SEEK_SECONDS * self.rate or not (firsts := list(islice(frames, 2))):
-            return frames
-        border = firsts[-1][0] + sum(frame.samples for _, frame in firsts)
-        return self._frames(self._packets_from(start / self.rate - _WARM_UP_SECONDS), border)
+        """The same, from the frame that has this place on."""
+        frames, border = self._frames(self._packets()), 0
+        if self._can_seek and start >= _SEEK_SECONDS * self.rate:
+            for place, frame in islice(frames, 2 if self._is_rounded else 0):  # The first may have been cut short.
+                border = place + frame.samples
+            frames = self._frames(self._packets_from(start / self.rate - _WARM_UP_SECONDS), border)
+        return dropwhile(lambda each: each[0] + each[1].samples <= start, frames)
 
     def _placed(self, start: int) -> Iterator[tuple[int, Any]]:
         """Frames of floats, after the place of each."""
         import av
 
         count = 0
-        for delay, run in groupby(self._frames_from(start), itemgetter(0)):
+
+        def silence_before(each: tuple[int, Any]) -> int:
+            return each[0] - count
+
+        for silence, run in groupby(self._frames_from(start), silence_before):
             # This only changes the type of the samples, and joins frames so that few pass through Python.
-            to_float = av.AudioResampler("flt", frame_size=1 << 15)
-            for _, decoded in chain(run, [(delay, None)]):  # None flushes it.
+            to_float, place = av.AudioResampler("flt", frame_size=1 << 14), count + silence
+            for _, decoded in chain(run, [(0, None)]):  # None flushes it.
+                count += decoded.samples if decoded else 0
                 for frame in to_float.resample(decoded):
-                    yield count + delay, frame
-                    count += frame.samples
+                    yield place, frame
+                    place += frame.samples
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
         stop = UNKNOWN_LENGTH if stop is None else stop

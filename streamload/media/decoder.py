@@ -5,7 +5,7 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 _BUFFER, _WINDOW = 1 << 14, 1 << 20
+_GROWTH = 1.4
+"""Each range of a file is so much larger than the last. More would fetch much beyond a clip's end."""
 
 
 class Header(NamedTuple):
@@ -38,13 +40,20 @@ class Header(NamedTuple):
 
 
 class StoredFile(io.BufferedReader):
-    """A stored object as a Python file. Leaving its `with` raises the store's error, if there was one."""
+    """A stored object as a Python file. Leaving its `with` raises the store's error, if there was one.
+
+    Until then the file just ends there, since the C libraries that read it can only print an exception.
+    """
+
+    def read(self, size: int | None = -1) -> bytes:
+        with suppress(StreamloadError):
+            return super().read(size)
+        return b""
 
     def readinto(self, buffer: Any) -> int:
-        try:
+        with suppress(StreamloadError):
             return super().readinto(buffer)
-        except StreamloadError:  # C libraries call this, and can only print what it raises.
-            return 0
+        return 0
 
     def __exit__(self, *error: Any) -> None:
         self.close()
@@ -82,7 +91,7 @@ class Encoded:
     def open(self) -> BinaryIO:
         """A seekable binary file. Of a remote one, only the ranges that are read are fetched."""
         if isinstance(self.content, File):
-            return StoredFile(SeekableFile(self.content, _WINDOW), _BUFFER)
+            return StoredFile(SeekableFile(self.content, _WINDOW, _GROWTH), _BUFFER)
         return io.BytesIO(self.content)
 
 

@@ -221,9 +221,9 @@ class VideoFile:
         slack = reach / 10  # A frame this close is taken without a look at the next.
         frames: Iterator[VideoFrame] = iter(())
         before = after = None
-        for target in targets:
+        for place, target in enumerate(targets):
             if after is None or _stamp(after) < self._keyframe_before(target + slack):
-                frames, after = self._decode_from(target + slack, targets, reach)
+                frames, after = self._decode_from(target + slack, targets[place:], reach)
                 before = None
             while after is not None and _stamp(after) < target - slack:
                 before, after = after, next(frames, None)
@@ -279,12 +279,16 @@ class VideoFile:
         """Their frames. Unwanted ones may be left out."""
         codec = self.stream.codec_context
         # Only in H.264 is a frame that is marked as no reference sure to be none. HEVC's upper layers may use it.
-        can_skip = codec.name == "h264"
+        can_skip, awaited = codec.name == "h264", set[float | None](targets)
         for packet in packets:
-            if can_skip and (stamp := packet.pts) is not None:
+            if (stamp := packet.pts) is not None and can_skip:
                 wanted = bisect_left(targets, stamp - reach) < bisect_right(targets, stamp + reach)
                 codec.skip_frame = "DEFAULT" if wanted else "NONREF"
             yield from map(self._checked, codec.decode(packet))
+            awaited.discard(stamp)
+            if not awaited:  # The decoder would hold the last frames back until it had decoded some more.
+                yield from map(self._checked, codec.decode(None))
+                return
 
     def _seek(self, tick: int) -> None:
         import av

@@ -12,13 +12,13 @@ _WINDOWS_HELD = 4
 
 
 class SeekableFile(io.RawIOBase):
-    """Reads a `File` in windows, and keeps the latest. They double up to `window` bytes where reads follow on.
+    """Reads a `File` in windows, and keeps the latest. Where reads follow on, they grow up to `window` bytes.
 
     A reader that goes through several regions in turn, as one of HDF5's arrays does, has a window in each.
     """
 
-    def __init__(self, file: File, window: int) -> None:
-        self.name, self._file, self._window = file.name, file, window
+    def __init__(self, file: File, window: int, growth: float = 2) -> None:
+        self.name, self._file, self._window, self._growth = file.name, file, window, growth
         self._position = self.read_up_to = 0
         self._held: list[tuple[int, memoryview]] = []
         self.has_jumped = False
@@ -74,11 +74,13 @@ class SeekableFile(io.RawIOBase):
                 self._held.insert(0, self._held.pop(place))
                 return data[start - offset :]
             if start == offset + len(data):
-                size = 2 * len(data)
+                size = int(self._growth * len(data))
         # Many regions share the room, or each would push out another's window before that is used up.
         regions = len({offset + len(data) for offset, data in self._held} - {offset for offset, _ in self._held})
         size = min(max(min(size, 2 * self._window // max(1, regions)), wanted, _FIRST_WINDOW), self._window)
         stop = min([start + size, *(offset for offset, _ in self._held if offset > start)])
+        if self.failure:  # The store has tried all that it can.
+            raise self.failure
         try:
             data = memoryview(self._file.read(start, stop)).cast("B")
         except StreamloadError as error:

@@ -146,7 +146,8 @@ class DecodeRunner:
             values, stacked = self._jobs.gathered(block, files, results), results[0].stacked
             if stacked is None and list in map(type, files.rows.values):
                 values = _lists_alike(files.rows.values, values)
-            columns[block.key(name)] = column = Objects(values if stacked is None else list(stacked), block.nested)
+            # A function's dict is no stored JSON, so its members are collated.
+            columns[block.key(name)] = column = Objects(values if stacked is None else list(stacked), nested=True)
             column.stacked = None if stacked is None else Fixed(stacked, is_spare=True)
             for other in decoder.changes:
                 changed = [fields[other] for part in results for fields in part.fields]

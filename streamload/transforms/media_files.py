@@ -68,7 +68,8 @@ class MediaFiles:
                 del kept[next(iter(kept))]
             file = await asyncio.shield(opening)
         if file.size <= whole_up_to and media.times is None:  # A camera's video serves many samples.
-            media.content = await file.fetch([(0, file.size)])
+            # As bytes, it can go to the kernel or to a worker process.
+            media.content = bytes((await file.fetch([(0, file.size)])).read(0, file.size))
         else:
             media.content = HeldFile(file, entry.url, self._pages.get(context, Pages))
 

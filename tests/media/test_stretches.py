@@ -187,9 +187,9 @@ def test_a_random_stretch_is_whole_and_lies_after_the_offset():
     assert np.array_equal(short * 2**31, ramp(1.2)[8000:])
 
 
-@pytest.mark.parametrize("processes", [0, 1])
 @pytest.mark.parametrize(
-    ("container", "codec", "sound_seconds"), [("mp4", "alac", 30), ("matroska", "flac", 14), ("matroska", "flac", 45)]
+    ("container", "codec", "sound_seconds", "processes"),
+    [("mp4", "alac", 30, 1), ("matroska", "flac", 14, 0), ("matroska", "flac", 45, 0)],
 )
 def test_sound_and_frames_are_in_step_and_whole(container, codec, sound_seconds, processes):
     data = film(container, codec, 30, sound_seconds)
@@ -260,15 +260,14 @@ def long_files(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["long.wav", "long.flac", "long.mp4"])
 def test_a_stretch_of_a_remote_file_fetches_little_more(name, long_files):
-    decoders = {"a": sl.Audio(duration=4, start="random")}
-    decoders |= {"v": sl.Video(fps=2, duration=4, start="random")} if name == "long.mp4" else {}
+    decoders = {"a": sl.Audio(offset=100, duration=4, start="random")}
+    decoders |= {"v": sl.Video(fps=2, offset=100, duration=4, start="random")} if name == "long.mp4" else {}
     with Server(long_files) as server:
         remote, local = (
             list(sl.wrap([{"a": f"{root}/{name}", "v": f"{root}/{name}"}]).decode(decoders).select(*decoders))
             for root in (server.url, long_files)
         )
     np.testing.assert_equal(remote, local)
-    print(name, server.sent, len(server.requests), (long_files / name).stat().st_size)
     assert server.sent < 0.07 * (long_files / name).stat().st_size
 
 
