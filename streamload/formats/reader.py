@@ -10,6 +10,7 @@ from streamload.arguments import byte_size, integer
 from streamload.data.columns import Column, Indices
 from streamload.formats.lerobot import Robot
 from streamload.storage.file import Entry, File, Range
+from streamload.storage.store import Store
 
 ColumnType: TypeAlias = str | tuple[str, ...]
 """What a column holds, in a word such as "numbers" or "text". For class labels, it is the names of the classes."""
@@ -152,6 +153,21 @@ class Shard:
     """The fields that its folders' names give to all its rows, as `label=0/` does, with their typed values."""
     lerobot: Robot | None = None
     """The metadata of the LeRobot folder whose steps it holds. Discovery admits only version 3."""
+    members: "tuple[Member, ...]" = ()
+    """The parallel shards that `zip` has joined into this one."""
+
+    @property
+    def label(self) -> str:
+        """How a message names its files."""
+        return " + ".join(member.shard.entry.name for member in self.members) or self.entry.name
+
+
+class Member(NamedTuple):
+    """One of the shards that `zip` joins, with what its own `read` was given."""
+
+    shard: Shard
+    store: Store
+    options: ReadOptions
 
 
 class FormatReader(ABC):

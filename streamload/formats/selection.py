@@ -92,7 +92,7 @@ def _outer_names(name: str) -> list[str]:
 def selected(shard: Shard, rows: Rows, options: ReadOptions) -> dict[str, Column]:
     """The columns of decoded rows as they were asked for. One that none of the rows has is left out."""
     partition, count = dict(shard.partition), len(rows.numbers)
-    if shard.lerobot:
+    if shard.lerobot and not shard.members:
         rows = replace(rows, columns={**rows.columns, **shard.lerobot.fields(rows.columns, shard.entry.name)})
     added = partition if options.conventions else {}
     columns = {}

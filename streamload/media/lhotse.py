@@ -11,6 +11,10 @@ from streamload.data.block import Key
 
 _SOURCE = re.compile(r"(?P<recording>(?P<cut>|.+\.)recording\.|.+\.|)sources\.(?P<index>\d+)\.source")
 _WAY_ON = "store the cuts' sound first, with Lhotse's CutSet.save_audios"
+_WAY_TO_SHAR = (
+    "the sound lies in tars beside the cuts, so decode the field that is named for its format, as in "
+    'sl.zip(sl.read("cuts.*.jsonl.gz"), sl.read("recording.*.tar")).decode({"flac": sl.Audio()})'
+)
 
 
 class Manifest:
@@ -50,7 +54,8 @@ class Manifest:
                 raise ValueError(f"its recording has several channels, and the cut's field {self._cut}channel is gone")
         index = _holder(held, channels) if channels else self._index
         if (kind := sources[index].get("type")) in ("command", "shar"):
-            raise ValueError(f"its source is of Lhotse's type {kind!r}, and no file; {_WAY_ON}")
+            way_on = _WAY_ON if kind == "command" else _WAY_TO_SHAR
+            raise ValueError(f"its source is of Lhotse's type {kind!r}, and no file; {way_on}")
         places = [held[index].index(each) for each in sorted(channels)] if channels else None
         return value if index == self._index else sources[index]["source"], places
 

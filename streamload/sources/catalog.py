@@ -17,6 +17,7 @@ from streamload.errors import FieldError, NotFoundError, ShardError, StorageErro
 from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.formats.selection import entry_to_read, member_paths, open_reader, selected
+from streamload.formats.zipped import SkippedError, ZippedFile, skipping
 from streamload.sources.ranges import END
 from streamload.storage.file import File
 from streamload.storage.local import LocalFile
@@ -26,6 +27,7 @@ _REMEMBERED_SHARDS = 128
 """The indexes of so many shards stay in memory."""
 _OPENED_AT_ONCE = 32
 _SEARCHED_BYTES = 256_000_000
+_MOST_COUNTED_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,12 @@ class Catalog:
 
     def __init__(self, shards: Sequence[Shard], store: Store, options: ReadOptions) -> None:
         self.shards, self._store, self.options = shards, store, options
-        self.skippable = (ShardError, NotFoundError) if options.skip else ()
+        self.members = [
+            Catalog([shard.members[place].shard for shard in shards], member.store, member.options)
+            for place, member in enumerate(shards[0].members if shards else ())
+        ]
+        """For a zip, the catalogs of the data sets that it joins. They open the files."""
+        self.skippable = (SkippedError,) if self.members else (ShardError, NotFoundError) if options.skip else ()
         """The errors that are to be counted and passed over."""
         self._session: PerPass[asyncio.Task[Session]] = PerPass()
         self._opening: PerPass[asyncio.Semaphore] = PerPass()
@@ -91,6 +98,9 @@ class Catalog:
         return await asyncio.shield(files[shard])
 
     async def _open_file(self, context: PassContext, shard: int) -> File:
+        if self.members:
+            opened = await context.tasks.gather(each._open_as_member(context, shard) for each in self.members)
+            return ZippedFile(*zip(*opened, strict=True))
         session = await self._connect(context)
         async with self._opening.get(context, partial(asyncio.Semaphore, _OPENED_AT_ONCE)):
             file = await session.open(entry_to_read(self.shards[shard]))
@@ -101,14 +111,20 @@ class Catalog:
             raise StorageError(f"{file.name} was changed during this pass; make a new loader to read it")
         return file
 
+    async def _open_as_member(self, context: PassContext, shard: int) -> tuple[File, list[File]]:
+        with skipping(self.options):
+            return await self.file(context, shard), await self._sidecars(context, shard)
+
+    async def _sidecars(self, context: PassContext, shard: int) -> list[File]:
+        return [await (await self._connect(context)).open(entry) for entry in self.shards[shard].sidecars]
+
     async def open(self, context: PassContext, shard: int) -> ShardIndex:
         """Reads a shard's footer or index, if its format has one."""
         if shard in self._indexes:
             return self._indexes[shard]
         stored = self.shards[shard]
         try:
-            file, session = await self.file(context, shard), await self._connect(context)
-            sidecars = [await session.open(entry) for entry in stored.sidecars]
+            file, sidecars = await self.file(context, shard), await self._sidecars(context, shard)
             reader = await self.threads(context, shard).run(open_reader, stored, file, sidecars, self.options)
             index = ShardIndex(reader, {number: unit for number, unit in enumerate(reader.units) if unit.rows != 0})
         except self.skippable as error:
@@ -126,6 +142,18 @@ class Catalog:
     async def rows(self, context: PassContext, shard: int) -> int | None:
         """The rows of a shard whose format has an index. It is opened unless that was done before."""
         return self._rows[shard] if shard in self._rows else (await self.open(context, shard)).rows
+
+    async def rows_of_zip(self, context: PassContext, shard: int) -> int | None:
+        """The rows of a zipped shard, if a member has an index, or is small enough to be counted first."""
+        for member in self.members:
+            index, file = await member.open(context, shard), await member.file(context, shard)
+            if index.rows is None and index.reader and file.size <= _MOST_COUNTED_BYTES:
+                chunks = index.reader.chunks(0, file)
+                with suppress(ShardError):  # Damage is reported where the shard is read.
+                    return await member.threads(context, shard).run(max, (each.stop or 0 for each in chunks))
+            if index.rows is not None:
+                return index.rows
+        return None
 
     def row_at(self, shard: int, offset: int) -> int | None:
         """The number of the row that begins at a byte of a local shard. It may read all of the shard before that."""
@@ -165,7 +193,7 @@ class Catalog:
         return (index and index.reader) or open_reader(self.shards[shard], file, (), self.options), file
 
     def _file_in_thread(self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int) -> File:
-        if not (entry := self.shards[shard].entry).remote:
+        if not (entry := self.shards[shard].entry).remote and not self.members:
             return LocalFile(entry)
         if context.stopped.is_set():  # The loop would never answer.
             raise StorageError(f"cannot read {entry.name}: the pass has ended")
@@ -199,7 +227,7 @@ class Catalog:
                     continue
             if missing := sorted(wanted - self._seen_columns):
                 raise FieldError(
-                    f"there is no column {missing[0]!r} in {self.shards[0].entry.name}"
+                    f"there is no column {missing[0]!r} in {self.shards[0].label}"
                     f"{' or the shards after it' if len(self.shards) > 1 else ''}"
                     f"{f' (the first {_SEARCHED_BYTES // 10**6} MB were searched)' if chunks_left <= 0 else ''}; "
                     f"the columns are {', '.join(map(repr, sorted(self._seen_columns)))}"

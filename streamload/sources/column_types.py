@@ -112,8 +112,8 @@ def _compare(name: str, old: ColumnType, first: Shard, new: ColumnType, second: 
         for label, (one, other) in enumerate(zip(old, new, strict=False)):
             if one != other:
                 raise FieldError(
-                    f"the ClassLabel names of {name!r} differ: {label} is {one!r} in {first.entry.name}, and {other!r} "
-                    f"in {second.entry.name}. Read them apart, map one's labels to the other's, and mix the two. Or "
+                    f"the ClassLabel names of {name!r} differ: {label} is {one!r} in {first.label}, and {other!r} "
+                    f"in {second.label}. Read them apart, map one's labels to the other's, and mix the two. Or "
                     "leave the column out with columns="
                 )
     old, new = ("numbers" if isinstance(kind, tuple) else kind for kind in (old, new))
@@ -122,6 +122,6 @@ def _compare(name: str, old: ColumnType, first: Shard, new: ColumnType, second: 
         if issubclass(first.reader, CsvReader) and issubclass(second.reader, CsvReader):
             remedy = f'Give it one type, as with csv={{"types": {{{name!r}: str}}}}'
         raise FieldError(
-            f"the column {name!r} holds {old} in {first.entry.name}, and {new} in "
-            f"{'it too' if first is second else second.entry.name}. {remedy}. Or leave it out with columns="
+            f"the column {name!r} holds {old} in {first.label}, and {new} in "
+            f"{'it too' if first is second else second.label}. {remedy}. Or leave it out with columns="
         )

@@ -183,7 +183,7 @@ class ShardBlocks:
             return pending
 
         closed = self.catalog.threads(context, shard).run(cutter.close)
-        if self.catalog.shards[shard].reader is FunctionReader:
+        if any(each.shards[shard].reader is FunctionReader for each in self.catalog.members or [self.catalog]):
             (jobs := self._closing.get(context, start)).add(closed)
             closed.add_done_callback(jobs.discard)
 
@@ -251,6 +251,8 @@ class OpenShard:
         rows = Rows(found, stored_rows.numbers)
         catalog, declared = self.source.catalog, self.reader.types(self.file)
         stored, opener = catalog.shards[self.number], partial(catalog.reader_in_thread, self.context, self.loop)
+        for member in catalog.members:
+            member.check_columns(self.context, self.loop, stored_rows.columns)
         catalog.check_columns(self.context, self.loop, rows.columns)
         self.source.types.check(stored, declared, rows, opener)
         if name_in_mix := self.source.settings.name_in_mix:

@@ -61,7 +61,7 @@ class ShardSource(Source):
     sharded: bool = False
 
     def __repr__(self) -> str:
-        return f"{len(self.shards)} shards from {printable(self.shards[0].entry.name)}"
+        return f"{len(self.shards)} shards from {printable(self.shards[0].label)}"
 
     def reader(self, settings: ReadSettings) -> "ShardReader":
         return ShardReader(self, settings)
@@ -79,7 +79,16 @@ class ShardSource(Source):
         checksums = [shard.checksums for shard in self.shards]
         identity = {**self.outline, "shard_checksums": short_hash(checksums) if all(checksums) else None}
         identity |= {"shard_list": self._packed_list, "samples_taken": "all", "row_limits": []}
-        if not any(entry.remote for entry in entries):
+        if members := self.shards[0].members:
+            identity["zipped_data_sets"] = len(members)
+            for number, (_, store, options) in enumerate(members):
+                own = ShardSource(
+                    tuple(shard.members[number].shard for shard in self.shards), store, options
+                ).identity()
+                compared = (key for key in own if key.startswith(("shard", "format")) and key != "shard_list")
+                identity |= {f"{key}_in_member_{number}": own[key] for key in compared}
+                identity["columns"] = [*identity["columns"], own["columns"]]
+        elif not any(entry.remote for entry in entries):
             identity |= {
                 "shard_contents": files_digest([entries[0], entries[-1]]),
                 "shard_bytes": sample_files(entries),
@@ -260,6 +269,8 @@ class ShardReader(SourceReader):
             size = (await self.catalog.file(context, whole.shard)).size
             if index.reader.has_offsets and not named_codec(shard.entry.name):
                 length = size
+            elif rows := await self.catalog.rows_of_zip(context, whole.shard):
+                length = rows
             else:
                 period = size // _PERIODS_IN_A_STREAM if index.reader.has_offsets else 0
                 period = max(period, _ROWS_IN_A_PERIOD, 4 * context.world_size)
@@ -298,7 +309,7 @@ class ShardReader(SourceReader):
 
     def describe(self, shard: int, row: int) -> str:
         number = row if row >= 0 else self.catalog.row_at(shard, ~row)
-        name = printable(self._shards[shard].entry.name)
+        name = printable(self._shards[shard].label)
         return f"the line at byte {~row:,} of {name}" if number is None else f"row {number} of {name}"
 
     async def stored_at(self, context: PassContext, shard: int, rows: Indices) -> list[tuple[str | None, int, int]]:

@@ -3,10 +3,14 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NoReturn, TypeAlias
 
 from streamload.formats.compression import named_codec
 from streamload.formats.discovery.roots import Files, some
+from streamload.formats.reader import Shard
+from streamload.formats.tar.file import SharReader, TarReader
 
 _Chosen: TypeAlias = dict[str, str | None]
 """The kind of each chosen file, by its name."""
@@ -25,9 +29,20 @@ def refuse_companions(chosen: _Chosen, files: Files, format: str | None, where: 
     if len({name.rpartition(".")[2] for name in chosen} - {"idx"}) > 1:
         _refuse_twins(chosen, where)
         _refuse_lists_of_tars(chosen, where)
-    _refuse_descriptions(chosen, where)
+    _refuse_descriptions(chosen, files, where)
     if format is None and "text" in chosen.values():
         _refuse_captions(chosen, files, where)
+
+
+def as_in_shar(parallel: Sequence[Shard]) -> Sequence[Shard]:
+    """The shards that `zip` joins. Tars beside the cuts of a Shar folder are read by Lhotse's rules."""
+    if not any((match := _SHAR.fullmatch(each.entry.name)) and match[2] == "cuts" for each in parallel):
+        return parallel
+    return [replace(each, reader=SharReader) if each.reader is TarReader else each for each in parallel]
+
+
+def _zip_call(paths: Iterable[str]) -> str:
+    return f"sl.zip({', '.join(f'sl.read({path!r})' for path in paths)})"
 
 
 def _refuse(where: str, first: str, second: str, why: str) -> NoReturn:
@@ -54,13 +69,16 @@ def _refuse_lists_of_tars(chosen: _Chosen, where: str) -> None:
                 _refuse(where, tar, name, ", which seems to describe its samples")
 
 
-def _refuse_descriptions(chosen: _Chosen, where: str) -> None:
+def _refuse_descriptions(chosen: _Chosen, files: Files, where: str) -> None:
     tops = {name.partition("/")[0]: name for name in chosen if "/" in name}
     for about, data in _ABOUT.items():
         if about in tops and data in tops:
+            root = files[tops[data]].name.removesuffix(tops[data])
+            # Dolma has a folder of attributes for each tagger, and below that the layout of the documents.
+            own = tops[about].split("/")[: 1 + max(0, tops[about].count("/") - tops[data].count("/"))]
             raise ValueError(
                 f"{where} has both {tops[data]} and {tops[about]}, which seems to describe its samples; "
-                f"read the folder {data}, or give a list of both folders"
+                f"read the folder {data}, or join their rows with {_zip_call([root + data, root + '/'.join(own)])}"
             )
 
 
@@ -74,12 +92,23 @@ def _refuse_lhotse(chosen: _Chosen, files: Files, where: str) -> None:
         match = _SHAR.fullmatch(name)
         if match := match if match and match[1] in shar else _LHOTSE_MANIFEST.fullmatch(name):
             fields[match[1]].setdefault(match[2], name)
-    for examples in fields.values():
+    for folder, examples in fields.items():
         if len(examples) > 1:
+            advice = f"read one kind with a glob, such as *{min(examples)}*"
+            if folder in shar:
+                advice += f", or join them with {_zip_call(_shar_globs(folder, files))}"
             raise ValueError(
                 f"{where} has Lhotse's {some(examples.values())}, which hold different fields of the same samples; "
-                f"read one kind with a glob, such as *{min(examples)}*"
+                f"{advice}"
             )
+
+
+def _shar_globs(folder: str, files: Files) -> list[str]:
+    """A glob for the cuts, for each other list and for one kind of tar, since all tars have a field `json`."""
+    matches = (match for name in files if (match := _SHAR.fullmatch(name)) and match[1] == folder)
+    globs = {each[2]: files[each[0]].name[: each.end(2) - each.end()] + f".*.{each[3]}" for each in matches}
+    tars = sorted((name for name in globs if globs[name].endswith(".tar")), key=lambda name: name != "recording")
+    return [globs[name] for name in sorted(globs, key=lambda name: name != "cuts") if name not in tars[1:]]
 
 
 def _refuse_captions(chosen: _Chosen, files: Files, where: str) -> None:

@@ -30,6 +30,7 @@ class TarReader(FormatReader):
     tag = "tar"
     decompresses = has_offsets = True
     has_schema = False
+    dots_in_keys = False
 
     def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
         self._name, self._options = file.name, options
@@ -58,7 +59,7 @@ class TarReader(FormatReader):
                 raise EOFError("it ends without tar's closing blocks")
             ready = len(content)
             size = walk.advance(content.peek(ready), min(max(reach, walk.position + 1), ready - BLOCK + 1))
-            samples = Samples(walk.members)
+            samples = Samples(walk.members, self.dots_in_keys)
             if size is None:
                 data = np.frombuffer(content.take(walk.position), np.uint8)
                 _finish(content)
@@ -112,6 +113,12 @@ class TarReader(FormatReader):
             except tar_fields.FAILURES as error:
                 bad.report(row, f"member {samples.keys[row] + '.' + name!r}", error)
         return Objects(values)
+
+
+class SharReader(TarReader):
+    """Reads a tar of Lhotse's, whose keys are cuts' ids such as `a_sp0.9`. So a field's name is the last suffix."""
+
+    dots_in_keys = True
 
 
 def _take_blocks(content: Content, size: int) -> Array:

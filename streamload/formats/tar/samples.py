@@ -12,9 +12,13 @@ _MOST_RECENT = 4096
 class Samples:
     """Consecutive samples of a tar, with the lists of `_native.group_tar_members`."""
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[Member], dots_in_keys: bool) -> None:
+        if dots_in_keys:  # No name has a zero byte, so that can stand for them meanwhile.
+            members = [(kind, name.replace(".", "\0", name.count(".") - 1), a, b) for kind, name, a, b in members]
         group = extension.native.group_tar_members if extension.available() else reference.group_tar_members
         self.keys, self.starts, self.shapes, self.fields = group(members)
+        if dots_in_keys:
+            self.keys = [key.replace("\0", ".") for key in self.keys]
 
     def drop_last(self) -> int:
         """Leaves out the last of several samples, and gives the end of the last member that is left."""
