@@ -1,79 +1,82 @@
-"""Speech recognition from a manifest of audio files, in batches of at most 20 seconds.
+"""Speech recognition with CTC, on log-mel features with SpecAugment, in batches of at most 20 seconds.
 
-Give it a JSONL manifest with `audio_filepath` and `text`, and `offset` and `duration` for parts of long files. Without
-one it makes up recordings, in which each letter is a tone.
+Give it a JSONL manifest with `audio_filepath` and `text`, or it makes one of Asterisk's English prompts:
+apt-get install asterisk-core-sounds-en asterisk-core-sounds-en-wav
 """
 
+import gzip
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
+from torch import nn
 
 import streamload as sl
 
-ALPHABET, WINDOW, HOP = "_ 'abcdefghijklmnopqrstuvwxyz", 400, 320
+ALPHABET = "_ 'abcdefghijklmnopqrstuvwxyz"  # The first is CTC's blank.
+RATE, WINDOW, HOP, BANDS = 16_000, 400, 160, 40
+CORNERS = 700 * (np.geomspace(1, 1 + RATE / 2 / 700, BANDS + 2) - 1)  # In Hz, evenly spaced in mels.
+FILTERS = np.stack([np.interp(np.fft.rfftfreq(WINDOW, 1 / RATE), CORNERS[i : i + 3], [0, 1, 0]) for i in range(BANDS)])
 
 
-def spell(sample):
-    return {
-        "offset": None,
-        "duration": None,
-        **sample,
-        "letters": np.array([ALPHABET.index(c) for c in sample["text"].lower() if c in ALPHABET[1:]], int),
-    }
+def features(sample):
+    sound = np.pad(sample["audio_filepath"], WINDOW // 2)
+    frames = np.lib.stride_tricks.sliding_window_view(sound, WINDOW)[::HOP] * np.hanning(WINDOW)
+    mel = np.log(np.abs(np.fft.rfft(frames)) ** 2 @ FILTERS.T + 1e-6).astype(np.float32)  # [time, bands]
+    letters = [ALPHABET.index(letter) for letter in sample["text"].lower() if letter in ALPHABET[1:]]
+    return {"mel": (mel - mel.mean(0)) / (mel.std() + 1e-6), "letters": np.array(letters, int)}
+
+
+def spec_augment(sample, rng):
+    """Blanks two stretches of time and two of bands. `rng` differs with the epoch, and repeats after a resume."""
+    for view in [sample["mel"], sample["mel"].T] * 2:
+        width = rng.integers(len(view) // 10 + 1)
+        start = rng.integers(len(view) - width + 1)
+        view[start : start + width] = 0
+    return sample
 
 
 def batches(manifest):
-    speech = sl.read(manifest)
-    part = {name: name for name in ("offset", "duration") if name in speech.head(1)[0]}
-    audio = sl.Audio(rate=16_000, root=manifest.parent, **part)
+    speech = sl.read(manifest).decode({"audio_filepath": sl.Audio(rate=RATE, root=manifest.parent)})
     return sl.Loader(
-        speech.map(spell).decode({"audio_filepath": audio}),
+        speech.map(features).map(spec_augment, random=True),
         sampler=sl.BucketSampler(sl.duration("audio_filepath"), max_tokens=20.0),
-        collate={"audio_filepath": sl.Pad(lengths=True), "letters": sl.Pad(lengths=True)},
+        collate={"mel": sl.Pad(lengths=True), "letters": sl.Pad(lengths=True)},
         shuffle=True,
     )
 
 
 def train(loader):
-    model = torch.nn.Sequential(
-        torch.nn.Conv1d(WINDOW // 2 + 1, 64, 5, padding=2), torch.nn.GELU(), torch.nn.Conv1d(64, len(ALPHABET), 1)
-    )
+    model = nn.Sequential(nn.Conv1d(BANDS, 128, 11, stride=2, padding=5), nn.GELU(), nn.Conv1d(128, len(ALPHABET), 1))
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.003), []
     for batch in loader:
-        spectra = torch.stft(
-            batch["audio_filepath"], WINDOW, HOP, window=torch.hann_window(WINDOW), return_complex=True
-        )
-        scores = model(spectra.abs().log1p()).permute(2, 0, 1).log_softmax(-1)  # [time, batch, letters]
-        frames = batch["audio_filepath_lengths"] // HOP + 1
-        loss = torch.nn.functional.ctc_loss(
-            scores, batch["letters"], frames, batch["letters_lengths"], zero_infinity=True
-        )
+        scores = model(batch["mel"].mT).permute(2, 0, 1).log_softmax(-1)  # [time, batch, letters]
+        lengths = (batch["mel_lengths"] + 1) // 2, batch["letters_lengths"]
+        loss = nn.functional.ctc_loss(scores, batch["letters"], *lengths, zero_infinity=True)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    print(f"loss fell from {np.mean(losses[:5]):.2f} to {np.mean(losses[-5:]):.2f}, in {len(losses)} batches")
+    first, last = np.mean(losses[:5]), np.mean(losses[-5:])
+    print(f"loss fell from {first:.2f} to {last:.2f}, with {loader.stats().padding:.0%} padding")
 
 
-def write_recordings(manifest, rate=8000):
-    """Writes flac files of one to five words, and their manifest."""
-    rng, words = np.random.default_rng(0), ["please", "hold", "the", "line", "and", "dial", "your", "number", "again"]
+def write_manifest(manifest):
+    """Lists the short prompts whose transcripts have only words."""
+    with gzip.open("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "rt") as transcripts:
+        prompts = re.findall(r"^(\S+): ([A-Za-z ',.]{4,100})$", transcripts.read(), re.MULTILINE)
     with manifest.open("w") as file:
-        for number in range(600):
-            text = " ".join(rng.choice(words, rng.integers(1, 6)))
-            pitches = np.repeat([120 * ALPHABET.index(c) for c in text], rng.integers(400, 1000, len(text)))
-            sound = 0.3 * np.sin(2 * np.pi * pitches.cumsum() / rate) + rng.normal(0, 0.02, len(pitches))
-            soundfile.write(manifest.with_name(f"{number}.flac"), sound, rate)
-            print(json.dumps({"audio_filepath": f"{number}.flac", "text": text}), file=file)
+        for name, text in prompts:
+            if (path := Path("/usr/share/asterisk/sounds/en_US_f_Allison", f"{name}.wav")).exists():
+                print(json.dumps({"audio_filepath": str(path), "text": text}), file=file)
     return manifest
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        train(batches(Path(sys.argv[1]) if sys.argv[1:] else write_recordings(Path(folder, "manifest.jsonl"))))
+        train(batches(Path(sys.argv[1]) if sys.argv[1:] else write_manifest(Path(folder, "manifest.jsonl"))))
