@@ -9,6 +9,7 @@ from streamload.dataset.files import files
 from streamload.dataset.mix import mix
 from streamload.dataset.read import read
 from streamload.dataset.wrap import wrap
+from streamload.dataset.zip import zip
 from streamload.distributed.ranks import Ranks
 from streamload.dropin.dataloader import DataLoader
 from streamload.errors import (
@@ -85,4 +86,5 @@ __all__ = [
     "mix",
     "read",
     "wrap",
+    "zip",
 ]

@@ -87,6 +87,16 @@ def build(folder):
     (damaged / "part-001.jsonl").write_text("{oops\n" + (damaged / "part-001.jsonl").read_text())
     (damaged / "part-009.parquet").write_bytes(next(paths["parquet"].iterdir()).read_bytes()[:-20])
 
+    def zipped(*members):
+        """Each member has the ids, and one or two of the other fields."""
+        fields = [("id", "tokens"), ("id", "group", "episode")]
+        parts = [[{name: row[name] for name in names} for row in ROWS] for names in fields]
+        own = [
+            write(folder / f"zip {format} {group}", rows, format, group=group)
+            for rows, (format, group) in zip(parts, members, strict=True)
+        ]
+        return lambda: sl.zip(*map(sl.read, own))
+
     flat = folder / "flat.npy"
     np.save(flat, np.concatenate([[*row["tokens"], EOS] for row in ROWS]).astype(np.uint16))
 
@@ -115,6 +125,8 @@ def build(folder):
         "many streams": by(bucket, lambda: sl.read(streams)),
         "large row groups": by(bucket, lambda: sl.read(large)),
         "skipped damage": by(bucket, lambda: sl.read(damaged, on_error="skip")),
+        "zip": by(bucket, zipped(("parquet", 8), ("arrow", 12))),
+        "zip of streams": by(bucket, zipped(("jsonl.gz", 0), ("parquet", 20))),
         "batch": of(stored),
         "group": by(sl.GroupSampler("group", 6)),
         "group ids": by(sl.GroupSampler(np.arange(len(ROWS)) % 4, 6), Items),

@@ -25,7 +25,6 @@ ENDINGS = {
     "quickstart": r"fell from (\S+) to (\S+)",
     "remote": r"epoch 1: .* rows",
     "robot_policy": r"fell from (\S+) to (\S+),",
-    "speech_ctc": r"fell from (\S+) to (\S+),",
     "train_accelerate": "trained on 64 batches",
     "train_huggingface": "trained on 10 more batches",
     "train_lightning": "ended the epoch at step 32",
@@ -43,6 +42,8 @@ def run(script, folder):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_an_example_ends_as_it_says(name, tmp_path):
+    if name == "speech_recognition" and not Path("/usr/share/asterisk/sounds/en_US_f_Allison").is_dir():
+        pytest.skip("needs Asterisk's prompts, which .ci/servers installs")
     ending = re.search(ENDINGS[name], run(ROOT / "examples" / f"{name}.py", tmp_path))
     assert ending
     if ending.groups():

@@ -23,7 +23,7 @@ EXACT = [name for name in CASES if name not in cases.INEXACT]
 # The ranks' numbers of batches are known ahead in these.
 COUNTED = ["parquet", "arrow", "many shards", "large row groups", "batch", "list", "dataset", "order", "batch order"]
 COUNTED += ["late map", "async map", "drop last", "balanced", "balanced samples", "steps"]
-COUNTED += ["balanced ids", "balanced, augmented", "split dataset", "take", "offset windows"]
+COUNTED += ["balanced ids", "balanced, augmented", "split dataset", "take", "offset windows", "zip"]
 
 
 @pytest.fixture(scope="module", autouse=True)

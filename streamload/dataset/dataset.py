@@ -267,7 +267,9 @@ def _skips(on_error: str) -> bool:
 
 
 def _shards(data: Recipe) -> Iterator[Shard]:
-    return (shard for each in data.branches for shard in getattr(each.source, "shards", ()))
+    """The stored shards, which for a zip are its members."""
+    for shard in (shard for each in data.branches for shard in getattr(each.source, "shards", ())):
+        yield from [member.shard for member in shard.members] or [shard]
 
 
 def _with_offsets(branch: Branch, windows: OffsetWindows) -> Branch:
