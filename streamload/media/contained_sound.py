@@ -14,7 +14,7 @@ BLOCK = 1 << 20
 UNKNOWN_LENGTH = 1 << 62
 _LONGEST_ENCODER_DELAY = 8192
 _ROUNDING_SECONDS, _JITTER_SECONDS = 0.002, 0.1
-"""By so much the time of a sound's first packet may be off, and that of a later one."""
+"""By so much the time of a sound's first packets may be off, and that of a later one."""
 _SEEK_SECONDS, _WARM_UP_SECONDS = 8, 0.5
 """It seeks to a part that begins so late, and decodes from a little earlier, as each packet builds on the last."""
 _VORBIS_STEP = 128
@@ -88,18 +88,19 @@ class ContainedSound:
 
     def _frames(self, packets: Iterator[Any], border: int | None = None) -> Iterator[tuple[int, Any]]:
         """Each decoded frame, after its place. After a seek, `border` is the place at which an earlier one ended."""
-        place, is_first = 0, True
-        for frame in chain.from_iterable(packet.decode() for packet in packets):
+        place = 0
+        for number, frame in enumerate(chain.from_iterable(packet.decode() for packet in packets)):
             if frame.sample_rate != self.rate:
                 raise ValueError(f"its sample rate changes from {self.rate} to {frame.sample_rate}")
-            if is_first and border is not None:
+            if not number and border is not None:
                 place = self._exact_place(frame, border)
             elif self._follows_picture and frame.pts is not None:
                 late = self._place(frame.pts) - place
-                if (is_first and abs(late) > _ROUNDING_SECONDS * self.rate) or late > _JITTER_SECONDS * self.rate:
+                # Without an edit list, a muxer delays the sound by making its first packet last longer.
+                if (number < 2 and abs(late) > _ROUNDING_SECONDS * self.rate) or late > _JITTER_SECONDS * self.rate:
                     place += late
             yield place, frame
-            place, is_first = place + frame.samples, False
+            place += frame.samples
 
     def _exact_place(self, frame: Any, border: int) -> int:
         """Where times are rounded, a whole number of frames lies between any two places."""

@@ -216,6 +216,19 @@ def test_a_seek_in_lossy_sound_finds_the_exact_sample(container, codec):
         assert np.abs(part["a"] - whole["a"][round(offset * 48_000) :][:48_000]).max() < 0.005
 
 
+def test_sound_follows_its_timestamps_in_an_mp4_without_an_edit_list():
+    out, options = io.BytesIO(), {"use_editlist": "0"}
+    with av.open(io.BytesIO(film("mp4", "aac", 14))) as source, av.open(out, "w", "mp4", options) as copy:
+        streams = [copy.add_stream_from_template(each) for each in source.streams]
+        for packet in filter(lambda each: each.size, source.demux()):
+            late = 400 * (packet.stream.type == "audio" and packet.pts >= 0)
+            packet.pts, packet.dts, packet.stream = packet.pts + late, packet.dts + late, streams[packet.stream_index]
+            copy.mux(packet)
+    data = sl.wrap([{"a": out.getvalue()}])
+    (whole,), (part,) = data.decode({"a": sl.Audio()}), data.decode({"a": sl.Audio(offset=10, duration=1)})
+    assert np.abs(part["a"] - whole["a"][10 * RATE : 11 * RATE]).max() < 0.005
+
+
 def test_random_stretches_repeat_resume_and_differ_by_epoch():
     data = film("mp4", "alac", 30, 30)
     decoders = {"sound": sl.Audio(duration=0.01, start="random"), "clip": sl.Video(fps=5, frames=1, start="random")}
