@@ -38,8 +38,9 @@ class ContainedSound:
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
         self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))
-        self._can_seek = container.format.name.startswith(("mov,", "matroska,"))
-        for other in container.streams:  # An mp4 then does not read their bytes.
+        self._is_mp4 = container.format.name.startswith("mov,")
+        self._can_seek = self._is_mp4 or container.format.name.startswith("matroska,")
+        for other in container.streams if self._is_mp4 else ():  # It then does not read their bytes.
             other.discard = other.discard if other is stream else Discard.all
         pictures = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
         self._follows_picture = bool(pictures) and pictures[0].start_time is not None
@@ -49,7 +50,7 @@ class ContainedSound:
         """Its times are coarser than its samples, as Matroska's milliseconds are."""
         self._origin = float((first.start_time or 0) * first.time_base)
         # The durations of other containers may be guesses from the bit rate, as may that of an mp4 in fragments.
-        is_indexed = "mp4" in container.format.name and stream.frames and stream.duration
+        is_indexed = self._is_mp4 and stream.frames and stream.duration
         self.length = max(0, self._place((stream.start_time or 0) + stream.duration)) if is_indexed else None
 
     def _place(self, ticks: int) -> int:
@@ -73,7 +74,7 @@ class ContainedSound:
         back = 0.0
         while True:
             # Matroska's index lists only the picture's keyframes, and a seek without a stream goes by those.
-            stream = self._stream if self._container.format.name.startswith("mov") else None
+            stream = self._stream if self._is_mp4 else None
             time = max(0, self._origin + seconds - back)
             self._container.seek(int(time / stream.time_base if stream else time * 1e6), stream=stream)
             first = next(packets := self._packets())

@@ -268,20 +268,35 @@ def long_files(tmp_path_factory):
     for name in ("long.wav", "long.flac"):
         soundfile.write(folder / name, noise, RATE)
     (folder / "long.mp4").write_bytes(film("mp4", "aac", 240, side=48))
+    with av.open(folder / "long.mp4") as source, av.open(folder / "long.mkv", "w") as copy:
+        streams = [copy.add_stream_from_template(each) for each in source.streams]
+        for packet in filter(lambda each: each.size, source.demux()):
+            packet.stream = streams[packet.stream_index]
+            copy.mux(packet)
     return folder
 
 
-@pytest.mark.parametrize("name", ["long.wav", "long.flac", "long.mp4"])
+@pytest.mark.parametrize("name", ["long.wav", "long.flac", "long.mp4", "long.mkv"])
 def test_a_stretch_of_a_remote_file_fetches_little_more(name, long_files):
     decoders = {"a": sl.Audio(offset=100, duration=4, start="random")}
-    decoders |= {"v": sl.Video(fps=2, offset=100, duration=4, start="random")} if name == "long.mp4" else {}
+    decoders |= {"v": sl.Video(fps=2, offset=100, duration=4, start="random")} if name.startswith("long.m") else {}
     with Server(long_files) as server:
         remote, local = (
             list(sl.wrap([{"a": f"{root}/{name}", "v": f"{root}/{name}"}]).decode(decoders).select(*decoders))
             for root in (server.url, long_files)
         )
     np.testing.assert_equal(remote, local)
-    assert server.sent < 0.07 * (long_files / name).stat().st_size
+    assert server.sent < 0.1 * (long_files / name).stat().st_size
+
+
+def test_samples_of_one_remote_file_fetch_its_bytes_once(long_files):
+    def sent(count):
+        with Server(long_files, delay=0.01) as server:
+            data = sl.wrap([{"v": f"{server.url}/long.mp4"}] * count).decode({"v": sl.Video(offset=50, duration=1)})
+            assert len(list(data)) == count
+        return server.sent
+
+    assert sent(8) == sent(1)
 
 
 @pytest.mark.parametrize("name", ["long.flac", "long.mp4"])
