@@ -13,28 +13,15 @@ from streamload import arguments
 from streamload.data.columns import Array
 from streamload.kernels import extension
 from streamload.media.crops import Box, Crop, Shape, Turn, dense
-from streamload.media.decoder import Decoder, Encoded, Rows, require
+from streamload.media.decoder import Decoder, Encoded, Header, Rows, require
 from streamload.media.draws import Draws
+from streamload.media.image_headers import jpeg_header_size, may_be_turned, open_image, stated_turn, upright_shape
 from streamload.media.libraries import libjpeg
 from streamload.media.masks import Picture, place
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-"""Pillow knows more, but some of them run other programs."""
 _JPEG_START = b"\xff\xd8\xff"
 _JPEG_DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 """Libjpeg's complaints that mean lost pixels. Pillow would fill those with grey."""
-
-_ORIENTATION_TAG = 0x0112
-_TURNS = {
-    1: Turn(),
-    2: Turn(False, 1, -1),
-    3: Turn(False, -1, -1),
-    4: Turn(False, -1, 1),
-    5: Turn(True, 1, 1),
-    6: Turn(True, 1, -1),
-    7: Turn(True, -1, -1),
-    8: Turn(True, -1, 1),
-}
 
 
 class Image(Decoder):
@@ -78,7 +65,7 @@ class Image(Decoder):
         data, size, stored = bytes(encoded.read()), self._crop.size, None
         if shape := self._common_jpeg_shape(data):  # It is decoded once the crop tells at which scale.
             # Parsing all the metadata costs a tenth of the decoding, so it is done only where it can matter.
-            stated = _turn(_open(data)) if _may_be_turned(data) else None
+            stated = stated_turn(open_image(io.BytesIO(data))) if may_be_turned(data) else None
         else:
             stored, stated = self._decode_any(data)
             shape = stored.shape[:2]
@@ -100,6 +87,11 @@ class Image(Decoder):
         return extension.native.decode_jpegs(
             library, files, np.array(rows.keys, np.uint64), self.shape, self._crop.anywhere, self._crop.flip, most, out
         )
+
+    def header(self, encoded: Encoded) -> Header:
+        with encoded.open() as file:
+            height, width = upright_shape(file)
+        return Header(height=height, width=width)
 
     def join(self, members: list[Array]) -> Array | list[Array]:
         if members or not self._crop.size:
@@ -147,11 +139,11 @@ class Image(Decoder):
         """The whole image, or an animation's first frame, as stored `[height, width, channels]`, and its turn."""
         import PIL.Image
 
-        image = _open(data)
+        image = open_image(io.BytesIO(data))
         self._check_pixels(image.height, image.width)
         # The header of a PGM has the number that Pillow stretches to its full range.
         top = image.tile[0].args[-1] if image.format == "PPM" and image.tile[0].codec_name != "raw" else None
-        applied = _turn(image) if image.format == "TIFF" else None  # Pillow turns a TIFF as it loads it.
+        applied = stated_turn(image) if image.format == "TIFF" else None  # Pillow turns a TIFF as it loads it.
         if image.format == "TIFF":
             # Pillow would apply the process's limit on pixels as it makes room for them.
             image.im = PIL.Image.new(image.mode, (applied or Turn()).shape(image.size), None).im
@@ -159,7 +151,7 @@ class Image(Decoder):
         pixels = np.atleast_3d(_numbers(image, top) if self.role == "mask" else _converted(image, self._mode))
         if applied:
             return Turn(applied.swap).upright(pixels[:: applied.down, :: applied.across]), applied
-        return pixels, _turn(image)
+        return pixels, stated_turn(image)
 
 
 def _strict_jpeg(data: bytes, colors: str, **least: int) -> Array | None:
@@ -182,13 +174,13 @@ def _load_whole(image: Any, data: bytes) -> None:
     if image.format not in ("PNG", "WEBP", "AVIF"):  # The libraries for the last two notice a cut themselves.
         image.load_read = partial(_read_more, image.fp)
     if image.format == "PNG" and (PIL.ImageFile.LOAD_TRUNCATED_IMAGES or data[-8:-4] != b"IEND"):
-        _open(data).verify()  # Only its checksums tell the pixels from what has filled up a cut file.
+        open_image(io.BytesIO(data)).verify()  # Only its checksums tell the pixels from what has filled up a cut file.
     image.load()
     colors = "CMYK" if image.mode == "CMYK" else "GRAY"
     if image.format == "JPEG" and _strict_jpeg(data, colors, min_height=1, min_width=1) is None:
         # Pillow takes any JPEG with an end marker for whole. If it is, more bytes before the marker change no pixel.
-        end = data.find(b"\xff\xd9", data.find(b"\xff\xda", _jpeg_header_size(data)))
-        if _open(data[:end] + b"\x5a\xc3\x96" * 64 + data[end:]).tobytes() != image.tobytes():
+        end = data.find(b"\xff\xd9", data.find(b"\xff\xda", jpeg_header_size(data)))
+        if open_image(io.BytesIO(data[:end] + b"\x5a\xc3\x96" * 64 + data[end:])).tobytes() != image.tobytes():
             raise ValueError("the JPEG is truncated or damaged: it ends before its last pixels")
 
 
@@ -196,47 +188,6 @@ def _read_more(file: io.BytesIO, size: int) -> bytes:
     if not (found := file.read(size)):
         raise ValueError("the image is truncated")
     return found
-
-
-def _open(data: bytes) -> Any:
-    """Reads the header. `PIL.Image.open` would apply the process's limit on pixels in place of ours."""
-    import PIL.Image
-
-    if not data:
-        raise ValueError("the file is empty")
-    PIL.Image.init()
-    for name in _FORMATS:
-        opener, accepts = PIL.Image.OPEN.get(name, (None, None))
-        if opener and accepts and accepts(data[:16]) is True:
-            try:
-                return opener(io.BytesIO(data), "")
-            except (SyntaxError, OSError) as error:
-                raise ValueError(f"the {name} is truncated or damaged: {error}") from None
-            except PIL.Image.DecompressionBombError as error:
-                raise ValueError(f"{error} For a {name}, PIL.Image.MAX_IMAGE_PIXELS raises that limit") from None
-    raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}; it begins with {data[:16]!r}")
-
-
-def _jpeg_header_size(jpeg: bytes) -> int:
-    """Where the first scan begins, or the first flaw before it."""
-    end = 2
-    while jpeg[end : end + 1] == b"\xff" and jpeg[end + 1 : end + 2] not in (b"\xda", b"\xff"):
-        end += 2 + int.from_bytes(jpeg[end + 2 : end + 4], "big")
-    return end
-
-
-def _may_be_turned(jpeg: bytes) -> bool:
-    """Whether the segments before the pixels mention an orientation."""
-    end = _jpeg_header_size(jpeg)
-    head = jpeg[:end] if jpeg.startswith(b"\xff\xda", end) else jpeg
-    return b"Exif\0\0" in head or b"tiff:Orientation" in head
-
-
-def _turn(image: Any) -> Turn | None:
-    try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
-    except Exception:  # Pillow raises many kinds for damaged metadata, and viewers show such an image as it is stored.
-        return None
 
 
 def _as_stored(box: Box, frame: Shape, turn: Turn, stored: Shape) -> Box:
