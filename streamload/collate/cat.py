@@ -31,10 +31,12 @@ class Cat(Rule):
         self.lengths, self.dtype = lengths, check_dtype(dtype)
 
     def bind(self, name: Key, fields: Fields) -> Builder:
+        if fields.has_views(name):
+            fields = fields.with_column(name, Objects([each.swapaxes(0, 1) for each in fields.column(name).tolist()]))
         parts, counts = _parts(name, fields)
         firsts, shape = counts.cumsum() - counts, parts.element_shape
         if fields.path(name) in fields.empty:  # Later batches must not be held to the type of nothing.
-            dtype = numpy_dtype(self.dtype) if self.dtype else widened(parts.dtype, fields.floats)
+            dtype = numpy_dtype(self.dtype) if self.dtype else widened(parts.dtype, fields.floats_of(name))
         else:
             dtype = fields.dtype(name, parts.dtype, 1 + len(shape), self.dtype)
             fields.note_shape(name, shape)

@@ -1,6 +1,6 @@
 """A loader's `collate=`, made ready for its sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
@@ -36,7 +36,7 @@ class Collator:
         floats: The loader's `dtype`.
         late_maps: Maps run between the sampler and collation.
         batched_items: Each item is a batch already.
-        in_phases: See `Fields`.
+        in_phases, boxes: See `Fields`.
     """
 
     def __init__(
@@ -48,10 +48,11 @@ class Collator:
         late_maps: bool,
         batched_items: bool,
         in_phases: bool = False,
+        boxes: Iterable[str] = (),
     ) -> None:
         self._sampler_name, self._needs, self._floats = type(sampler).__name__, sampler.needs(), floats
         self._sampler, self._late_maps, self._batched_items = sampler, late_maps, batched_items
-        self._in_phases = in_phases
+        self._in_phases, self._boxes = in_phases, frozenset(boxes)
         self._function: Callable[[list[Any]], Any] | None = None
         if isinstance(collate, Rule):  # A rule alone is for samples that are bare values.
             collate = {0: collate}
@@ -141,7 +142,9 @@ class Collator:
         For `empty`, see `Fields`.
         """
         empty, collate = set() if empty is None else empty, self._collate
-        fields = Fields(block, describe, layout, self._floats, self._late_maps, empty, in_phases=self._in_phases)
+        fields = Fields(
+            block, describe, layout, self._floats, self._late_maps, empty, in_phases=self._in_phases, boxes=self._boxes
+        )
         assemble = self._bind(fields, packing)
         return followed_by(collate.then, assemble, collate.rules, fields) if collate.then else assemble
 

@@ -54,6 +54,8 @@ class Fields:
     prefix: str = ""
     in_phases: bool = False
     """The source that has a field may have given none of the rows so far."""
+    boxes: frozenset[str] = frozenset()
+    """The fields that `Image(boxes=)` makes. The loader's `dtype` leaves them, since bfloat16 is off by pixels."""
 
     def column(self, name: Key) -> Column:
         return self.block.column(name, self.describe)
@@ -82,6 +84,14 @@ class Fields:
         names = dict(enumerate(getattr(self.block.form, "_fields", ())))
         return str(names.get(name, name)).rpartition(".")[2] in ("labels", "shift_labels")  # type: ignore[arg-type]
 
+    def floats_of(self, name: Key) -> torch.dtype | None:
+        """The loader's `dtype`, if it applies to this field."""
+        return None if name in self.boxes else self.floats
+
+    def has_views(self, name: Key) -> bool:
+        """Whether the field has boxes as `[views, n, 4]`, so that its second axis is the ragged one."""
+        return name in self.boxes and all(getattr(each, "ndim", 0) == 3 for each in self.optional(name).tolist())
+
     def typed(self, name: Key) -> Column:
         """A field's column. If all its values are empty, they get the dtype and the axes that it had before."""
         column, path = self.column(name), self.path(name)
@@ -106,7 +116,8 @@ class Fields:
 
     def dtype(self, name: Key, stored: np.dtype[Any], axes: int, given: torch.dtype | None) -> np.dtype[Any]:
         """The field's dtype in every batch of the epoch."""
-        dtype = widened(stored, self.floats) if given is None else numpy_dtype(given)
+        floats = self.floats_of(name)
+        dtype = widened(stored, floats) if given is None else numpy_dtype(given)
         kind, _, earlier_axes = self.layout.setdefault(self.path(name), f"{dtype.name}/{axes}").partition("/")
         if not earlier_axes:  # The rule has changed since the state was saved.
             return dtype
@@ -117,8 +128,8 @@ class Fields:
         earlier = BFLOAT16 if kind == BFLOAT16.name else np.dtype(kind)
         if given is not None:
             return dtype
-        if self.floats is not None and is_floating(earlier):
-            return numpy_dtype(self.floats)
+        if floats is not None and is_floating(earlier):
+            return numpy_dtype(floats)
         if is_floating(dtype) and not is_floating(earlier):
             rows = enumerate(map(as_array, self.column(name).tolist()))
             row = next((row for row, array in rows if array is not None and (array % 1).any()), len(self.block) - 1)

@@ -1,5 +1,6 @@
 """Padding, with masks and lengths."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
@@ -136,6 +137,9 @@ class Pad(Rule):
         return aligned(np.minimum(lengths, self._max_length[index] or 2**62), self._multiple[index] or 1)
 
     def bind(self, name: Key, fields: Fields) -> Builder:
+        if self.axes == (0,) and fields.has_views(name):
+            (rule := copy.copy(self)).axes = (1,)
+            return rule.bind(name, fields)
         if self.axes != (0,):
             column = fields.typed(name)
             return self._bind_axes(name, fields, column.views() if isinstance(column, Ragged) else column.tolist())

@@ -256,7 +256,9 @@ class Function(Rule):
 
     def bind(self, name: Key, fields: Fields) -> Builder:
         def build(job: Job) -> Outputs:
-            return {name: call_on_batches(self._function, f"the collate rule for {fields.path(name)!r}", job, fields)}
+            what = f"the collate rule for {fields.path(name)!r}"
+            named = call_on_batches(lambda samples: {name: self._function(samples)}, what, job, fields)
+            return {name: [each[name] for each in named]}
 
         return build
 
@@ -264,6 +266,7 @@ class Function(Rule):
 def call_on_batches(function: Callable[[list[Any]], Any], what: str, job: Job, fields: Fields) -> list[Any]:
     """Calls a user's function on each batch's samples and sends the results. `what` names it in errors."""
     results = []
+    job.delivery.exempt(typed=fields.boxes, on_host=())
     for samples, first in zip(job.samples, job.bounds, strict=False):
         try:
             results.append(job.delivery.take(function(list(samples))))

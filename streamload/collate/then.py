@@ -15,7 +15,7 @@ from streamload.transfer.routes import Route
 
 def followed_by(then: Callable[..., Any], assemble: Assembler, rules: Rules, fields: Fields) -> Assembler:
     """Makes the batches in host memory, and sends what `then` returns. A rule's dtype still holds for its field."""
-    typed = [name for name, rule in _each(rules) if rule.dtype]
+    typed = [name for name, rule in _each(rules) if rule.dtype] + [*fields.boxes]
     on_host = [rule.added(name)[-1] for name, rule in _each(rules) if rule.lengths]
 
     def assemble_and_send(job: Job) -> list[Any]:

@@ -110,21 +110,19 @@ def describe_segments(
 def copy_members(data: Any, starts: Any, sizes: Any, /) -> list[bytes]:
     """The bytes of a tar's members, whose places are in two int64 arrays."""
 
-def scale(pixels: Any, size: tuple[int, int], flip: bool, out: Any, /) -> None:
-    """Does the work of `crops.planes`. The pixels have 1, 3 or 4 channels, and any strides in their first two axes."""
+def scale(pixels: Any, scaled: tuple[int, int], window: tuple[int, ...], flip: bool, out: Any, /) -> None:
+    """Does the work of `Cut.planes`. The pixels have 1, 3 or 4 channels, and any strides in their first two axes."""
+
+def jpeg_shapes(files: tuple[Any, ...], /) -> list[tuple[int, int] | None]:
+    """The upright height and width of each common JPEG. A file is its bytes, its path in a tuple, or None."""
 
 def decode_jpegs(
-    libjpeg: bytes,
-    files: tuple[Any, ...],
-    keys: Any,
-    shape: tuple[int, ...],
-    random: bool,
-    flip: bool,
-    max_pixels: int,
-    out: Any,
-    /,
+    libjpeg: bytes, files: tuple[Any, ...], keys: Any, framing: tuple[Any, ...], outs: tuple[Any, ...], /
 ) -> list[int]:
-    """Does the work of `Image.decode_together`. A file is its bytes, its path in a tuple, or None."""
+    """Does the work of `Image.decode_together`, into an array for each file. It leaves a file that has None for that.
+
+    `framing` is the size, resize, views, channels, max_pixels, scale, ratio, whether crops are random, and flip.
+    """
 
 def decode_sounds(libsndfile: bytes, files: tuple[Any, ...], out: Any, /) -> list[tuple[int, int, int, bytes]]:
     """Puts as many short flac and wav files into `out` as fit, end to end, and deals with one at least.

@@ -13,7 +13,7 @@ except ImportError:
         native = None
 
 # A checkout keeps its old build when its sources change. The number rises with each change to a function's arguments.
-if native and getattr(native, "INTERFACE", 1) != 5:
+if native and getattr(native, "INTERFACE", 1) != 6:
     raise ImportError("streamload's native kernel is older than its sources; run `python setup.py build_ext --inplace`")
 
 

@@ -90,13 +90,23 @@ class Cut(NamedTuple):
     def planes_of_box(self, pixels: Array) -> Array:
         """The same from the box's pixels alone, at any scale."""
         if pixels.shape[:2] != self.scaled:
-            pixels = _scale(pixels, self.scaled)
+            if extension.available():
+                out = np.empty((pixels.shape[2], *self.size), np.uint8)
+                extension.native.scale(pixels, self.scaled, self.window, self.flip, out)
+                return out
+            # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the
+            # first axis too, which numpy would leave at 0.
+            tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
+            scaled = torch.nn.functional.interpolate(tensor, self.scaled, mode="bilinear", antialias=True)
+            pixels = np.transpose(scaled.numpy()[0], (1, 2, 0))
         pixels = self.window.cut(pixels)
         return dense((pixels[:, ::-1] if self.flip else pixels).transpose(2, 0, 1))
 
     def nearest(self, pixels: Array) -> Array:
         """Gives `[*size, channels]` without blending, from the picture at any scale."""
         for axis, side in enumerate(self.scaled):
+            if pixels.shape[axis] == self.frame[axis] == self.box[2 + axis] == side == self.size[axis]:
+                continue
             kept = self.window[axis] + np.arange(self.size[axis])
             centres = 2 * side * self.box[axis] + (2 * kept + 1) * self.box[2 + axis]
             pixels = pixels.take(centres * pixels.shape[axis] // (2 * side * self.frame[axis]), axis)
@@ -193,14 +203,3 @@ def _middle(height: int, width: int, ratio: float) -> Box:
 def dense(pixels: Array) -> Array:
     """The array as torch takes it. Numpy calls one contiguous even if an axis of length 1 has been reversed."""
     return np.require(pixels, requirements=("C", "W")).reshape(-1).reshape(pixels.shape)
-
-
-def _scale(pixels: Array, size: Shape) -> Array:
-    if extension.available():
-        extension.native.scale(pixels, size, False, out := np.empty((pixels.shape[2], *size), np.uint8))
-        return out.transpose(1, 2, 0)
-    # Torch's fastest kernel wants dense pixels with the channels last. It tells that by the stride of the first axis
-    # too, which numpy would leave at 0.
-    tensor = torch.from_numpy(dense(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
-    scaled = torch.nn.functional.interpolate(tensor, size, mode="bilinear", antialias=True)
-    return np.transpose(scaled.numpy()[0], (1, 2, 0))

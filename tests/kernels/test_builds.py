@@ -70,13 +70,14 @@ def test_scaling_in_plain_c_gives_the_same_levels(tmp_path):
     require("gcc")
     options = ["-DSTREAMLOAD_PLAIN_C", "-shared", "-fPIC", NATIVE / "scale.c", "-lm", "-o", tmp_path / "scale.so"]
     subprocess.run(["gcc", *FLAGS, *options], check=True)
-    scale, number = ctypes.CDLL(tmp_path / "scale.so").scale_pixels, ctypes.c_size_t
-    scale.argtypes = ctypes.c_void_p, number, number, ctypes.c_bool, ctypes.c_void_p
+    scale = ctypes.CDLL(tmp_path / "scale.so").scale_pixels
+    scale.argtypes = [ctypes.c_void_p] * 3
     pixels = np.random.default_rng(0).integers(0, 256, (45, 131, 3), np.uint8)
     view = np.array([pixels.ctypes.data, *pixels.shape, *pixels.strides[:2]], np.uintp)
-    for size in ((7, 9), (64, 48), (45, 200)):
-        scale(view.ctypes.data, *size, True, (out := np.empty((3, *size), np.uint8)).ctypes.data)
-        assert np.array_equal(out, Cut((45, 131), Box(0, 0, 45, 131), size, Box(0, 0, *size), True).planes(pixels))
+    for size, window in (((7, 9), Box(0, 0, 7, 9)), ((64, 48), Box(5, 3, 50, 41)), ((45, 200), Box(0, 0, 45, 200))):
+        scaling, out = np.array([*size, *window, True], np.uintp), np.empty((3, *window[2:]), np.uint8)
+        scale(view.ctypes.data, scaling.ctypes.data, out.ctypes.data)
+        assert np.array_equal(out, Cut((45, 131), Box(0, 0, 45, 131), size, window, True).planes(pixels))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gcc")

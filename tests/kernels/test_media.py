@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 
 import numpy as np
 import PIL.Image
@@ -18,22 +19,27 @@ from streamload.storage.file import Entry
 from tests.support import needs_kernel
 
 pytestmark = needs_kernel
+BOXES = [[0, 0, 1, 1], [5, 20.5, 60, 400]]
 
 
-def together(decoder, files):
+def together(decoder, files, fields):
     """The results by row, of those files that the kernel has taken."""
     count = len(files)
     out = np.empty((count, *decoder.shape), np.uint8) if decoder.shape else [None] * count
-    rows = Rows(list(map(Media, files)), [{}] * count, list(range(count)), [None] * count)
+    rows = Rows(list(map(Media, files)), fields, list(range(count)), [None] * count)
     left = decoder.decode_together(rows, out, set())
     return {row: out[row] for row in range(count) if row not in left}
 
 
 def check_taken(decoder, files, taken=None):
-    found = together(decoder, files)
+    fields = [{"boxes": BOXES} for _ in files]
+    found = together(decoder, files, fields)
     assert taken is None or list(found) == list(taken)
     for row, made in found.items():
-        np.testing.assert_array_equal(made, decoder.decode(Media(files[row]).encoded(), {}, Draws(row)), strict=True)
+        plain = decoder.decode(Media(files[row]).encoded(), own := {"boxes": BOXES}, Draws(row))
+        np.testing.assert_array_equal(made, plain, strict=True)
+        np.testing.assert_array_equal(fields[row]["boxes"], own["boxes"], strict=True)
+    assert all(each["boxes"] is BOXES for row, each in enumerate(fields) if row not in found)
     return found
 
 
@@ -50,21 +56,19 @@ def damaged(data, count):
         yield data[:at] + [b"", data[-2:], data[at + 40 :], rng.bytes(1) + data[at + 1 :]][number % 4]
 
 
-def planes(pixels, size, flip):
-    return Cut(pixels.shape[:2], Box(0, 0, *pixels.shape[:2]), size, Box(0, 0, *size), flip).planes(pixels)
-
-
 def test_scaling_gives_torchs_levels_for_any_size_and_strides(monkeypatch):
     rng, cases = np.random.default_rng(0), []
     for number in range(150):
         height, width, *size = np.exp(rng.uniform(0, 5.5, 4)).astype(int).tolist()
         pixels = rng.integers(0, 256, (height, width, (1, 3, 4)[number % 3]), np.uint8)
         pixels = [pixels, pixels[::-1], pixels.swapaxes(0, 1)[:, ::-1], pixels[:, ::2]][number % 4]
-        cases.append((pixels, tuple(size), number % 5 < 2))
-    found = [planes(pixels, size, flip=flip) for pixels, size, flip in cases]
+        first, last = np.sort(rng.integers(size, size=(2, 2)), axis=0)
+        window = Box(*first.tolist(), *(last + 1 - first).tolist()) if number % 7 < 3 else Box(0, 0, *size)
+        cases.append((pixels, Cut(pixels.shape[:2], Box(0, 0, *pixels.shape[:2]), tuple(size), window, number % 5 < 2)))
+    found = [cut.planes(pixels) for pixels, cut in cases]
     monkeypatch.setattr(extension, "native", None)
-    for made, (pixels, size, flip) in zip(found, cases, strict=True):
-        np.testing.assert_array_equal(made, planes(pixels, size, flip=flip))
+    for made, (pixels, cut) in zip(found, cases, strict=True):
+        np.testing.assert_array_equal(made, cut.planes(pixels))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,19 @@ def test_scaling_gives_torchs_levels_for_any_size_and_strides(monkeypatch):
         {"size": 24, "crop": "random", "flip": True},
         {"size": (9, 70), "mode": "RGBA"},
         {"size": (100, 33), "crop": "random"},
+        {
+            "size": 24,
+            "crop": "random",
+            "flip": True,
+            "views": 3,
+            "boxes": "boxes",
+            "scale": (0.01, 0.5),
+            "ratio": (1, 3),
+        },
+        {"size": (33, 20), "resize": 40, "boxes": "boxes"},
+        {"size": 17, "resize": 64, "crop": "random", "flip": True, "views": 2},
+        {"resize": 30, "flip": True, "boxes": "boxes"},
+        {"flip": True, "views": 1},
     ],
 )
 def test_the_crop_of_a_common_jpeg_has_the_plain_paths_pixels(options):
@@ -80,7 +97,10 @@ def test_the_crop_of_a_common_jpeg_has_the_plain_paths_pixels(options):
     kinds = [{"subsampling": each} for each in range(3)]
     kinds += [{"progressive": True}, {"mode": "L"}, {"keep_rgb": True}, {"restart_marker_blocks": 3}]
     shapes = [(1, 1), (2, 17), (33, 7), (65, 64), (131, 200), (531, 777)]
-    files = [*[jpeg(*shape, **kind) for shape in shapes for kind in kinds] * 3, *[jpeg(1100, 1301)] * 6]
+    files = [
+        *[jpeg(*shape, **kind) for shape in shapes for kind in kinds] * 3,
+        *[jpeg(1100, 1301), jpeg(1104, 1300)] * 3,
+    ]
     check_taken(Image(**options), files, range(len(files)))
 
 
@@ -100,7 +120,40 @@ def test_unusual_images_are_left_to_the_plain_path(tmp_path):
     unusual = [turned(6), jpeg(xmp=b'tiff:Orientation="6"'), jpeg(mode="CMYK"), jpeg(90, 90), b"", b"GIF89a"]
     unusual += [stored("empty", b""), *(Entry(str(tmp_path / name), name) for name in ("gone", "pipe", "", "a\0"))]
     check_taken(Image(size=16, max_pixels=8000), common + unusual, range(len(common)))
+    check_taken(Image(resize=16, boxes="boxes", max_pixels=8000), common + unusual, range(len(common)))
     check_taken(Image(size=16, mode="L"), common, [2])
+    check_taken(Image(size=(16, 30), resize=16), common, [])
+    check_taken(Image(size=16, resize=100, max_pixels=8000), common, [])
+
+
+def test_headers_are_those_of_the_plain_path(tmp_path):
+    pytest.importorskip("simplejpeg")
+
+    def turned(orientation, endian="<", **options):
+        (exif := PIL.Image.Exif()).update({0x010F: "a camera's maker", 0x0112: orientation})
+        exif.endian = endian
+        return jpeg(exif=exif, **options)
+
+    def taken(files):
+        rows, out = Rows(list(map(Media, files)), [], [], []), [None] * len(files)
+        left = Image().headers_together(rows, out, set())
+        return {row: shape for row, shape in enumerate(out) if row not in left}
+
+    common = [turned(each, endian) for each in range(1, 9) for endian in "<>"]
+    common += [jpeg(progressive=True), jpeg(mode="CMYK"), turned(6, icc_profile=bytes(300_000))]
+    unusual = [turned(9), jpeg(xmp=b'tiff:Orientation="6"'), jpeg()[:200], b"", b"GIF89a"]
+    for number, data in enumerate(common + unusual):
+        (tmp_path / str(number)).write_bytes(data)
+    os.mkfifo(tmp_path / "pipe")
+    names = [*map(str, range(len(common + unusual))), "gone", "pipe", ""]
+    expected = {row: Image().header(Encoded(data))[:2] for row, data in enumerate(common)}
+    assert taken(common + unusual) == taken([Entry(str(tmp_path / name), name) for name in names]) == expected
+
+    data = turned(6)
+    flawed = [data[:at] + bytes([value]) + data[at + 1 :] for at in range(2, 90) for value in (0, 1, 7, 255)]
+    with warnings.catch_warnings(action="ignore"):  # Pillow's, about the EXIF.
+        for row, shape in taken(flawed).items():
+            assert shape == Image().header(Encoded(flawed[row]))[:2]
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])

@@ -64,10 +64,20 @@ Bytes read_if(const char *path, Wanted is_wanted) {
     return (Bytes){whole.target.data, sound && whole.target.data ? size : 0};
 }
 
+Bytes read_start(const char *path, size_t size) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) return (Bytes){NULL, 0};
+    uint8_t *data = malloc(size);
+    ssize_t count = data ? pread(descriptor, data, size, 0) : 0;
+    close(descriptor);
+    return (Bytes){data, count > 0 ? (size_t)count : 0};
+}
+
 #else
 
 #include "kernels.h"
 
 Bytes read_if(const char *path, Wanted is_wanted) { return (Bytes){NULL, 0}; }
+Bytes read_start(const char *path, size_t size) { return (Bytes){NULL, 0}; }
 
 #endif

@@ -1,4 +1,4 @@
-/* Has libjpeg-turbo decode a crop's region, row by row into a scaler.
+/* Has libjpeg-turbo decode the region that a picture's views need, row by row into a scaler for each.
  *
  * The library is Pillow's, so a build needs no header of it. What this uses of its structures is their beginning, which
  * is the same in all versions of its interface. The library itself tells its version and the size of the whole. */
@@ -57,96 +57,84 @@ static bool create(const Libjpeg *library, Decompressor *jpeg) {
     return (size_t)size <= sizeof *jpeg && created(library, jpeg, version, size);
 }
 
-static size_t number(const uint8_t *bytes, int size, bool big_endian) {
-    size_t value = 0;
-    for (int i = 0; i < size; i++) value = value << 8 | bytes[big_endian ? i : size - 1 - i];
-    return value;
-}
-
-static bool mentions(Bytes data, const char *text) {
-    for (size_t size = strlen(text); data.size >= size; data.data++, data.size--)
-        if (*data.data == (uint8_t)*text && begins_with(data, text, size)) return true;
-    return false;
-}
-
-enum { UNSTATED, UPRIGHT, UNSURE };
-
-static int exif_orientation(Bytes exif) {
-    bool big = begins_with(exif, "MM\0*", 4);
-    if (exif.size < 8 || !(big || begins_with(exif, "II*\0", 4))) return UNSURE;
-    size_t table = number(exif.data + 4, 4, big);
-    if (table > exif.size - 2 || number(exif.data + table, 2, big) > (exif.size - 2 - table) / 12) return UNSURE;
-    int found = UNSTATED;
-    for (size_t i = 0; i < number(exif.data + table, 2, big); i++) {
-        const uint8_t *entry = exif.data + table + 2 + 12 * i;
-        if (number(entry, 2, big) != 0x0112) continue;
-        if (number(entry + 2, 2, big) != 3 || number(entry + 4, 4, big) != 1 || number(entry + 8, 2, big) != 1) return UNSURE;
-        found = UPRIGHT;
-    }
-    return found;
-}
-
-/* Whether it plainly needs no turn. Pillow judges all others. */
-static bool is_upright(Bytes file) {
-    int exif = UNSTATED;
-    bool in_xmp = false;
-    for (size_t at = 2, size; file.size >= at + 4 && file.data[at] == 0xFF; at += 2 + size) {
-        if (file.data[at + 1] == 0xDA) return exif == UPRIGHT || !in_xmp;
-        if ((size = number(file.data + at + 2, 2, true)) < 2 || size > file.size - at - 2 || file.data[at + 1] == 0xFF) break;
-        Bytes segment = {file.data + at + 4, size - 2};
-        if (file.data[at + 1] != 0xE1) continue;
-        if (!begins_with(segment, "Exif\0\0", 6)) in_xmp |= mentions(segment, "tiff:Orientation");
-        else if ((exif = exif_orientation((Bytes){segment.data + 6, segment.size - 6})) == UNSURE) break;
-    }
-    return false;
-}
-
 static void read_line(const Libjpeg *library, Decompressor *jpeg, uint8_t *line) {
     if (library->read(jpeg, &line, 1) != 1) fail(jpeg);
 }
 
-static bool read_crop(const Libjpeg *library, Decompressor *jpeg, Bytes file, const Framing *framing, uint64_t key, Scaler *scaler) {
-    if (setjmp(jpeg->errors->escape)) return false;
+/* What one decoding allocates. It lies outside the function that the library may jump out of. */
+typedef struct {
+    Cut *cuts;
+    Scaler *scalers;
+    uint8_t *lines;
+} Views;
+
+/* Where the part that a view needs lies in the picture. */
+static Box needed(const Views *views, size_t view) {
+    Box box = views->cuts[view].box, part = views->scalers[view].needed;
+    return (Box){box.top + part.top, box.left + part.left, part.height, part.width};
+}
+
+static bool read_views(const Libjpeg *library, Decompressor *jpeg, Bytes file, const Framing *framing, uint64_t key, Views *views) {
     library->mem_src(jpeg, file.data, (unsigned long)file.size);
     library->read_header(jpeg, true);
     bool has_colors = jpeg->stored_colors == RGB || jpeg->stored_colors == YCBCR;
     if (jpeg->stored_colors != GREY && (!has_colors || framing->channels == 1)) return false;
     if ((uint64_t)jpeg->height * jpeg->width > framing->max_pixels) return false;
-    Cut cut = choose_cut(framing, (Size){jpeg->height, jpeg->width}, key);
-    Box box = cut.box;
-    jpeg->colors = RGBA, jpeg->scale_numerator = 1, jpeg->scale_denominator = cut.shrink;
+    unsigned shrink = choose_cuts(framing, (Size){jpeg->height, jpeg->width}, key, views->cuts);
+    if (!shrink) return false;
+    jpeg->colors = RGBA, jpeg->scale_numerator = 1, jpeg->scale_denominator = shrink;
     library->start(jpeg);
     size_t height = jpeg->out_height, whole_width = jpeg->out_width;
-    if (jpeg->out_components[1] != PIXEL || box.top + box.height > height || box.left + box.width > whole_width) return false;
-
-    unsigned left = (unsigned)(box.left - least(box.left, MARGIN));
-    unsigned width = (unsigned)least(box.left + box.width + MARGIN, whole_width) - left;
-    library->crop(jpeg, &left, &width); /* It moves `left` back to where a block begins. */
-    if (!open_scaler(scaler, (Size){box.height, box.width}, framing->size, cut.flip, whole_width)) return false;
-    if (box.top) library->skip(jpeg, (unsigned)box.top);
-    for (size_t y = 0; y < box.height; y++) {
-        read_line(library, jpeg, scaler->lines[y % 2]);
-        if (y % 2 || y + 1 == box.height) scale_lines(scaler, y - y % 2, box.left - left);
+    size_t top = height, bottom = 0, first = whole_width, right = 0, taps = 0;
+    for (size_t view = 0; view < framing->views; view++) {
+        const Cut *cut = &views->cuts[view];
+        if (!open_scaler(&views->scalers[view], (Size){cut->box.height, cut->box.width}, &cut->scaling)) return false;
+        Box part = needed(views, view);
+        top = least(top, part.top), bottom = most(bottom, part.top + part.height);
+        first = least(first, part.left), right = most(right, part.left + part.width);
+        taps = most(taps, views->scalers[view].across.taps);
     }
-    /* Damage within the crop often shows only at the file's end. A skip to the very end would not look there. */
-    size_t below = height - box.top - box.height;
-    if (below > 1) library->skip(jpeg, (unsigned)below - 1);
-    if (below) read_line(library, jpeg, scaler->lines[0]);
+    size_t pitch = PIXEL * (whole_width + taps);
+    if (jpeg->out_components[1] != PIXEL || bottom > height || right > whole_width || !(views->lines = calloc(2, pitch))) return false;
+
+    unsigned left = (unsigned)(first - least(first, MARGIN)), width = (unsigned)least(right + MARGIN, whole_width) - left;
+    library->crop(jpeg, &left, &width); /* It moves `left` back to where a block begins. */
+    if (top) library->skip(jpeg, (unsigned)top);
+    for (size_t y = top; y < bottom; y++) {
+        uint8_t *line = views->lines + y % 2 * pitch, *before = views->lines + (y + 1) % 2 * pitch;
+        read_line(library, jpeg, line);
+        for (size_t view = 0; view < framing->views; view++) {
+            Box part = needed(views, view);
+            size_t start = PIXEL * (part.left - left);
+            if (y >= part.top && y < part.top + part.height) scale_line(&views->scalers[view], y - part.top, before + start, line + start);
+        }
+    }
+    /* Damage within the region often shows only at the file's end. A skip to the very end would not look there. */
+    if (height - bottom > 1) library->skip(jpeg, (unsigned)(height - bottom - 1));
+    if (height > bottom) read_line(library, jpeg, views->lines);
     return library->finish(jpeg);
 }
 
-bool is_jpeg(Bytes start, size_t size) { return begins_with(start, "\xFF\xD8\xFF", 3); }
+static bool try_views(const Libjpeg *library, Decompressor *jpeg, Bytes file, const Framing *framing, uint64_t key, Views *views) {
+    if (setjmp(jpeg->errors->escape)) return false;
+    return views->cuts && views->scalers && read_views(library, jpeg, file, framing, key, views);
+}
 
-bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, uint8_t *out) {
-    if (!is_jpeg(file, file.size) || !is_upright(file)) return false;
+bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, Bytes out) {
+    if (read_jpeg_header(file).orientation > UPRIGHT) return false;
     Errors errors;
     Decompressor jpeg = {.errors = library->std_error(&errors)};
     errors.fail = fail, errors.report = report;
     if (!create(library, &jpeg)) return false;
-    Scaler scaler = {0};
-    bool decoded = read_crop(library, &jpeg, file, framing, key, &scaler);
-    if (decoded) write_planes(&scaler, framing->channels, out);
-    close_scaler(&scaler);
+    Views views = {calloc(framing->views, sizeof(Cut)), calloc(framing->views, sizeof(Scaler)), NULL};
+    size_t size = out.size / framing->views;
+    bool decoded = try_views(library, &jpeg, file, framing, key, &views) &&
+                   size == framing->channels * views.scalers->height * views.scalers->width;
+    for (size_t view = 0; views.scalers && view < framing->views; view++) {
+        if (decoded) write_planes(&views.scalers[view], framing->channels, out.data + view * size);
+        close_scaler(&views.scalers[view]);
+    }
+    free(views.cuts), free(views.scalers), free(views.lines);
     library->destroy(&jpeg);
     return decoded;
 }

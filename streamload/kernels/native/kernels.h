@@ -109,6 +109,8 @@ int read_file(const char *path, const FileRange *ranges, size_t count, FileRead 
 /* All of a file, if it is wanted by its first bytes and its size. Else, or after an error, none. The caller frees them. */
 typedef bool (*Wanted)(Bytes start, size_t size);
 Bytes read_if(const char *path, Wanted is_wanted);
+/* The same for the first `size` bytes of any file, or fewer. */
+Bytes read_start(const char *path, size_t size);
 
 /* json.c */
 

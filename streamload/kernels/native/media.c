@@ -5,13 +5,12 @@
 #include "borrow.h"
 #include "media.h"
 
-enum { LARGEST_SIDE = 1 << 24 };
+/* Sizes are parsed straight into `size_t`, where a negative one is out of every range. */
+enum { LARGEST_SIDE = 1 << 24, FIRST_READ = 1 << 12, LARGEST_HEADER = 1 << 24 };
 
-static bool is_size(Py_ssize_t height, Py_ssize_t width) {
-    return height > 0 && width > 0 && height <= LARGEST_SIDE && width <= LARGEST_SIDE;
-}
+static bool is_size(Size size) { return size.height && size.width && size.height <= LARGEST_SIDE && size.width <= LARGEST_SIDE; }
 
-static bool are_channels(Py_ssize_t count) { return count == 1 || count == 3 || count == PIXEL; }
+static bool are_channels(size_t count) { return count == 1 || count == 3 || count == PIXEL; }
 
 /* Copies a library's table of functions, which Python has as bytes. */
 static void borrow_table(Borrowed *borrowed, PyObject *addresses, void *table, size_t size) {
@@ -22,9 +21,12 @@ static void borrow_table(Borrowed *borrowed, PyObject *addresses, void *table, s
 
 PyObject *py_scale(PyObject *module, PyObject *args) {
     PyObject *picture, *out;
-    Py_ssize_t height, width;
+    Size scaled_to;
+    Box window;
     int flip;
-    if (!PyArg_ParseTuple(args, "O(nn)pO", &picture, &height, &width, &flip, &out)) return NULL;
+    if (!PyArg_ParseTuple(args, "O(nn)(nnnn)pO", &picture, &scaled_to.height, &scaled_to.width, &window.top, &window.left,
+                          &window.height, &window.width, &flip, &out))
+        return NULL;
     Borrowed borrowed = room_for(2);
     bool scaled = true;
     Bytes source = borrow(&borrowed, picture, PyBUF_STRIDES), target = borrow(&borrowed, out, PyBUF_WRITABLE);
@@ -33,11 +35,14 @@ PyObject *py_scale(PyObject *module, PyObject *args) {
     if (!borrowed.failed) {
         Pixels pixels = {source.data, {(size_t)view->shape[0], (size_t)view->shape[1]}, (size_t)view->shape[2],
                          view->strides[0], view->strides[1]};
-        Size size = {(size_t)height, (size_t)width};
-        bool fits = is_size(height, width) && is_size(view->shape[0], view->shape[1]) && are_channels(view->shape[2]);
+        Size size = {window.height, window.width};
+        Scaling scaling = {scaled_to, window, flip};
+        bool fits = is_size(size) && is_size(scaled_to) && is_size(pixels.size) && are_channels(pixels.channels) &&
+                    window.top < scaled_to.height && size.height <= scaled_to.height - window.top &&
+                    window.left < scaled_to.width && size.width <= scaled_to.width - window.left;
         require(&borrowed, fits && target.size == pixels.channels * size.height * size.width, "a size is out of range");
         require(&borrowed, pixels.channels == 1 || view->strides[2] == 1, "the channels lie apart");
-        if (!borrowed.failed) WITHOUT_THE_GIL(source.size + target.size, scaled = scale_pixels(&pixels, size, flip, target.data));
+        if (!borrowed.failed) WITHOUT_THE_GIL(source.size + target.size, scaled = scale_pixels(&pixels, &scaling, target.data));
     }
     return !give_back(&borrowed) ? NULL : scaled ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
@@ -46,6 +51,7 @@ PyObject *py_scale(PyObject *module, PyObject *args) {
 typedef struct {
     Bytes data;
     const char *path;
+    Bytes out;
     bool decoded;
 } Encoded;
 
@@ -60,31 +66,61 @@ static Encoded *borrow_files(Borrowed *borrowed, PyObject *files) {
     return all;
 }
 
-static void decode_jpegs(const Libjpeg *library, Encoded *jpegs, size_t count, const Framing *framing, Bytes keys, Bytes out) {
+static Size upright_size(const Encoded *file) {
+    JpegHeader header = file->path ? (JpegHeader){.orientation = CUT_SHORT} : read_jpeg_header(file->data);
+    for (size_t size = FIRST_READ; file->path && header.orientation == CUT_SHORT && size <= LARGEST_HEADER; size *= 8) {
+        Bytes start = read_start(file->path, size);
+        header = read_jpeg_header(start);
+        free(start.data);
+    }
+    if (!is_size(header.size)) return (Size){0, 0};
+    return header.orientation > 4 ? (Size){header.size.width, header.size.height} : header.size;
+}
+
+PyObject *py_jpeg_shapes(PyObject *module, PyObject *args) {
+    PyObject *files, *found = NULL;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &files)) return NULL;
+    size_t count = (size_t)PyTuple_Size(files);
+    Borrowed borrowed = room_for(1 + count);
+    Encoded *jpegs = borrow_files(&borrowed, files);
+    Size *sizes = allocate(&borrowed, count, sizeof(Size));
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, for (size_t i = 0; i < count; i++) sizes[i] = upright_size(&jpegs[i]));
+    if (give_back(&borrowed)) found = PyList_New(0);
+    for (Size *each = sizes; found && each < sizes + count; each++)
+        if (!append_new(found, each->height ? Py_BuildValue("nn", each->height, each->width) : Py_NewRef(Py_None))) Py_CLEAR(found);
+    PyMem_Free(jpegs);
+    PyMem_Free(sizes);
+    return found;
+}
+
+static void decode_jpegs(const Libjpeg *library, Encoded *jpegs, size_t count, const Framing *framing, Bytes keys) {
     for (size_t i = 0; i < count; i++) {
+        if (!jpegs[i].out.size) continue;
         Bytes file = jpegs[i].path ? read_if(jpegs[i].path, is_jpeg) : jpegs[i].data;
-        jpegs[i].decoded = decode_jpeg(library, file, framing, (uint64_t)load_int64(keys.data, i), out.data + out.size / count * i);
+        jpegs[i].decoded = decode_jpeg(library, file, framing, (uint64_t)load_int64(keys.data, i), jpegs[i].out);
         if (jpegs[i].path) free(file.data);
     }
 }
 
 PyObject *py_decode_jpegs(PyObject *module, PyObject *args) {
-    PyObject *addresses, *files, *key_array, *out, *left = NULL;
-    Py_ssize_t channels, height, width, max_pixels;
-    int random, flip;
-    if (!PyArg_ParseTuple(args, "OO!O(nnn)ppnO", &addresses, &PyTuple_Type, &files, &key_array, &channels, &height, &width,
-                          &random, &flip, &max_pixels, &out))
+    PyObject *addresses, *files, *key_array, *outs, *left = NULL;
+    Framing framing;
+    if (!PyArg_ParseTuple(args, "OO!O((nn)nnnn(dd)(dd)pp)O!", &addresses, &PyTuple_Type, &files, &key_array, &framing.size.height,
+                          &framing.size.width, &framing.resize, &framing.views, &framing.channels, &framing.max_pixels,
+                          &framing.scale[0], &framing.scale[1], &framing.ratio[0], &framing.ratio[1], &framing.anywhere,
+                          &framing.flip, &PyTuple_Type, &outs))
         return NULL;
     size_t count = (size_t)PyTuple_Size(files);
-    Framing framing = {{(size_t)height, (size_t)width}, (size_t)channels, (size_t)max_pixels, random, flip};
-    Borrowed borrowed = room_for(3 + count);
+    Borrowed borrowed = room_for(2 + 2 * count);
     Libjpeg library;
     borrow_table(&borrowed, addresses, &library, sizeof library);
-    Bytes keys = borrow(&borrowed, key_array, PyBUF_SIMPLE), target = borrow(&borrowed, out, PyBUF_WRITABLE);
-    require(&borrowed, count && keys.size == 8 * count && is_size(height, width) && are_channels(channels) &&
-                           target.size / count == (size_t)(channels * height * width), "a size is out of range");
+    Bytes keys = borrow(&borrowed, key_array, PyBUF_SIMPLE);
+    require(&borrowed, keys.size == 8 * count && (!framing.size.height || is_size(framing.size)) && framing.resize <= LARGEST_SIDE &&
+                           framing.views && are_channels(framing.channels), "a size is out of range");
     Encoded *jpegs = borrow_files(&borrowed, files);
-    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, decode_jpegs(&library, jpegs, count, &framing, keys, target));
+    for (size_t i = 0; i < count && !borrowed.failed; i++)
+        jpegs[i].out = borrow(&borrowed, PyTuple_GetItem(outs, (Py_ssize_t)i), PyBUF_WRITABLE);
+    if (!borrowed.failed) WITHOUT_THE_GIL(WORTH_THE_GIL, decode_jpegs(&library, jpegs, count, &framing, keys));
     if (give_back(&borrowed)) left = PyList_New(0);
     for (size_t i = 0; left && i < count; i++)
         if (!jpegs[i].decoded && !append_new(left, PyLong_FromSize_t(i))) Py_CLEAR(left);

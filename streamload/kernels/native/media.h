@@ -6,6 +6,8 @@
 
 static inline size_t least(size_t one, size_t other) { return one < other ? one : other; }
 
+static inline size_t most(size_t one, size_t other) { return one > other ? one : other; }
+
 static inline bool begins_with(Bytes data, const char *text, size_t size) {
     return data.size >= size && !memcmp(data.data, text, size);
 }
@@ -14,14 +16,25 @@ typedef struct {
     size_t height, width;
 } Size;
 
+typedef struct {
+    size_t top, left, height, width;
+} Box;
+
 /* scale.c */
 
 enum { PIXEL = 4 }; /* The bytes of a pixel on its way through a scaler, whatever its channels. */
 
-/* Pixel i of the result is the sum of `count[i]` pixels from `first[i]` on, by the weights from `weights[i * taps]` on,
- * which add up to `1 << bits`. */
+/* A picture is scaled to `scaled`, and `window` is what is kept of that. */
 typedef struct {
-    size_t *first, *count, taps;
+    Size scaled;
+    Box window;
+    bool flip;
+} Scaling;
+
+/* Pixel i of the result is the sum of `count[i]` pixels from `start + first[i]` on, by the weights from
+ * `weights[i * taps]` on, which add up to `1 << bits`. All those pixels lie before `stop`. */
+typedef struct {
+    size_t *first, *count, taps, start, stop;
     int16_t *weights;
     int bits;
 } Filter;
@@ -29,14 +42,14 @@ typedef struct {
 typedef struct {
     size_t height, width, pitch;
     Filter across, down;
-    uint8_t *lines[2]; /* The caller puts two rows of the picture here, */
-    uint8_t *rows;     /* and they come here at the result's width. */
+    Box needed;    /* The part of the picture that shows in the result. */
+    uint8_t *rows; /* Its rows at the result's width. */
 } Scaler;
 
-/* Makes lines of `line_width` pixels. It returns false without memory, and needs `close_scaler` even then. */
-bool open_scaler(Scaler *scaler, Size from, Size to, bool flip, size_t line_width);
-/* Takes the lines, from their pixel `left` on, as the picture's even `row` and the next. */
-void scale_lines(Scaler *scaler, size_t row, size_t left);
+/* It returns false without memory, and needs `close_scaler` even then. */
+bool open_scaler(Scaler *scaler, Size from, const Scaling *scaling);
+/* Takes the needed part's row `y`, with the row before it. It reads up to `across.taps` pixels past their ends. */
+void scale_line(Scaler *scaler, size_t y, const uint8_t *before, const uint8_t *line);
 /* Once it has had all rows, fills `[channels, height, width]`. */
 void write_planes(const Scaler *scaler, size_t channels, uint8_t *out);
 void close_scaler(Scaler *scaler);
@@ -50,29 +63,39 @@ typedef struct {
 } Pixels;
 
 /* All of the above for a picture that is in memory. */
-bool scale_pixels(const Pixels *pixels, Size to, bool flip, uint8_t *out);
+bool scale_pixels(const Pixels *pixels, const Scaling *scaling, uint8_t *out);
 
 /* crops.c */
 
-typedef struct {
-    size_t top, left, height, width;
-} Box;
-
-/* The options of an `Image`. */
+/* The options of an `Image`. `size` and `resize` are 0 where it has none. */
 typedef struct {
     Size size;
-    size_t channels, max_pixels;
-    bool random, flip;
+    size_t resize, views, channels, max_pixels;
+    double scale[2], ratio[2];
+    int anywhere, flip;
 } Framing;
 
-/* What is kept of a picture: a box of it once it is `shrink` times smaller. */
+/* One view of a picture. */
 typedef struct {
     Box box;
-    unsigned shrink;
-    bool flip;
+    Scaling scaling;
 } Cut;
 
-Cut choose_cut(const Framing *framing, Size picture, uint64_t key);
+/* Fills in a cut for each view, of the picture once it is so many times smaller as it returns. 0 is a refusal. */
+unsigned choose_cuts(const Framing *framing, Size picture, uint64_t key, Cut *cuts);
+
+/* jpeg_header.c */
+
+enum { UNSTATED, UPRIGHT, UNSURE = 9, CUT_SHORT };
+
+typedef struct {
+    Size size;       /* As it is stored, or 0 for a rare kind of JPEG. */
+    int orientation; /* EXIF's, from 1 to 8, or one of the above. */
+} JpegHeader;
+
+bool is_jpeg(Bytes start, size_t size);
+/* What the start of a file says. Pillow judges all that is not plain. */
+JpegHeader read_jpeg_header(Bytes start);
 
 /* jpeg.c */
 
@@ -91,9 +114,8 @@ typedef struct {
     void (*destroy)(Decompressor *);
 } Libjpeg;
 
-bool is_jpeg(Bytes start, size_t size);
-/* Fills `out` with the planes of a JPEG's crop. It returns false for all but a flawless, upright one in grey or RGB. */
-bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, uint8_t *out);
+/* Fills `out` with the planes of a JPEG's views. It returns false for all but a flawless, upright one in grey or RGB. */
+bool decode_jpeg(const Libjpeg *library, Bytes file, const Framing *framing, uint64_t key, Bytes out);
 
 /* sound.c */
 

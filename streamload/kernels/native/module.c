@@ -254,6 +254,7 @@ PyObject *py_group_tar_members(PyObject *module, PyObject *args);
 /* media.c */
 PyObject *py_scale(PyObject *module, PyObject *args);
 PyObject *py_decode_jpegs(PyObject *module, PyObject *args);
+PyObject *py_jpeg_shapes(PyObject *module, PyObject *args);
 PyObject *py_decode_sounds(PyObject *module, PyObject *args);
 
 /* packing.c */
@@ -273,6 +274,7 @@ static PyMethodDef functions[] = {
     {"copy_members", py_copy_members, METH_VARARGS, NULL},
     {"decode_jpegs", py_decode_jpegs, METH_VARARGS, NULL},
     {"decode_sounds", py_decode_sounds, METH_VARARGS, NULL},
+    {"jpeg_shapes", py_jpeg_shapes, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
     {"copy_spans", py_copy_spans, METH_VARARGS, NULL},
     {"join", py_join, METH_VARARGS, NULL},
@@ -298,7 +300,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     halves = fastest_halves();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", halves->name)) Py_CLEAR(module);
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", 5)) Py_CLEAR(module); /* See extension.py. */
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", 6)) Py_CLEAR(module); /* See extension.py. */
     if (module && add_lender(module)) Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED
     if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED)) Py_CLEAR(module);

@@ -11,16 +11,18 @@ enum { TAP_GROUP = 4, PIXEL_GROUP = 8 };
 
 static size_t round_up(size_t count, size_t multiple) { return (count + multiple - 1) / multiple * multiple; }
 
-static bool make_filter(Filter *filter, size_t from, size_t to, bool reversed) {
+/* Gives `kept` of the `to` pixels, after the first `skipped`. */
+static bool make_filter(Filter *filter, size_t from, size_t to, size_t skipped, size_t kept, bool reversed) {
     double scale = (double)from / (double)to, reach = scale > 1 ? scale : 1, slope = 1 / reach, largest = 0;
-    size_t taps = filter->taps = round_up((size_t)ceil(2 * reach), TAP_GROUP), room = round_up(to, PIXEL_GROUP);
+    size_t taps = filter->taps = round_up((size_t)ceil(2 * reach), TAP_GROUP), room = round_up(kept, PIXEL_GROUP);
     filter->first = calloc(room, sizeof(size_t)), filter->count = calloc(room, sizeof(size_t));
     filter->weights = calloc(room * taps, sizeof(int16_t));
-    double *exact = calloc(to * taps, sizeof(double));
+    double *exact = calloc((kept + 1) * taps, sizeof(double));
     bool made = filter->first && filter->count && filter->weights && exact;
-    for (size_t i = 0; made && i < to; i++) {
+    for (size_t i = 0; made && i < to; i++) { /* Those that are not kept bear on the precision too. */
         double middle = scale * ((double)i + 0.5), total = 0;
-        size_t place = reversed ? to - 1 - i : i, first = (size_t)fmax(0, middle - reach + 0.5);
+        size_t place = i < skipped || i >= skipped + kept ? kept : reversed ? skipped + kept - 1 - i : i - skipped;
+        size_t first = (size_t)fmax(0, middle - reach + 0.5);
         size_t count = least(least((size_t)(middle + reach + 0.5), from) - first, taps);
         double *own = exact + place * taps;
         for (size_t j = 0; j < count; j++) {
@@ -29,10 +31,11 @@ static bool make_filter(Filter *filter, size_t from, size_t to, bool reversed) {
         }
         for (size_t j = 0; j < count; j++)
             if ((own[j] /= total) > largest) largest = own[j];
-        filter->first[place] = first, filter->count[place] = count;
+        if (i == skipped) filter->start = first;
+        if (place < kept) filter->first[place] = first - filter->start, filter->count[place] = count, filter->stop = first + count;
     }
     for (filter->bits = 1; filter->bits < 22 && 0.5 + largest * (2 << filter->bits) < 1 << 15;) filter->bits++;
-    for (size_t i = 0; made && i < to * taps; i++) filter->weights[i] = (int16_t)(0.5 + exact[i] * (1 << filter->bits));
+    for (size_t i = 0; made && i < kept * taps; i++) filter->weights[i] = (int16_t)(0.5 + exact[i] * (1 << filter->bits));
     free(exact);
     return made;
 }
@@ -140,27 +143,30 @@ AVX2 static void avx2_planes(const Scaler *restrict scaler, size_t channels, uin
 
 static void plain_planes(const Scaler *restrict scaler, size_t channels, uint8_t *restrict out) { FILL_PLANES(plain_down) }
 
-bool open_scaler(Scaler *scaler, Size from, Size to, bool flip, size_t line_width) {
-    *scaler = (Scaler){.height = to.height, .width = to.width, .pitch = PIXEL * round_up(to.width, PIXEL_GROUP)};
-    if (!make_filter(&scaler->across, from.width, to.width, flip) || !make_filter(&scaler->down, from.height, to.height, false))
+bool open_scaler(Scaler *scaler, Size from, const Scaling *scaling) {
+    Box window = scaling->window;
+    *scaler = (Scaler){.height = window.height, .width = window.width, .pitch = PIXEL * round_up(window.width, PIXEL_GROUP)};
+    Filter *across = &scaler->across, *down = &scaler->down;
+    if (!make_filter(across, from.width, scaling->scaled.width, window.left, window.width, scaling->flip) ||
+        !make_filter(down, from.height, scaling->scaled.height, window.top, window.height, false))
         return false;
-    /* Rows come in pairs, and taps in groups, so both have room for some that get no weight. */
-    scaler->rows = malloc((from.height + 1) * scaler->pitch);
-    for (int i = 0; i < 2; i++) scaler->lines[i] = calloc(line_width + scaler->across.taps, PIXEL);
-    return scaler->rows && scaler->lines[0] && scaler->lines[1];
+    scaler->needed = (Box){down->start, across->start, down->stop - down->start, across->stop - across->start};
+    /* Rows come in pairs, so there is room for one that gets no weight. */
+    return (scaler->rows = malloc((scaler->needed.height + 1) * scaler->pitch));
 }
 
-void scale_lines(Scaler *scaler, size_t row, size_t left) {
-    const uint8_t *lines[2] = {scaler->lines[0] + PIXEL * left, scaler->lines[1] + PIXEL * left};
-    uint8_t *out[2] = {scaler->rows + row * scaler->pitch, scaler->rows + (row + 1) * scaler->pitch};
+void scale_line(Scaler *scaler, size_t y, const uint8_t *before, const uint8_t *line) {
+    if (y % 2 == 0 && y + 1 < scaler->needed.height) return;
+    const uint8_t *lines[2] = {y % 2 ? before : line, line};
+    uint8_t *first = scaler->rows + (y - y % 2) * scaler->pitch, *out[2] = {first, first + scaler->pitch};
     FASTEST(across)(&scaler->across, scaler->pitch / PIXEL, lines, out);
 }
 
 void write_planes(const Scaler *scaler, size_t channels, uint8_t *out) { FASTEST(planes)(scaler, channels, out); }
 
 void close_scaler(Scaler *scaler) {
-    void *all[] = {scaler->across.first, scaler->across.count, scaler->across.weights, scaler->down.first, scaler->down.count,
-                   scaler->down.weights, scaler->rows,         scaler->lines[0],       scaler->lines[1]};
+    void *all[] = {scaler->across.first, scaler->across.count, scaler->across.weights, scaler->rows,
+                   scaler->down.first,   scaler->down.count,   scaler->down.weights};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i]);
 }
 
@@ -168,19 +174,23 @@ static inline void gather(uint8_t *restrict line, const uint8_t *restrict pixel,
     for (size_t x = 0; x < width; x++, pixel += step) memcpy(line + PIXEL * x, pixel, channels);
 }
 
-bool scale_pixels(const Pixels *pixels, Size to, bool flip, uint8_t *out) {
+bool scale_pixels(const Pixels *pixels, const Scaling *scaling, uint8_t *out) {
     Scaler scaler;
-    size_t width = pixels->size.width;
-    bool opened = open_scaler(&scaler, pixels->size, to, flip, width);
-    for (size_t y = 0; opened && y < pixels->size.height; y++) {
-        const uint8_t *row = pixels->first + (ptrdiff_t)y * pixels->down;
+    bool opened = open_scaler(&scaler, pixels->size, scaling);
+    Box part = scaler.needed;
+    size_t pitch = PIXEL * (part.width + scaler.across.taps);
+    uint8_t *lines = opened ? calloc(2, pitch) : NULL;
+    for (size_t y = 0; lines && y < part.height; y++) {
+        const uint8_t *row = pixels->first + (ptrdiff_t)(part.top + y) * pixels->down + (ptrdiff_t)part.left * pixels->across;
+        uint8_t *line = lines + y % 2 * pitch;
         /* With a constant size, the copy of a pixel is no call. */
-        if (pixels->channels == 3) gather(scaler.lines[y % 2], row, width, pixels->across, 3);
-        else if (pixels->channels == 1) gather(scaler.lines[y % 2], row, width, pixels->across, 1);
-        else gather(scaler.lines[y % 2], row, width, pixels->across, PIXEL);
-        if (y % 2 || y + 1 == pixels->size.height) scale_lines(&scaler, y - y % 2, 0);
+        if (pixels->channels == 3) gather(line, row, part.width, pixels->across, 3);
+        else if (pixels->channels == 1) gather(line, row, part.width, pixels->across, 1);
+        else gather(line, row, part.width, pixels->across, PIXEL);
+        scale_line(&scaler, y, lines, line);
     }
-    if (opened) write_planes(&scaler, pixels->channels, out);
+    if ((opened = lines)) write_planes(&scaler, pixels->channels, out);
+    free(lines);
     close_scaler(&scaler);
     return opened;
 }
