@@ -16,7 +16,7 @@ from streamload import arguments
 from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.collate.collator import Collator
 from streamload.collate.rules import check_floating
-from streamload.dataset.late_checks import check_measured, check_not_renamed_late
+from streamload.dataset.late_checks import box_fields, check_measured, check_not_renamed_late
 from streamload.dataset.wrap import as_dataset
 from streamload.distributed.ranks import Ranks
 from streamload.engine.config import DEFAULT_POOL, Config, default_workers
@@ -114,7 +114,13 @@ class Loader:
             data=dataset,
             sampler=sampler,
             collator=Collator(
-                collate, sampler, dtype, late_maps=late, batched_items=batched_items, in_phases=in_phases
+                collate,
+                sampler,
+                dtype,
+                late_maps=late,
+                batched_items=batched_items,
+                in_phases=in_phases,
+                boxes=box_fields(dataset),
             ),
             shuffle=arguments.flag("shuffle", shuffle),
             seed=arguments.integer("seed", seed, 0),

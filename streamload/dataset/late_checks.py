@@ -72,6 +72,20 @@ def check_not_decoded(data: Recipe, fields: Iterable[Key]) -> None:
         raise ValueError(f"probe reads the files' headers, but {decoded[0]!r} is decoded by then; probe before decode")
 
 
+def box_fields(data: Recipe) -> set[str]:
+    """The names under which the boxes of `Image(boxes=)` reach collation."""
+    found: set[str] = set()
+    for branch in data.branches:
+        names: set[str] = set()
+        for each in branch.transforms:
+            if isinstance(each, Decode):
+                names.update(*(decoder.changes for _, decoder in each.decoders))
+            elif isinstance(each, Rename):
+                names = {str(dict(each.names).get(name, name)) for name in names}
+        found |= names
+    return found
+
+
 def _removed_by(branch: Branch, name: str) -> str | None:
     """The step after which no sample can have this field, if that is known."""
 

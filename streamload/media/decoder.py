@@ -148,8 +148,8 @@ class Decoder(ABC):
     """Those of its `fields` that get new values. It puts each into its row's `fields`, in place of the old one."""
     role: Literal["image", "mask"] | None = None
     """A mask gets the random numbers of its sample's image, and is decoded after it."""
-    choices: tuple[bool, ...] = ()
-    """Which of its choices are random. A mask follows only an image that makes the same."""
+    choices: tuple[object, ...] = ()
+    """The options that decide which part of a picture is kept. A mask follows only an image that has the same."""
     rate: int | None = None
     """The sample rate that it was told to give."""
     shape: tuple[int, ...] | None = None

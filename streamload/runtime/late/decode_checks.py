@@ -33,7 +33,10 @@ def pair_masks(steps: Sequence[Any]) -> None:
     decoders = [decoder for each in runners for _, decoder in each.transform.decoders]
     choices = {role: {each.choices for each in decoders if each.role == role} for role in ("image", "mask")}
     if images and not choices["mask"] <= choices["image"]:
-        raise FieldError("a mask would be cropped or flipped unlike its image; give both the same crop= and flip=")
+        raise FieldError(
+            "a mask would be cropped or flipped unlike its image; give both the same crop= and flip=, and the same "
+            "scale=, ratio= and views=, or resize= and size="
+        )
     leaders = [each for each in images if each.transform.has("image", random=True)]
     followers = [each for each in masks if each.transform.has("mask", random=True) and each not in leaders]
     if followers and len(leaders) > 1:

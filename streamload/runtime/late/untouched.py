@@ -40,7 +40,7 @@ def untouched(setup: Setup, rows: Block) -> tuple[Block, list[Key]]:
         block, unknown = block.by_field(setup.describe), Objects([MISSING] * len(block))
         for step in (mapper.transform for mapper in setup.late_chains[source].steps):
             if isinstance(step, Decode):
-                made = {block.key(name): unknown for name, _ in step.decoders}
+                made = {block.key(name): unknown for own, each in step.decoders for name in (own, *each.changes)}
                 block = replace(block, columns={**(block.columns or {}), **made})
             elif isinstance(step, Inline):
                 block = step.apply(block, setup.describe)
