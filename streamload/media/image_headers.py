@@ -21,24 +21,38 @@ _TURNS = {
     7: Turn(True, -1, -1),
     8: Turn(True, -1, 1),
 }
+_WEBP_START = re.compile(rb"RIFF.{4}WEBPVP8( .{7}\x9d\x01\x2a.{4}|L.{4}\x2f.{9}|X\x0a\0\0\0.{10})", re.DOTALL)
+"""A lossy, a lossless or an extended WebP, up to its size."""
 _PNG_METADATA, _PNG_TAIL = re.compile(rb"eXIf|Raw profile type exif|XML:com\.adobe\.xmp"), 1 << 16
 
 
 def upright_shape(file: BinaryIO) -> Shape:
     """An image's height and width once it is upright, from as few bytes as tell them."""
-    if (start := file.read(30)).startswith(b"RIFF") and start[8:15] == b"WEBPVP8" and len(start) == 30:
+    if _WEBP_START.fullmatch(start := file.read(30)):
         return _webp_shape(file, start)
     image = open_image(file)
     shape = image.height, image.width
     if image.format == "TIFF":  # Pillow has turned its size.
         return shape
     if image.format == "PNG" and "exif" not in image.info:
-        # Metadata may follow the pixels, and Pillow would decode them all to see if it does.
-        file.seek(max(image.tile[0].offset, file.seek(0, io.SEEK_END) - _PNG_TAIL))
-        if _PNG_METADATA.search(file.read()):
-            image.load()
-        return _turned(shape, image.info)
+        return _turned(shape, image.info | _png_metadata(file, image.tile[0].offset))
     return (stated_turn(image) or Turn()).shape(shape)
+
+
+def _png_metadata(file: BinaryIO, pixels: int) -> dict[Any, Any]:
+    """That which follows the pixels, which begin at this offset. Pillow would decode them all to get there."""
+    import PIL.PngImagePlugin
+
+    file.seek(max(pixels, file.seek(0, io.SEEK_END) - _PNG_TAIL))
+    chunks = PIL.PngImagePlugin.PngStream(file)
+    if _PNG_METADATA.search(file.read()):  # The way through all chunks would fetch most of a remote file.
+        file.seek(pixels - 8)
+        while len(head := file.read(8)) == 8 and head[4:] != b"IEND":
+            start, size = file.tell(), int.from_bytes(head[:4], "big")
+            if head[4:] in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+                chunks.call(head[4:], start, size)
+            file.seek(start + size + 4)
+    return chunks.im_info
 
 
 def _webp_shape(file: BinaryIO, start: bytes) -> Shape:

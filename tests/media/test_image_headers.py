@@ -8,6 +8,7 @@ import PIL.features
 import PIL.Image
 import pytest
 
+import streamload as sl
 from streamload.media.decoder import Encoded
 from streamload.media.image import Image
 from streamload.media.image_headers import upright_shape
@@ -45,3 +46,14 @@ def test_little_of_a_large_file_is_read(format, options):
     noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (500, 600), np.uint8))
     file = Counting(data := saved(noise, format, **options))
     assert sorted(upright_shape(file)) == [500, 600] and file.count < len(data) / 4
+
+
+def test_probe_gives_the_upright_size_of_local_files(tmp_path):
+    for number, (format, orientation) in enumerate([("JPEG", 1), ("JPEG", 6), ("PNG", 8), ("JPEG", 9)]):
+        (tmp_path / f"{number}.{format.lower()}").write_bytes(saved(picture(), format, exif=turned(orientation)))
+    (batch,) = sl.Loader(sl.files(tmp_path).probe({"path": Image(size=8)}), batch_size=4)
+    assert batch["path_height"].tolist() == [64, 96, 96, 64] and batch["path_width"].tolist() == [96, 64, 64, 96]
+    for start in (b"", b"\xff\xd8\xff\xe0", b"\x89PNG\r\n\x1a\n", b"RIFF\0\0\0\0WEBPVP8 " + bytes(14)):
+        (tmp_path / "4.jpg").write_bytes(start)
+        with pytest.raises(sl.ShardError, match=r"4\.jpg.*(empty|damaged)"):
+            list(sl.files(tmp_path).probe({"path": Image()}))
