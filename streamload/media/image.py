@@ -187,9 +187,8 @@ class Image(Decoder):
         import simplejpeg
 
         height, width, stored, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-        shrink = min(box.shrink(size) for box in boxes)
-        if self._crop.resize:  # A part of a pixel at the edge would shift all others from where torchvision has them.
-            shrink = math.gcd(shrink, height, width)
+        # `resize` serves evaluation, whose figures are compared with those from torchvision's pixels.
+        shrink = 1 if self._crop.resize else min(box.shrink(size) for box in boxes)
         least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         # Libjpeg's grey is not Pillow's where colours are strong.
         colors = self._mode if self._mode != "L" else "GRAY" if stored == "Gray" else "RGB"

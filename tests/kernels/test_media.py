@@ -99,7 +99,7 @@ def test_the_crop_of_a_common_jpeg_has_the_plain_paths_pixels(options):
     shapes = [(1, 1), (2, 17), (33, 7), (65, 64), (131, 200), (531, 777)]
     files = [
         *[jpeg(*shape, **kind) for shape in shapes for kind in kinds] * 3,
-        *[jpeg(1100, 1301), jpeg(1104, 1300)] * 3,
+        *[jpeg(1100, 1301)] * 6,
     ]
     check_taken(Image(**options), files, range(len(files)))
 

@@ -66,8 +66,7 @@ unsigned choose_cuts(const Framing *framing, Size picture, uint64_t key, Cut *cu
     if (resize) scaled = (Size){picture.height * resize / shorter, picture.width * resize / shorter};
     bool too_large = (double)scaled.height * (double)scaled.width > (double)framing->max_pixels;
     if (resize && (too_large || scaled.height < size.height || scaled.width < size.width)) return 0;
-    unsigned shrink = 8;
-    while (resize && (picture.height % shrink || picture.width % shrink)) shrink /= 2;
+    unsigned shrink = resize ? 1 : 8;
     for (size_t view = 0; view < framing->views; view++) {
         Box box = (cuts[view] = choose_cut(framing, picture, scaled, key + view)).box;
         while (shrink > 1 && !(has_spare_pixels(box.height, scaled.height, shrink) && has_spare_pixels(box.width, scaled.width, shrink)))
