@@ -131,7 +131,7 @@ class Stack(Rule):
     Args:
         dtype: It wins over the loader's.
         normalize: `(mean, std)`, each a number or one for each channel. uint8 images `[channels, height, width]`, or
-            clips of them, become `(x / 255 - mean) / std`, in float32 if no dtype is given. A GPU converts them itself.
+            views or clips of them, become `(x / 255 - mean) / std`, by default in float32. A GPU converts them itself.
     """
 
     def __init__(
