@@ -53,7 +53,7 @@ def train(folder):
     layers = [each for width in (3, 24, 24) for each in (nn.Conv2d(width, 24, 4, 2, 1), nn.ReLU())]
     model, losses = nn.Sequential(*layers, nn.Conv2d(24, 5, 3, 1, 1)), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    for _ in range(4):
+    for _ in range(2):
         for batch in loader:
             loss = loss_of(model(batch["image"] / 128 - 1), batch["boxes"], batch["boxes_lengths"])
             optimizer.zero_grad()

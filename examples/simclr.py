@@ -48,7 +48,7 @@ def train(folder):
     def embed(images):
         return nn.functional.normalize(model(images))
 
-    for _ in range(6):
+    for _ in range(4):
         for first, second, targets in loader:
             loss = nn.functional.cross_entropy(embed(first) @ embed(second).T / 0.1, targets)
             optimizer.zero_grad()
