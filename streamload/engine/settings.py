@@ -12,6 +12,7 @@ from streamload.samplers.balanced import BalancedSampler
 from streamload.samplers.pack import PackSampler
 from streamload.samplers.sampler import Sampler
 from streamload.sources.block_task import LoadedBlock
+from streamload.sources.files import FileSource
 from streamload.sources.order import PLACES
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.source import ReadSettings, Slicing
@@ -19,10 +20,12 @@ from streamload.transforms.documents import Documents
 from streamload.transforms.inline import Inline, Rename, Select
 from streamload.transforms.kinds import Transform, is_early_map, is_random
 from streamload.transforms.map import Map
+from streamload.transforms.probe import Probe
 from streamload.transforms.split import Split
 from streamload.transforms.weigh import Weigh
 from streamload.transforms.windows import Windows
 
+_FILES_IN_A_PROBE = 256
 _BLOCKS_IN_A_POOL, _FEWEST_BLOCKS, _MOST_SOURCES_COUNTED = 32, 8, 8
 _LARGE_POOL = 64_000_000
 """From this size on, one block from each lane fills a pool. Python's cost for each block sets the speed there."""
@@ -118,6 +121,8 @@ def read_settings(config: Config, index: int, cast: Callable[[LoadedBlock], None
     # What is cut into slices is an array of numbers, and never text.
     mapped = (bool(maps) and limits_text(config) and not slicing) or not all(each.batched for each in maps)
     splits_by_row = any(isinstance(each, Split) and each.by is None for each in early)
+    # A block costs as much as 30 headers, and a path takes no room, so `probe` gets many files at once.
+    probes_files = isinstance(config.data.branches[index].source, FileSource) and Probe in map(type, maps)
     return ReadSettings(
         index=index,
         sources=sources,
@@ -125,7 +130,7 @@ def read_settings(config: Config, index: int, cast: Callable[[LoadedBlock], None
         shuffle=config.shuffle,
         pool_bytes=config.pool_bytes,
         block_bytes=config.block_bytes or _block_bytes(config.pool_bytes, sources, mapped=mapped),
-        block_rows=config.sampler.usual_rows() or USUAL_BLOCK_ROWS,
+        block_rows=max(config.sampler.usual_rows() or USUAL_BLOCK_ROWS, _FILES_IN_A_PROBE * probes_files),
         lanes=max(4, PLACES // sources),
         parallel_items=config.workers_given and config.workers > 1,
         transformed=bool(transforms),
