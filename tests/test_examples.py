@@ -14,10 +14,10 @@ from tests.distributed.launch import ENVIRONMENT
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 ENDINGS = {
-    "aspect_ratio_groups": r"mixed.* (\d+)% padding\ngrouped.* (\d+)% padding",
     "async_trainer": r"rose from (?P<low>\S+) to (\S+)",
     "chat_finetuning": r"fell from (\S+) to (\S+),",
-    "image_classification": r"fell from (\S+) to (\S+),",
+    "detection": r"fell from (\S+) to (\S+),",
+    "simclr": r"fell from (\S+) to (\S+),",
     "long_run": r"killed(?s:.*)Source 'typing' is new(?s:.*)kept exactly.\nstep 33 .*\n  \w+, row \d+: ",
     "packed_dpo": r"fell from (\S+) to (\S+),",
     "speech_recognition": r"fell from (\S+) to (\S+),",
