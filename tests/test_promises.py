@@ -24,6 +24,7 @@ EXACT = [name for name in CASES if name not in cases.INEXACT]
 COUNTED = ["parquet", "arrow", "many shards", "large row groups", "batch", "list", "dataset", "order", "batch order"]
 COUNTED += ["late map", "async map", "drop last", "balanced", "balanced samples", "steps"]
 COUNTED += ["balanced ids", "balanced, augmented", "split dataset", "take", "offset windows", "zip"]
+COUNTED += ["per group", "per group ids"]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -104,7 +104,7 @@ class SourceAdapter:
         if self.change.other_data:
             return f"it differs in its {self.change.other_data}"
         drawn = [
-            [each["sampler"], *map(each["sampler_options"].get, ("by", "samples"))]
+            [each["sampler"], *map(each["sampler_options"].get, ("by", "samples")), _kept_together(each)]
             for each in (self._saved, self._identity)
         ]
         if (
@@ -181,6 +181,12 @@ class SourceAdapter:
             read_share(self._chain, self._context, Share(shares[0].order, as_table([]), (), checked))
         ) as blocks:
             return [rows.regrouped async for rows, _ in blocks] != [half.regrouped for half in checked]
+
+
+def _kept_together(loader: Identity) -> object:
+    """With `per_group`, the sizes for which an epoch's draws were made."""
+    options = loader["sampler_options"]
+    return isinstance(options.get("per_group"), int) and (options["per_group"], options["batch_size"])
 
 
 def _regrouping(source: Identity) -> list[str]:

@@ -106,7 +106,7 @@ class SequenceReader(SourceReader):
         self._block_rows = settings.block_rows
         if in_memory and source.order is None and not settings.transformed and len(source.items):
             fitting = settings.block_bytes // Objects([source.items[0]]).nbytes
-            self._block_rows = min(_MOST_BLOCK_ROWS, max(1, fitting))
+            self._block_rows = max(1, min(_MOST_BLOCK_ROWS, fitting) // settings.rows_together) * settings.rows_together
 
     async def ranges(self, context: PassContext, order: Order, lap: int) -> Indices:
         # One range is enough, unless windows keep the indices from being shuffled one by one.

@@ -100,6 +100,8 @@ class Slicing(NamedTuple):
 class Draws(Protocol):
     """A sampler that draws all of an epoch's indices before any item is loaded."""
 
+    def rows_together(self) -> int: ...
+
     def count_ahead(self, ranks: int) -> int: ...
 
     def draw_ahead(self, draws: int, rng: np.random.Generator) -> Indices: ...
@@ -142,6 +144,11 @@ class ReadSettings:
     slicing: Slicing | None
     cast_at_once: Callable[[LoadedBlock], None] | None
     """Set where the cast is all that follows decoding. A source that decodes ahead calls it while the block is hot."""
+
+    @property
+    def rows_together(self) -> int:
+        """Blocks and the ranks' shares are cut only at multiples of this."""
+        return self.draws.rows_together() if self.draws else 1
 
 
 class Term(NamedTuple):
