@@ -180,6 +180,9 @@ def build(folder):
             sl.BalancedSampler(np.arange(len(ROWS)) // 200, 8), lambda: sl.wrap(Items()).map(noisy, random=True)
         ),
         "balanced, augmented": by(sl.BalancedSampler("group", 8), lambda: stored().map(noisy, random=True)),
+        "per group": by(sl.BalancedSampler("episode", 8, per_group=2)),
+        "per group ids": by(sl.BalancedSampler(np.arange(len(ROWS)) // 20, 8, per_group=2), Items),
+        "per group iterable": by(sl.BalancedSampler("group", 6, per_group=2), Restarting),
         "mix": of(mixed),
         "mix all by tokens": by(bucket, lambda: mixed(stop="all", by="tokens")),
         "scheduled mix": by(
@@ -198,6 +201,9 @@ INEXACT = [
     "balanced samples",
     "balanced ids",
     "balanced, augmented",
+    "per group",
+    "per group ids",
+    "per group iterable",
     "mix",
     "mix all by tokens",
     "scheduled mix",

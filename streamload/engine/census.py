@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.block import LAP, Block, join
+from streamload.data.block import LAP, Block, join, times_before
 from streamload.data.columns import Array, Indices
 from streamload.engine.lanes import read_share
 from streamload.engine.remainder import Remainder, Share
 from streamload.engine.setup import Setup
 from streamload.kernels.spans import compact
 from streamload.samplers.balanced import BalancedSampler
+from streamload.samplers.per_group import capped, check_group_count
 from streamload.samplers.sampler import ExtraRows
 from streamload.sources.block_task import BlockTask
 from streamload.sources.ranges import STORED, Order, Range, as_ranges, as_table
@@ -27,6 +28,8 @@ from streamload.sources.source import Effort
 from streamload.transforms.source_rows import SourceRows
 
 _PIECES_IN_A_POOL = 256
+_FEWEST_BATCHES_OF_GROUPS = 4
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 _SURELY_TOO_LARGE = 4
 """Data that would fill so many pools, by what was read of it, is not read on to be sure."""
 
@@ -49,8 +52,10 @@ async def rows_if_small(setup: Setup, context: PassContext) -> int | None:
     return setup.notes["small"][1]  # type: ignore[no-any-return]
 
 
-async def extra_rows(setup: Setup, context: PassContext, left: Remainder, rank: int, ranks: int) -> ExtraRows | None:
-    """Those of the pool that begins at a remainder, on one of so many ranks that share the data."""
+async def extra_rows(
+    setup: Setup, context: PassContext, left: Remainder, rows: int, rank: int, ranks: int
+) -> ExtraRows | None:
+    """Those of the pool of so many rows that begins at a remainder, on one of so many ranks that share the data."""
     sampler, data = setup.config.sampler, setup.config.data
     if not isinstance(sampler, BalancedSampler) or not setup.traits.seekable or data.is_mix:
         return None
@@ -59,7 +64,15 @@ async def extra_rows(setup: Setup, context: PassContext, left: Remainder, rank: 
     if setup.notes.get("census", [None])[0] != terms:
         await (census := _Census(sampler)).count(setup, context, left.epoch)
         setup.notes["census"] = terms, census
-    return await setup.notes["census"][1].extra_rows(setup, context, left, rank, ranks)  # type: ignore[no-any-return]
+    census = setup.notes["census"][1]
+    found = await (
+        census.whole_groups(setup, context, left, rows, rank, ranks)
+        if sampler.per_group
+        else census.extra_rows(setup, context, left, rank, ranks)
+    )
+    block = replace(found.block, origin=found.block.origin.copy())
+    block.origin[:, LAP] = 1 + left.pools  # So that random maps get other seeds than in any other pool.
+    return found._replace(block=block)
 
 
 class _Census:
@@ -89,6 +102,9 @@ class _Census:
         numbers, codes, counts, nbytes = np.concatenate(tallies, axis=1)
         sizes, group_bytes = np.bincount(codes, counts), np.bincount(codes, nbytes)
         self._ranges, self._shares = as_table(ranges), self._sampler.shares(list(self._codes))
+        self._by_key = dict(zip(self._codes, self._shares.tolist(), strict=True))
+        self._tallies = np.array([numbers, codes, counts] if self._sampler.per_group else [])
+        """Each pair of a block and a group, with its rows."""
         chances, self._pools = self._shares / sizes, group_bytes.sum() / most
         # With `samples`, a pool's draws do not go by its rows, so even draws from the pools favour some.
         least, rarest = 0 if self._sampler.samples else chances.min(), np.argsort(-chances, kind="stable")
@@ -96,7 +112,7 @@ class _Census:
         self._kept_excess, self._excess = (chances - least) * is_kept, (chances - least) * ~is_kept
         self._own_share, self._kept_blocks = least * sizes.sum(), np.unique(numbers[self._kept_excess[codes] > 0])
         masses = np.bincount(numbers, counts * self._excess[codes])
-        self._turns = _capped(masses, math.ceil(min(1, 2 * masses.sum()) * len(ranges) / self._pools))
+        self._turns = capped(masses, math.ceil(min(1, 2 * masses.sum()) * len(ranges) / self._pools))
         """The share of the pools that each block is in."""
 
     async def extra_rows(self, setup: Setup, context: PassContext, left: Remainder, rank: int, ranks: int) -> ExtraRows:
@@ -110,30 +126,67 @@ class _Census:
         numbers = np.flatnonzero(np.diff(np.floor(np.cumsum(np.append(phase, self._turns)))))
         due = {number: self._turns[number] for number in numbers.tolist()}
         block, chances = await self._read(setup, context, left.epoch, due, self._excess)
-        block, shares = join([self._kept[1], block]), dict(zip(self._codes, self._shares.tolist(), strict=True))
-        block = replace(block, origin=block.origin.copy())
-        block.origin[:, LAP] = 1 + left.pools  # So that random maps get other seeds than in any other pool.
-        return ExtraRows(block, np.append(self._kept[2], chances), self._own_share, shares)
+        return ExtraRows(join([self._kept[1], block]), np.append(self._kept[2], chances), self._own_share, self._by_key)
+
+    async def whole_groups(
+        self, setup: Setup, context: PassContext, left: Remainder, rows: int, rank: int, ranks: int
+    ) -> ExtraRows:
+        """For `per_group`: about so many rows to draw from, since a pool's own may have few groups, or few of each."""
+        (numbers, codes, counts), per_group = self._tallies, self._sampler.per_group or 1
+        check_group_count(self._shares, groups := self._sampler.batch_size // per_group)
+        sizes, turn = np.bincount(codes, counts), left.pools * ranks + rank % ranks
+        # Priority sampling. Groups that begin in one block share their luck, so that few blocks must be read, and it
+        # goes round from pool to pool, so that all get their turn.
+        luck = np.random.default_rng([setup.config.seed, left.epoch]).random(len(self._ranges))
+        priorities = self._shares / (1 - (luck + turn * GOLDEN_RATIO) % 1)[numbers[np.unique(codes, True)[1]]]
+        rng = np.random.default_rng([setup.config.seed, left.epoch, rank, left.pools])
+        count = max(_FEWEST_BATCHES_OF_GROUPS * groups, math.ceil(len(sizes) * rows / sizes.sum()))
+        order, weights = np.lexsort((rng.random(len(sizes)), -priorities)), np.zeros(len(sizes))
+        weights[order[:count]] = np.maximum(self._shares[order[:count]], priorities[order[count:]].max(initial=0))
+        wanted = np.maximum(per_group, np.ceil(capped(weights, groups) / groups * rows)) * (weights > 0)
+        # Each group takes blocks until it has its rows, and all go by one order.
+        pairs = np.lexsort((rng.permutation(len(self._ranges))[numbers], codes))
+        before = np.cumsum(counts[pairs]) - counts[pairs] - (np.cumsum(sizes) - sizes)[codes[pairs]]
+        blocks, taken = [], [np.zeros(0, np.int64)]
+        needed = np.unique(numbers[pairs[before < wanted[codes[pairs]]]])
+        async with aclosing(self._blocks(setup, context, left.epoch, rng.permutation(needed).tolist())) as found:
+            async for block, own, _ in found:
+                kept = rng.permutation(np.flatnonzero(own >= 0))
+                kept = kept[times_before(own[kept]) < wanted[own[kept]]]
+                np.subtract.at(wanted, own[kept], 1)
+                blocks.append(block.take(kept).with_columns(compact))
+                taken.append(own[kept])
+        own = np.concatenate(taken)
+        return ExtraRows(join(blocks), weights[own] / np.bincount(own)[own], 0, self._by_key, own)
 
     async def _read(
         self, setup: Setup, context: PassContext, epoch: int, turns: dict[int, float], excess: Array
     ) -> tuple[Block, Array]:
         """The rows of these blocks that have an excess, and the chances that give it to them in their turns."""
-        chain, order, blocks, chances = setup.chains[0], Order(epoch, setup.config.seed, 0, False), [], [np.zeros(0)]
+        blocks, chances = [], [np.zeros(0)]
+        async with aclosing(self._blocks(setup, context, epoch, list(turns))) as found:
+            async for block, codes, number in found:
+                own = excess[codes] * (codes >= 0)
+                blocks.append(block.take(np.flatnonzero(own)).with_columns(compact))
+                chances.append(own[own > 0] / turns[number])
+        return join(blocks), np.concatenate(chances)
 
-        async def find() -> AsyncGenerator[tuple[BlockTask, None, float], None]:
-            for own, share in zip(as_ranges(self._ranges[list(turns)]), turns.values(), strict=True):
+    async def _blocks(
+        self, setup: Setup, context: PassContext, epoch: int, numbers: list[int]
+    ) -> AsyncGenerator[tuple[Block, Indices, int], None]:
+        """These blocks, each with its rows' groups and its number. A group that was not counted is -1."""
+        chain, order = setup.chains[0], Order(epoch, setup.config.seed, 0, False)
+
+        async def find() -> AsyncGenerator[tuple[BlockTask, None, int], None]:
+            for own, number in zip(as_ranges(self._ranges[numbers]), numbers, strict=True):
                 async with aclosing(chain.find(context, order, own)) as tasks:
                     async for task in tasks:
-                        yield task, None, share
+                        yield task, None, number
 
         async with aclosing(chain.rows(context, epoch, find(), counted=False)) as found:
-            async for rows, share in found:
+            async for rows, number in found:
                 codes, keys = await self._groups(setup, context, epoch, rows.block)
-                own = np.array([excess[self._codes[key]] if key in self._codes else 0 for key in keys])[codes]
-                blocks.append(rows.block.take(np.flatnonzero(own)).with_columns(compact))
-                chances.append(own[own > 0] / share)
-        return join(blocks), np.concatenate(chances)
+                yield rows.block, np.array([self._codes.get(key, -1) for key in keys], np.int64)[codes], number
 
     async def _groups(self, setup: Setup, context: PassContext, epoch: int, block: Block) -> tuple[Indices, list[Any]]:
         for mapper in setup.put_off_maps if len(block) else ():
@@ -149,9 +202,3 @@ def _pieces(rows: SourceRows, most_bytes: float) -> tuple[list[Range], Indices]:
     step = math.ceil(most_bytes / rows.row_bytes)
     starts = range(own.start, own.stop, step)
     return [own._replace(start=at, stop=min(at + step, own.stop)) for at in starts], rows.keys[:, STORED] // step
-
-
-def _capped(masses: Array, total: int) -> Array:
-    """Numbers with this total, in proportion to the masses as far as none exceeds 1."""
-    tails = np.cumsum(np.sort(masses[masses > 0]))[::-1][:total]
-    return np.minimum(1, masses * ((total - np.arange(len(tails))) / tails).max(initial=0))  # type: ignore[no-any-return]

@@ -72,7 +72,8 @@ class Planner:
         draws, extra = budget.draws(last=taken.ended), None
         is_all = is_all or (taken.ended and not left.pools and not is_shared)
         if setup.balances and not is_all and draws != 0 and (waited or taken.rows):
-            extra = await extra_rows(setup, context, left, self.rank, self.world_size if is_shared else 1)
+            count = sum(map(len, [*waited, *taken.rows]))
+            extra = await extra_rows(setup, context, left, count, self.rank, self.world_size if is_shared else 1)
         drawn = left.draws is not None or (
             setup.balances and taken.ended and not setup.config.data.is_mix and not left.pools
         )
@@ -91,6 +92,8 @@ class Planner:
             nonlocal after, cuts
             pool = await context.workers.call(gather)
             await pool.plan(context, last=taken.ended, draws=draws)
+            if pool.holds_rows and not len(pool.plans) and not taken.ended:  # Its draws wait for more groups too.
+                after = after._replace(draws=left.draws)
             if (steps := left.steps_to_other_weights) is not None and len(pool.plans):
                 after = after._replace(step_bytes=nbytes / len(pool.plans))
                 if len(pool.plans) > steps:

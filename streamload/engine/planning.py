@@ -15,6 +15,7 @@ from streamload.data.block import LAP, REPEAT, ROW, SOURCE, Block, join, times_b
 from streamload.data.columns import Array, Indices, ranges
 from streamload.data.measure import By
 from streamload.engine.budget import shuffles_pools
+from streamload.engine.census import GOLDEN_RATIO
 from streamload.engine.feeds import Taken
 from streamload.engine.ledger import Ledger, OpenPool
 from streamload.engine.remainder import Remainder, Waiting
@@ -32,7 +33,6 @@ PLANNER = 2
 _MOST_POOLS_WAITED = 8
 _FEWEST_ROWS_FOR_A_THREAD = 4096
 _PLANS_BETWEEN_PAUSES = 1024
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class PlannedPool:
@@ -73,7 +73,7 @@ class PlannedPool:
         self._parts = parts
         self._shuffled = shuffles_pools(setup, before)
         self._order = self._first_order(taken.order)
-        self._left = self._order[:0]
+        self._left, self.holds_rows = self._order[:0], False
 
         self.nbytes = self.block.spanned_bytes
         """About what the rows of all its batches take, before padding and widening."""
@@ -104,9 +104,9 @@ class PlannedPool:
         """Asks the sampler. Of the rows that it leaves, those that have waited too long are shown to it again."""
         order, self._order = self._order, self._left
         left = await self._sample(context, order, last, draws)
-        if last or draws:
+        if last or (draws and not self.holds_rows):
             self.dropped, left = self.dropped + len(left), left[:0]
-        elif len(left) and (due := self._overdue(left)).any():
+        elif len(left) and not self.holds_rows and (due := self._overdue(left)).any():
             unplanned = await self._sample(context, left[due], True, draws)
             self.dropped, left = self.dropped + len(unplanned), left[~due]
         self._left = left
@@ -117,7 +117,7 @@ class PlannedPool:
         """An order in which all ranks take about the same quantile of their sizes at each step, and those vary."""
         by_size, step = np.argsort(np.array(self.plans.sizes), kind="stable").tolist(), self.before.step
         phase = np.random.default_rng([self.setup.config.seed, self.before.epoch]).random()
-        quantiles = (phase + np.arange(step, step + len(by_size)) * _GOLDEN_RATIO) % 1
+        quantiles = (phase + np.arange(step, step + len(by_size)) * GOLDEN_RATIO) % 1
         return list(map(by_size.pop, (quantiles * np.arange(len(by_size), 0, -1)).astype(np.int64).tolist()))
 
     def _ages(self, rows: Indices) -> Indices:
@@ -183,8 +183,12 @@ class PlannedPool:
                 if not found.add(plan) % _PLANS_BETWEEN_PAUSES:
                     await asyncio.sleep(0)
         if len(order) < _FEWEST_ROWS_FOR_A_THREAD:
-            return self._add_plans(found, order)
-        return await pool.run(self._add_plans, found, order)
+            left = self._add_plans(found, order)
+        else:
+            left = await pool.run(self._add_plans, found, order)
+        if pool.facts.held:
+            self.holds_rows, left = True, order[pool.facts.held[0]]
+        return left[left < self._stops[-1]]
 
     def _facts(self, context: PassContext) -> PoolFacts:
         setup, epoch = self.setup, self.before.epoch
@@ -210,6 +214,8 @@ class PlannedPool:
             notes=setup.notes,
             compare=compare,
             extra=self._extra,
+            step=self.before.step,
+            ages=np.append(self.before.waiting.ages, 0),
         )
 
     def _add_plans(self, found: GatheredPlans, order: Indices) -> Indices:
@@ -224,7 +230,6 @@ class PlannedPool:
             left[rows[goes_on]], self._offsets[order[rows[goes_on]]] = True, unfinished[unfinished > 0][goes_on]
         left[dropped], table.rows = False, order.take(table.rows)
         self.plans, self.dropped = self.plans + table, self.dropped + len(dropped)
-        left &= order < self._stops[-1]
         return order[left]
 
     @property

@@ -39,7 +39,11 @@ async def _part(
 ) -> Indices:
     if reader.traits.sharded or (world_size == 1 and reader.traits.seekable) or not len(table):
         return table
-    return await reader.share(context, order, table, rank % world_size, world_size)
+    if (unit := reader.settings.rows_together) == 1:
+        return await reader.share(context, order, table, rank % world_size, world_size)
+    units = np.ones(table.shape[1], np.int64)
+    units[[ranges.START, ranges.STOP, ranges.SIZE]] = unit
+    return await reader.share(context, order, -(-table // units), rank % world_size, world_size) * units
 
 
 async def new_epoch(
@@ -131,7 +135,7 @@ async def share_source(
     return [
         common._replace(
             queue=await _part(reader, context, whole.order, whole.queue, rank, world_size),
-            half_used=_part_of_halves(whole.half_used, rank, world_size),
+            half_used=_part_of_halves(whole.half_used, rank, world_size, reader.settings.rows_together),
             extra=equal_part(whole.extra, rank, world_size),
         )
         for rank in ranks
@@ -161,11 +165,11 @@ async def _together(reader: SourceReader, context: PassContext, old: Sequence[Sh
     )
 
 
-def _part_of_halves(blocks: Sequence[HalfUsed], rank: int, world_size: int) -> tuple[HalfUsed, ...]:
-    """An equal number of the samples for each rank, from as few blocks as can be."""
+def _part_of_halves(blocks: Sequence[HalfUsed], rank: int, world_size: int, unit: int) -> tuple[HalfUsed, ...]:
+    """An equal number of the samples for each rank, in whole units, from as few blocks as can be."""
     total, before, own = sum(len(each.keys) for each in blocks), 0, []
     # The first ranks get the odd rows of the unread ranges, so the last get these.
-    low, high = (total * each // world_size for each in (rank, rank + 1))
+    low, high = (min(total, -(-total // unit) * each // world_size * unit) for each in (rank, rank + 1))
     for block in blocks:
         count = len(block.keys)
         start, stop = max(0, low - before), min(count, high - before)

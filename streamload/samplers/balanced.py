@@ -16,6 +16,7 @@ from streamload.errors import FieldError
 from streamload.recipe import Recipe
 from streamload.samplers.batch import LastBatch, batch_count, check_last_batch, full_batches, short_batch
 from streamload.samplers.group import GroupBy, check_group_by, check_ids, group_codes, group_needs
+from streamload.samplers.per_group import capped, check_group_count, distinct_rows, draw_batches, held_back
 from streamload.samplers.plan import Plan
 from streamload.samplers.sampler import Needs, Pool, Sampler, plans_like
 from streamload.sources.fingerprints import short_hash
@@ -38,7 +39,11 @@ class BalancedSampler(Sampler):
         weights: Each group's weight, by key; a list is for the keys 0, 1, 2 and so on. By default all are equal.
         samples: The draws in an epoch, over all ranks. By default, as many as rows.
         last_batch: What becomes of a short last batch. `"fill"` draws more.
+        per_group: Give each batch `batch_size / per_group` different groups, with so many rows of each in turn. Those
+            rows differ, unless the group has fewer. No batch is short, so `"normal"` fills the last.
     """
+
+    per_group: int | None = None
 
     def __init__(
         self,
@@ -48,11 +53,15 @@ class BalancedSampler(Sampler):
         weights: Mapping[Any, float] | Sequence[float] | None = None,
         samples: int | None = None,
         last_batch: LastBatch = "normal",
+        per_group: int | None = None,
     ) -> None:
         self.by = check_group_by(by)
         self.batch_size = arguments.integer("batch_size", batch_size)
         self.samples = arguments.optional_integer("samples", samples)
-        self.last_batch = check_last_batch(last_batch)
+        self.per_group = arguments.optional_integer("per_group", per_group)
+        self.last_batch = "fill" if per_group and last_batch == "normal" else check_last_batch(last_batch)
+        if self.batch_size % (self.per_group or 1):
+            raise ValueError(f"batch_size must be a multiple of per_group, but {batch_size} is none of {per_group}")
         self.weights = None
         if weights is not None:  # A pandas Series is no Mapping, but its index holds the keys too.
             pairs = weights.items() if hasattr(weights, "items") else enumerate(weights)
@@ -71,7 +80,8 @@ class BalancedSampler(Sampler):
         if pool.facts.drawn_ahead:
             plans = self._plan_drawn(pool)
         else:
-            plans = await pool.run(self._plan, pool, None if pool.facts.extra else await group_codes(pool, self.by))
+            plan_pool = self._plan_per_group if self.per_group else self._plan
+            plans = await pool.run(plan_pool, pool, None if pool.facts.extra else await group_codes(pool, self.by))
         for plan in plans:
             yield plan
 
@@ -92,16 +102,31 @@ class BalancedSampler(Sampler):
     def can_draw_ahead(self) -> bool:
         return isinstance(self.by, np.ndarray) and plans_like(self, BalancedSampler)
 
+    def rows_together(self) -> int:
+        return self.batch_size if self.per_group else 1
+
     def count_ahead(self, ranks: int) -> int:
         """The draws of an epoch on each of so many ranks that have their own items."""
         assert isinstance(self.by, np.ndarray)
-        return len(self.by) if self.samples is None or not len(self.by) else -(-self.samples // ranks)
+        draws = len(self.by) if self.samples is None or not len(self.by) else -(-self.samples // ranks)
+        return self.count(draws) * self.batch_size if self.per_group and self.fills() else draws
 
     def draw_ahead(self, draws: int, rng: np.random.Generator) -> Indices:
         """So many indices, drawn by the array of ids alone."""
         keys, codes = np.unique(np.asarray(self.by), return_inverse=True)
         codes, names = self._checked(codes, keys.tolist(), lambda row: f"item {row}")
-        return _draw(codes, self.shares(names), draws, rng) if draws else codes
+        return self._draw(codes, self.shares(names), draws, rng) if draws else codes
+
+    def _draw(self, codes: Indices, shares: Array, draws: int, rng: np.random.Generator) -> Indices:
+        """So many rows: for each a group by its share, and then any row that has that group's code."""
+        if self.per_group:
+            batches, groups = -(-draws // self.batch_size), self.batch_size // self.per_group
+            return draw_batches(codes, shares, batches, groups, self.per_group, rng)[:draws]
+        sizes = np.bincount(codes, minlength=len(shares))
+        drawn = rng.choice(len(shares), draws, p=shares)
+        places = (np.cumsum(sizes) - sizes)[drawn] + rng.integers(sizes[drawn])
+        rows: Indices = np.argsort(codes, kind="stable")[places]
+        return rows
 
     def _plan_drawn(self, pool: Pool) -> list[Plan]:
         rows, again, size = np.arange(len(pool)), pool.origins(LAP) >= REPEAT, self.batch_size
@@ -128,12 +153,43 @@ class BalancedSampler(Sampler):
             assert groups
             present, codes = np.unique(groups[0][:paying], return_inverse=True)
             codes, keys = self._checked(codes, [groups[1][code] for code in present.tolist()], pool.describe)
-            rows = _draw(codes, shares := self.shares(keys), draws, pool.rng)
+            rows = self._draw(codes, shares := self.shares(keys), draws, pool.rng)
             reached = dict(zip(keys, shares.tolist(), strict=True))
-        _check_shares(pool, self.weights, reached, draws)
-        again = _drawn_before(pool, rows) if extra else times_before(rows) > 0
-        plans = [Plan(rows[i : i + size], repeated=int(again[i : i + size].sum())) for i in range(0, draws, size)]
-        return [*plans, Plan(np.setdiff1d(np.arange(paying), rows), drop=True)]
+        return self._batches(pool, rows, np.arange(paying), reached)
+
+    def _plan_per_group(self, pool: Pool, found: tuple[Indices, list[Any]] | None) -> list[Plan]:
+        assert self.per_group
+        size, groups, facts = self.batch_size, self.batch_size // self.per_group, pool.facts
+        if extra := facts.extra:
+            assert extra.codes is not None
+            paying, codes, reached = np.arange(len(pool) - len(extra.codes)), extra.codes, extra.groups
+            rows, shares = np.arange(len(paying), len(pool)), np.bincount(codes, extra.chances)
+        else:
+            assert found
+            codes, keys = self._checked(*found, pool.describe)
+            codes = codes[rows := distinct_rows(pool)]
+            weights = np.array([self.weights[key] if self.weights else 1.0 for key in keys])
+            if pool.last and not facts.step:
+                check_group_count(weights, groups, "the data" if pool.world_size == 1 else "this rank's data")
+            held, shares = held_back(pool, rows, codes, weights, groups, self.per_group)
+            paying = np.setdiff1d(np.arange(len(pool)), held)
+            # Only where the pool is all the data can no other order of it come nearer to the weights.
+            expected = shares if pool.last and not facts.ages.any() else capped(shares, groups)
+            reached = dict(zip(keys, (expected / (expected.sum() or 1)).tolist(), strict=True))
+        if pool.draws is None and not pool.last:
+            paying = paying[: len(paying) // size * size]
+        facts.held.append(np.setdiff1d(np.arange(len(pool)), paying))
+        draws = self.count(len(paying) if pool.draws is None else pool.draws) * size
+        if not draws or np.count_nonzero(shares) < groups:
+            return [Plan(paying, drop=True)]
+        return self._batches(pool, rows[self._draw(codes, shares, draws, pool.rng)], paying, reached)
+
+    def _batches(self, pool: Pool, rows: Indices, paying: Indices, reached: dict[Any, float]) -> list[Plan]:
+        """The plans for these draws, and one that drops the rows that have paid for them and were not drawn."""
+        _check_shares(pool, self.weights, reached, len(rows))
+        again, size = _drawn_before(pool, rows) if pool.facts.extra else times_before(rows) > 0, self.batch_size
+        plans = [Plan(rows[i : i + size], repeated=int(again[i : i + size].sum())) for i in range(0, len(rows), size)]
+        return [*plans, Plan(np.setdiff1d(paying, rows), drop=True)]
 
     def _checked(self, codes: Indices, keys: list[Any], describe: Callable[[int], str]) -> tuple[Indices, list[Any]]:
         for code, key in enumerate(keys if self.weights else ()):
@@ -144,15 +200,6 @@ class BalancedSampler(Sampler):
 
     def count(self, rows: int) -> int:
         return batch_count(rows, self.batch_size, self.last_batch)
-
-
-def _draw(codes: Indices, shares: Array, draws: int, rng: np.random.Generator) -> Indices:
-    """So many rows: for each a group by its share, and then any row that has that group's code."""
-    sizes = np.bincount(codes, minlength=len(shares))
-    drawn = rng.choice(len(shares), draws, p=shares)
-    places = (np.cumsum(sizes) - sizes)[drawn] + rng.integers(sizes[drawn])
-    rows: Indices = np.argsort(codes, kind="stable")[places]
-    return rows
 
 
 def _drawn_before(pool: Pool, rows: Indices) -> Array:

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -46,6 +46,8 @@ class ExtraRows(NamedTuple):
     """That of the pool's own rows together."""
     groups: dict[Any, float]
     """The share that each group of the data then gets."""
+    codes: Indices | None = None
+    """With `per_group`: each one's group."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,12 @@ class PoolFacts:
     compare: Callable[[str, Any, Judge], None]
     """See `PassContext.compare`."""
     extra: ExtraRows | None = None
+    step: int = 0
+    """How many batches the rank has had before the pool."""
+    ages: Indices = field(default_factory=lambda: np.zeros(1, np.int64))
+    """How many pools each of the first rows in the block has waited, and then a 0 for all others."""
+    held: list[Indices] = field(default_factory=list)
+    """If it gets some rows, exactly those wait for the next pool, however old they are, and also if plans have them."""
 
 
 @contextmanager
