@@ -71,6 +71,18 @@ def fragile(sample):
     return {**sample, "ratio": 1 / (sample["id"] % 7)}
 
 
+def segments(sample):
+    """None to three, in one dict."""
+    tokens, first = sample["tokens"], 10 * sample["id"] + 1
+    for number in range(min(3, len(tokens) // 4)):
+        sample.update(id=first + number, tokens=tokens[4 * number :])
+        yield sample
+
+
+def halves(sample):
+    yield from ({**sample, "id": 2 * sample["id"] + number} for number in range(2))
+
+
 def shifted(by):
     return [{**row, "id": row["id"] + by, "tokens": [row["id"] + by + 1] * len(row["tokens"])} for row in ROWS[:90]]
 
@@ -158,6 +170,14 @@ def build(folder):
         "late map": by(bucket, lambda: stored().map(noisy, random=True, late=True)),
         "async map": of(lambda: stored().map(slowly)),
         "batched map": of(lambda: stored().map(doubled, batched=True)),
+        "generator": by(bucket, lambda: stored().map(segments).map(noisy, random=True)),
+        "late generator": of(lambda: sl.wrap(Items()).filter(bool).map(halves, late=True).map(noisy, random=True)),
+        "generators of a stream": of(lambda: sl.wrap(Restarting()).map(halves).map(segments).map(halves)),
+        "windows of a generator": lambda: windows(stored("jsonl.zst").map(segments), stride=3, by="episode"),
+        "generator of windows along": of(
+            lambda: stored().map(halves).windows(6, stride=9, along="tokens").map(halves).map(noisy, random=True)
+        ),
+        "take of a generator": of(lambda: stored().split(0.3)[0].map(segments).take(100)),
         "skipping map": of(lambda: stored().map(fragile, on_error="skip")),
         "windows along": lambda: (stored(), {"sampler": sl.SequenceSampler(6, batch_size=9, stride=5, along="tokens")}),
         "row windows": lambda: windows(stored(), stride=3),

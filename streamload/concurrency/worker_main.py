@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import takewhile
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -25,24 +27,46 @@ from streamload.concurrency.messages import read, write
 def call_each(
     function: Callable[..., Any],
     skip: bool,
+    copy: Callable[[Any], Any] | None,
     samples: Sequence[Any],
     seeds: Sequence[Sequence[int]] | None,
     stopped: Callable[[], bool] = bool,
 ) -> tuple[list[Any], dict[int, Exception]]:
-    """The results, and the errors by position. Unless `skip`, the first error ends the work."""
+    """The results, and the errors by position. Unless `skip`, the first error ends the work.
+
+    With `copy`, the function is a generator, and a result is a list of copies of what it yields.
+    """
     results: list[Any] = []
     errors = {}
     for index, sample in enumerate(samples):
         if stopped():
             raise InterruptedError
         try:
-            results.append(function(sample) if seeds is None else function(sample, np.random.default_rng(seeds[index])))
+            result = function(sample) if seeds is None else function(sample, np.random.default_rng(seeds[index]))
+            results.append([copy(value) for value in takewhile(lambda _: not stopped(), result)] if copy else result)
         except Exception as error:
             errors[index] = error
             results.append(None)
             if not skip:
                 break
+    if stopped():
+        raise InterruptedError
+    refuse_generators(results)
     return results, errors
+
+
+def refuse_generators(results: list[Any]) -> None:
+    """The loader must know before it reads that a map changes the number of samples, so it goes by the function."""
+    if not {GeneratorType, AsyncGeneratorType}.isdisjoint(map(type, results)):
+        raise TypeError(
+            "the function of a map or filter returned a generator. To make several samples of one, give map a "
+            "function that yields them itself, as by `yield from`, or a functools.partial of one"
+        )
+
+
+def pickled_copy(value: Any) -> Any:
+    """A copy as the loader's process would get it."""
+    return read(write(value, None), None)
 
 
 def load_items(

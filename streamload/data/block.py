@@ -7,6 +7,7 @@ from itertools import chain, repeat
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import xxhash
 
 from streamload.data.columns import MISSING, Column, Indices, Objects, Ragged, concatenate
 from streamload.data.copies import own_copies
@@ -23,6 +24,10 @@ PARTS = 1 << 31
 """When rows are cut up again, their PART is multiplied by this before their new number is added."""
 REGROUPED = 1 << 30
 """This is added to the PART of rows that a batched map has made, since their ROW is only that of its first input."""
+YIELDED = 1 << 29
+"""This is added to the number of each value that a generator yields, so that the first is not taken for its row."""
+HASHED = 1 << 62
+"""A PART has room for two numbers. After a third cut it is this plus a hash, which only tells the rows apart."""
 REPEAT = 1 << 32
 """This is added to a row's LAP for each time that it has come before, so that random maps get another seed."""
 LEAST_ROW_BYTES = 192
@@ -65,6 +70,21 @@ def origins(source: int, shard: int, rows: Indices, lap: int) -> Indices:
     origin = np.ndarray((len(rows), 5), np.int64, bytearray(_ORIGIN(source, shard, 0, 0, lap)) * len(rows))
     origin[:, ROW] = rows
     return origin
+
+
+def cut_origins(origin: Indices, rows: Indices, numbers: Indices) -> Indices:
+    """The origins of pieces of these rows, each of which has a number within its row."""
+    origin = origin[rows]
+    full = np.flatnonzero(origin[:, PART] >= PARTS)
+    pairs = np.column_stack([origin[full, PART], numbers[full]]).astype("<i8")
+    origin[:, PART] = origin[:, PART] % PARTS * PARTS + numbers
+    origin[full, PART] = [HASHED + xxhash.xxh3_64_intdigest(pair.data) % HASHED for pair in pairs]
+    return origin
+
+
+def before_yield(part: Any) -> Any:
+    """The PART of the row that a generator was given, for one that it has yielded. Any other stays as it is."""
+    return np.where((part < HASHED) & (part % PARTS // YIELDED == 1), part // PARTS, part)
 
 
 @dataclass(slots=True)

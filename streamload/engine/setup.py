@@ -13,6 +13,7 @@ from streamload.distributed.ranks import Ranks
 from streamload.engine.config import Config
 from streamload.engine.settings import limits_text, read_settings, run_transforms
 from streamload.media.duration import Duration
+from streamload.samplers.batch import Items
 from streamload.sources.block_task import LoadedBlock
 from streamload.sources.forward import ForwardReader
 from streamload.sources.source import Effort, SourceReader, Term, Traits
@@ -49,6 +50,12 @@ class Setup:
         self.forward = {index: each for index, each in enumerate(readers) if isinstance(each, ForwardReader)}
         """The readers of iterables, by their source's number."""
         self.late_steps = [step.transform for chain in self.late_chains for step in chain.steps]
+        has_no_room = isinstance(config.sampler, Items) or config.sampler.needs().packs
+        if has_no_room and any(isinstance(each, Map) and each.generates for each in self.late_steps):
+            raise ValueError(
+                "a late generator changes a batch's size, which packed batches and those without batch_size do not "
+                "allow; run it before decode and without late=True, or give a batch_size"
+            )
         first = self.late_chains[0].steps
         self.put_off_maps = first[: len(first) - sum(each.late for each in config.data.branches[0].transforms)]
         """They run late, once for each draw, but the sampler must see the rows as they are after them."""

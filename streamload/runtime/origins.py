@@ -1,5 +1,6 @@
 """Tells where the samples of a delivered batch are stored. Nothing is worked out until somebody asks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.concurrency.context import PassContext
-from streamload.data.block import ROW, SHARD, SOURCE
+from streamload.data.block import HASHED, ROW, SHARD, SOURCE
 from streamload.data.columns import Indices
 from streamload.engine.setup import Setup
 from streamload.errors import without_secrets
@@ -27,8 +28,8 @@ class Origin(_Place):
     start: int | None = 0
     """The element of its row at which a packed segment, or a window along a field, begins."""
     order: tuple[int, ...] | None = None
-    """Sorts samples by source, and then as they are stored. It is None for a packed segment, and where a batched map
-    has changed the number of rows that were out of that order already."""
+    """Sorts samples by source, and then as they are stored. It is None for a packed segment, for a row that windows and
+    generators have cut three times, and where a batched map has changed the number of rows that were out of order."""
 
 
 @dataclass(slots=True)
@@ -56,22 +57,21 @@ class JobOrigins:
         stored, found = result_of(partial(self._stored_at, origin), config.workers), []
         for line, (path, row, first), start in zip(origin.tolist(), stored, packed, strict=True):
             source, shard, position, part, _ = line
-            begins = self.setup.chains[source].start_of(part)
+            begins = None if part >= HASHED else self.setup.chains[source].start_of(part)
+            has_row = begins is not None or (part >= HASHED and not _regroups(config.data.branches[source].transforms))
             found.append(
-                own := Origin(
-                    config.data.labels[source], path and without_secrets(path), None if begins is None else row
-                )
+                own := Origin(config.data.labels[source], path and without_secrets(path), row if has_row else None)
             )
             own.start = None if begins is None else first + begins + start
             # Positions also tell apart the files of `files()`, but are negative for lines that are known by their byte.
-            if self.starts is None and (begins is not None or self._maps_in_order(source)):
+            if self.starts is None and part < HASHED and (begins is not None or self._maps_in_order(source)):
                 own.order = source, shard, row if position < 0 else position, part
         return found
 
     def _maps_in_order(self, source: int) -> bool:
         """Whether batched maps get consecutive rows. What they regroup is known only by the first of those."""
         permuted = self.setup.config.shuffle and self.setup.readers[source].traits.permutes
-        return not permuted and not any(isinstance(each, Map) and each.batched for each in self.setup.late_steps)
+        return not permuted and not _regroups(self.setup.late_steps)
 
     async def _stored_at(self, origin: Indices, context: PassContext) -> list[tuple[str | None, int, int]]:
         found: dict[int, tuple[str | None, int, int]] = {}
@@ -83,3 +83,7 @@ class JobOrigins:
 
         await context.tasks.gather(find(*each) for each in np.unique(origin[:, :ROW], axis=0).tolist())
         return [found[place] for place in range(len(origin))]
+
+
+def _regroups(transforms: Sequence[object]) -> bool:
+    return any(isinstance(each, Map) and each.batched for each in transforms)

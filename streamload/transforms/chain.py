@@ -12,7 +12,7 @@ import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import JobSize
-from streamload.data.block import PARTS, REGROUPED, ROW, SHARD, Block, Describe, join
+from streamload.data.block import PARTS, REGROUPED, ROW, SHARD, Block, Describe, before_yield, join
 from streamload.data.columns import Array
 from streamload.data.groups import Group
 from streamload.data.text_size import text_bytes
@@ -231,7 +231,7 @@ class TransformChain:
             loaded.mapped_text = max(loaded.mapped_text, text_bytes(block))
         loaded.block, skipped, filtered = await mapper.apply(context, epoch, block)
         loaded.skipped, loaded.filtered = [*loaded.skipped, *skipped], loaded.filtered + filtered
-        if len(loaded.block) + len(skipped) + filtered != len(block):
+        if mapper.transform.batched and len(loaded.block) + len(skipped) + filtered != len(block):
             assert loaded.stored_numbers is not None
             loaded.regrouped = hash_of_regrouping(loaded.regrouped, block, loaded.stored_numbers, len(loaded.block))
             loaded.overlaps = loaded.overlaps and replace(loaded.overlaps, origin=None)
@@ -290,13 +290,14 @@ class TransformChain:
 
     def start_of(self, part: int) -> int | None:
         """The element of its stored row at which the sample with this PART begins. None if a map has regrouped it."""
-        start = 0
+        start, part = 0, int(before_yield(before_yield(part)))
         for each in reversed(self.transforms):
             if part % PARTS >= REGROUPED:
                 return None
             if isinstance(each, Documents) or (isinstance(each, Windows) and each.along):
                 part, own = divmod(part, PARTS)
                 start += own * (each.stride if isinstance(each, Windows) else 1)
+                part = int(before_yield(part))
         return None if part else start
 
     def forget_before(self, position: int) -> None:

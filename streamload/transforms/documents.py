@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamload.data import measure
-from streamload.data.block import PART, PARTS, Block, Describe, Key
+from streamload.data.block import Block, Describe, Key, cut_origins
 from streamload.data.columns import Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
@@ -41,7 +41,7 @@ class Documents(Inline):
         owners = np.searchsorted(row_stops, ends)
         inside = ends < row_stops[owners]
         if not inside.any():
-            return replace(block, origin=_with_starts(block.origin.copy(), 0))
+            return replace(block, origin=cut_origins(block.origin, np.arange(len(block)), 0 * lengths))
         counts = 1 + np.bincount(owners[inside], minlength=len(block))
         rows, numbers = np.repeat(np.arange(len(block)), counts), ranges(np.zeros_like(counts), counts)
         starts = row_starts[rows]
@@ -51,7 +51,8 @@ class Documents(Inline):
             key: _cut(column.take(rows), *spans) if key in fields else _with_spans(column).take(rows)
             for key, column in (block.columns or {}).items()
         }
-        return replace(block, origin=_with_starts(block.origin[rows], spans[0]), columns=columns)
+        # A document's PART ends in the element of its row at which it begins.
+        return replace(block, origin=cut_origins(block.origin, rows, spans[0]), columns=columns)
 
     def _ends(self, column: Column, block: Block, describe: Describe) -> Indices:
         """The place after each `eos`, in the rows laid end to end."""
@@ -67,12 +68,6 @@ class Documents(Inline):
                 )
             found.append(tokens == self.eos)
         return np.flatnonzero(np.concatenate(found)) + 1
-
-
-def _with_starts(origin: Indices, starts: Indices | int) -> Indices:
-    """A document's PART ends in the element of its row at which it begins."""
-    origin[:, PART] = origin[:, PART] % PARTS * PARTS + starts
-    return origin
 
 
 def _with_spans(column: Column) -> Column:

@@ -3,17 +3,19 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.processes import Processes
-from streamload.concurrency.worker_main import call_each
-from streamload.data.block import PART, REGROUPED, Block, Describe, Key
-from streamload.data.columns import MISSING, Column, Fixed, Objects, Ragged
+from streamload.concurrency.worker_main import call_each, pickled_copy, refuse_generators
+from streamload.data.block import PART, REGROUPED, YIELDED, Block, Describe, Key, cut_origins
+from streamload.data.columns import MISSING, Column, Fixed, Objects, Ragged, ranges
+from streamload.data.copies import own_copies
 from streamload.data.dtypes import as_array
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
@@ -36,25 +38,41 @@ class Map:
     late: bool
     skip: bool
 
+    def __post_init__(self) -> None:
+        if (self.filters or self.batched) and self.generates:
+            what = "filter" if self.filters else "map(batched=True)"
+            raise TypeError(f"{what} takes no generator; give it to a map of single samples, or return the result")
+
     @property
     def name(self) -> str:
         """How errors and `stats()` name it."""
         function = getattr(self.function, "func", self.function)
         return f"{'filter' if self.filters else 'map'}({getattr(function, '__name__', type(function).__name__)})"
 
-    @property
+    @cached_property
     def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        return self._is(inspect.iscoroutinefunction) or self._is(inspect.isasyncgenfunction)
+
+    @cached_property
+    def generates(self) -> bool:
+        """Whether the function yields any number of samples for each."""
+        return self._is(inspect.isgeneratorfunction) or self._is(inspect.isasyncgenfunction)
+
+    def _is(self, kind: Callable[[Any], bool]) -> bool:
+        function = self.function
+        while isinstance(function, partial):
+            function = function.func
+        return kind(function) or kind(type(function).__call__)
 
     @property
     def keeps_rows(self) -> bool:
         """Whether it gives exactly one row for each that it gets."""
-        return not (self.filters or self.batched or self.skip)
+        return not (self.filters or self.batched or self.skip or self.generates)
 
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
         options = {"batched": self.batched, "random": self.random, "late": self.late, "skip": self.skip}
-        flags = [name for name, given in options.items() if given]
+        flags = [name for name, given in {"generator": self.generates, **options}.items() if given]
         return f"{'filter' if self.filters else 'map'}({', '.join(flags)})"
 
 
@@ -77,7 +95,9 @@ class Mapper:
     ) -> None:
         self._by_rank, self._shared = by_rank, shared
         self.transform, self._seed, self._describe, self._unsplit_rows = transform, seed, describe, unsplit_rows
-        self._call_each = partial(call_each, transform.function, transform.skip)
+        # A generator may yield one dict or buffer again and again. Worker processes do not import our own copying.
+        self._copy = (pickled_copy if transform.processes else _own_copy) if transform.generates else None
+        self._call_each = partial(call_each, transform.function, transform.skip, self._copy)
         self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
         self._async_calls: PerPass[asyncio.Semaphore] = PerPass()
 
@@ -141,12 +161,14 @@ class Mapper:
                         return
                     rng = () if seeds is None else (np.random.default_rng(seeds[index]),)
                     try:
-                        results[index] = await self.transform.function(inputs[index], *rng)
+                        call = self.transform.function(inputs[index], *rng)
+                        results[index] = await (_all_yielded(call) if self._copy else call)
                     except Exception as error:
                         errors[index] = error
 
         count = min(self.transform.concurrency, len(inputs))
         await context.tasks.gather((work() for _ in range(count)), count + 1)
+        refuse_generators(results)
         return results, errors
 
     def _collect(self, block: Block, results: list[Any], errors: dict[int, Exception]) -> tuple[Block, list[str]]:
@@ -174,11 +196,21 @@ class Mapper:
             return block.take(np.flatnonzero(np.asarray(mask, bool))), skipped
         if self.transform.batched:
             return self._from_columns(block, results[0]), skipped
+        if self._copy:
+            return self._from_yielded(block, [each or [] for each in results]), skipped
         kept = [index for index, result in enumerate(results) if result is not None]
         if len(kept) + len(errors) < len(results):
             index = next(index for index, result in enumerate(results) if result is None and index not in errors)
             raise FieldError(f"{self._where(block, index)} returned None; return the sample, or use filter to drop it")
         return Block(block.origin[kept], samples=[results[index] for index in kept], nested=block.nested), skipped
+
+    def _from_yielded(self, block: Block, results: list[list[Any]]) -> Block:
+        counts, samples = np.array(list(map(len, results))), [sample for each in results for sample in each]
+        rows = np.repeat(np.arange(len(results)), counts)
+        if (index := next((index for index, sample in enumerate(samples) if sample is None), None)) is not None:
+            raise FieldError(f"{self._where(block, rows[index])} yielded None; yield only samples")
+        origin = cut_origins(block.origin, rows, YIELDED + ranges(0 * counts, counts))
+        return Block(origin, samples=samples, nested=block.nested)
 
     def _where(self, block: Block, index: int) -> str:
         rows = f"the {len(block)} rows that begin with " if self.transform.batched else ""
@@ -206,6 +238,19 @@ class Mapper:
     def close(self) -> None:
         if self._processes:
             self._processes.close()
+
+
+def _own_copy(value: Any) -> Any:
+    return own_copies([value])[0]
+
+
+async def _all_yielded(values: Any) -> list[Any]:
+    found = []
+    async with aclosing(values):
+        async for value in values:
+            found.append(_own_copy(value))
+            await asyncio.sleep(0)  # One that never waits could not be cancelled.
+    return found
 
 
 def _column_argument(column: Column) -> Any:

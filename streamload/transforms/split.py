@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from streamload.data import measure
-from streamload.data.block import ROW, SHARD, Block, Describe, places_among
+from streamload.data.block import PART, ROW, SHARD, Block, Describe, before_yield, places_among
 from streamload.data.columns import Array, Fixed, Indices
 from streamload.errors import FieldError
 from streamload.kernels.integers import places_by_hash
@@ -97,11 +97,21 @@ def gaps_in(block: Block, splits: list[tuple[Indices, Indices]]) -> Array:
     """Whether splits have left out rows before each row of a block, and after its last. See `LoadedBlock.splits`."""
     gaps = np.zeros(len(block) + 1, bool)
     for seen, kept in splits:
-        places = kept if np.array_equal(seen[kept], block.origin) else places_among(seen, block.origin)
+        places = kept if np.array_equal(seen[kept], block.origin) else _places_of_makers(seen, block.origin)
         if places is not None:  # Else a map has made new rows.
             left_out = places - np.searchsorted(kept, places)
             gaps |= np.diff(left_out, prepend=0, append=len(seen) - len(kept)) > 0
     return gaps
+
+
+def _places_of_makers(seen: Indices, origin: Indices) -> Indices | None:
+    """See `places_among`. What generators have yielded since has the place of the row that they were given."""
+    while (places := places_among(seen, origin)) is None:
+        if np.array_equal(parts := before_yield(origin[:, PART]), origin[:, PART]):
+            return None
+        origin = origin.copy()
+        origin[:, PART] = parts
+    return places
 
 
 def _spelling(key: Any) -> str | None:

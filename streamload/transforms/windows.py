@@ -9,7 +9,7 @@ import numpy as np
 
 from streamload import arguments
 from streamload.data import measure
-from streamload.data.block import PART, PARTS, Block, Describe, Key
+from streamload.data.block import Block, Describe, Key, cut_origins
 from streamload.data.columns import MISSING, Array, Column, Fixed, Indices, Objects, Ragged, ranges
 from streamload.errors import FieldError
 from streamload.transforms.infer_dtypes import infer
@@ -89,8 +89,7 @@ class Windows:
             else:
                 wide = isinstance(column, Fixed) and column.values.ndim > 1
                 columns[key] = (column.ragged() if wide else column).take(rows)  # type: ignore[union-attr]
-        origin = block.origin[rows]
-        origin[:, PART] = origin[:, PART] % PARTS * PARTS + numbers
+        origin = cut_origins(block.origin, rows, numbers)
         firsts = (lengths.cumsum() - lengths)[rows] + starts
         overlaps = Overlaps(origin, firsts, firsts + (sizes - 1) * self.dilation)
         return replace(block, origin=origin, columns=columns), overlaps
