@@ -191,7 +191,8 @@ def _kept_together(loader: Identity) -> object:
 
 def _regrouping(source: Identity) -> list[str]:
     """The transforms that make several samples of a row, or one of several."""
-    return [each for each in source["transforms"] if each.startswith(("windows(size", "documents("))]
+    cuts = [each for each in source["transforms"] if each.startswith(("windows(size", "documents(", "map(generator"))]
+    return [each for each in cuts if not (each.startswith("map(") and "late" in each)]
 
 
 def _cut_of_flat_files(loader: Identity, source: Identity) -> object:

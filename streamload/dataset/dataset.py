@@ -162,7 +162,7 @@ class Dataset(Recipe):
         on_error: OnError = "raise",
         concurrency: int = 32,
     ) -> "Dataset":
-        """Replaces each sample by what `fn` returns.
+        """Replaces each sample by what `fn` returns, or for a generator by all that it yields.
 
         Args:
             fn: A function of a sample, which is its own copy. It may be `async`, and then runs on the loader's own

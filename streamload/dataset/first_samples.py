@@ -33,7 +33,10 @@ class PlaceChecks:
         batched = [
             number
             for number, branch in enumerate(data.branches)
-            if any(isinstance(each, Map) and each.batched and not each.filters for each in branch.transforms)
+            if any(
+                isinstance(each, Map) and (each.batched or each.generates) and not each.filters
+                for each in branch.transforms
+            )
         ]
         readers: dict[tuple[object, int], tuple[int, int]] = {}
         place = 0
@@ -41,7 +44,7 @@ class PlaceChecks:
             self.places.check(block.origin, place, "the data set before take")
             place += len(block)
             if block.origin[np.isin(block.origin[:, SOURCE], batched), PART].any():
-                raise _leak("were made by a batched map, which may have made several of one row")
+                raise _leak("were made by a batched map or a generator, which may have made several of one row")
             if (block.origin[:, LAP] % REPEAT).any() or self._are_read_twice(block, readers):
                 raise _leak("hold some rows several times")
             yield block
