@@ -22,6 +22,7 @@ from streamload.samplers.sampler import Sampler, plans_like
 from streamload.transfer.delivery import Buffer
 
 _MASK, _POSITIONS = "attention_mask", "position_ids"
+_LARGEST_GROUP, _LONG_SEQUENCE = 16, 64
 _INT64 = np.dtype(np.int64)
 
 
@@ -48,6 +49,8 @@ def bind_packed(model: Packing, sampler: Sampler, rules: Rules, fields: Fields) 
                 if not is_grouped:
                     error.add_note("if each sample has several sequences, give PackSampler(groups=True)")
                 raise
+            if own and not is_grouped and fields.path(name) not in fields.layout:
+                _refuse_groups(name, columns[name], fields)
     pads = {name: rule if isinstance(rule := rules.get(name), Pad) else Pad() for name in columns}
     fillings: dict[Key, tuple[np.dtype[Any], float]] = {}
     for name, column in columns.items():
@@ -134,6 +137,17 @@ def _sequences(name: Key, fields: Fields) -> tuple[Fields, Indices]:
     members, counts = measure.sequences(fields.column(name), fields.block, name, fields.describe)
     origin = fields.block.origin.repeat(counts, axis=0)
     return fields.with_column(name, Objects(members), origin), counts.cumsum() - counts
+
+
+def _refuse_groups(name: Key, column: Ragged, fields: Fields) -> None:
+    """Equally long sequences look like `[time, features]`, but those are not always two or a few steps of integers."""
+    if column.dtype.kind in "iu" and len(column.element_shape) == 1 and len(column) > 1:
+        count, (width,) = column.lengths[0], column.element_shape
+        if (count == 2 or (count <= _LARGEST_GROUP and width >= _LONG_SEQUENCE)) and (column.lengths == count).all():
+            problem = (
+                f"it has {count} sequences of {width} integers, as every sample has; give PackSampler(groups=True)"
+            )
+            raise fields.error(name, 0, problem)
 
 
 def _check_unpacked(name: str, fields: Fields, problem: str, is_grouped: bool) -> None:

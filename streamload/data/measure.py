@@ -94,7 +94,8 @@ def _doubt(column: Column, block: Block, by: By, axis: int, *, constant: bool) -
     if always and hides_length and numbers is not None:
         return (
             f"along axis {axis}, every row counts as {shape[axis]} long, though one has the shape {shape}; give "
-            "BucketSampler the axis that is the length, such as axis=-1, or give by= a function that returns the number"
+            "BucketSampler the axis that is the length, such as axis=-1, or give by= a function that returns the "
+            "number. If each row is a list of sequences, give PackSampler groups=True"
         )
     if not callable(by):
         return None

@@ -198,3 +198,17 @@ def test_a_late_map_runs_once_for_a_group_and_may_change_its_values():
 def test_a_late_map_that_spoils_the_packing_is_an_error(step, message):
     with pytest.raises(sl.FieldError, match=message):
         list(vision(sl.wrap(chats(9)).map(**step, late=True)))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 5), (2, 100), (4, 100)])
+def test_equally_long_sequences_without_groups_are_an_error(shape):
+    rows = [{"tokens": np.ones(shape, int).tolist()}] * 6
+    with pytest.raises(sl.FieldError, match="groups=True"):
+        batches(sl.Loader(rows, sampler=sl.PackSampler("tokens", length=8, batch_size=2)))
+
+
+@pytest.mark.parametrize(("steps", "dtype"), [([2, 3, 2, 2], int), ([4] * 4, int), ([2] * 4, np.float32)])
+def test_frames_are_not_taken_for_groups(steps, dtype):
+    rows = [{"frames": np.ones((count, 2), dtype)} for count in steps]
+    (batch,) = sl.Loader(rows, sampler=sl.PackSampler("frames", length=8, batch_size=2))
+    assert batch["frames"].shape == (2, 8, 2) and batch["frames"].sum() == 2 * sum(steps)
