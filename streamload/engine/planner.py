@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamload.concurrency.context import PassContext
+from streamload.data.columns import Array
 from streamload.engine.budget import PoolBudget
 from streamload.engine.census import extra_rows, rows_if_small
 from streamload.engine.feeds import Feed, MixFeed, new_feed
@@ -60,7 +61,7 @@ class Planner:
                     feed.starvation.fed()
                     yield pool
                 else:
-                    feed.starvation.lost(pool.dropped, left)
+                    feed.starvation.lost(pool.dropped + pool.emptied, left)
                 del pool
 
     async def _next_pool(self, feed: Feed, left: Remainder, waited: list[SourceRows]) -> PlannedPool:
@@ -118,13 +119,15 @@ class Planner:
 
     async def _stay_in_step(self, pool: PlannedPool, *, last: bool) -> None:
         """Keeps a few batches in reserve, and cuts those of the last pool smaller to last as long as the others'."""
+        await self.drop_emptied(pool, survives := np.zeros(len(pool.block), bool))
         left, count, rows = pool.before, len(pool.plans), int(pool.plans.units().sum())
         own, traits = left.step + count, self.setup.traits
         if not last:
             fitting = min(_MOST_IN_RESERVE, int(count * _BYTES_IN_RESERVE / max(1, pool.nbytes)))
             if traits.effort == Effort.HIGH:  # The first batch would come late.
                 fitting = min(fitting, own * 3 // 4)
-            reserve = max(_FEWEST_IN_RESERVE, fitting) if left.end_step is None else _IN_RESERVE_IF_COUNTED
+            is_counted = left.end_step is not None and not self.setup.sifts_batches
+            reserve = _IN_RESERVE_IF_COUNTED if is_counted else max(_FEWEST_IN_RESERVE, fitting)
             pool.keep_first(max(0, count - reserve))
         elif (traits.sharded or not traits.seekable) and (first := min(PREVIEWED - left.step, count - 1)) > 0:
             pool.keep_first(first)
@@ -132,9 +135,16 @@ class Planner:
             most = left.step + rows if traits.seekable else min(left.step + rows, own + STEPS_FORESEEN)
             if end := left.cut_to or (self.last_step and (left.end_step or await self.last_step(own, most))):
                 pool.before = left._replace(cut_to=end)
-                pool.plans = pool.plans.cut_into(rows if end >= most else end - left.step)
+                wanted, is_short = rows if end >= most else end - left.step, True
+                while is_short:
+                    pool.plans = pool.plans.cut_into(min(wanted, int(pool.plans.units().sum())))
+                    is_short = await self.drop_emptied(pool, survives)
                 if end == most < left.step + rows:  # The others may go on for longer, so it asks again after these.
-                    pool.keep_first(STEPS_FORESEEN)
+                    pool.keep_first(min(len(pool.plans), STEPS_FORESEEN))
+
+    async def drop_emptied(self, pool: PlannedPool, survives: Array) -> bool:
+        """Takes out the plans that late steps would empty, if any. `survives` marks the rows known to outlast those."""
+        return False
 
     async def _reread(self, left: Remainder) -> list[SourceRows]:
         """The rows of a remainder's waiting samples."""

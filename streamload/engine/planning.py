@@ -78,7 +78,8 @@ class PlannedPool:
         self.nbytes = self.block.spanned_bytes
         """About what the rows of all its batches take, before padding and widening."""
         self.plans = PlanTable.empty()
-        self.dropped = 0
+        self.dropped = self.emptied = 0
+        """The rows that the sampler has dropped, and those of the plans that late steps would leave nothing of."""
         self.measured: list[By] = []
         """What the sampler has taken lengths of."""
         self.assemble: Assembler | None = None

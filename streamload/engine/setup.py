@@ -84,6 +84,13 @@ class Setup:
         self.notes: dict[str, Any] = {}
         """What was learnt of the data, and the sampler's `PoolFacts.notes`."""
 
+    @property
+    def sifts_batches(self) -> bool:
+        """Whether several ranks that must give each sample once have to look for batches that late steps empty."""
+        return (
+            self.config.cuts_batches and not self.traits.live and not all(each.keeps_rows for each in self.late_steps)
+        )
+
     def keeps_rows_of(self, source: int) -> bool:
         """Whether each stored row of a source gives one sample."""
         skips = getattr(getattr(self.config.data.branches[source].source, "options", None), "skip", False)

@@ -207,7 +207,8 @@ async def common_end(
     setup: Setup, context: PassContext, everyone: Sequence[Remainder], uneven: str, *, cheaply: bool
 ) -> int | None:
     """The step at which all ranks end under "fill" or "drop", if that is known without reading."""
-    if setup.traits.sharded and context.world_size > 1:
+    # Ranks that can ask each other need take no step for a batch that is emptied.
+    if (setup.traits.sharded and context.world_size > 1) or (cheaply and setup.sifts_batches):
         return None
     ends = []
     for left in everyone:

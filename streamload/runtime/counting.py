@@ -9,11 +9,11 @@ from streamload.checkpoint.checkpoint import Checkpoint
 from streamload.checkpoint.restore import restore
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.engine.planner import Planner
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import common_end, may_be_counted, new_epoch, steps_left
 from streamload.runtime.blocking import result_of
 from streamload.runtime.estimate import Estimator
+from streamload.runtime.late.planner import LatePlanner
 from streamload.runtime.late.steps import kept_batches
 from streamload.runtime.schedule import restored_pools
 
@@ -114,13 +114,16 @@ def _counted(ranks: RankInfo) -> range:
 
 async def _planned_batches(setup: Setup, start: Checkpoint, ranks: RankInfo, context: PassContext) -> int:
     """The steps of the pass that begins at a checkpoint, with those before it. Equal steps take every rank's plans."""
-    counts = []
+    counts, sifts = [], ranks.equal_steps and setup.sifts_batches
+    context.rank, context.world_size = ranks.rank, ranks.world_size
+    if sifts and (end := (await restore(start, setup, context, ranks, equal_steps=True)).rest.end_step) is not None:
+        return ranks.turns * end
     for rank in _counted(ranks):
         context.rank, context.world_size = rank, ranks.world_size
         position = await restore(start, setup, context, replace(ranks, rank=rank), equal_steps=False)
-        planner, step = Planner(setup, context, rank, ranks.world_size), position.rest.step
+        planner, step = LatePlanner(setup, context, rank, ranks.world_size), position.rest.step
         counts.append(step if rank in start.ranks or not start.suits(ranks) else 0)
-        async with aclosing(restored_pools(planner, position, lenient=start.lenient)) as pools:
+        async with aclosing(restored_pools(planner, position, lenient=start.lenient or sifts)) as pools:
             async for pool in pools:
                 plans = range(max(0, counts[-1] and step - pool.before.step), len(pool.plans))
                 counts[-1] += len(plans) if ranks.equal_steps else await kept_batches(context, pool, plans)

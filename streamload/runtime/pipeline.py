@@ -59,7 +59,8 @@ class Pipeline:
                     queue.put(ready)
                     has_batches = True
                 del job, ready
-        if late and not has_batches and ranks.world_size == 1:  # One rank's share of many may be a single bad file.
+        # Where steps may differ, one rank's share of many may be a single bad file.
+        if late and not has_batches and (ranks.world_size == 1 or schedule.needs_every_step):
             late.refuse_if_all_was_skipped()
 
     async def _jobs(

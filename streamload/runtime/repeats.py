@@ -6,11 +6,11 @@ from contextlib import aclosing
 
 from streamload.concurrency.context import PassContext
 from streamload.distributed.ranks import RankInfo
-from streamload.engine.planner import Planner
 from streamload.engine.planning import PlannedPool
 from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch
 from streamload.errors import RankError, StreamloadError
+from streamload.runtime.late.planner import LatePlanner
 
 _HEAD_START = 0.25
 """Seconds. Ranks that are there tell their steps at far less cost, and the result is the same."""
@@ -69,7 +69,7 @@ class Repeats:
         self, epoch: int, rank: int, step: int = 0, blocks: int = 0
     ) -> AsyncGenerator[PlannedPool, None]:
         (start,) = await new_epoch(self._setup, self._context, epoch, self._ranks.world_size, [rank])
-        planner = Planner(self._setup, self._context, rank, self._ranks.world_size)
+        planner = LatePlanner(self._setup, self._context, rank, self._ranks.world_size)
         async with aclosing(planner.pools(start._replace(blocks=blocks, earlier=self.earlier + step))) as pools:
             async for pool in pools:
                 yield pool

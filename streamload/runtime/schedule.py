@@ -18,6 +18,7 @@ from streamload.engine.setup import Setup
 from streamload.engine.sharing import new_epoch, rows_left
 from streamload.errors import RankError, ReplayError, StreamloadError
 from streamload.runtime.batch_queue import BatchQueue
+from streamload.runtime.late.planner import LatePlanner
 from streamload.runtime.other_ranks import OtherRanks
 from streamload.runtime.repeats import Repeats
 
@@ -71,7 +72,7 @@ class Schedule:
         self._uneven = ranks.uneven if ranks.equal_steps and setup.config.steps is None else "exact"
         self.needs_every_step = self._uneven != "exact"
         """A batch that late steps have emptied must be replaced, since its step is counted on."""
-        self._planner = Planner(setup, context, ranks.rank, ranks.world_size, True, self._last_step)
+        self._planner = LatePlanner(setup, context, ranks.rank, ranks.world_size, True, self._last_step)
         self._lenient = self._is_whole = False
         self._planned_rows = 0
         """The rows of the plans that were made, and not yet scheduled."""
@@ -80,7 +81,9 @@ class Schedule:
         """This rank's plans from the checkpoint on, in their order."""
         context, others, in_step = self._context, self._others, self._uneven != "exact"
         position = await restore(checkpoint, self._setup, context, self._ranks, equal_steps=in_step)
-        start, self._lenient, self.repeats.earlier = position.rest, checkpoint.lenient, position.rest.earlier
+        start, self.repeats.earlier = position.rest, position.rest.earlier
+        # A file that was skipped may be there again, which changes the plans.
+        self._lenient = checkpoint.lenient or (in_step and self._setup.sifts_batches)
         self._is_whole = not checkpoint.world_size
         for source, reader in self._setup.forward.items():
             reader.trail.go_on(start.epoch, start.shares[source].marks, checks=checkpoint.restored)

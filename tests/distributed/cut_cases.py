@@ -4,11 +4,15 @@ import torch.distributed as dist
 
 import streamload as sl
 from tests.cases import ROWS, Items, Restarting, Stateful
-from tests.support import samples, write
+from tests.support import THOROUGH, samples, write
 
 
 def thins_out(row):
     return row["id"] < 70 or row["id"] % 4 == 0
+
+
+def outside_gaps(row):
+    return not (row["id"] < 25 or 80 <= row["id"] < 125 or row["id"] >= 205)
 
 
 def build(folder):
@@ -27,6 +31,13 @@ def build(folder):
     def of(data, **options):
         return by(sl.BatchSampler(10), data, **options)
 
+    slow = {
+        "late gaps in an iterable": of(lambda: sl.wrap(Restarting()).filter(outside_gaps, late=True)),
+        "late gaps in packed rows": by(
+            sl.PackSampler("tokens", split=True, **pack),
+            lambda: sl.read(parquet).filter(lambda row: not 10 <= row["id"] % 77 < 35, late=True),
+        ),
+    }
     return {
         "list": of(lambda: ROWS[:61]),
         "dataset": of(lambda: sl.wrap(Items()).take(61)),
@@ -50,6 +61,9 @@ def build(folder):
         "pack": by(sl.PackSampler("tokens", **pack)),
         "pack split": by(sl.PackSampler("tokens", split=True, **pack)),
         "late filter": of(lambda: sl.read(parquet).filter(thins_out).filter(lambda row: row["id"] % 3, late=True)),
+        "late gaps": of(lambda: sl.read(parquet).filter(outside_gaps, late=True)),
+        **(slow if THOROUGH else {}),
+        "late and few": of(lambda: sl.wrap(ROWS).filter(lambda row: row["id"] % 40 < 3, late=True)),
         "short share": of(lambda: sl.read(parquet).filter(lambda row: row["id"] < 70 or row["id"] % 40 == 0)),
         "short iterable": of(
             lambda: sl.wrap(Restarting()).filter(lambda row: row["id"] % 60 < 10 or row["id"] in (15, 25))

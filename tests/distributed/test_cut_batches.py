@@ -92,3 +92,35 @@ def test_known_counts_need_no_process_group(tmp_path, count, world, size, stored
         given += ids(loader)
     assert set(given) == set(range(count))
     assert len(given) == max(count, steps * world)
+
+
+def in_a_gap(row):
+    return row["id"] < 9 or 30 <= row["id"] < 50 or row["id"] >= 110
+
+
+def outside_gaps(row):
+    yield from [row] * (not in_a_gap(row))
+
+
+@pytest.mark.parametrize(("kind", "pool"), [("filter", None), ("skip", 2000), ("generator", 2000)])
+def test_batches_that_late_steps_empty_bring_no_repeats(kind, pool):
+    data = {
+        "filter": lambda rows: rows.filter(lambda row: not in_a_gap(row), late=True),
+        "skip": lambda rows: rows.map(lambda row: [row][in_a_gap(row)], late=True, on_error="skip"),
+        "generator": lambda rows: rows.map(outside_gaps, late=True),
+    }[kind](sl.wrap(samples(120)))
+    given, left_out, middles, before = [], 0, [], []
+    for rank in range(2):
+        loader, restored = (sl.Loader(data, batch_size=4, pool=pool, ranks=sl.Ranks(rank, 2)) for _ in range(2))
+        whole, states = zip(*((batch["id"].tolist(), loader.state_dict()) for batch in loader), strict=True)
+        left_out += loader.stats().filtered + loader.stats().skipped
+        assert len(whole) == loader.count_batches() == 15
+        for step in (1, 7, 13):
+            restored.load_state_dict(states[step - 1])
+            assert [batch["id"].tolist() for batch in restored] == list(whole[step:])
+        given += [each for batch in whole for each in batch]
+        before += [each for batch in whole[:7] for each in batch]
+        middles.append(states[6])
+    assert given == [row["id"] for row in data] and left_out == 39 * (kind != "generator")
+    (alone := sl.Loader(data, batch_size=4, pool=pool)).load_state_dict(middles)
+    assert sorted(before + ids(alone)) == given
