@@ -65,7 +65,7 @@ async def extra_rows(
         await (census := _Census(sampler)).count(setup, context, left.epoch)
         setup.notes["census"] = terms, census
     census = setup.notes["census"][1]
-    found = await (
+    found: ExtraRows = await (
         census.whole_groups(setup, context, left, rows, rank, ranks)
         if sampler.per_group
         else census.extra_rows(setup, context, left, rank, ranks)

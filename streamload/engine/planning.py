@@ -189,7 +189,7 @@ class PlannedPool:
             left = await pool.run(self._add_plans, found, order)
         if pool.facts.held:
             self.holds_rows, left = True, order[pool.facts.held[0]]
-        return left[left < self._stops[-1]]
+        return left.compress(left < self._stops[-1])
 
     def _facts(self, context: PassContext) -> PoolFacts:
         setup, epoch = self.setup, self.before.epoch

@@ -95,7 +95,8 @@ class Repeats:
             async with aclosing(self._pools_of(epoch, rank, step, blocks=1 << 30)) as pools:
                 if found := await anext(pools, None):
                     return found
-        raise StreamloadError("the data gives no batch at all, so the steps cannot be filled")
+        late = " after its late steps" * self._setup.sifts_batches
+        raise StreamloadError(f"the data gives no batch at all{late}, so the steps cannot be filled")
 
     async def plans(self, epoch: int, end: int, step: int) -> AsyncGenerator[tuple[PlannedPool, range], None]:
         """The plans for all steps from this one on, for a rank whose own have reached `end`.

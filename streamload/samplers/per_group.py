@@ -52,7 +52,7 @@ def distinct_rows(pool: Pool) -> Indices:
     """The pool's rows from the newest on, with only one of those that a mix has read several times."""
     rows = np.argsort(-pool._order)
     origin = pool._block.origin[pool._order[rows], :LAP]
-    return rows[places_of(origin, origin) == np.arange(len(rows))]
+    return rows.compress(places_of(origin, origin) == np.arange(len(rows)))
 
 
 def held_back(

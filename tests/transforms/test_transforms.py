@@ -71,12 +71,15 @@ def test_skipped_samples_are_counted_and_logged(late, caplog):
     assert "item 21 of" in caplog.text
 
 
-def test_a_batch_that_a_late_filter_empties_still_is_a_step_on_several_ranks():
+@pytest.mark.parametrize(("uneven", "times"), [(None, 1), ("fill", 2)])
+def test_a_batch_that_a_late_filter_empties_still_is_a_step_on_several_ranks(uneven, times):
     data = sl.wrap(ROWS[:16]).filter(lambda row: row["id"] >= 4, late=True)
     loaders = [
-        sl.Loader(data, sampler=sl.BucketSampler("id", batch_size=4), ranks=sl.Ranks(rank, 2)) for rank in (0, 1)
+        sl.Loader(data, sampler=sl.BucketSampler("id", batch_size=4), ranks=sl.Ranks(rank, 2, uneven=uneven))
+        for rank in (0, 1)
     ]
-    assert [sorted(ids(loader)) for loader in loaders] == [[4, 4, 5, 5, 6, 6, 7, 7], list(range(8, 16))]
+    assert [len(list(loader)) for loader in loaders] == [2, 2]
+    assert [sorted(ids(loader)) for loader in loaders] == [sorted([4, 5, 6, 7] * times), list(range(8, 16))]
 
 
 def test_the_sampler_sees_rows_before_a_late_map():
