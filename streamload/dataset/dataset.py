@@ -12,6 +12,7 @@ from streamload.data.measure import By, check_by
 from streamload.dataset.cameras import check_depth_images, check_storable, robots_of
 from streamload.dataset.late_checks import check_decoders_fields, check_not_decoded
 from streamload.dataset.outline import outline
+from streamload.dataset.statistics import describe
 from streamload.dataset.subsets import first_samples, split_branch
 from streamload.errors import StreamloadError, printable
 from streamload.formats.discovery.maker import ShardMaker
@@ -77,6 +78,21 @@ class Dataset(Recipe):
         if any(branch.source.is_read_once for branch in self.branches):
             raise TypeError("an iterator cannot be counted, as that would use it up")
         return count(self)
+
+    def describe(self, *fields: Key, axis: int | None = -1) -> dict[Key, dict[str, Any]]:
+        """Each field's `count`, `mean`, `std`, `min` and `max`, from one reading after all transforms.
+
+        Nulls and NaN are left out. `count` is the values behind each mean, and `std` is the population's.
+
+        Args:
+            fields: Fields or dotted paths. By default, all fields that hold numbers.
+            axis: Where a sample's array has two or more axes, the statistics are arrays, with an entry for each
+                index of this axis: 0 for the channels of an image. None takes all values together.
+        """
+        self._check_it_ends("described")
+        listed = fields[0] if len(fields) == 1 and isinstance(fields[0], list) else fields
+        axis = None if axis is None else arguments.integer("axis", axis, -64)
+        return describe(self, arguments.fields("fields", listed) if listed else (), axis)
 
     def _check_it_ends(self, verb: str) -> None:
         if self.stop == "never":
