@@ -5,12 +5,13 @@ import click
 from streamload.cli.bench import bench
 from streamload.cli.convert import convert
 from streamload.cli.inspect import inspect
+from streamload.cli.show import show
 from streamload.cli.verify import verify
 
 __all__ = ["main"]
 
 
-@click.group(commands=[inspect, verify, convert, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[inspect, show, verify, convert, bench], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="streamload")
 def main() -> None:
     """Look at, check, convert and time data for streamload.

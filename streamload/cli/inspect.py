@@ -11,17 +11,20 @@ import numpy as np
 from rich.filesize import decimal
 
 from streamload.cli.fields import Field, preview
-from streamload.cli.scan import OpenShard, Scan, samples, scanning
-from streamload.cli.source import ReadArguments, reads_source
+from streamload.cli.media import Headers, MediaFields, in_words
+from streamload.cli.scan import MediaFile, OpenShard, Scan, samples, scanning
+from streamload.cli.source import ROOT, ReadArguments, reads_source
 from streamload.cli.terminal import counted, print_json, print_table, progress, say
 from streamload.data.columns import Ragged
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Rows
 from streamload.formats.selection import entry_to_read
 from streamload.formats.tar.file import KEY
+from streamload.looking.stored_media import Track
 
 _READ_BYTES = 200_000_000
 _OPENED_SHARDS = 200
+_HEADERS = 1000
 _BAR = 40
 
 
@@ -36,10 +39,12 @@ class _Survey:
         self.rows: list[float | None] = [shard.rows for shard in scan.shards]
         self.sizes = [shard.entry.size for shard in scan.shards]
         self.exact = True
+        self.media, self.headers = MediaFields(scan, Track.header, None if everything else _HEADERS), Headers()
 
     @property
     def _has_enough(self) -> bool:
-        return not self._everything and self._bytes_read >= _READ_BYTES
+        are_files = self._scan.shards[0].reader is MediaFile
+        return not self._everything and (self.rows_read >= _HEADERS if are_files else self._bytes_read >= _READ_BYTES)
 
     def visit(self, index: int) -> None:
         """Reads a shard, or only learns its rows and size once enough has been read."""
@@ -60,6 +65,8 @@ class _Survey:
         with closing(self._scan.blocks(opened)) as blocks:
             for rows, share in blocks:
                 self._add(rows, opened.sequence_length)
+                for outcome in self.media.visit(opened.stored, rows):
+                    self.headers.add(outcome)
                 count += len(rows.numbers)
                 if opened.sequence_length or (self._has_enough and share < 1):
                     self.exact &= known is not None
@@ -108,6 +115,11 @@ def _print(report: dict[str, Any], histograms: list[str], batch_size: int) -> No
         ),
         right=range(2, 7),
     )
+    if report["media"]:
+        say()
+    for name, kinds in report["media"].items():
+        for kind, found in kinds.items():
+            say(f"{name}: {in_words(kind, found)}")
     for number, sample in enumerate(report["samples"]):
         say()
         shown = (
@@ -134,26 +146,34 @@ def _print(report: dict[str, Any], histograms: list[str], batch_size: int) -> No
 @click.option("--samples", "-n", "shown", type=click.IntRange(0), default=3, show_default=True, help="Rows to show.")
 @click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True, help="For the padding figures.")
 @click.option("--all", "everything", is_flag=True, help=f"Read every row, not only the first {decimal(_READ_BYTES)}.")
-def inspect(source: ReadArguments, as_json: bool, shown: int, batch_size: int, everything: bool) -> None:
+@ROOT
+def inspect(
+    source: ReadArguments, as_json: bool, shown: int, batch_size: int, everything: bool, root: str | None
+) -> None:
     """Show fields, types, sizes, samples and lengths.
 
-    For fields whose length varies, it also tells how much padding bucketing would save.
+    For fields whose length varies, it also tells how much padding bucketing would save. For images,
+    recordings and videos it tells their sizes, rates and durations.
 
     \b
     Example:
       streamload inspect corpus/ --columns tokens
     """
-    with scanning(source, slices=True) as scan, progress("Reading", len(scan.shards)) as advance:
+    with scanning(source, slices=True, media=True, root=root) as scan, progress("Reading", len(scan.shards)) as advance:
         survey = _Survey(scan, everything, shown)
         for index in range(len(scan.shards)):
             survey.visit(index)
             advance(index + 1)
+    survey.media.finish()
     if survey.rows_read:
         scan.check_columns()
-    kinds = (source.format or ("megatron" if each.sidecars else kind_of(each.entry.name)) for each in scan.shards)
+    kinds = (
+        source.format or ("megatron" if each.sidecars else kind_of(each.entry.name) or each.reader.tag)
+        for each in scan.shards
+    )
     fields = {name: field.report(survey.rows_read, batch_size) for name, field in survey.fields.items()}
     report = {"shards": len(scan.shards), "formats": sorted(set(map(str, kinds))), **survey.totals()}
-    report |= {"fields": fields, "samples": survey.samples}
+    report |= {"fields": fields, "media": survey.headers.report(), "samples": survey.samples}
     if as_json:
         print_json(report)
         return

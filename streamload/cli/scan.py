@@ -1,24 +1,37 @@
 """Reads shards one by one on the calling thread, for the commands that report on each."""
 
-import asyncio
-import threading
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from streamload.cli.source import ReadArguments
-from streamload.data.columns import MISSING
+from streamload.data.columns import MISSING, Objects
+from streamload.dataset.dataset import OnError
 from streamload.dataset.read import read
 from streamload.errors import FieldError
-from streamload.formats.reader import FormatReader, Rows, Shard
+from streamload.formats.reader import Chunk, FormatReader, ReadOptions, Rows, Shard, Unit
 from streamload.formats.selection import entry_to_read, open_reader, selected
 from streamload.formats.tokens.flat_arrays import FlatArrayReader
+from streamload.looking.stored_media import Opener, connected
 from streamload.sources.column_types import ColumnTypes
+from streamload.sources.files import FileSource
 from streamload.sources.shards import ShardSource
-from streamload.storage.file import Entry, File
-from streamload.storage.store import Session
+from streamload.storage.file import File
+
+
+class MediaFile(FormatReader):
+    """An image, a recording or a video as a shard, whose one row is its path."""
+
+    tag, has_schema = "media", False
+
+    def __init__(self, shard: Shard, file: File, sidecars: Sequence[File], options: ReadOptions) -> None:
+        self.units, self._path = [Unit(1, file.size)], shard.entry.url
+
+    def chunks(self, unit: int, file: File) -> Generator[Chunk, None, None]:
+        yield Chunk(1.0, lambda: Rows({"path": Objects([self._path])}, np.zeros(1, np.int64)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +56,13 @@ class OpenShard:
 
 
 class Scan:
-    """Opens and decodes shards with blocking calls, while an event loop on another thread serves the store."""
+    """Opens and decodes shards with blocking calls."""
 
-    def __init__(self, source: ShardSource, session: Session, loop: asyncio.AbstractEventLoop):
+    def __init__(self, source: ShardSource, opener: Opener):
         self.shards, self.store, self.options = source.shards, source.store, source.options
-        self._session, self._loop = session, loop
+        self.opener, self.file = opener, opener.file
         self._seen: dict[str, None] = {}
         self._types = ColumnTypes(self.shards)
-
-    def file(self, entry: Entry) -> File:
-        return asyncio.run_coroutine_threadsafe(self._session.open(entry), self._loop).result()
 
     def open(self, shard: Shard) -> OpenShard:
         file = self.file(entry_to_read(shard))
@@ -92,23 +102,19 @@ def samples(rows: Rows) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def scanning(source: ReadArguments, *, skip: bool = False, slices: bool = False) -> Iterator[Scan]:
-    """Finds the shards and connects to their store. With `slices`, one long sequence comes as several rows."""
-    stored = read(**vars(source), on_error="skip" if skip else "raise").branches[0].source
+def scanning(
+    source: ReadArguments, *, skip: bool = False, slices: bool = False, media: bool = False, root: str | None = None
+) -> Iterator[Scan]:
+    """Finds the shards and connects to their store.
+
+    With `slices`, one long sequence comes as several rows. With `media`, files of media may stand for shards.
+    """
+    on_error: OnError = "skip" if skip else "raise"
+    stored = (source.dataset(on_error) if media else read(**vars(source), on_error=on_error)).branches[0].source
+    if isinstance(stored, FileSource):
+        shards = tuple(Shard(stored.store.entry(each["path"]), MediaFile, rows=1) for each in stored.items)
+        stored = ShardSource(shards, stored.store, ReadOptions(columns=source.columns))
     assert isinstance(stored, ShardSource)
     stored = replace(stored, options=replace(stored.options, slices=(1, 0) if slices else None))
-    started: Future[tuple[Session, asyncio.AbstractEventLoop]] = Future()
-    finished: Future[None] = Future()
-
-    async def serve() -> None:
-        async with stored.store.connect() as session:
-            started.set_result((session, asyncio.get_running_loop()))
-            await asyncio.wrap_future(finished)
-
-    thread = threading.Thread(target=lambda: asyncio.run(serve()), name="streamload-scan", daemon=True)
-    thread.start()
-    try:
-        yield Scan(stored, *started.result())
-    finally:
-        finished.set_result(None)
-        thread.join(5)
+    with connected(stored.store, root) as opener:
+        yield Scan(stored, opener)

@@ -4,13 +4,19 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 from streamload.cli.terminal import reporting
-from streamload.formats.discovery.names import READERS
+from streamload.dataset.dataset import Dataset, OnError
+from streamload.dataset.files import Files, files
+from streamload.dataset.read import read
+from streamload.errors import NotFoundError
+from streamload.formats.discovery.names import FOR_MEDIA, READERS
 from streamload.formats.reader import Limits
+
+ROOT = click.option("--root", metavar="FOLDER", help="The folder or URL below which rows' paths of media lie.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +32,18 @@ class ReadArguments:
     storage: dict[str, Any] | None
     allow_pickle: bool
     limits: Limits
+
+    def dataset(self, on_error: OnError = "raise") -> Dataset:
+        """The shards, or where the paths have none, the images, recordings and videos."""
+        try:
+            return read(**vars(self), on_error=on_error)
+        except (NotFoundError, ValueError) as error:
+            if FOR_MEDIA not in str(error):
+                raise
+        return self.files()
+
+    def files(self, label: Literal["parent"] | None = None) -> Files:
+        return files(self.paths, label=label, split=self.split, cache=self.cache, storage=self.storage)
 
 
 def _settings(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from os.path import split
 
 import click
 
+from streamload.cli.media import MediaFields, decode
 from streamload.cli.scan import Scan, scanning
-from streamload.cli.source import ReadArguments, reads_source
+from streamload.cli.source import ROOT, ReadArguments, reads_source
 from streamload.cli.terminal import FAILED, counted, print_json, progress, say
 from streamload.errors import DeniedError, FieldError, NotFoundError, ShardError, StorageError
 from streamload.formats.mds import file as mds
@@ -25,6 +26,8 @@ class _Finding:
     shard: str
     rows: int = 0
     bad_samples: int = 0
+    media: int = 0
+    """How many files of media it holds or names. Each bad one has an error."""
     errors: list[str] = field(default_factory=list)
 
 
@@ -45,7 +48,12 @@ def _mds_records(scan: Scan) -> dict[str, mds.ListedShard]:
 
 
 def _check(
-    scan: Scan, shard: Shard, listed: mds.ListedShard | None, advance: Callable[[float], None], before: int
+    scan: Scan,
+    media: MediaFields,
+    shard: Shard,
+    listed: mds.ListedShard | None,
+    advance: Callable[[float], None],
+    before: int,
 ) -> _Finding:
     """Reads a whole shard, and notes what is wrong with it. `before` is the number of shards checked already."""
     finding = _Finding(shard.entry.name)
@@ -54,8 +62,11 @@ def _check(
         with closing(scan.blocks(opened)) as blocks:
             for rows, share in blocks:
                 finding.rows = 1 if opened.sequence_length else finding.rows + len(rows.numbers)
+                finding.errors += rows.skipped[: max(0, _LISTED - finding.bad_samples)]
                 finding.bad_samples += len(rows.skipped)
-                finding.errors += rows.skipped[: _LISTED - len(finding.errors)]
+                for outcome in media.visit(shard, rows):
+                    finding.media += bool(outcome.results or outcome.error)
+                    finding.errors += [outcome.message] if outcome.error else []
                 advance(before + share)
         if listed:
             mds.check_hashes(opened.file, listed, scan.options)
@@ -70,27 +81,35 @@ def _check(
 
 @click.command()
 @reads_source("--format", "-f")
-def verify(source: ReadArguments, as_json: bool) -> None:
+@ROOT
+def verify(source: ReadArguments, as_json: bool, root: str | None) -> None:
     """Read everything, and list each damaged shard.
 
-    Shards that streamload wrote, and MDS shards, are also compared with their checksums. Exits with 1 on any damage.
+    Shards that streamload wrote, and MDS shards, are also compared with their checksums. Images, recordings
+    and videos are decoded. Exits with 1 on any damage.
 
     \b
     Example:
       streamload verify 's3://corpus/train-{000..127}.tar'
     """
-    with scanning(source, skip=True, slices=True) as scan, progress("Verifying", len(scan.shards)) as advance:
-        hashed = _mds_records(scan)
+    with (
+        scanning(source, skip=True, slices=True, media=True, root=root) as scan,
+        progress("Verifying", len(scan.shards)) as advance,
+    ):
+        hashed, media = _mds_records(scan), MediaFields(scan, decode)
         findings = [
-            _check(scan, shard, hashed.get(shard.entry.name), advance, index) for index, shard in enumerate(scan.shards)
+            _check(scan, media, shard, hashed.get(shard.entry.name), advance, index)
+            for index, shard in enumerate(scan.shards)
         ]
+    for lost in media.finish():
+        next(each for each in findings if each.shard == lost.shard.entry.name).errors.append(lost.message)
     damaged = [finding for finding in findings if finding.errors]
-    rows = sum(finding.rows for finding in findings)
+    rows, files = sum(finding.rows for finding in findings), sum(finding.media for finding in findings)
     if rows and not damaged:
         scan.check_columns()
     checked = sum(issubclass(shard.reader, CheckedReader) or shard.entry.name in hashed for shard in scan.shards)
     if as_json:
-        totals = {"ok": not damaged, "shards": len(findings), "rows": rows, "with_checksums": checked}
+        totals = {"ok": not damaged, "shards": len(findings), "rows": rows, "with_checksums": checked, "media": files}
         print_json(totals | {"damaged": list(map(asdict, damaged))})
     else:
         for finding in damaged:
@@ -99,6 +118,7 @@ def verify(source: ReadArguments, as_json: bool) -> None:
             if finding.bad_samples > _LISTED:
                 say(f"{finding.shard}: {counted(finding.bad_samples - _LISTED, 'more bad sample')}")
         verdict = f"{len(damaged):,} damaged" if damaged else "all sound"
-        say(f"{counted(len(findings), 'shard')} ({checked:,} with a manifest), {counted(rows, 'row')}: {verdict}")
+        read = counted(rows, "row") + f", {counted(files, 'media file')}" * bool(files)
+        say(f"{counted(len(findings), 'shard')} ({checked:,} with a manifest), {read}: {verdict}")
     if damaged:
         raise SystemExit(FAILED)

@@ -14,13 +14,14 @@ def outline(sample: Any) -> str:
         sample = dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
     fields = list(sample.items()) if isinstance(sample, Mapping) else [(0, sample)]
     width = max((len(printable(name)) for name, _ in fields), default=0)
-    lines = [f"{printable(name):<{width}}  {_summary(value)}" for name, value in fields[:_MOST_FIELDS]]
+    lines = [f"{printable(name):<{width}}  {summary(value)}" for name, value in fields[:_MOST_FIELDS]]
     if len(fields) > _MOST_FIELDS:
         lines.append(f"and {len(fields) - _MOST_FIELDS} more fields")
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _summary(value: Any) -> str:
+def summary(value: Any) -> str:
+    """A value's type, with its shape or its start."""
     kind = type(value).__name__
     if getattr(value, "ndim", 0):
         return f"{printable(value.dtype)}{list(value.shape)}"
