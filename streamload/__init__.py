@@ -25,6 +25,7 @@ from streamload.errors import (
 )
 from streamload.formats.reader import Limits
 from streamload.loader import Loader
+from streamload.looking.show import show
 from streamload.media.audio import Audio
 from streamload.media.duration import duration
 from streamload.media.image import Image
@@ -85,6 +86,7 @@ __all__ = [
     "files",
     "mix",
     "read",
+    "show",
     "wrap",
     "zip",
 ]
