@@ -15,6 +15,7 @@ from streamload.looking.stored_media import content_of, media_kind
 from streamload.looking.values import FRAME_SIDE, FRAMES, MASK_NAME, MEMBERS, SECONDS, Value
 
 _SIDE, _NUMBERS, _LETTERS, _SOUND_VALUES = 280, 40, 1200, 500_000
+SHARP = "image-rendering:pixelated"
 _UNSHOWABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _VIDEO_NAME = re.compile("video|clip|frames", re.IGNORECASE)
 _LABELS_NAME = re.compile("label|class|categor", re.IGNORECASE)
@@ -29,7 +30,8 @@ def text(value: object, most: int = 200) -> str:
 
 def image(frames: Array, style: str = "") -> str:
     """A small picture is enlarged by the browser, by a whole factor."""
-    style = style or f"width:{frames.shape[2] * max(1, 136 // max(frames.shape[1:3]))}px"
+    if not style and (factor := 136 // max(frames.shape[1:3])) > 1:
+        style = f"width:{frames.shape[2] * factor}px;{SHARP}"
     return f'<img alt="" style="{style}" src="{drawing.png_url(frames)}">'
 
 
@@ -66,9 +68,8 @@ def _frames(name: str, value: Value) -> Array | None:
 def _are_boxes(name: str, array: Any) -> bool:
     if not isinstance(array, np.ndarray) or array.shape[-1:] != (4,) or array.ndim > 3:
         return False
-    return "box" in name.lower() or (
-        array.ndim > 1 and array.dtype.kind == "f" and (array[..., :2] <= array[..., 2:]).all()
-    )
+    is_ordered = array.ndim > 1 and array.dtype.kind == "f" and (array[..., :2] <= array[..., 2:]).all()
+    return "box" in name.lower() or bool(is_ordered)
 
 
 class Card:
@@ -135,10 +136,10 @@ class Card:
         kind, count = self._sample[name].kind or media_kind(name), len(self._frames[name])
         return count > 1 and kind != "image" and bool(kind == "video" or count > 4 or _VIDEO_NAME.search(name))
 
-    def _pixels(self, name: str, limits: dict[str, Array]) -> Array:
+    def _pixels(self, name: str, limits: dict[str, Array], *, with_boxes: bool = True) -> Array:
         """A field's pictures at the size in which they are shown, with their boxes."""
         frames, count = self.pictures[name], len(self._frames[name])
-        boxes = [self._sample[each].data for each, owner in self._boxes.items() if owner == name]
+        boxes = [self._sample[each].data for each, owner in self._boxes.items() if owner == name and with_boxes]
         side = FRAME_SIDE if self._is_clip(name) else _SIDE
         pixels = np.concatenate(
             [drawing.scaled(drawing.colored(each[None], limits[name]), side, enlarge=bool(boxes)) for each in frames]
@@ -168,7 +169,9 @@ class Card:
             planes = np.where(planes.any(axis=0), planes.argmax(axis=0) + 1, 0)[None]  # A plane for each object.
         planes = planes[drawing.spread(len(planes), FRAMES)]
         pixels = (
-            self._pixels(owner, limits) if owner else drawing.scaled(np.zeros((1, height, width, 3), np.uint8), _SIDE)
+            self._pixels(owner, limits, with_boxes=False)
+            if owner
+            else drawing.scaled(np.zeros((1, height, width, 3), np.uint8), _SIDE)
         )
         labels = drawing.nearest(planes, *pixels.shape[1:3]).astype(np.int64)[..., None]
         labels = labels if 1 in (len(labels), len(pixels)) or len(labels) == len(pixels) else labels[:1]
@@ -211,7 +214,7 @@ def _array(value: Value, notes: list[str]) -> str:
     ):
         return f"<p><code>{_numbers(array)}</code></p>"
     lines = np.atleast_2d(array)
-    lines = lines.T if len(lines) > lines.shape[1] else lines  # Time is taken to be the longer axis.
+    lines = lines.T if (np.argmax(lines.shape) if value.time_axis is None else value.time_axis) == 0 else lines
     if len(lines) > 2 and (len(lines) > MEMBERS or lines.shape[1] < 1000):
         return image(drawing.heat_map(lines), "width:100%;height:96px")
     shown = image(drawing.waveform(lines), "width:100%;height:56px")

@@ -105,15 +105,15 @@ def _told(branch: Branch, places: set[_Place], classes: Mapping[str, Sequence[An
                     for name, each in sample.items()
                     if name in new or name not in new.values()
                 }
-        for name, decoder in step.decoders if isinstance(step, Decode) else ():
+        for field, decoder in step.decoders if isinstance(step, Decode) else ():
             kind = "sound" if isinstance(decoder, Audio) else "video" if isinstance(decoder, Video) else decoder.role
             rates = {}
             if isinstance(decoder, Audio) and not decoder.rate:
-                asking = Decode(decoders=((name, _OwnRate(decoder)),), skip=True)
+                asking = Decode(decoders=((field, _OwnRate(decoder)),), skip=True)
                 rates = _read_again(source, (*branch.transforms[:number], asking), places)
             for place, sample in told.items():
-                own = np.unique(rates[place][str(name)].data) if place in rates else ()
-                sample[str(name)] = Value(None, kind, own[0] if len(own) == 1 else decoder.rate, decoder.changes)
+                own = np.unique(rates[place][str(field)].data).tolist() if place in rates else []
+                sample[str(field)] = Value(None, kind, own[0] if len(own) == 1 else decoder.rate, decoder.changes)
     return told
 
 

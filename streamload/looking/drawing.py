@@ -12,8 +12,9 @@ import torch
 
 from streamload.data.columns import Array
 
-COLORS = np.array([colorsys.hsv_to_rgb((0.58 + 0.382 * n) % 1, 0.8, 0.95) for n in range(256)]) * 255
+COLORS = np.array([colorsys.hsv_to_rgb((0.97 + 0.618 * n) % 1, 0.8, 0.95) for n in range(256)]) * 255
 """For numbers that name something. Neighbours lie far apart in hue."""
+INKS = np.array([(52, 120, 214), (126, 184, 242), (36, 166, 160)])
 PADDING, _NOT_FINITE = (222, 226, 232), (255, 0, 255)
 _HEAT = np.array([(8, 8, 40), (70, 30, 130), (190, 55, 100), (250, 145, 50), (255, 250, 190)])
 
@@ -64,7 +65,8 @@ def finite_range(values: Array, axis: tuple[int, ...] | None = None) -> Array:
 def stretched(values: Array, low: Array, high: Array) -> Array:
     """From 0 to 1. Values without a range are taken as they are."""
     has_range = high > low
-    return np.nan_to_num((values - np.where(has_range, low, 0)) / np.where(has_range, high - low, 1)).clip(0, 1)
+    shares: Array = (values - np.where(has_range, low, 0)) / np.where(has_range, high - low, 1)
+    return np.nan_to_num(shares).clip(0, 1)
 
 
 def colored(frames: Array, limits: Array) -> Array:
@@ -120,11 +122,11 @@ def waveform(sound: Array, height: int = 48) -> Array:
     starts = np.unique(np.linspace(0, sound.shape[1] - 1, 281).astype(int)[:-1])
     low, high = finite_range(sound)
     tops, bottoms = (
-        1 - stretched(each.reduceat(sound, starts, axis=1), min(low, 0), max(high, 0))
+        1 - stretched(each.reduceat(sound, starts, axis=1), low.clip(max=0), high.clip(min=0))
         for each in (np.maximum, np.minimum)
     )
     lines = np.arange(height)[:, None]
     is_inked = (lines >= (tops[:, None] * (height - 1)).round()) & (lines <= (bottoms[:, None] * (height - 1)).round())
-    pixels = np.where(is_inked[..., None], COLORS[0], (241, 243, 246))
+    pixels = np.where(is_inked[..., None], INKS[0], (241, 243, 246))
     pixels[:, :, ~np.logical_and.reduceat(np.isfinite(sound).all(axis=0), starts)] = _NOT_FINITE
     return pixels.reshape(1, -1, len(starts), 3)

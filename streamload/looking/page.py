@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterable, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from streamload.dataset.wrap import as_dataset
 from streamload.loader import Loader
 from streamload.looking import drawing
 from streamload.looking.batches import Fill, take_apart
-from streamload.looking.cards import Card, image, text
+from streamload.looking.cards import SHARP, Card, image, text
 from streamload.looking.datasets import first_samples
-from streamload.looking.stored_media import connected
+from streamload.looking.stored_media import connected, leaves
 from streamload.looking.values import FIELDS, SAMPLES, Value, with_media
 from streamload.storage.store import Store
 
@@ -32,10 +32,9 @@ _STYLE = """
 .streamload p{margin:0;white-space:pre-wrap;max-height:16em;overflow:auto}
 .streamload small{font-size:12px;opacity:.7}
 .streamload code{font:12px ui-monospace,monospace;background:none;white-space:inherit}
-.streamload img{display:inline-block;max-width:100%;margin:2px 2px 2px 0;border-radius:4px;vertical-align:top;
-image-rendering:pixelated}
+.streamload img{display:inline-block;max-width:100%;margin:2px 2px 2px 0;border-radius:4px;vertical-align:top}
 .streamload audio{width:100%;height:32px}
-.streamload .sl-fill{margin-top:10px;max-width:920px}
+.streamload .sl-fill{margin-top:10px}
 .streamload .sl-cards{display:grid;grid-template-columns:repeat(auto-fill,minmax(270px,1fr));gap:10px;margin-top:12px}
 .streamload .sl-card{display:grid;gap:6px;align-content:start;padding:10px;border:1px solid #8884;border-radius:8px}
 .streamload .sl-chip{display:inline-block;margin-right:12px}
@@ -63,9 +62,7 @@ class Page:
     def save(self, path: str | os.PathLike[str]) -> None:
         head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         head += f'<meta name="viewport" content="width=device-width"><title>{self.title}</title>'
-        whole = (
-            f'<!DOCTYPE html>\n<html><head>{head}</head><body style="margin:16px">{self._repr_html_()}</body></html>\n'
-        )
+        whole = f"<!DOCTYPE html>\n<html><head>{head}</head><body>{self._repr_html_()}</body></html>\n"
         Path(path).write_text(whole, encoding="utf-8")
 
 
@@ -76,13 +73,18 @@ def page_of(data: Any) -> Page:
             "give it next(iter(loader))"
         )
     is_samples = isinstance(data, list) and all(isinstance(each, Mapping | tuple) for each in data)
-    is_array = hasattr(data, "dtype") and hasattr(data, "shape")
     if (
-        isinstance(data, Dataset)
-        or is_samples
-        or not (isinstance(data, Mapping | list | tuple) or is_array or is_dataclass(data))
+        is_samples
+        or isinstance(data, Dataset)
+        or not (isinstance(data, Mapping | list | tuple | np.ndarray | torch.Tensor) or is_dataclass(data))
     ):
         return dataset_page(as_dataset(data))
+    # One sample, as a torch `Dataset` gives it, would pass for a batch of three grey pictures.
+    values = [value for _, value in leaves(data, 1)]
+    shapes = [tuple(value.shape) for value in values if isinstance(value, np.ndarray | torch.Tensor)]
+    has_image = any(len(shape) == 3 and shape[0] == 3 and min(shape[1:]) > 8 for shape in shapes)
+    if has_image and max(map(len, shapes)) == 3 and any(isinstance(value, int | str) for value in values):
+        return dataset_page(as_dataset([data]))
     return _batch_page(data)
 
 
@@ -111,13 +113,18 @@ def _grid(cards: list[str]) -> str:
 
 
 def _cards(samples: dict[str, dict[str, Value]]) -> list[str]:
+    for name in set[str]().union(*samples.values()):
+        own = [each for each in samples.values() if name in each and getattr(each[name].data, "ndim", 0) == 2]
+        if (varies := np.ptp([each[name].data.shape for each in own] or [(0, 0)], axis=0) > 0).sum() == 1:
+            for each in own:
+                each[name] = replace(each[name], time_axis=int(varies.argmax()))
     with np.errstate(all="ignore"):
         cards, made, size = {title: Card(sample) for title, sample in samples.items()}, list[str](), 0
         limits: dict[str, Array] = {}  # One range for all samples, so that a dark picture stays dark.
         for name, frames in (each for card in cards.values() for each in card.pictures.items()):
-            own = np.broadcast_to(drawing.finite_range(frames, (0, 1, 2)), (2, 3))
-            low, high = limits.get(name, own)
-            limits[name] = np.array([np.minimum(low, own[0]), np.maximum(high, own[1])])
+            ranges = np.broadcast_to(drawing.finite_range(frames, (0, 1, 2)), (2, 3))
+            low, high = limits.get(name, ranges)
+            limits[name] = np.array([np.minimum(low, ranges[0]), np.maximum(high, ranges[1])])
         for title, card in cards.items():
             rows = []
             for name in samples[title]:
@@ -135,10 +142,11 @@ def _fill(fill: Fill) -> str:
     share = np.count_nonzero(fill.segments) / max(1, fill.segments.size)
     shown = drawing.nearest(fill.segments, min(rows, 128), min(steps, 1024))
     order = np.cumsum(np.diff(shown, axis=1, prepend=0) * (shown != 0) != 0, axis=1) - 1
-    pixels = np.where(shown[..., None] != 0, drawing.COLORS[order % 8 * (fill.segments.dtype != bool)], drawing.PADDING)
+    inks = drawing.INKS[order % len(drawing.INKS) * (fill.segments.dtype != bool)]
+    pixels = np.where(shown[..., None] != 0, inks, drawing.PADDING)
     thickness = max(1, min(16, 192 // len(pixels)))
     pixels = pixels.repeat(thickness, axis=0)
     pixels[thickness - 1 :: thickness] = 255 if thickness > 3 else pixels[thickness - 1 :: thickness]
     note = f"{rows:,} rows of {steps:,} steps" + ", judged by the pad values" * fill.is_guessed
     heading = f"<b>{text(fill.name)}</b> {share:.1%} full, {1 - share:.1%} padding <small>{note}</small>"
-    return f'<div class="sl-fill">{heading}{image(pixels[None], f"width:100%;height:{len(pixels)}px")}</div>'
+    return f'<div class="sl-fill">{heading}{image(pixels[None], f"width:100%;height:{len(pixels)}px;{SHARP}")}</div>'

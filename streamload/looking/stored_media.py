@@ -1,14 +1,12 @@
 """Tells which values hold or name an image, a recording or a video, and opens those."""
 
 import asyncio
-import dataclasses
 import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from streamload.errors import DeniedError, NotFoundError
@@ -65,21 +63,23 @@ def _is_hugging_face_file(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"bytes", "path"}
 
 
+def by_name(value: Any) -> Any:
+    """A dataclass or a named tuple as a dict. Anything else stays as it is."""
+    names = getattr(type(value), "__dataclass_fields__", None) or getattr(type(value), "_fields", None)
+    return {name: getattr(value, name) for name in names} if names else value
+
+
 def leaves(value: Any, most: int | None = None, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The values inside a sample, each after its keys and places. Lists of numbers or of text stay whole."""
-    members: Any = None
-    if dataclasses.is_dataclass(value):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if isinstance(value := by_name(value), tuple) and not path:
+        value = dict(enumerate(value))
+    elif isinstance(value, list | tuple) and _has_parts(value):
+        value = dict(enumerate(value[:most]))
     if isinstance(value, Mapping) and value and not _is_hugging_face_file(value):
-        members = value.items()
-    elif hasattr(value, "_fields"):
-        members = zip(value._fields, value, strict=True)
-    elif isinstance(value, list | tuple) and (_has_parts(value) or (isinstance(value, tuple) and not path)):
-        members = islice(enumerate(value), most)
-    if members is None:
+        for key, member in value.items():
+            yield from leaves(member, most, (*path, key))
+    else:
         yield path, value
-    for key, member in members or ():
-        yield from leaves(member, most, (*path, key))
 
 
 def _has_parts(value: Any) -> bool:

@@ -36,6 +36,8 @@ class Value:
     rate: float | None = None
     boxes: tuple[str, ...] = ()
     """The field whose boxes its decoder has moved."""
+    time_axis: int | None = None
+    """Of an array with two axes, the one whose size differs between samples."""
     note: str = ""
     """A label's class, a file's name and size, or why it cannot be shown."""
 
@@ -47,10 +49,12 @@ def plain(value: Any) -> Any:
             return value
         value = value.detach().to_dense()
         value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = list(map(plain, value))
     elif hasattr(value, "getbands"):  # a Pillow image
         value = np.asarray(value if value.mode in ("P", "L", "1", "I", "I;16", "F") else value.convert("RGB"))
     if (array := as_array(value)) is None:
-        return value
+        return value.tolist() if isinstance(value, np.ndarray) else value
     array = np.abs(array) if array.dtype.kind == "c" else array
     return array.astype(np.float32) if array.dtype in (BFLOAT16, np.float16) else array
 
