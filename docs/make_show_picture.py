@@ -52,9 +52,9 @@ def pages():
     parts = sl.wrap([{"sound": FILM, "start": start} for start in range(4)])
     yield sl.show(parts.decode({"sound": sl.Audio(rate=16_000, offset="start", duration=2)}).map(with_spectrum))
     lines = Path(__file__).with_name("media.md").read_bytes().splitlines()
-    text = sl.wrap([{"tokens": list(line)} for line in lines if line])
+    text = sl.wrap([{"tokens": list(line)} for line in lines[:17] if line])
     yield sl.show(
-        next(iter(sl.Loader(text, sampler=sl.PackSampler("tokens", length=120, batch_size=4, segment_ids=True))))
+        next(iter(sl.Loader(text, sampler=sl.PackSampler("tokens", length=240, batch_size=4, segment_ids=True))))
     )
 
 
@@ -70,7 +70,7 @@ with tempfile.TemporaryDirectory() as folder:
         "--hide-scrollbars",
         *["--no-sandbox"] * (not os.geteuid()),
     ]
-    flags += [f"--user-data-dir={folder}", "--window-size=1180,1150", "--virtual-time-budget=2000"]
+    flags += [f"--user-data-dir={folder}", "--window-size=1180,1080", "--virtual-time-budget=2000"]
     subprocess.run(["chromium", *flags, f"--screenshot={folder}/shot.png", page.as_uri()], check=True)
     shot = PIL.Image.open(Path(folder, "shot.png")).convert("RGB")
     shot.quantize(256, PIL.Image.Quantize.MEDIANCUT, kmeans=2, dither=PIL.Image.Dither.NONE).save(

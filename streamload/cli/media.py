@@ -14,7 +14,7 @@ from streamload.data.columns import Objects
 from streamload.engine.config import default_workers
 from streamload.errors import without_secrets
 from streamload.formats.reader import Rows, Shard
-from streamload.looking.stored_media import Kind, Track, content_of, leaves, media_kind, tracks
+from streamload.looking.stored_media import Kind, Track, content_of, leaves, may_hold_media, media_kind, tracks
 from streamload.media.decoder import Encoded, Header, require
 from streamload.media.draws import Draws
 from streamload.media.image import Image
@@ -60,9 +60,9 @@ class MediaFields:
     def visit(self, shard: Shard, rows: Rows) -> Iterator[Outcome]:
         found = defaultdict(list)
         for name, column in rows.columns.items():
-            for row, value in (
-                zip(rows.numbers.tolist(), column.values, strict=True) if isinstance(column, Objects) else ()
-            ):
+            if not isinstance(column, Objects) or not may_hold_media(column.values):
+                continue
+            for row, value in zip(rows.numbers.tolist(), column.values, strict=True):
                 for keys, leaf in leaves(value, path=(name,)):
                     if (content := content_of(leaf)) != (None, None):
                         found[".".join(key for key in keys if isinstance(key, str))].append((row, *content))

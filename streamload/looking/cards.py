@@ -41,10 +41,8 @@ def _chip(number: int, label: str) -> str:
 
 
 def _numbers(values: Array) -> str:
-    first = values.flat[:_NUMBERS].tolist()
-    return " ".join(f"{each:.5g}" if isinstance(each, float) else str(each) for each in first) + " …" * (
-        values.size > _NUMBERS
-    )
+    first = (f"{each:.5g}" if isinstance(each, float) else str(each) for each in values.flat[:_NUMBERS].tolist())
+    return " ".join(first) + " …" * (values.size > _NUMBERS)
 
 
 def _frames(name: str, value: Value) -> Array | None:
@@ -95,10 +93,9 @@ class Card:
             return kind == "mask"
         if MASK_NAME.search(name) or frames.dtype.kind == "f":
             return bool(MASK_NAME.search(name) and (frames % 1 == 0).all())
-        has_photo = any(
-            each.shape[1:] == (*frames.shape[1:3], 3) for each in self._frames.values() if each is not frames
-        )
-        return frames.dtype in (bool, np.int64) or (has_photo and len(np.unique(frames[0])) <= 32)
+        # Bytes may as well be a grey photo. Beside a colour picture of their size, few distinct values tell a mask.
+        beside = frames.shape[3] == 1 and (*frames.shape[1:3], 3) in (each.shape[1:] for each in self._frames.values())
+        return frames.dtype in (bool, np.int64) or (beside and len(np.unique(frames[0])) <= 32)
 
     def _picture_for(self, name: str, among: Iterable[str]) -> str | None:
         """Of several pictures, `left_boxes` belong to `left_image`."""
@@ -141,9 +138,8 @@ class Card:
         frames, count = self.pictures[name], len(self._frames[name])
         boxes = [self._sample[each].data for each, owner in self._boxes.items() if owner == name and with_boxes]
         side = FRAME_SIDE if self._is_clip(name) else _SIDE
-        pixels = np.concatenate(
-            [drawing.scaled(drawing.colored(each[None], limits[name]), side, enlarge=bool(boxes)) for each in frames]
-        )
+        colored = (drawing.colored(each[None], limits[name]) for each in frames)
+        pixels = np.concatenate([drawing.scaled(each, side, enlarge=bool(boxes)) for each in colored])
         for each in boxes:
             for frame, number in zip(pixels, drawing.spread(count, FRAMES), strict=True):
                 own = each[number] if each.ndim == 3 and len(each) == count else each.reshape(-1, 4)
@@ -159,22 +155,16 @@ class Card:
     def _mask(self, name: str, limits: dict[str, Array]) -> str:
         planes = np.moveaxis(self._frames[name], 3, 1).reshape(-1, *self._frames[name].shape[1:3])
         height, width = planes.shape[1:]
-        alike = [
-            each
-            for each, own in self.pictures.items()
-            if abs(own.shape[1] * width - own.shape[2] * height) <= max(height, width, *own.shape[1:3])
-        ]
+        sizes = {each: own.shape[1:3] for each, own in self.pictures.items()}
+        alike = (each for each, (h, w) in sizes.items() if abs(h * width - w * height) <= max(height, width, h, w))
         owner = self._picture_for(name, alike)
         if len(planes) > 1 and len(planes) != len(self._frames[owner] if owner else ()) and planes.max() <= 1:
             planes = np.where(planes.any(axis=0), planes.argmax(axis=0) + 1, 0)[None]  # A plane for each object.
         planes = planes[drawing.spread(len(planes), FRAMES)]
-        pixels = (
-            self._pixels(owner, limits, with_boxes=False)
-            if owner
-            else drawing.scaled(np.zeros((1, height, width, 3), np.uint8), _SIDE)
-        )
+        black = np.zeros((1, height, width, 3), np.uint8)
+        pixels = self._pixels(owner, limits, with_boxes=False) if owner else drawing.scaled(black, _SIDE)
         labels = drawing.nearest(planes, *pixels.shape[1:3]).astype(np.int64)[..., None]
-        labels = labels if 1 in (len(labels), len(pixels)) or len(labels) == len(pixels) else labels[:1]
+        labels = labels if len(pixels) in (1, len(labels)) else labels[:1]
         colors = drawing.COLORS[(labels[..., 0] - 1) % len(drawing.COLORS)]
         blended = np.where(labels != 0, 0.45 * pixels + 0.55 * colors if owner else colors, pixels)
         chips = (_chip(each - 1, str(each)) for each in np.unique(labels)[:_NUMBERS].tolist() if each)
@@ -184,16 +174,8 @@ class Card:
         """Each box in its colour, with its label if a field has as many. Of several views, the first."""
         boxes = boxes[:1].reshape(-1, 4) if boxes.ndim == 3 else boxes.reshape(-1, 4)
         fields = (value.data for name, value in self._sample.items() if _LABELS_NAME.search(name))
-        labels = next(
-            (
-                each
-                for each in fields
-                if isinstance(each, list | np.ndarray)
-                and getattr(each, "shape", None) in (None, (len(boxes),))
-                and len(each) == len(boxes)
-            ),
-            None,
-        )
+        lists = (each.tolist() if isinstance(each, np.ndarray) and each.ndim == 1 else each for each in fields)
+        labels = next((each for each in lists if isinstance(each, list) and len(each) == len(boxes)), None)
         chips = (
             _chip(number, ("" if labels is None else f"{text(labels[number])}: ") + _numbers(box.round(1)))
             for number, box in enumerate(boxes[: 2 * MEMBERS])
@@ -206,23 +188,17 @@ def _array(value: Value, notes: list[str]) -> str:
     """Sound, features over time, or just numbers."""
     array = value.data
     is_signal = array.dtype.kind == "f" or (array.dtype == np.int16 and bool(value.rate))
-    if (
-        not is_signal
-        or not array.size
-        or array.ndim not in (1, 2)
-        or (array.size <= _NUMBERS and value.kind != "sound")
-    ):
+    if not is_signal or array.ndim not in (1, 2) or array.size <= (0 if value.kind == "sound" else _NUMBERS):
         return f"<p><code>{_numbers(array)}</code></p>"
     lines = np.atleast_2d(array)
     lines = lines.T if (np.argmax(lines.shape) if value.time_axis is None else value.time_axis) == 0 else lines
     if len(lines) > 2 and (len(lines) > MEMBERS or lines.shape[1] < 1000):
         return image(drawing.heat_map(lines), "width:100%;height:96px")
+    lines = lines if len(lines) < 3 or not value.rate else lines.mean(axis=0, keepdims=True)
     shown = image(drawing.waveform(lines), "width:100%;height:56px")
     if not value.rate or value.rate > 1e6 or (value.kind != "sound" and lines.shape[1] < value.rate / 20):
         return shown
-    sound = (lines if len(lines) < 3 else lines.mean(axis=0, keepdims=True)) / (1 if array.dtype.kind == "f" else 32768)
-    sound = sound[:, : min(int(SECONDS * value.rate), _SOUND_VALUES // len(sound))]
-    notes.append(
-        f"{value.rate:,.0f} Hz" + f", {sound.shape[1] / value.rate:.0f} s play" * (sound.shape[1] < lines.shape[1])
-    )
+    steps = min(int(SECONDS * value.rate), _SOUND_VALUES // len(lines))
+    sound = lines[:, :steps] / (32768 if array.dtype == np.int16 else 1)
+    notes += [f"{value.rate:,.0f} Hz", f"the first {steps / value.rate:.0f} s play" * (steps < lines.shape[1])]
     return f'{shown}<audio controls src="{drawing.wav_url(sound, value.rate)}"></audio>'

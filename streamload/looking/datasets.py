@@ -3,22 +3,26 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from streamload.concurrency.context import PassContext
 from streamload.data.block import ROW, SHARD, SOURCE, Key
 from streamload.data.columns import Array
 from streamload.dataset.first_samples import FirstSamplesSource
-from streamload.formats.selection import entry_to_read, open_reader
-from streamload.looking.stored_media import Opener, connected
+from streamload.formats.reader import DeclaredTypes
+from streamload.looking.stored_media import connected
 from streamload.looking.values import Value, flat, with_media
 from streamload.media.audio import Audio
 from streamload.media.decoder import Decoder, Encoded
 from streamload.media.draws import Draws
 from streamload.media.video import Video
 from streamload.recipe import Branch, Recipe
+from streamload.runtime.blocking import result_of
 from streamload.runtime.samples import blocks
+from streamload.sources.catalog import Catalog
 from streamload.sources.files import FileSource
 from streamload.sources.live import LiveSource
 from streamload.sources.shards import ShardSource
@@ -65,7 +69,7 @@ def first_samples(data: Recipe, count: int, root: str | None = None) -> list[_Sa
                 continue
             source = branch.source
             opener = stack.enter_context(connected(getattr(source, "store", None) or Store(), root))
-            told = _told(branch, set(own.values()), _classes(source, opener, getattr(data, "classes", ())))
+            told = _told(branch, set(own.values()), _classes(source, getattr(data, "classes", ())))
             for index, place in own.items():
                 sample = {name: _joined(each, told[place].get(name)) for name, each in flat(rows[index][1]).items()}
                 shards = getattr(source, "shards", ())
@@ -131,13 +135,16 @@ def _read_again(source: Source, transforms: Sequence[Transform], places: set[_Pl
     return found
 
 
-def _classes(source: Source, opener: Opener, folders: Sequence[str]) -> Mapping[str, Sequence[Any]]:
+async def _first_types(source: ShardSource, context: PassContext) -> DeclaredTypes:
+    catalog = Catalog(source.shards[:1], source.store, source.options)
+    reader = (await catalog.open(context, 0)).reader
+    return await context.io.run(reader.types, await catalog.file(context, 0)) if reader else {}
+
+
+def _classes(source: Source, folders: Sequence[str]) -> Mapping[str, Sequence[Any]]:
     """The names of each label field's classes: folders, or what Hugging Face's or torchvision's data sets state."""
     if isinstance(source, ShardSource):
-        if not (shard := source.shards[0]).reader.indexed or source.options.skip:
-            return {}
-        file = opener.file(entry_to_read(shard))
-        types = open_reader(shard, file, list(map(opener.file, shard.sidecars)), source.options).types(file)
+        types = result_of(partial(_first_types, source), 1) if source.shards[0].reader.indexed else {}
         return {name: names for name, names in types.items() if isinstance(names, tuple)}
     items = getattr(source, "items", None)
     if isinstance(features := getattr(items, "features", None), Mapping):

@@ -106,7 +106,7 @@ def draw_boxes(frame: Array, boxes: Array) -> None:
         if np.isfinite(box).all() and (box[:2] < box[2:]).all() and (box[:2] < 1).all() and (box[2:] > 0).all():
             left, top, right, bottom = (box.clip(0, 1) * (width, height, width, height)).round().astype(int)
             part = frame[min(top, height - 1) : max(bottom, top + 1), min(left, width - 1) : max(right, left + 1)]
-            part[:2] = part[-2:] = part[:, :2] = part[:, -2:] = COLORS[number % len(COLORS)]
+            part[:3] = part[-3:] = part[:, :3] = part[:, -3:] = COLORS[number % len(COLORS)]
 
 
 def heat_map(values: Array) -> Array:

@@ -4,9 +4,12 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+from operator import is_not
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from streamload.errors import DeniedError, NotFoundError
@@ -34,6 +37,7 @@ _SIGNATURES = {kind: re.compile(start, re.DOTALL) for kind, start in _STARTS.ite
 _UNTELLING = re.compile("ts|au|hei[cf]|jxl|jp2")
 """Suffixes that also mean TypeScript or Australia, and those of images that `Image` does not read."""
 _HEAD = 64
+_is_not_none = partial(is_not, None)
 
 
 def media_kind(name: str, content: bytes | File = b"") -> Kind | None:
@@ -82,9 +86,25 @@ def leaves(value: Any, most: int | None = None, path: tuple[Any, ...] = ()) -> I
         yield path, value
 
 
+def may_hold_media(values: list[Any]) -> bool:
+    """Whether `leaves` is worth its cost for a stored column. It goes level by level, with little Python for each."""
+    kinds = set(map(type, values))
+    ends = {each.partition("?")[0][-6:] for each in values if type(each) is str} if str in kinds else ()
+    if kinds & {bytes, bytearray, memoryview} or any(map(MEDIA.search, ends)):
+        return True
+    inner = [member for each in values if type(each) is dict for member in each.values()] if dict in kinds else []
+    inner += [member for each in values if type(each) is list for member in _first_members(each)]
+    return bool(inner) and may_hold_media(inner)
+
+
+def _first_members(members: Sequence[Any]) -> Iterable[Any]:
+    """Enough of a list to tell what it holds."""
+    return islice(filter(_is_not_none, members), 4)
+
+
 def _has_parts(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_has_parts, value[:4]))
+        return any(map(_has_parts, _first_members(value)))
     is_picture = getattr(value, "ndim", 0) > 1 or hasattr(value, "getbands")
     return isinstance(value, Mapping) or is_picture or any(content_of(value))
 

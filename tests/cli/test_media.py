@@ -62,6 +62,12 @@ def test_verify_decodes_the_middle_of_a_video_and_its_sound(tmp_path):
         assert list(kinds) == ["video", "sound"][picture_at is None :] and report("verify", path)["ok"]
 
 
+def test_one_file_deep_in_one_row_is_found(tmp_path):
+    rows = [{"page": {"images": [None] * 9 + [JPEG[:-200]] * (row == 77)}} for row in range(100)]
+    (error,) = errors(saved(tmp_path, "a.parquet", parquet(pa.Table.from_pylist(rows))))
+    assert "field 'page.images' of row 77" in error
+
+
 def test_bytes_are_damage_only_among_media(tmp_path):
     table = pa.table({"image": [JPEG, b"<html>", JPEG, None], "blob": [JPEG, b"<html>", b"", None]})
     (error,) = errors(saved(tmp_path, "a.parquet", parquet(table)))

@@ -113,6 +113,14 @@ def test_sound_plays_at_the_rate_that_the_data_set_tells(tmp_path):
     np.testing.assert_allclose(shown(data).sounds[0][0], 0.5 * np.sin(np.arange(4000) / 9), atol=1e-3)
 
 
+def test_each_source_of_a_mix_or_a_zip_tells_its_own_rate(tmp_path):
+    sounds = sl.read(saved(tmp_path, "a.parquet", parquet(pa.table({"wav": [tone(9000)] * 20}))))
+    mixed = sl.mix([sounds, sounds.decode({"wav": sl.Audio(rate=16_000)})], weights=[1, 1])
+    assert {rate for _, rate in shown(mixed).sounds} == {9000, 16_000}
+    zipped = sl.zip(sl.read(saved(tmp_path, "b.parquet", parquet(pa.table({"n": range(20)})))), sounds)
+    assert [rate for _, rate in shown(zipped.decode({"wav": sl.Audio()})).sounds] == [9000] * 16
+
+
 def test_a_batch_has_waveforms_and_plays_only_with_a_field_for_the_rate():
     batch = {"audio": torch.randn(2, 4000)}
     assert (len(shown(batch).pictures), shown(batch).sounds) == (2, [])
