@@ -52,7 +52,7 @@ def pages():
     parts = sl.wrap([{"sound": FILM, "start": start} for start in range(4)])
     yield sl.show(parts.decode({"sound": sl.Audio(rate=16_000, offset="start", duration=2)}).map(with_spectrum))
     lines = Path(__file__).with_name("media.md").read_bytes().splitlines()
-    text = sl.wrap([{"tokens": list(line)} for line in lines[:17] if line])
+    text = sl.wrap([{"tokens": list(line)} for line in lines[:21] if line])
     yield sl.show(
         next(iter(sl.Loader(text, sampler=sl.PackSampler("tokens", length=240, batch_size=4, segment_ids=True))))
     )
