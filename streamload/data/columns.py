@@ -238,8 +238,11 @@ def _size(value: Any) -> int:
         return 128 + sum(map(_size, value.values()))
     if isinstance(value, int | float):
         return 16
-    if isinstance(nbytes := getattr(value, "nbytes", None), int):
-        return 96 + nbytes
+    try:
+        if isinstance(nbytes := getattr(value, "nbytes", None), int):
+            return 96 + nbytes
+    except RuntimeError:  # A sparse tensor does not tell.
+        return 1024
     if hasattr(value, "getbands"):  # a Pillow image
         return 512 + 4 * int(value.width * value.height)
     members = getattr(value, "__dict__", {}).values()

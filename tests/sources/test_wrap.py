@@ -286,3 +286,8 @@ def test_a_live_source_that_can_start_anew_does_so_after_its_error():
         return ids([batch async for batch in loader])
 
     assert anyio.run(main) == list(range(50))
+
+
+def test_samples_may_hold_sparse_tensors():
+    rows = list(sl.wrap([{"x": torch.eye(3).to_sparse()}] * 2))
+    assert [row["x"].to_dense().tolist() for row in rows] == [torch.eye(3).tolist()] * 2
