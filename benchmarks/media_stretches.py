@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import av
@@ -90,7 +91,7 @@ def decoders(job):
     return {"clip": clip, "sound": sl.Audio(rate=RATE, duration=2, start="random")}
 
 
-JOBS = {"flac": (write_flac, seeking_read, 32, 3200), "mp4": (write_video, careful_clip, 4, 96)}
+JOBS = {"flac": (write_flac, seeking_read, 32, 3200), "mp4": (write_video, careful_clip, 4, 192)}
 """How a file is made, the peer's function, the batch size, and the samples in an epoch."""
 
 
@@ -149,16 +150,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
+        warnings.simplefilter("ignore")
         print(json.dumps(measure(*json.load(sys.stdin))))
         sys.exit()
     for job in options.jobs:
         paths = build(options.data / "long_files", job)
-        peers = {workers: run(job, paths, workers, 3) for workers in (0, CORES, CORES + CORES // 2, 2 * CORES)}
-        workers = max(peers, key=peers.get)
-        (theirs, their_cpu, _), (ours, our_cpu, peak) = peers[workers], run(job, paths, None, 3)
+        workers = max([CORES, CORES + CORES // 2, 2 * CORES], key=lambda count: run(job, paths, count, 2))
+        # The two take turns, since a machine's speed drifts.
+        rounds = [[run(job, paths, each, 2) for each in (workers, None)] for _ in range(options.rounds)]
+        (theirs, their_cpu, _), (ours, our_cpu, peak) = np.median(rounds, axis=0)
         print(
             f"{job}: streamload {ours:,.1f} a second ({our_cpu:.2f} ms of CPU each); DataLoader with {workers} workers "
             f"{theirs:,.1f} ({their_cpu:.2f} ms); {ours / theirs:.2f} times as fast. Peak memory: {peak:.0f} MB, and "

@@ -128,9 +128,8 @@ def tracks(kind: Kind, encoded: Encoded) -> list[Track]:
     from av.stream import Disposition
 
     found: list[Kind] = []
-    options = {"protocol_whitelist": "none"}
     # If it does not open, its decoder will name the fault.
-    with suppress(av.FFmpegError, OSError), encoded.open() as file, open_container(file, options=options) as container:
+    with suppress(av.FFmpegError, OSError), encoded.open() as file, open_container(file) as container:
         if any(not each.disposition & Disposition.attached_pic for each in container.streams.video):
             found.append("video")
         if container.streams.audio:

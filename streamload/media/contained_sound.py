@@ -17,7 +17,7 @@ _ROUNDING_SECONDS, _JITTER_SECONDS = 0.002, 0.1
 """By so much the time of a sound's first packets may be off, and that of a later one."""
 _SEEK_SECONDS, _WARM_UP_SECONDS = 8, 0.5
 """It seeks to a part that begins so late, and decodes from a little earlier, as each packet builds on the last."""
-_VORBIS_STEP = 128
+_VORBIS_STEP, _JOINED = 128, 1 << 14
 
 
 class ContainedSound:
@@ -38,7 +38,7 @@ class ContainedSound:
         if not self.rate:
             raise ValueError("it is not audio, or is damaged: it has no sample rate")
         self.slack = max(_LONGEST_ENCODER_DELAY, round(_JITTER_SECONDS * self.rate))
-        self._is_mp4 = container.format.name.startswith("mov,")
+        self._is_mp4 = container.format.name.startswith("mov")
         self._can_seek = self._is_mp4 or container.format.name.startswith("matroska,")
         for other in container.streams if self._is_mp4 else ():  # It then does not read their bytes.
             other.discard = other.discard if other is stream else Discard.all
@@ -129,13 +129,16 @@ class ContainedSound:
             return each[0] - count
 
         for silence, run in groupby(self._frames_from(start), silence_before):
-            # This only changes the type of the samples, and joins frames so that few pass through Python.
-            to_float, place = av.AudioResampler("flt", frame_size=1 << 14), count + silence
-            for _, decoded in chain(run, [(0, None)]):  # None flushes it.
-                count += decoded.samples if decoded else 0
-                for frame in to_float.resample(decoded):
-                    yield place, frame
-                    place += frame.samples
+            # The one joins frames, so that few pass through Python, and the other only changes the samples' type.
+            joined, to_float, place = av.AudioFifo(), av.AudioResampler("flt"), count + silence
+            for _, decoded in chain(run, [(0, None)]):  # None flushes them.
+                if decoded:
+                    decoded.pts, count = None, count + decoded.samples
+                    joined.write(decoded)
+                if joined.samples >= (_JOINED if decoded else 1):
+                    for frame in to_float.resample(joined.read()):
+                        yield place, frame
+                        place += frame.samples
 
     def blocks(self, start: int, stop: int | None) -> Iterator[Array]:
         stop = UNKNOWN_LENGTH if stop is None else stop

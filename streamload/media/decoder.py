@@ -211,13 +211,30 @@ class Decoder(ABC):
         raise TypeError(f"{type(self).__name__} has no duration")
 
 
-def open_container(file: BinaryIO, **options: Any) -> "InputContainer":
-    """PyAV's container for a file, whatever the encoding of its tags. Before version 19, it must be told so."""
+def open_container(
+    file: BinaryIO, path: str | None = None, *, format: str | None = None, max_pixels: int | None = None, **options: str
+) -> "InputContainer":
+    """PyAV's container for a file, with FFmpeg's options. No playlist can make it open other files or addresses.
+
+    A local mp4 is opened by its `path`, since its index is large, and each read would be a call to Python.
+    """
     import av
 
-    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    container: InputContainer = av.open(file, "r", **options, **lenient)
+    is_mp4 = is_an_mp4(file)
+    source, protocol = (f"file:{path}", "file") if path and is_mp4 and path.isprintable() else (file, "none")
+    # Before version 19, it must be told to take tags in any encoding.
+    more: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    more["options"] = {"max_pixels": str(max_pixels)} if max_pixels else {}
+    more["container_options"] = options | {"protocol_whitelist": protocol}
+    container: InputContainer = av.open(source, "r", "mov" if is_mp4 else format, **more)
     return container
+
+
+def is_an_mp4(file: BinaryIO) -> bool:
+    """Whether a file at its start is one, or a mov or an m4a."""
+    start = file.read(8)
+    file.seek(0)
+    return start[4:] == b"ftyp"
 
 
 def require(*modules: str) -> None:

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from streamload.data.columns import Array
 from streamload.kernels import extension
 from streamload.media import framing
 from streamload.media.contained_sound import BLOCK, UNKNOWN_LENGTH, ContainedSound
-from streamload.media.decoder import Encoded, Media, open_container
+from streamload.media.decoder import Encoded, Media, is_an_mp4, open_container
 from streamload.media.libraries import libsndfile
 
 _WARM_UP_SECONDS = 2
@@ -110,8 +110,9 @@ def open_recording(encoded: Encoded) -> Iterator[Recording]:
         if head[8:12] != b"WAVE":  # Its size may be one that was left by a pipe.
             framing.check_length(file, encoded.size)
         try:
-            # A playlist must not make FFmpeg open the files or addresses that it lists.
-            container = open_container(file, options={"protocol_whitelist": "none"})
+            # Opening would decode a frame of the picture, which an mp4's header has no need of.
+            only_sound: dict[str, Any] = {"codec_whitelist": _sound_codecs()} if is_an_mp4(file) else {}
+            container = open_container(file, encoded.path, **only_sound)
             yield ContainedSound(stack.enter_context(container))
         except av.FFmpegError as error:
             raise ValueError(f"it is not audio, or is damaged or truncated: {error.strerror}") from error
@@ -125,6 +126,17 @@ def _shortfall(log: str) -> str | None:
     if (found := _SHORT_RF64.search(log)) and int(found[1]) < int(found[2]):
         return f"its header has {found[2]} samples, and the file has {found[1]}"
     return None
+
+
+@cache
+def _sound_codecs() -> str:
+    import av
+
+    names = []
+    for name in av.codecs_available:
+        with suppress(ValueError):  # It only encodes.
+            names += [name] * (av.Codec(name).type == "audio")
+    return ",".join(names)
 
 
 @cache

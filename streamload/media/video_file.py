@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, Any
 
-from streamload.media.decoder import Encoded, check_store, open_container
+from streamload.media.decoder import Encoded, check_store, is_an_mp4, open_container
 from streamload.media.framing import check_length
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame
 
-# Playlists, lists of files and the like are left out, and so is every protocol, so a video can open nothing else.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif"
+"""Playlists, lists of files and the like are left out."""
 _TIMED = ("mov", "matroska", "mpegts", "flv")
 """The containers in which each packet of video has the time of its frame."""
 _REORDERED = 32
@@ -43,16 +43,19 @@ class VideoFile:
         """It is kept with the file, because setting one up costs as much as converting a frame."""
         self._open()
 
-    def _open(self) -> None:
+    def _open(self, *, by_index: bool = True) -> None:
+        """FFmpeg decodes some frames to learn about a stream, which an mp4's index can spare."""
         import av
 
         self._file = self._encoded.open()
         check_length(self._file, self._encoded.size)
-        # Opening decodes a frame. Decoders count their padding as pixels, so theirs is only a second line of defence.
-        limit = {"max_pixels": str(min(2 * self._max_pixels + (1 << 20), (1 << 31) - 1))}
+        by_index = by_index and self._encoded.size > _SMALL and is_an_mp4(self._file)
+        # Decoders count their padding as pixels, so theirs is only a second line of defence.
+        limit = min(2 * self._max_pixels + (1 << 20), (1 << 31) - 1)
+        options = {"format_whitelist": _FORMATS} | ({"codec_whitelist": "none"} if by_index else {})
         with self.store_errors():
             try:
-                self._container = open_container(self._file, options=limit, container_options=_OPTIONS)
+                self._container = open_container(self._file, self._encoded.path, max_pixels=limit, **options)
             except (av.FFmpegError, OSError) as error:
                 raise ValueError("it is damaged, or is not a video in a container such as mp4, mkv or avi") from error
         try:
@@ -60,9 +63,12 @@ class VideoFile:
         except BaseException:
             self.close()
             raise
-        self.stream.codec_context.options = limit
+        self.stream.codec_context.options = {"max_pixels": str(limit)}
         self.stream.codec_context.thread_count = 1
         self._at_start = True
+        if by_index and not self.has_index:
+            self.close()
+            self._open(by_index=False)
 
     def _choose_stream(self) -> None:
         from av.stream import Disposition
@@ -236,7 +242,9 @@ class VideoFile:
         if self._keyframes:
             return self._keyframes[max(0, bisect_right(self._keyframes, tick) - 1)]
         index = self.stream.index_entries
-        place = index.search_timestamp(int(tick))
+        # An mp4's index has the times of decoding, which lie a few frames before those of showing.
+        delay = max(0, self.start - index[0].timestamp) if len(index) else 0
+        place = index.search_timestamp(int(tick - delay))
         return index[place].timestamp if place >= 0 else -float("inf")
 
     def _decode_from(
