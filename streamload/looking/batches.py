@@ -107,11 +107,11 @@ def _size(fields: dict[str, Any]) -> int:
 
 
 def _by_lengths(rows: dict[str, Any], sized: dict[str, Any], heads: dict[str, list[Any]]) -> Iterator[Fill]:
-    for name, value in rows.items():
+    for name, value in list(rows.items()):
         if not (stem := _LENGTHS.fullmatch(name)) or (lengths := _numbers(value, 1, "iu")) is None:
             continue
-        shape = _shape(sized.get(field := stem[1]))
-        if shape[:1] == (lengths.sum(),) and shape[1:2] != (len(lengths),):  # `Cat` has laid the samples end to end.
+        if _is_end_to_end(_shape(sized.get(field := stem[1])), lengths):
+            rows.pop(field, None)  # One of its axes may be as long as the batch by chance.
             heads[field] = [
                 sized[field][start:stop] for start, stop in pairwise([0, *lengths[:SAMPLES].cumsum().tolist()])
             ]
@@ -122,6 +122,12 @@ def _by_lengths(rows: dict[str, Any], sized: dict[str, Any], heads: dict[str, li
                 real = next((side for side in (right, right[:, ::-1]) if _trim(heads, each, side)), None)
                 if real is not None or each == field:
                     yield Fill(each, right if real is None else real)
+
+
+def _is_end_to_end(shape: tuple[int, ...], lengths: Array) -> bool:
+    """Whether `Cat` has made a field of this shape, and not `Pad`."""
+    is_padded = (shape[:1] == (len(lengths),) and lengths.max() in shape[1:]) or shape[1:2] == (len(lengths),) == (1,)
+    return shape[:1] == (lengths.sum(),) and not is_padded
 
 
 def _by_masks(rows: dict[str, Any], heads: dict[str, list[Any]]) -> Iterator[Fill]:

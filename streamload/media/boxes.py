@@ -20,6 +20,11 @@ def checked_boxes(name: str, value: Any) -> Array:
             f"its box {boxes[sound.argmin()].tolist()} in {name!r} is not a finite x1, y1, x2, y2 with x1 <= x2 and "
             "y1 <= y2; if it is x, y, width, height, convert it in a map before decode"
         )
+    if boxes.size and np.abs(boxes).max() <= 1 and (boxes % 1).any():
+        raise ValueError(
+            f"its boxes in {name!r}, such as {boxes[0].tolist()}, are shares of the image and not pixels; multiply "
+            "them in a map before decode, by the width and height that probe gives"
+        )
     return boxes
 
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, ClassVar
@@ -48,6 +48,13 @@ class Decode:
     def has(self, role: str, *, random: bool = False) -> bool:
         """Whether it decodes an `"image"` or a `"mask"`. With `random`, only one with random choices counts."""
         return any(each.role == role and (each.random or not random) for _, each in self.decoders)
+
+    def holders(self, block: Block) -> Iterator[tuple[Key, list[str]]]:
+        """For each dotted path that a decoder changes, the field that has its old value, and the way into that."""
+        for name in (name for _, decoder in self.decoders for name in decoder.changes):
+            for outer, column in (block.columns or {}).items():
+                if name.startswith(f"{outer}.") and isinstance(column, Objects):
+                    yield outer, name.removeprefix(f"{outer}.").split(".")
 
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
@@ -127,6 +134,8 @@ class DecodeRunner:
             ):
                 columns |= made
                 failures |= dict(sorted(failed.items()))
+        for outer, path in self.transform.holders(block):  # Unmoved boxes would look as good as the moved ones.
+            columns[outer] = Objects([_less(each, path) for each in columns[outer].tolist()], block.nested)
         seen = self.seen(context)
         seen.decoded += len(block) - len(failures)
         seen.skipped += len(failures)
@@ -205,6 +214,17 @@ class DecodeRunner:
     def close(self) -> None:
         if self._processes:
             self._processes.close()
+
+
+def _less(value: Any, path: list[str]) -> Any:
+    """A copy of nested dicts and lists without the member at this path."""
+    if isinstance(value, list):
+        return [
+            _less(each, path[1:]) if str(at) == path[0] else each for at, each in enumerate(value) if [str(at)] != path
+        ]
+    if isinstance(value, Mapping):
+        return {key: _less(each, path[1:]) if key == path[0] else each for key, each in value.items() if [key] != path}
+    return value
 
 
 def _lists_alike(files: list[Any], values: list[Any]) -> list[Any]:

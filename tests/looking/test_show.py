@@ -76,6 +76,16 @@ def test_views_lie_side_by_side_with_their_own_boxes():
     assert "cat: 0 0 14 14" in page.text and not page.clips
 
 
+@pytest.mark.parametrize("rule", [sl.Cat(lengths=True), sl.Pad(lengths=True)])
+@pytest.mark.parametrize("counts", [(1, 2, 3, 1), (2, 0, 1, 1), (3, 0, 0, 0), (2, 0, 1), (2,)])
+def test_each_picture_gets_its_own_boxes_whatever_their_number(rule, counts):
+    boxes = [[[row + 1, box + 1, 30, 20] for box in range(count)] for row, count in enumerate(counts)]
+    data = sl.wrap([{"image": encoded(PHOTOS[0]), "boxes": each} for each in boxes])
+    page = shown(first(data.decode({"image": sl.Image(boxes="boxes")}), batch_size=4, collate={"boxes": rule}))
+    assert re.findall(r"(\d) (\d) 30 20", page.text) == [(str(x), str(y)) for own in boxes for x, y, _, _ in own]
+    assert isinstance(rule, sl.Pad) or "padding" not in page.text
+
+
 def test_boxes_go_on_the_picture_that_their_decoder_names():
     dark = encoded(np.zeros((40, 60, 3), np.uint8))
     data = sl.wrap([{"a": dark, "b": dark, "a2": [[1, 2, 30, 20]]}])

@@ -3,6 +3,8 @@
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -161,7 +163,21 @@ def test_boxes_stay_exact_through_files_processes_and_a_users_collation(tmp_path
     assert batch["boxes"].dtype == torch.float16
 
 
-@pytest.mark.parametrize("boxes", [BOX, [BOX[:3]], [BOX, BOX[:3]], "box", [[]], [[5, 5, 2, 9]], [[0, 0, np.nan, 1]]])
+@pytest.mark.parametrize("stored", [False, True])
+def test_boxes_in_a_member_leave_no_unmoved_copy_behind(stored, tmp_path):
+    rows = [{"image": WIDE, "objects": {"bbox": [[0, 0, 2000, 20]], "label": [row]}} for row in range(2)]
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    data = (sl.read(path) if stored else sl.wrap(rows)).decode({"image": sl.Image(resize=10, boxes="objects.bbox")})
+    assert [list(each["objects"]) for each in data] == [["label"]] * 2
+    (batch,) = sl.Loader(data, batch_size=2)
+    assert batch["objects.bbox"].tolist() == [[[0, 0, 1000, 10]]] * 2 and "bbox" not in str(batch["objects"])
+    assert rows[0]["objects"]["bbox"] == [[0, 0, 2000, 20]]
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [BOX, [BOX[:3]], [BOX, BOX[:3]], "box", [[]], [[5, 5, 2, 9]], [[0, 0, np.nan, 1]], [[0.1, 0.2, 0.5, 1]]],
+)
 def test_malformed_boxes_are_an_error_or_are_skipped(boxes):
     data = sl.wrap([{"image": WIDE, "boxes": each} for each in ([BOX], boxes)])
     with pytest.raises(sl.ShardError, match=r"field 'image' of item 1.*: its box.* in 'boxes'"):

@@ -41,6 +41,7 @@ def untouched(setup: Setup, rows: Block) -> tuple[Block, list[Key]]:
         for step in (mapper.transform for mapper in setup.late_chains[source].steps):
             if isinstance(step, Decode):
                 made = {block.key(name): unknown for own, each in step.decoders for name in (own, *each.changes)}
+                made |= {outer: unknown for outer, _ in step.holders(block)}
                 block = replace(block, columns={**(block.columns or {}), **made})
             elif isinstance(step, Inline):
                 block = step.apply(block, setup.describe)
