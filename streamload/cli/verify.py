@@ -117,7 +117,7 @@ def verify(source: ReadArguments, as_json: bool, root: str | None) -> None:
                 say(error)
             if finding.bad_samples > _LISTED:
                 say(f"{finding.shard}: {counted(finding.bad_samples - _LISTED, 'more bad sample')}")
-        verdict = f"{len(damaged):,} damaged" if damaged else "all sound"
+        verdict = counted(len(damaged), "damaged shard") if damaged else "all sound"
         read = counted(rows, "row") + f", {counted(files, 'media file')}" * bool(files)
         say(f"{counted(len(findings), 'shard')} ({checked:,} with a manifest), {read}: {verdict}")
     if damaged:

@@ -1,6 +1,8 @@
 """`zip`, which joins data sets whose shards hold different fields of the same rows."""
 
 import builtins
+import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,6 +27,7 @@ def zip(*datasets: Dataset) -> Dataset:
         raise TypeError("zip needs the data sets to join, as in zip(read(...), read(...))")
     sources = [_source(data, place) for place, data in enumerate(datasets)]
     for other in sources[1:]:
+        _check_numbers(sources[0].shards, other.shards)
         if len(other.shards) != len(sources[0].shards):
             fewer, more = sorted([sources[0], other], key=lambda source: len(source.shards))
             raise ValueError(
@@ -44,10 +47,23 @@ def _source(data: object, place: int) -> ShardSource:
     source = data.branches[0].source
     if data.is_mix or data.branches[0].transforms or type(source) is not ShardSource or source.shards[0].members:
         raise ValueError(
-            f"zip takes results of read without transforms, and argument {place} is none; zip all the data sets in "
-            "one call, and then map, filter, split, take or mix the result"
+            f"zip takes results of read without transforms, and argument {place} is not one; zip all the data sets "
+            "in one call, and then map, filter, split, take or mix the result"
         )
     return source
+
+
+def _check_numbers(ours: Sequence[Shard], theirs: Sequence[Shard]) -> None:
+    """Where shards are numbered alike, a gap would pair all later ones wrongly, and their rows may be equally many."""
+    one, other = ([_numbers(shard) for shard in shards] for shards in (ours, theirs))
+    same = [first == second for first, second in builtins.zip(one, other, strict=False)]
+    if any(same) and not all(same) and 2 * len(set(one) & set(other) - {()}) > len(same):
+        first, second = (printable(shards[same.index(False)].entry.name) for shards in (ours, theirs))
+        raise ValueError(f"zip would pair {first} with {second}, though other shards' numbers agree: is one missing?")
+
+
+def _numbers(shard: Shard) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", posixpath.basename(shard.entry.name))))
 
 
 def _zipped(shards: Sequence[Shard], sources: Sequence[ShardSource]) -> Shard:

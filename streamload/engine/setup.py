@@ -65,18 +65,20 @@ class Setup:
         """The sampler draws from each pool, so that should hold all the data if it can."""
         self.needs_pool = config.sampler.needs_pool() and not self.drawn_ahead
 
-        early = {type(transform) for chain in self.chains for transform in chain.transforms}
+        early = [transform for chain in self.chains for transform in chain.transforms]
+        # The pieces of one row lie together, in whatever order the rows are read.
+        cuts_rows = any(isinstance(each, Windows) or (isinstance(each, Map) and each.may_cut_rows) for each in early)
         reads_headers = any(isinstance(each, Duration) for each in config.sampler.needs().measures or ())
         is_ours = type(config.sampler).__module__.startswith("streamload.")
         self.plans_alone = is_ours and not (reads_headers or self.put_off_maps)
         """The sampler waits for nothing but worker threads, so one of those can do all the planning of a pool."""
-        is_costly = reads_headers or any(issubclass(kind, Map) for kind in early)
+        is_costly = reads_headers or any(isinstance(each, Map) for each in early)
         self.traits = Traits(
             access=max(reader.traits.access for reader in readers),
             effort=Effort.HIGH if is_costly else max(reader.traits.effort for reader in readers),
             sharded=any(reader.traits.sharded for reader in readers),
             sliced=any(reader.traits.sliced for reader in readers),
-            permutes=Windows not in early and all(reader.traits.permutes for reader in readers),
+            permutes=not cuts_rows and all(reader.traits.permutes for reader in readers),
         )
         """Those of all its sources together, after their transforms."""
         self.keeps_rows = not config.data.is_mix and self.keeps_rows_of(0)

@@ -20,6 +20,7 @@ from streamload.errors import FieldError, NotFoundError, ShardError, brief
 from streamload.formats.function import NOT_YET, FormedRows
 from streamload.formats.reader import Chunk, DeclaredTypes, FormatReader, Member, ReadOptions, Rows, Shard, Unit
 from streamload.formats.selection import open_reader, selected
+from streamload.formats.tar.file import SharReader
 from streamload.storage.file import Bytes, File, Range
 
 _BEFORE_THE_END = math.nextafter(1.0, 0.0)
@@ -143,6 +144,7 @@ class ZipReader(FormatReader):
         assert isinstance(file, ZippedFile)
         opened = zip(shard.members, file.files, file.sidecars, strict=True)
         self._members = [_OpenMember(*each, options) for each in opened]
+        self._is_shar = any(each.shard.reader is SharReader for each in shard.members)
         _check_counts([(each.bounds[-1], each.name, True) for each in self._members if each.is_counted])
         self._counts_agree = is_counted = all(each.is_counted for each in self._members)
         self._spans: Sequence[tuple[int, int | None]] = [*pairwise(self._borders(file))] if is_counted else [(0, None)]
@@ -206,7 +208,7 @@ class ZipReader(FormatReader):
             with suppress(SkippedError):
                 deque(self.chunks(0, file), maxlen=0)
             self._counts_agree = True
-        return _joined(pieces, start, stop)
+        return _joined(pieces, start, stop, self._is_shar)
 
 
 class IndexedZipReader(ZipReader):
@@ -226,7 +228,7 @@ def _check_counts(reached: Sequence[tuple[int, str, bool]]) -> None:
             )
 
 
-def _joined(pieces: Sequence[_Piece], start: int, stop: int) -> Rows:
+def _joined(pieces: Sequence[_Piece], start: int, stop: int, is_shar: bool) -> Rows:
     """The rows from `start` to `stop` that no member has skipped, with the fields of all."""
     decoded, skipped = [each.rows() for each in pieces], dict[int, str]()
     for piece, rows in zip(pieces, decoded, strict=True):
@@ -240,6 +242,13 @@ def _joined(pieces: Sequence[_Piece], start: int, stop: int) -> Rows:
             if name in columns:
                 column = _shared(name, numbers, (holders[name], columns[name]), (piece.name, column))
             columns[name], holders[name] = column, holders.get(name, piece.name)
+    if is_shar and {"id", "__key__"} <= columns.keys():
+        for row, cut, key in zip(numbers.tolist(), columns["id"].tolist(), columns["__key__"].tolist(), strict=True):
+            if str(cut) != key:
+                raise ShardError(
+                    f"zip needs a Shar folder's files to be in step, but row {row} is the cut {brief(cut)} in "
+                    f"{holders['id']}, and {brief(key)} in {holders['__key__']}"
+                )
     return Rows(columns, numbers, [skipped[row] for row in sorted(skipped) if start <= row < stop])
 
 
@@ -262,6 +271,8 @@ def _shared(name: str, numbers: Indices, first: tuple[str, Column], second: tupl
             raise ShardError(
                 f"zip needs a shared field to be equal, but in row {row} {name!r} is {brief(one)} in {first[0]}, and "
                 f"{brief(other)} in {second[0]}. If it means two things, leave one out with columns="
+                + f", or name there the members that you need, as in '{name}.member'"
+                * isinstance(one, Mapping)
             )
     if any(one is MISSING for one in ours):
         return Objects([other if one is MISSING else one for one, other in zip(ours, theirs, strict=True)])

@@ -31,12 +31,13 @@ _STARTS: dict[Kind | None, bytes] = {
     rb"|BM....\0{4}..\0\0[\x0c(8l|]\0{3}|II\*\0|MM\0\*",
     "sound": rb"(RIF[FX]|RF64)....WAVE|fLaC|ID3[\x02-\x04]\0|\xff[\xe2-\xfb].{11,36}(Xing|Info)"
     rb"|FORM....AIF[FC]|NIST_1A",
-    "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |OggS\0|FLV\x01",
+    "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |OggS\0|FLV\x01|(G..[\x10-\x3f].{184}){3}",
 }
 _SIGNATURES = {kind: re.compile(start, re.DOTALL) for kind, start in _STARTS.items()}
 _UNTELLING = re.compile("ts|au|hei[cf]|jxl|jp2")
 """Suffixes that also mean TypeScript or Australia, and those of images that `Image` does not read."""
-_HEAD = 64
+_HEAD = 3 * 188
+"""MPEG-TS has no header, and shows by its first packets."""
 _is_not_none = partial(is_not, None)
 
 

@@ -59,14 +59,18 @@ class ContainedSound:
     def count(self) -> int:
         if self.length is not None:
             return self.length
-        ticks, end = 0, None
+        ticks, longest, last = 0, 0, None
         by_last_packet = self._follows_picture or self._is_rounded  # Rounded durations do not add up to the whole.
         seconds = (self._container.duration or 0) / 1e6 if by_last_packet and self._can_seek else 0
         for packet in self._packets_from(seconds - 1) if seconds > _SEEK_SECONDS else self._packets():
-            ticks += packet.duration or 0
-            end = end if packet.pts is None else packet.pts + (packet.duration or 0)
-        if end is not None and by_last_packet:
-            return max(0, self._place(end))
+            ticks, longest = ticks + (packet.duration or 0), max(longest, packet.duration or 0)
+            last = last if packet.pts is None else packet
+        if last is not None and by_last_packet:
+            end = self._place(last.pts + (last.duration or 0))
+            # Some muxers count the encoder's padding in the last packet. Its time may have been rounded up by a tick.
+            if padding := int.from_bytes(bytes(last.get_sidedata("skip_samples"))[4:8], "little"):
+                end = min(end, self._place(last.pts + longest - self._is_rounded) - padding)
+            return max(0, end)
         return round(ticks * self._tick * self.rate)
 
     def _packets_from(self, seconds: float) -> Iterator[Any]:

@@ -41,6 +41,11 @@ class TimedDecoder(Decoder):
         self.start = start
 
     @property
+    def draws_its_own_start(self) -> bool:
+        """Whether it begins at a random place that other decoders cannot follow."""
+        return False
+
+    @property
     def random(self) -> bool:
         return self.start is not None
 

@@ -93,7 +93,11 @@ class Video(TimedDecoder):
 
     @property
     def random(self) -> bool:
-        return super().random or self._crop.random or (self.frames is not None and self.stride is not None)
+        return super().random or self._crop.random or self.draws_its_own_start
+
+    @property
+    def draws_its_own_start(self) -> bool:
+        return self.start is None and self.frames is not None and self.stride is not None
 
     def decode(self, encoded: Encoded, fields: Mapping[Any, Any], draws: Draws) -> Array:
         with self.running() as decode:

@@ -1,8 +1,9 @@
 """An open video: how many frames it has, when each is shown, and the cheapest way to exactly the frames wanted."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, dropwhile
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ _TIMED = ("mov", "matroska", "mpegts", "flv")
 """The containers in which each packet of video has the time of its frame."""
 _REORDERED = 32
 """No frame is stored further than this from its place in the order of showing."""
+_AVC_444 = b"\x01\xf4"
+"""How an mp4's record of an H.264 stream begins, for the profile High 4:4:4."""
 _SMALL = 1 << 18
 """All the packets of a file up to this size are listed, even if it has an index."""
 
@@ -41,7 +44,22 @@ class VideoFile:
         """The places in the index of the frames that no edit list hides."""
         self.reformatter = VideoReformatter()
         """It is kept with the file, because setting one up costs as much as converting a frame."""
+        self._encoder: dict[str, str] = {}
         self._open()
+        self._note_old_x264()
+
+    def _note_old_x264(self) -> None:
+        """FFmpeg makes up for a fault in the 4:4:4 of x264 before 2017, but only the first packet names the encoder."""
+        codec = self.stream.codec_context
+        if codec.name != "h264" or not ("4:4:4" in (codec.profile or "") or (codec.extradata or b"")[:2] == _AVC_444):
+            return
+        with ExitStack() as on_error, self.store_errors():
+            on_error.callback(self.close)
+            self._at_start = False
+            if build := re.search(rb"x264 - core (\d{1,4})", bytes(next(self._container.demux(self.stream)))):
+                self._encoder = {"x264_build": build[1].decode()}
+                codec.options |= self._encoder
+            on_error.pop_all()
 
     def _open(self, *, by_index: bool = True) -> None:
         """FFmpeg decodes some frames to learn about a stream, which an mp4's index can spare."""
@@ -63,7 +81,7 @@ class VideoFile:
         except BaseException:
             self.close()
             raise
-        self.stream.codec_context.options = {"max_pixels": str(limit)}
+        self.stream.codec_context.options = {"max_pixels": str(limit)} | self._encoder
         self.stream.codec_context.thread_count = 1
         self._at_start = True
         if by_index and not self.has_index:
@@ -139,13 +157,12 @@ class VideoFile:
 
     def count(self) -> int:
         """The number of frames, by the index or by the packets. The count in a header is often wrong."""
-        stream, index = self.stream, self.stream.index_entries
         self._indexed = self.has_index
         if self._indexed:
-            self._shown = [place for place, entry in enumerate(index) if not entry.is_discard]
+            self._shown = [place for place, entry in enumerate(self.stream.index_entries) if not entry.is_discard]
             return len(self._shown)
         self._rewind()
-        stamps, packets = [], 0
+        stream, stamps, packets = self.stream, [], 0
         for packet in self._container.demux(stream):
             if packet.size and not packet.is_discard:
                 packets += 1

@@ -19,7 +19,7 @@ from streamload.errors import ShardError
 from streamload.media import draws
 from streamload.media.decoder import Decoder, Media
 from streamload.media.masks import Picture
-from streamload.media.stretches import starts_at_random
+from streamload.media.stretches import TimedDecoder, starts_at_random
 from streamload.sources.source import Source
 from streamload.transforms.decode_job import BYTE, InProcess, Results, Work, Works
 from streamload.transforms.media_jobs import Found, MediaJobs
@@ -36,6 +36,14 @@ class Decode:
     skip: bool
     processes: int = 0
     late: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        apart = [name for name, each in self.decoders if isinstance(each, TimedDecoder) and each.draws_its_own_start]
+        if apart and (in_step := [name for name, each in self.decoders if starts_at_random(each)]):
+            raise ValueError(
+                f"with frames and stride, {apart[0]!r} would begin at another place than {in_step[0]!r}; to keep them "
+                "in step, give it fps and start='random' in place of stride. Else decode them in separate calls"
+            )
 
     @property
     def keeps_rows(self) -> bool:

@@ -69,6 +69,11 @@ class Map:
         """Whether it gives exactly one row for each that it gets."""
         return not (self.filters or self.batched or self.skip or self.generates)
 
+    @property
+    def may_cut_rows(self) -> bool:
+        """Whether one row may give several."""
+        return self.generates or (self.batched and not self.filters)
+
     def identity(self) -> str:
         """How a saved state and a data set's `repr` name it."""
         options = {"batched": self.batched, "random": self.random, "late": self.late, "skip": self.skip}

@@ -115,3 +115,10 @@ def test_a_long_recording_is_never_whole_in_memory(tmp_path, command):
         assert tracemalloc.get_traced_memory()[1] < 24e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_broadcast_is_told_from_typescript(tmp_path):
+    whole = make(container="mpegts")
+    path = saved(tmp_path, "a.tar", tar([("0.ts", whole), ("1.ts", whole[:-100])]))
+    assert "row 1" in errors(path)[0] and "2 media files: 1 damaged shard" in run("verify", path, code=1).stdout
+    assert report("inspect", saved(tmp_path, "a.ts", whole))["media"]["path"]["video"]["files"] == 1

@@ -241,3 +241,33 @@ def test_a_robots_steps_keep_their_frames_and_episodes(tmp_path):
         (tmp_path / f"{name}.jsonl").write_bytes(jsonl({"index": step, "reward": 1} for step in steps))
     data = sl.zip(sl.read(tmp_path / "*.jsonl"), sl.read(test_lerobot.record(tmp_path / "robot")))
     assert test_lerobot.shown(data.windows({test_lerobot.CAMERA: [-1, 0]})) == test_lerobot.HISTORIES
+
+
+@pytest.mark.parametrize("right", [[0, 2, 3, 4], [0, 1, 2, 3, 4]])
+def test_a_gap_in_the_numbers_of_shards_is_an_error_that_names_it(tmp_path, right):
+    def shards(side, numbers):
+        for number in numbers:
+            (tmp_path / f"{side}-{number}.jsonl").write_bytes(jsonl([{side: number}]))
+        return sl.read(tmp_path / f"{side}-*")
+
+    left = shards("left", [0, 1, 3, 4])
+    with pytest.raises(ValueError, match=r"would pair .*left-[13].jsonl with .*right-2.jsonl"):
+        sl.zip(left, shards("right", right))
+    assert sl.zip(left, shards("from_one", [1, 2, 4, 5])).count() == 4
+    assert sl.zip(left, shards("by_row", [0, 100, 200, 300])).count() == 4
+
+
+def test_a_shar_cut_is_never_joined_with_anothers_recording(tmp_path):
+    (tmp_path / "cuts.000000.jsonl").write_bytes(jsonl([{"id": "a"}, {"id": "b"}]))
+    (tmp_path / "recording.000001.tar").write_bytes(tar([("a.flac", b"1"), ("c.flac", b"2")]))
+    with pytest.raises(sl.ShardError, match=r"row 1 is the cut 'b' in .*cuts.*'c' in .*recording"):
+        list(sl.zip(sl.read(tmp_path / "cuts.*"), sl.read(tmp_path / "recording.*")))
+
+
+def test_two_taggers_attributes_are_joined_by_their_members(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_bytes(jsonl([{"id": 1, "attributes": {name: 0.5}}]))
+    with pytest.raises(sl.ShardError, match=r"'attributes\.member'"):
+        list(sl.zip(*(sl.read(tmp_path / f"{name}.jsonl") for name in "ab")))
+    data = sl.zip(*(sl.read(tmp_path / f"{name}.jsonl", columns=["id", f"attributes.{name}"]) for name in "ab"))
+    assert list(data) == [{"id": 1, "attributes.a": 0.5, "attributes.b": 0.5}]

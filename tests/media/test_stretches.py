@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import wave
 from fractions import Fraction
 from functools import cache
@@ -305,3 +306,35 @@ def test_a_store_that_fails_inside_a_recording_is_no_bad_file(name, long_files):
         data = sl.wrap([{"a": f"{server.url}/{name}"}]).decode({"a": sl.Audio(offset=200)}, on_error="skip")
         with pytest.raises(sl.StorageError, match="403"):
             list(data)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_a_seek_keeps_what_the_first_packet_says_of_the_encoder(container, both_ways):
+    out, rng = io.BytesIO(), np.random.default_rng(0)
+    with av.open(out, "w", format=container) as file:
+        stream = file.add_stream("libx264", 10, options={"qp": "0", "g": "10", "x264-params": "cabac=0"})
+        stream.width, stream.height, stream.pix_fmt = 64, 64, "yuv444p"
+        for _ in range(30):
+            pixels = np.cumsum(rng.integers(0, 4, (64, 64, 3), np.uint8), axis=1, dtype=np.uint8)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    old = re.sub(rb"x264 - core \d{3}", b"x264 - core 142", out.getvalue())
+    assert not np.array_equal(plain(old)[20:], plain(out.getvalue())[20:])
+    assert np.array_equal(decode(old, offset=2.0), plain(old)[20:])
+
+
+def test_a_clip_by_stride_is_refused_beside_a_random_stretch_of_sound():
+    decoders = {"clip": sl.Video(frames=4, stride=2), "sound": sl.Audio(duration=1, start="random")}
+    with pytest.raises(ValueError, match="'clip' would begin at another place than 'sound'"):
+        sl.wrap([]).decode(decoders)
+
+
+@pytest.mark.parametrize("seconds", [3, 12])
+def test_a_probed_length_leaves_out_the_padding_of_opus(seconds):
+    with av.open(out := io.BytesIO(), "w", format="webm") as file:
+        stream = file.add_stream("libopus", 48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 48_000 * seconds), np.int16), "s16", "mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        file.mux([*stream.encode(frame), *stream.encode()])
+    (row,) = sl.wrap([{"a": out.getvalue()}]).probe(audio := {"a": sl.Audio()}).decode(audio)
+    assert seconds - 0.002 < row["a_seconds"] <= len(row["a"]) / 48_000 == seconds

@@ -171,3 +171,19 @@ def test_other_misuses_are_refused():
     for sampler in (None, sl.PackSampler("tokens", length=4, batch_size=1)):
         with pytest.raises(ValueError, match="a late generator changes a batch's size"):
             sl.Loader(data.map(pieces, late=True), sampler=sampler)
+
+
+def eight_pieces(sample):
+    yield from ({"id": 8 * sample["id"] + number} for number in range(8))
+
+
+def eight_of_each(columns):
+    return {"id": (8 * columns["id"][:, None] + np.arange(8)).ravel()}
+
+
+@pytest.mark.parametrize("function", [eight_pieces, eight_of_each])
+def test_the_pieces_of_a_wrapped_row_are_shuffled_apart(function):
+    data = sl.wrap([{"id": i} for i in range(100)]).map(function, batched=function is eight_of_each)
+    order = np.array(ids(sl.Loader(data, batch_size=8, shuffle=True)))
+    assert sorted(order) == list(range(800))
+    assert (np.diff(order // 8) == 0).mean() < 0.1
