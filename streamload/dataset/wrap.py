@@ -1,6 +1,7 @@
-"""`wrap`, which makes a data set of Python objects."""
+"""`wrap`, which makes a data set of Python objects, or of an Arrow data set."""
 
 import os
+import sys
 from collections.abc import AsyncIterable, Iterable, Sized
 from typing import Any
 
@@ -11,11 +12,14 @@ from streamload.dataset.dataset import Dataset
 from streamload.dataset.read import read
 from streamload.errors import brief
 from streamload.formats.discovery.names import kind_of
+from streamload.formats.reader import ReadOptions
 from streamload.recipe import Branch
 from streamload.sources.epochs import watch_epoch
 from streamload.sources.iterable import IterableSource
 from streamload.sources.live import LiveSource
 from streamload.sources.sequence import SequenceSource
+from streamload.sources.shards import ShardSource
+from streamload.storage.store import Store
 
 
 def wrap(
@@ -28,6 +32,8 @@ def wrap(
 ) -> Dataset:
     """The items of a sequence, a torch `Dataset`, an iterable or an async iterable.
 
+    Or the rows of a `pyarrow.dataset.Dataset`, such as Lance's or Delta's, whose fragments are read as shards.
+
     Args:
         source: A map-style dataset is indexed on one thread, unless `processes` or the loader's `workers` is given.
         order: The indices to load, such as a torch `Sampler`, iterated once an epoch. A list among them is a batch,
@@ -39,6 +45,15 @@ def wrap(
     processes = arguments.integer("processes", processes, 0)
     if isinstance(source, Dataset | str | bytes | os.PathLike) or type(source) is dict:
         raise TypeError(f"wrap takes a sequence, a torch Dataset or an iterable of samples, not {brief(source)}")
+    # Only a program that has imported the module can have such a data set.
+    if isinstance(source, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
+        if order is not None or batches is not None or sharded or processes:
+            raise ValueError(
+                "an Arrow data set is read as shards, so it takes no order=, batches=, sharded= or processes="
+            )
+        from streamload.formats.fragments.shards import fragment_shards
+
+        return Dataset((Branch(ShardSource(fragment_shards(source), Store(), ReadOptions())),))
     if order is not None and batches is not None:
         raise ValueError("give order= or batches=, not both")
     grouped, order = batches is not None, order if batches is None else batches

@@ -14,6 +14,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.workers import Workers
 from streamload.data.columns import Indices
 from streamload.errors import FieldError, NotFoundError, ShardError, StorageError, StreamloadError
+from streamload.formats.fragments.entry import FragmentEntry, FragmentFile
 from streamload.formats.function import NOT_YET, FunctionReader
 from streamload.formats.reader import FormatReader, ReadOptions, Shard, Unit
 from streamload.formats.selection import entry_to_read, member_paths, open_reader, selected
@@ -101,6 +102,8 @@ class Catalog:
         if self.members:
             opened = await context.tasks.gather(each._open_as_member(context, shard) for each in self.members)
             return ZippedFile(*zip(*opened, strict=True))
+        if isinstance(entry := self.shards[shard].entry, FragmentEntry):
+            return FragmentFile(entry)
         session = await self._connect(context)
         async with self._opening.get(context, partial(asyncio.Semaphore, _OPENED_AT_ONCE)):
             file = await session.open(entry_to_read(self.shards[shard]))
@@ -194,7 +197,7 @@ class Catalog:
 
     def _file_in_thread(self, context: PassContext, loop: asyncio.AbstractEventLoop, shard: int) -> File:
         if not (entry := self.shards[shard].entry).remote and not self.members:
-            return LocalFile(entry)
+            return FragmentFile(entry) if isinstance(entry, FragmentEntry) else LocalFile(entry)
         if context.stopped.is_set():  # The loop would never answer.
             raise StorageError(f"cannot read {entry.name}: the pass has ended")
         return asyncio.run_coroutine_threadsafe(self.file(context, shard), loop).result()

@@ -4,7 +4,7 @@ States hold the results, so what these functions give for the same data must nev
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ import xxhash
 from streamload.data.block import Block
 from streamload.data.columns import Ragged
 from streamload.errors import StreamloadError
+from streamload.formats.fragments.entry import FragmentEntry
 from streamload.storage.file import Entry
 from streamload.storage.local import LocalFile
 
@@ -28,11 +29,20 @@ def short_hash(values: Sequence[object]) -> str:
     return hashlib.blake2b(repr(values).encode(), digest_size=6).hexdigest()
 
 
+def _files(entries: Sequence[Entry]) -> Iterator[LocalFile]:
+    return (LocalFile(entry) for entry in entries if not isinstance(entry, FragmentEntry) or entry.is_file)
+
+
+def _stamps(entries: Sequence[Entry]) -> list[str]:
+    """A fragment's rows depend on more than a file's bytes, if it is a file at all."""
+    return [entry.stamp for entry in entries if isinstance(entry, FragmentEntry)]
+
+
 def files_digest(entries: Sequence[Entry]) -> str | None:
     """A hash of a few bytes from eight places in each local file. It is None if one cannot be read."""
     with suppress(StreamloadError):
-        spots = [(file, file.size * eighth // 8) for file in map(LocalFile, entries) for eighth in range(8)]
-        return short_hash([bytes(file.read(spot, spot + 128)) for file, spot in spots])
+        spots = [(file, file.size * eighth // 8) for file in _files(entries) for eighth in range(8)]
+        return short_hash([*(bytes(file.read(spot, spot + 128)) for file, spot in spots), *_stamps(entries)])
     return None
 
 
@@ -43,8 +53,9 @@ def sample_files(entries: Sequence[Entry]) -> str | None:
     """
     chosen, found = entries[:: -(-len(entries) // _MOST_SAMPLED_FILES)], xxhash.xxh3_64()
     length = _SAMPLED_BYTES // len(chosen) // _SAMPLED_PLACES
+    found.update("".join(_stamps(entries)).encode())
     with suppress(StreamloadError):
-        for file in map(LocalFile, chosen):
+        for file in _files(chosen):
             for start in {
                 max(0, file.size - length) * place // (_SAMPLED_PLACES - 1): 0 for place in range(_SAMPLED_PLACES)
             }:
