@@ -1,5 +1,6 @@
 """`files`, which makes a data set of the paths in a folder of images, recordings or videos."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -77,6 +78,7 @@ def files(
             splits.select([(group.root, group.places) for group in groups], split, where)
         names = _classes(groups, label, stated) if label else ()
     items = _sorted(groups, names)
+    store.require_copies(os.fsdecode(path.as_py()) for path in items.paths)
     digest = xxhash.xxh3_64_hexdigest(items.keys.tobytes() + (b"" if items.labels is None else items.labels.tobytes()))
     return Files((Branch(FileSource(items, None, False, 0, store=store, digest=digest)),), classes=names)
 

@@ -73,6 +73,7 @@ def read(
     store = Store(storage, cache, filesystem)
     format = PortableFunction(format) if callable(format) else format
     shards = discover(listed, store, format, split)
+    store.require_copies(entry.url for shard in shards for entry in (shard.entry, *shard.sidecars))
     if csv:
         if not any(issubclass(shard.reader, CsvReader) for shard in shards):
             raise ValueError(

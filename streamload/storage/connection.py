@@ -11,6 +11,7 @@ from streamload.storage.cache import CacheFolder, CacheKey
 from streamload.storage.client import Client, Target
 from streamload.storage.download import Download
 from streamload.storage.file import Entry, File
+from streamload.storage.local import LocalFile
 from streamload.storage.options import Options
 from streamload.storage.remote import RangeLoader, ReadAhead, RemoteFile
 from streamload.storage.services import Services
@@ -37,7 +38,9 @@ class Connection:
         await self.close()
 
     async def open(self, entry: Entry) -> File:
-        service = self._services.of(Url.parse(entry.url))
+        service = self._services.of(url := Url.parse(entry.url))
+        if path := service.local_copy(url):
+            return LocalFile(Entry(path, entry.name))
         [file] = await self.tasks.gather(entry.name, [partial(self._open, entry, service)])
         return file
 
@@ -56,8 +59,9 @@ class Connection:
             return cache is not None and key is not None and await self.tasks.in_thread(cache.visit, key)
 
         if entry.size is not None and entry.version is not None and cache is None:
-            size, download.size, download.version = entry.size, entry.size, entry.version
-        else:
+            download.size, download.version = entry.size, entry.version
+        # Without a probe, each of the first ranges would ask for a redirect of its own, and the Hub limits those.
+        if (size := download.size) is None or service.signs_for_range:
             size = await download.probe(is_cached)
             await is_cached()
         key = identify()

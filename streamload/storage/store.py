@@ -4,7 +4,7 @@ import asyncio
 import copy
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -139,12 +139,20 @@ class Store:
             return self._filesystem.read(entry)
         url = Url.parse(entry.url)
         service = self._services.of(url)
+        if path := service.local_copy(url):
+            return self.read(Entry(path, entry.name))
 
         async def read() -> bytes:
             async with self._connection() as connection:
                 return (await connection.client.get(entry.name, service, partial(service.locate, url))).body
 
         return run_blocking(read)
+
+    def require_copies(self, urls: Iterable[str]) -> None:
+        """Raises if a store that must not be asked lacks a local copy of one of these, before a pass gets that far."""
+        if self._services.any_is_offline():
+            for url in map(Url.parse, filter(is_url, urls)):
+                self._services.of(url).local_copy(url)
 
     def empty_files(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         """Those of some remote objects that exist and are empty, unlike a server's page for any name. It blocks."""
@@ -209,7 +217,7 @@ class Store:
                     return listing
         if kind in ("named", "either"):
             return Listing([_named(url)], "named")
-        raise NotFoundError(f"no file matches {url.name}")
+        raise NotFoundError("; ".join(filter(None, [f"no file matches {url.name}", service.offline])))
 
     def _remember(self, entries: Sequence[Entry]) -> None:
         """Notes the data set's own objects, which a full cache does not evict for one another."""

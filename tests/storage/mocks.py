@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from urllib.parse import quote, quote_plus, unquote
+import re
+from urllib.parse import quote, quote_plus, unquote, urlencode
 
 from tests.storage.server import Reply, Send
 
 COMMIT = "c0ffee" * 6 + "c0de"
+DATE = "2026-01-01T00:00:00.000Z"
 
 
 def as_json(value, headers=()):
@@ -42,6 +44,52 @@ def bucket(server, allows=lambda request: True):
     return rule
 
 
+def hub_bucket(server, content_server, token=None):
+    """The bucket `me/box` in the server's folder. Another host serves the files, by the hash of their content."""
+    stored = {}
+
+    def described(path):
+        data = (server.root / path).read_bytes()
+        digest = hashlib.sha256(data).hexdigest()
+        stored[f"/{digest}"] = server.root / path, data
+        return {"type": "file", "path": path, "size": len(data), "xetHash": digest}
+
+    def content(request):
+        path, data = stored[request.path]
+        return Send(path) if path.read_bytes() == data else Reply(403)
+
+    content_server.rule = content
+
+    def rule(request):
+        if token and request.headers["Authorization"] != f"Bearer {token}":
+            return Reply(401)
+        if request.path == "/api/buckets/me/box":
+            return as_json({"id": "me/box", "private": True, "createdAt": DATE, "size": 0, "totalFiles": 0})
+        if match := re.fullmatch(r"/api/buckets/me/box/tree(?:/([^/]+))?", request.target.partition("?")[0]):
+            return tree(request, unquote(match[1] or ""))
+        if (path := request.path.removeprefix("/buckets/me/box/resolve/")) not in files_below(server.root):
+            return Reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        file = described(path)
+        headers = {"X-Xet-Hash": file["xetHash"], "X-Linked-Size": file["size"], "X-Xet-Refresh-Route": "/unused"}
+        return Reply(302, headers={"Location": f"{content_server.url}/{file['xetHash']}", **headers})
+
+    def tree(request, prefix):
+        items = {}
+        for path in (path for path in files_below(server.root) if path.startswith(prefix)):  # Not by whole folders.
+            slash = -1 if request.query.get("recursive") == "true" else path.find("/", len(prefix) + 1)
+            item = described(path) if slash < 0 else {"type": "directory", "path": path[:slash]}
+            items[item["path"]] = item
+        return paged(server, request, list(items.values()))
+
+    return rule
+
+
+def paged(server, request, items):
+    start = int(request.query.get("cursor", 0))
+    following = f"{server.url}{request.target.partition('?')[0]}?{urlencode(request.query | {'cursor': start + 3})}"
+    return as_json(items[start : start + 3], {"Link": f'<{following}>; rel="next"'} if items[start + 3 :] else {})
+
+
 def hub(server, content_server, token=None):
     """The data set `me/set.v1` in the server's folder, with its files behind redirects to another host.
 
@@ -57,6 +105,8 @@ def hub(server, content_server, token=None):
         if token and request.headers["Authorization"] != f"Bearer {token}":
             return Reply(401, headers={"X-Error-Code": "GatedRepo"})
         target = request.target.partition("?")[0]
+        if target.startswith("/api/datasets/me/set.v1/revision/"):
+            return as_json({"id": "me/set.v1", "sha": COMMIT})
         repository, _, rest = target.partition("/tree/" if target.startswith("/api/") else "/resolve/")
         revision, _, path = map(unquote, rest.partition("/"))
         known = repository.endswith("/datasets/me/set.v1") and revision in ("main", "refs/pr/1", COMMIT)
@@ -69,22 +119,22 @@ def hub(server, content_server, token=None):
         etag = hashlib.sha256((server.root / path).read_bytes()).hexdigest()
         location = f"{content_server.url}/{quote(path)}?Signature=x"
         location += f"&Range={quote(request.headers['Range'])}" if "Range" in request.headers else ""
-        return Reply(302, headers={"Location": location, "X-Repo-Commit": COMMIT, "X-Linked-Etag": f'"{etag}"'})
+        linked = {"X-Linked-Etag": f'"{etag}"', "X-Linked-Size": (server.root / path).stat().st_size}
+        return Reply(302, headers={"Location": location, "X-Repo-Commit": COMMIT, **linked})
 
     def tree(request, folder):
         if not folder.is_dir():
             return Reply(404)
         paths = sorted(folder.rglob("*") if request.query["recursive"] == "true" else folder.iterdir())
-        start = int(request.query.get("cursor", 0))
-        following = f"{server.url}{request.target.partition('&')[0]}&cursor={start + 3}"
         items = [
             {
                 "type": "file" if path.is_file() else "directory",
                 "path": str(path.relative_to(server.root)),
                 "size": path.stat().st_size,
+                "oid": COMMIT,
             }
-            for path in paths[start : start + 3]
+            for path in paths
         ]
-        return as_json(items, {"Link": f'<{following}>; rel="next"'} if paths[start + 3 :] else {})
+        return paged(server, request, items)
 
     return rule

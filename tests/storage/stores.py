@@ -68,4 +68,11 @@ def on_hub_mock(folder, fixture):
     return "hf://datasets/me/set.v1", {"token": "dummy"}
 
 
-STORES = [on_nginx, on_nginx_with_tls, on_moto, on_rclone, on_azurite, on_gcs_mock, on_hub_mock]
+def on_hub_bucket_mock(folder, fixture):
+    server = fixture("server")
+    server.rule = mocks.hub_bucket(server, fixture("serve")(), "dummy")
+    shutil.copytree(folder, server.root, dirs_exist_ok=True)
+    return "hf://buckets/me/box", {"endpoint": server.url, "token": "dummy"}
+
+
+STORES = [on_nginx, on_nginx_with_tls, on_moto, on_rclone, on_azurite, on_gcs_mock, on_hub_mock, on_hub_bucket_mock]

@@ -72,13 +72,9 @@ def test_without_botocore_a_profiles_endpoint_is_not_passed_over(aws_config, no_
         address("s3://box/a", **KEYS)
 
 
-@pytest.mark.parametrize(
-    ("url", "name"),
-    [("s3://data--usw2-az1--x-s3/a", "S3 Express"), ("hf://buckets/me/data/a", "storage buckets")],
-)
-def test_a_kind_of_bucket_that_is_not_built_in_is_refused_by_name(aws_config, url, name):
-    with pytest.raises(ValueError, match=f"{name}.*filesystem="):
-        address(url, anonymous=True)
+def test_a_kind_of_bucket_that_is_not_built_in_is_refused_by_name(aws_config):
+    with pytest.raises(ValueError, match=r"S3 Express.*filesystem="):
+        address("s3://data--usw2-az1--x-s3/a", anonymous=True)
 
 
 @pytest.mark.parametrize(

@@ -323,6 +323,7 @@ def test_wrong_options_are_refused_at_once(options, error, message):
         ("s3://a:hush/b@c/d.tar", "storage="),
         ("http://a:hush/b@127.0.0.1/d.tar", "password"),
         ("hf://datasets/a", "form"),
+        ("hf://buckets/me/box@main/a.tar", "no revision"),
         ("gs:///a", "no"),
     ],
 )

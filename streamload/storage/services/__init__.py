@@ -59,6 +59,9 @@ class Services:
     def is_named(self, url: Url) -> bool:
         return Web.host_of(url, self._options) in self._hosts
 
+    def any_is_offline(self) -> bool:
+        return any(service.offline for service in self._made.values())
+
     def of(self, url: Url) -> Service:
         kind = _SCHEMES.get(url.scheme)
         if kind is None:

@@ -45,6 +45,8 @@ class Service(ABC):
     """The user's, where they are meant for this store."""
     caveat = ""
     """Why some of the user's options are not used here, to add to a refusal."""
+    offline = ""
+    """If local copies stand in for the store: why, and what to do about a file that is not found."""
     has_replied = False
     ca_file: str | None = None
     """Certificates that the cloud's own settings tell to trust."""
@@ -67,6 +69,10 @@ class Service(ABC):
     @abstractmethod
     def locate(self, url: Url) -> str:
         """The object's HTTP address."""
+
+    def local_copy(self, url: Url) -> str | None:
+        """The path to read in place of the object, if the store must not be asked. It raises if there is none then."""
+        return None
 
     def identity(self, url: Url) -> str:
         """Names the object in a cache."""
