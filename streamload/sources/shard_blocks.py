@@ -127,6 +127,9 @@ class ShardBlocks:
             cutter = parked.pop(key)
         else:
             file = await shard.file.fetch(shard.reader.units[unit].ranges)
+            length = file.size if shard.by_offsets else shard.reader.units[unit].rows
+            if length and rest.stop < min(stop, start + length):  # The rest of the unit may be another rank's.
+                file = file.wanted_up_to((rest.stop - start) / length)
             cutter = _Cutter(shard, unit, file, start, stop, kept=4 if self.settings.window_rows else 1)
         # With a lane for each worker, a second job would only find the chunk gone from the processor's cache.
         side_by_side = self.settings.shuffle and min(self.settings.lanes, len(self.catalog.shards))

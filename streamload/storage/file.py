@@ -79,6 +79,10 @@ class File(ABC):
         for offset in range(start, stop, step):
             yield self.read(offset, min(offset + step, stop))
 
+    def wanted_up_to(self, share: float) -> "File":
+        """This file for a reader that expects to stop after this share of each stream. It may still read on."""
+        return self
+
     async def fetch(self, ranges: Sequence[Range]) -> "File":
         """This file with the ranges at hand, so that reading inside them does not wait for a network."""
         return self

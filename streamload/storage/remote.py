@@ -111,7 +111,7 @@ class RemoteFile(File):
         self.name, self.size, self.version = loader.name, loader.size, loader.version
         self._loader, self._tasks, self._read_ahead = loader, tasks, read_ahead
         self._part_size = part_size
-        self._at_hand = loader.head
+        self._at_hand, self._wanted = loader.head, 1.0
 
     def read(self, start: int, stop: int) -> Bytes:
         return self.read_many([(start, stop)])[0]
@@ -131,13 +131,15 @@ class RemoteFile(File):
             return
         ahead: deque[Request[Pieces]] = deque()
         position = asked = start
-        stream = object()
+        stream, expected = object(), start + int((stop - start) * self._wanted)
 
         def ask_ahead() -> None:
             nonlocal asked
             allowed = self._read_ahead.allowance(stream)
             step = min(max(allowed // 2, _SMALLEST_PART), self._part_size)
-            while asked < stop and (not ahead or asked + step - position <= allowed):
+            # A reader that passes its expected end earns the window back, byte for byte.
+            furthest = min(stop, position + abs(expected - position))
+            while asked < stop and (not ahead or (asked < furthest and asked + step - position <= allowed)):
                 # The first requests are smaller, because the reader can begin only when one has come whole.
                 largest = max(self._part_size // 4, _SMALLEST_PART, asked - start)
                 end = min(asked + min(step, largest), stop)
@@ -163,6 +165,11 @@ class RemoteFile(File):
             self._read_ahead.release(stream)
             for request in ahead:
                 request.cancel()
+
+    def wanted_up_to(self, share: float) -> File:
+        part = copy.copy(self)
+        part._wanted = share
+        return part
 
     async def fetch(self, ranges: Sequence[Range]) -> File:
         fetched = copy.copy(self)
