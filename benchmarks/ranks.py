@@ -110,6 +110,9 @@ if __name__ == "__main__":
         ("16 Arrow shards of tokens", text.files("arrow")),
         ("48 Parquet shards of tokens", text.files("parquet") * 3),
         ("40 .jsonl.zst shards", (text.files("jsonl.zst") * 3)[:40]),
+        # Whole shards and row groups cannot make equal shares of these.
+        ("15 Parquet shards of tokens", text.files("parquet")[:15]),
+        ("44 .jsonl.zst shards", (text.files("jsonl.zst") * 3)[:44]),
     ]:
         print(f"bytes read by 8 ranks over the size of {name}: {bytes_read(paths):.3f}", flush=True)
     for name, data, field in [

@@ -27,7 +27,7 @@ from streamload.samplers.sampler import ExtraRows, Pool, PoolFacts
 from streamload.sources.ranges import OFFSET, HalfUsed, Range
 from streamload.transforms.source_rows import SourceRows, plain_keys
 
-PLANNER = 3
+PLANNER = 4
 """The version of all that decides which batches a remainder gives. Raise it with any change to that."""
 
 _MOST_POOLS_WAITED = 8

@@ -28,9 +28,10 @@ from streamload.sources.catalog import Catalog, ShardIndex
 from streamload.sources.fingerprints import files_digest, sample_files, short_hash
 from streamload.sources.flat_tokens import FlatTokens, block_tokens
 from streamload.sources.order import PLACES, spread_order
-from streamload.sources.ranges import END, HalfUsed, Order, Range, as_ranges, as_table
+from streamload.sources.ranges import END, HalfUsed, Order, Range, as_ranges, as_table, rows_in
 from streamload.sources.shard_blocks import ShardBlocks
 from streamload.sources.shard_list import pack_list
+from streamload.sources.shares import uncut_share
 from streamload.sources.source import Effort, ReadSettings, Source, SourceReader, Term, Traits
 from streamload.storage.file import Entry
 from streamload.storage.store import Store
@@ -48,6 +49,10 @@ _LEAST_BYTES_FOR_LANES = 32_000_000
 """Open lanes may hold a pool's worth of memory, or this much where the pool is smaller."""
 _FOUND_AHEAD = 16
 _PERIODS_IN_A_STREAM, _ROWS_IN_A_PERIOD = 16, 64
+_MOST_UNCUT = 32
+"""With more ranges than this for each rank, the one that two ranks both read costs little."""
+_SLACK_OF_STREAMS = 0.01
+"""By so much the ranks' bytes may differ, so that no stream is read twice. Bytes tell rows hardly better than that."""
 _WRITTEN = re.compile(r"(.*part-\d+-)(\d+)(\..*)")
 
 
@@ -126,6 +131,7 @@ class ShardReader(SourceReader):
     def __init__(self, source: ShardSource, settings: ReadSettings) -> None:
         self.source, self._shards, slicing = source, source.shards, settings.slicing
         self._few, self._remote = len(source.shards) <= _FEW_SHARDS, any(each.entry.remote for each in source.shards)
+        self._streams = not any(each.reader.indexed for each in source.shards)
         self._slicing = slicing if any(each.reader is FlatArrayReader for each in source.shards) else None
         ahead = source.store.options.read_ahead // 2 // settings.block_bytes if self._remote else 0
         traits = Traits(
@@ -261,6 +267,18 @@ class ShardReader(SourceReader):
                     counts[shard] = count
             self._row_counts[most] = None if None in counts or self._slicing else np.array(counts, np.int64)
         return self._row_counts[most]
+
+    async def share(self, context: PassContext, order: Order, table: Indices, rank: int, world_size: int) -> Indices:
+        """Both ranks read the unit in which a range is cut, so a shuffle cuts none if the shares are equal without."""
+        own = None
+        # A state lacks a rank's part of a later lap, so that must stay what it was in the release that saved it.
+        if self.settings.shuffle and 1 <= len(table) / world_size <= _MOST_UNCUT and not table[:, ranges.LAP].any():
+            rows = await self.rows(context, order, cheaply=True)
+            if rows is not None and (counts := rows_in(table, rows)) is not None:
+                own = uncut_share(table[counts > 0], counts[counts > 0], rank, world_size, 0)
+            elif self._streams and (table[:, [ranges.START, ranges.STOP, ranges.PERIOD]] == (0, END, 0)).all():
+                own = uncut_share(table, await self.sizes(context, table), rank, world_size, _SLACK_OF_STREAMS)
+        return await super().share(context, order, table, rank, world_size) if own is None else own
 
     async def cut(self, context: PassContext, whole: Range, low: float, high: float) -> Range:
         shard, index = self._shards[whole.shard], await self.catalog.open(context, whole.shard)

@@ -1,11 +1,14 @@
 """Cuts a table of ranges into the ranks' shares."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 
 import numpy as np
 
 from streamload.data.columns import Array, Indices
 from streamload.sources.ranges import END, LAP, Range, as_ranges, as_table
+
+_MOST_TRADES = 32
 
 
 async def equal_share(
@@ -31,6 +34,40 @@ async def equal_share(
             own[place - first] = await cut(Range._make(table[place].tolist()), *shares)
     is_empty = [place for place in {0, len(own) - 1} if _is_empty(Range._make(own[place].tolist()))]
     return np.delete(own, is_empty, axis=0)
+
+
+def uncut_share(table: Indices, amounts: Indices, rank: int, world_size: int, slack: float) -> Indices | None:
+    """A rank's whole ranges, or None if shares would differ by more than 1 and this fraction of their mean."""
+    places = _even_places(amounts.astype(np.int64).tobytes(), world_size, slack)
+    return None if places is None else table[places[rank][places[rank] < len(table)]]
+
+
+@lru_cache(maxsize=8)  # A rank may work out the shares of all.
+def _even_places(packed: bytes, world_size: int, slack: float) -> Indices | None:
+    """A line for each rank, with places in the table. Those past its end stand for no range.
+
+    Ranks begin with stretches, as those of a shuffle's order are spread over the data. Then the fullest trades a
+    range with the emptiest, the second with the second, and so on.
+    """
+    amounts = np.frombuffer(packed, np.int64)
+    width = -(-len(amounts) // world_size)
+    amounts = np.pad(amounts, (0, width * world_size - len(amounts)))
+    places = np.arange(len(amounts)).reshape(world_size, width)
+    for _ in range(_MOST_TRADES):
+        shares = amounts[places].sum(axis=1)
+        if np.ptp(shares) <= 1 + slack * shares.mean():
+            return places
+        by_share = np.argsort(shares, kind="stable")
+        empty, full = by_share[: world_size // 2], by_share[::-1][: world_size // 2]
+        gaps = shares[full] - shares[empty]
+        moved = amounts[places[full], None] - amounts[places[empty]][:, None]
+        left = abs(gaps[:, None] - 2 * moved.reshape(len(gaps), -1))
+        if not (helps := left.min(axis=1) < gaps).any():
+            break
+        given, taken = np.divmod(left[helps].argmin(axis=1), width)
+        one, other = (full[helps], given), (empty[helps], taken)
+        places[one], places[other] = places[other], places[one]
+    return None
 
 
 def _is_empty(part: Range) -> bool:
