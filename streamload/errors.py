@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 
 # A Path makes one slash of a URL's two. Azure's `container@account` is no login, and a password may hold a slash.
@@ -93,8 +94,8 @@ class RankError(StreamloadError):
     """The ranks cannot be kept in step."""
 
 
-class WorkerError(StreamloadError):
-    """A worker process died."""
+class WorkerError(StreamloadError, BrokenExecutor):
+    """A worker process died, or an executor is broken or shut down."""
 
 
 class LoaderTimeoutError(StreamloadError, TimeoutError):

@@ -8,8 +8,9 @@ import torch
 
 from streamload import BatchSampler, BucketSampler, Loader, read
 from streamload.cli.source import ReadArguments, reads_source
-from streamload.cli.terminal import counted, print_json, print_table, progress, say
+from streamload.cli.terminal import counted, print_json, print_table, say
 from streamload.kernels import extension
+from streamload.progress import progress
 
 
 @click.command()

@@ -1,8 +1,9 @@
 """`streamload convert`."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from itertools import chain, islice
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +11,50 @@ import click
 from rich.filesize import decimal
 
 from streamload.arguments import byte_size
-from streamload.cli.scan import Scan, samples, scanning
-from streamload.cli.source import ReadArguments, reads_source
-from streamload.cli.terminal import counted, print_json, progress, say
-from streamload.dataset.cameras import check_storable, robots_of
-from streamload.errors import FieldError, NotFoundError, ShardError
+from streamload.cli.source import ReadArguments, key_values, reads_source
+from streamload.cli.terminal import counted, print_json, say
+from streamload.dataset.dataset import checked_save
+from streamload.dataset.read import read
+from streamload.distributed.ranks import Ranks
 from streamload.formats.written.manifest import UNFINISHED
-from streamload.writing.folder import check_replaceable
+from streamload.storage.urls import is_url
 from streamload.writing.shard_writers import WRITERS
-from streamload.writing.writer import Writer
 
 
-def _read(scan: Scan, skip: bool, skipped: list[str]) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """Each sample, with the number of its shard."""
-    with progress("Converting", len(scan.shards)) as advance:
-        for index, shard in enumerate(scan.shards):
-            try:
-                with closing(scan.blocks(scan.open(shard))) as blocks:
-                    for rows, share in blocks:
-                        skipped += rows.skipped
-                        yield from ((index, sample) for sample in samples(rows))
-                        advance(index + share)
-            except (ShardError, NotFoundError) as error:
-                if not skip:
-                    raise
-                skipped.append(str(error))
+@contextmanager
+def _executor(workers: int | None, ray_address: str | None) -> Iterator[Executor | None]:
+    if not workers:
+        if ray_address:
+            raise ValueError("--ray needs --workers")
+        yield None
+    elif ray_address:
+        from streamload.integrations.ray import RayExecutor, ray  # type: ignore[attr-defined]
+
+        if ray_address == "local":
+            raise ValueError("--ray takes the address of a running cluster, or auto")
+        with ray.init(address=ray_address), RayExecutor(workers) as executor:
+            yield executor
+    else:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            yield pool
 
 
-def _write(writer: Writer, stream: Iterator[tuple[int, dict[str, Any]]]) -> None:
-    """Writes the samples, and starts a new shard where those of the next input shard have other types."""
-    retyped = 0
-    for shard, sample in stream:
-        try:
-            writer.write(sample)
-        except FieldError:
-            if shard == retyped:
-                raise
-            retyped = shard  # shards may differ in the width of a column, and each keeps its own
-            writer.next_shard()
-            writer.write(sample)
+def _filesystem(folder: str, options: dict[str, Any]) -> Any:
+    if not is_url(folder):
+        if options:
+            raise ValueError("--to-storage is for a FOLDER that is a URL")
+        return None
+    import fsspec
+
+    return fsspec.url_to_fs(folder, **options)[0]
+
+
+def _refuse_files(folder: str) -> None:
+    present = [path.name for path in Path(folder).expanduser().glob("[!.]*")]
+    if any(name.startswith(UNFINISHED) for name in present):
+        raise ValueError(f"{folder} is unfinished, and so not empty; give --resume, or --overwrite to write it again")
+    if present:
+        raise ValueError(f"{folder} is not empty; give --append to add to it, or --overwrite to replace its shards")
 
 
 @click.command()
@@ -73,6 +79,12 @@ def _write(writer: Writer, stream: Iterator[tuple[int, dict[str, Any]]]) -> None
 @click.option("--overwrite", is_flag=True, help="Replace the shards that streamload wrote to FOLDER before.")
 @click.option("--append", is_flag=True, help="Add to what FOLDER holds.")
 @click.option("--skip-damaged", is_flag=True, help="Go on after a damaged sample or shard, and list it.")
+@click.option("--resume", is_flag=True, help="Do only what an earlier run of the same command has left.")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Convert in so many processes.")
+@click.option("--ray", "ray_address", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto.")
+@click.option("--rank", type=int, metavar="R", help="With --world-size: write only this rank's parts.")
+@click.option("--world-size", type=int, metavar="N", help="So many runs of the command share the work.")
+@click.option("--to-storage", multiple=True, metavar="KEY=VALUE", help="An option of fsspec, if FOLDER is a URL.")
 def convert(
     source: ReadArguments,
     as_json: bool,
@@ -83,43 +95,47 @@ def convert(
     overwrite: bool,
     append: bool,
     skip_damaged: bool,
+    resume: bool,
+    workers: int | None,
+    ray_address: str | None,
+    rank: int | None,
+    world_size: int | None,
+    to_storage: tuple[str, ...],
 ) -> None:
     """Write the samples of any format to FOLDER, in order, with a manifest.
 
     \b
     Example:
-      streamload convert 'raw/*.jsonl.gz' corpus --to parquet --shard-size 500MB
+      streamload convert 'raw/*.jsonl.gz' corpus --to parquet --workers 8 --resume
     """
     byte_size("--shard-size", shard_size)
     if overwrite and append:
         raise ValueError("give --overwrite or --append, not both")
-    present = [] if overwrite or append else [path.name for path in Path(folder).expanduser().glob("[!.]*")]
-    if any(name.startswith(UNFINISHED) for name in present):
-        raise ValueError(f"{folder} is unfinished, and so not empty; give --overwrite to write it again")
-    if present:
-        raise ValueError(f"{folder} is not empty; give --append to add to it, or --overwrite to replace its shards")
-    skipped: list[str] = []
-    with scanning(source, skip=skip_damaged) as scan, closing(_read(scan, skip_damaged, skipped)) as stream:
-        if overwrite:
-            check_replaceable(folder, scan.shards)
-        # Most mistakes show on the first sample, and should leave no unfinished folder behind.
-        first = list(islice(stream, 1))
-        if first and not first[0][1]:
-            scan.check_columns()
-        if not first and skipped:
-            raise ShardError(f"no sample is sound, so nothing was saved in {folder}: {skipped[0]}")
-        for _, sample in first:
-            check_storable(sample, robots_of(scan.shards), "name the other fields with --columns")
-        codec = None if compression == "none" else compression
-        mode = False if append else overwrite or None
-        with Writer(folder, format=to, shard_size=shard_size, compression=codec, overwrite=mode) as writer:
-            _write(writer, chain(first, stream))
-            if first:
-                scan.check_columns()
-    size = sum(path.stat().st_size for path in writer.shards)
+    ranks = None if rank is None and world_size is None else Ranks(rank, world_size)
+    filesystem = _filesystem(folder, key_values("--to-storage", to_storage))
+    if not (overwrite or append or resume or ranks or filesystem):
+        _refuse_files(folder)
+    data = read(**vars(source), on_error="skip" if skip_damaged else "raise")
+    if not (skip_damaged or resume):
+        data.head(1)  # Most mistakes show on the first sample, and should leave no unfinished folder behind.
+    with _executor(workers, ray_address) as executor:
+        saved = checked_save(
+            data,
+            folder,
+            "name the other fields with --columns",
+            executor=executor,
+            ranks=ranks,
+            resume=resume,
+            filesystem=filesystem,
+            format=to,
+            shard_size=shard_size,
+            compression=None if compression == "none" else compression,
+            overwrite=False if append else overwrite or None,
+        )
+    rows, size = sum(each.rows for each in saved.records), sum(sum(each.spans) for each in saved.records)
     if as_json:
-        print_json({"rows": writer.rows, "shards": len(writer.shards), "bytes": size, "skipped": skipped})
-        return
-    for message in skipped:
-        say(f"skipped: {message}", err=True)
-    say(f"Wrote {counted(writer.rows, 'row')} to {counted(len(writer.shards), 'shard')} in {folder} ({decimal(size)})")
+        print_json({"rows": rows, "shards": len(saved.records), "bytes": size, "skipped": saved.skips.messages})
+    elif saved.records:
+        say(f"Wrote {counted(rows, 'row')} to {counted(len(saved.records), 'shard')} in {folder} ({decimal(size)})")
+    else:
+        say(f"Wrote the parts of rank {rank}. The rank that ends last finishes {folder}")

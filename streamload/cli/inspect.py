@@ -14,13 +14,14 @@ from streamload.cli.fields import Field, preview
 from streamload.cli.media import Headers, MediaFields, in_words
 from streamload.cli.scan import MediaFile, OpenShard, Scan, samples, scanning
 from streamload.cli.source import ROOT, ReadArguments, reads_source
-from streamload.cli.terminal import counted, print_json, print_table, progress, say
+from streamload.cli.terminal import counted, print_json, print_table, say
 from streamload.data.columns import Ragged
 from streamload.formats.discovery.names import kind_of
 from streamload.formats.reader import Rows
 from streamload.formats.selection import entry_to_read
 from streamload.formats.tar.file import KEY
 from streamload.looking.stored_media import Track
+from streamload.progress import progress
 
 _READ_BYTES = 200_000_000
 _OPENED_SHARDS = 200

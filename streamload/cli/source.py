@@ -46,23 +46,23 @@ class ReadArguments:
         return files(self.paths, label=label, split=self.split, cache=self.cache, storage=self.storage)
 
 
-def _settings(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:
+def key_values(option: str, pairs: tuple[str, ...]) -> dict[str, Any]:
     """Parses an option's KEY=VALUE pairs. A value is read as JSON if it can be, and as text otherwise."""
-    settings = {}
+    found = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals:
             raise ValueError(f"{option} takes KEY=VALUE")  # what was given may be a secret, so it is not shown
         try:
-            settings[key] = json.loads(text)
+            found[key] = json.loads(text)
         except ValueError:
-            settings[key] = text
-    return settings
+            found[key] = text
+    return found
 
 
 def _csv(pairs: tuple[str, ...]) -> dict[str, Any]:
     """Also takes the forms that need no quotes in a shell: `names=a,b`, `types=id:str,n:int` and `separator=\\t`."""
-    settings = _settings("--csv", pairs)
+    settings = key_values("--csv", pairs)
     if isinstance(names := settings.get("names"), str):
         settings["names"] = names.split(",")
     if isinstance(types := settings.get("types"), str):
@@ -76,7 +76,7 @@ def _csv(pairs: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _limits(pairs: tuple[str, ...]) -> Limits:
-    settings = _settings("--limit", pairs)
+    settings = key_values("--limit", pairs)
     if unknown := settings.keys() - vars(Limits()).keys():
         raise ValueError(f"there is no limit {min(unknown)!r}; there are {', '.join(vars(Limits()))}")
     return Limits(**settings)
@@ -114,7 +114,7 @@ def reads_source(*format_flags: str) -> Callable[[Callable[..., None]], Callable
                     columns=tuple(name for names in options.pop("columns") for name in names.split(",")) or None,
                     csv=_csv(options.pop("csv")) or None,
                     cache=options.pop("cache"),
-                    storage=_settings("--storage", options.pop("storage")) or None,
+                    storage=key_values("--storage", options.pop("storage")) or None,
                     allow_pickle=options.pop("allow_pickle"),
                     limits=_limits(options.pop("limit")),
                 )

@@ -4,13 +4,12 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -42,16 +41,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-@contextmanager
-def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal's standard error. Gives the function that sets how much is done."""
-    console = Console(stderr=True)
-    columns = TextColumn(label), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda done: bar.update(task, completed=done)
-
-
 class _Warnings(logging.Handler):
     """Prints the package's log records on standard error."""
 
@@ -62,6 +51,7 @@ class _Warnings(logging.Handler):
 def _with_flags(message: str) -> str:
     """A message's advice on the arguments of `read`, in the words of the command line."""
     message = re.sub(r'(?<= )split=(?:"(\w+)"|(?=[ ,.]|$))', lambda found: f"--split {found[1] or ''}".strip(), message)
+    message = re.sub(r"\b(resume|overwrite)=True", r"--\1", message).replace("overwrite=False", "--append")
     if " csv=" in message:
         message += " (here --csv, as in names=a,b or types=a:str or quote=null)"
     return message

@@ -10,11 +10,12 @@ import click
 from streamload.cli.media import MediaFields, decode
 from streamload.cli.scan import Scan, scanning
 from streamload.cli.source import ROOT, ReadArguments, reads_source
-from streamload.cli.terminal import FAILED, counted, print_json, progress, say
+from streamload.cli.terminal import FAILED, counted, print_json, say
 from streamload.errors import DeniedError, FieldError, NotFoundError, ShardError, StorageError
 from streamload.formats.mds import file as mds
 from streamload.formats.reader import Shard
 from streamload.formats.written.checksums import CheckedReader
+from streamload.progress import progress
 
 _LISTED = 5
 

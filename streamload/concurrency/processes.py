@@ -22,6 +22,17 @@ from streamload.stats import log
 _CALLS_FOR_EACH = 2
 
 
+def pickled_work(work: Callable[..., Any], option: str) -> bytes:
+    """A function as another process loads it, with torch's default dtype. `option` is the argument that asks for it."""
+    if (script := sys.modules["__main__"]).__name__ != "__main__":  # It has another name in a spawned rank.
+        cloudpickle.register_pickle_by_value(script)
+    try:
+        return messages.pickled((work, str(torch.get_default_dtype()).removeprefix("torch.")))
+    except Exception as error:
+        error.add_note(f"With {option}=, the function or dataset and all it refers to must be picklable.")
+        raise
+
+
 class _Team:
     """The processes and the memory that they share. Only Linux has such memory; elsewhere the pipes carry all."""
 
@@ -50,16 +61,14 @@ class Processes:
     def __init__(self, count: int, work: Callable[..., Any]) -> None:
         self._count, self._work = count, work
         self._team: _Team | None = None
-        if (script := sys.modules["__main__"]).__name__ != "__main__":  # It has another name in a spawned rank.
-            cloudpickle.register_pickle_by_value(script)
         self._pickled_work = b""
         self._pickled_for = threading.Event(), 0
         """The pass, by its `stopped` event, and the epoch."""
         self._lock = threading.Lock()
         self._callers: PerPass[Workers] = PerPass()
 
-    async def call(self, context: PassContext, epoch: int, stage: str, *args: Any) -> Any:
-        """Calls the function in one of the processes, and counts its time as that stage's."""
+    async def call(self, context: PassContext, epoch: int, stage: str, *args: Any, rows: int = 1) -> Any:
+        """Calls the function in one of the processes, and counts its time as that stage's. `rows` is for executors."""
 
         def callers() -> Workers:
             context.cleanup.callback(self._end_pass)
@@ -105,12 +114,10 @@ class Processes:
         """Starts the processes if need be, and pickles the function for a new epoch."""
         if self._team is None or self._pickled_for[0] is not context.stopped or self._pickled_for[1] < epoch:
             try:
-                dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-                if (work := messages.pickled((self._work, dtype))) != self._pickled_work:
+                if (work := pickled_work(self._work, "processes")) != self._pickled_work:
                     self._pickled_work = work
             except Exception as error:
                 if self._team is None:
-                    error.add_note("With processes=, the function or dataset and all it refers to must be picklable.")
                     raise
                 # The main process may have opened a file in it since.
                 log.warning("the worker processes keep their old copy of a function or dataset, since now %s", error)

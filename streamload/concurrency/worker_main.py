@@ -16,12 +16,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import takewhile
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from streamload.concurrency.messages import read, write
+
+_MOST_KEPT, _MOST_KEPT_BYTES = 64, 1 << 30
+"""So many functions stay loaded in an executor's worker, beside the one in use."""
 
 
 def call_each(
@@ -122,6 +125,29 @@ def serve(connection: Any, parent: int, authkey: bytes) -> None:
             connection.send((envelope, start, time.perf_counter() - start))
 
 
+def run_trip(key: str, work: bytes | None, envelope: bytes) -> Any:
+    """What an executor's worker runs. It gives None if the function is neither loaded nor sent along."""
+    # This function comes anew with each call, and so would any global of its module.
+    kept = vars(sys.modules.setdefault("_streamload_functions", ModuleType("kept"))).setdefault("by_key", {})
+    if found := kept.get(key):
+        kept[key] = kept.pop(key, found)
+    elif work:
+        while len(kept) > _MOST_KEPT or sum(size for _, size in list(kept.values())) > _MOST_KEPT_BYTES:
+            kept.pop(next(iter(kept)), None)
+        found = kept[key] = _loaded(work), len(work)
+    return found and found[0](envelope)
+
+
+def answer_trip(function: Callable[..., Any], envelope: bytes) -> tuple[Any, int, float]:
+    """The results of a trip's calls or their error, this process's number, and the seconds that they took."""
+    calls, start = read(envelope, None), time.perf_counter()
+    try:
+        answer = _written_result([function(*args) for args in calls], None)
+    except BaseException as error:
+        answer = write((None, error), None)
+    return answer, os.getpid(), time.perf_counter() - start
+
+
 def _loaded(work: bytes) -> Any:
     """The function, after giving torch the parent's default dtype. The usual one is no reason to import it."""
     function, dtype = pickle.loads(work)
@@ -135,5 +161,5 @@ def _written_result(result: Any, place: Any) -> Any:
     try:
         return write((result, None), place)
     except Exception as error:
-        error.add_note("With processes=, the results must be picklable.")
+        error.add_note("With processes= or executor=, the results must be picklable.")
         raise

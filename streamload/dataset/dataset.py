@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Literal, TypeAlias
 
 from streamload import arguments
+from streamload.concurrency.shipping import adopt
 from streamload.data.block import Key
 from streamload.data.measure import By, check_by
 from streamload.dataset.cameras import check_depth_images, check_storable, robots_of
@@ -14,18 +15,17 @@ from streamload.dataset.late_checks import check_decoders_fields, check_not_deco
 from streamload.dataset.outline import outline
 from streamload.dataset.statistics import describe
 from streamload.dataset.subsets import first_samples, split_branch
-from streamload.errors import StreamloadError, printable
-from streamload.formats.discovery.maker import ShardMaker
+from streamload.distributed.ranks import Ranks
+from streamload.errors import printable
 from streamload.formats.discovery.names import kind_of
-from streamload.formats.reader import ReadOptions, Shard
+from streamload.formats.reader import Shard
 from streamload.media.decoder import Decoder
 from streamload.media.function import checked_decoders
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
+from streamload.saving.save import Saved, save
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
-from streamload.storage import local
-from streamload.storage.store import Store
 from streamload.transforms.decode import Decode
 from streamload.transforms.inline import Rename, Select
 from streamload.transforms.map import Map
@@ -34,7 +34,6 @@ from streamload.transforms.probe import Probe
 from streamload.transforms.split import Split
 from streamload.transforms.windows import checked_windows
 from streamload.writing.folder import check_replaceable
-from streamload.writing.writer import Writer
 
 Path: TypeAlias = str | os.PathLike[str]
 OnError: TypeAlias = Literal["raise", "skip"]
@@ -141,31 +140,37 @@ class Dataset(Recipe):
         old, new = arguments.fields("the old names", list(names)), arguments.fields("the new names", [*names.values()])
         return self.then(Rename(names=tuple(zip(old, new, strict=True))))
 
-    def save(self, folder: Path, **writer_options: Any) -> "Dataset":
-        """Runs the transforms once, writes the samples with a `Writer`, and returns the data set that reads them.
+    def save(
+        self,
+        folder: Path,
+        *,
+        executor: Executor | None = None,
+        ranks: Ranks | None = None,
+        resume: bool = False,
+        strict: bool = True,
+        filesystem: Any = None,
+        **writer_options: Any,
+    ) -> "Dataset":
+        """Runs the transforms once, writes the samples as a `Writer` does, and returns the data set that reads them.
 
         A folder that has shards already is refused, unless `overwrite` says whether to replace them or add to them.
+
+        Args:
+            folder: A folder that all workers or ranks can reach, or a path in `filesystem`.
+            executor: Its workers each read, transform and write their own parts. The samples keep their order.
+            ranks: The same for ranks, which all make this call. Without a process group, a rank does not wait for the
+                others, and its result can be read once all have ended.
+            resume: Do only what an earlier save of the same data has left, or return the folder if that is finished.
+            strict: With False, `resume` accepts functions that have changed, as after the repair of a bug.
+            filesystem: An fsspec filesystem to write to.
         """
-        self._check_it_ends("saved")
         if (kind := kind_of(os.fspath(folder))) and "format" not in writer_options:
             raise ValueError(
                 f"save writes a folder of shards, not a file such as {printable(folder)}; give a local folder, and "
                 f"format={kind!r}"
             )
-        if writer_options.get("overwrite"):
-            check_replaceable(folder, _shards(self))
-        for alone in (Dataset((branch,)) for branch in self.branches):
-            if (robots := robots_of(_shards(alone))) and (first := alone.head(1)):
-                check_storable(first[0], robots, "decode it before save, or leave it out with select")
-        with Writer(folder, **writer_options) as writer, closing(samples(self)) as found:
-            for sample in found:
-                writer.write(sample)
-        if not writer.rows:
-            raise StreamloadError(f"the data set has no sample, so nothing was saved in {folder}")
-        store = Store(None, None)
-        maker = ShardMaker(store, None)  # Not `read`, which refuses the folder while another writer is adding to it.
-        shards = (replace(maker.shard(local.entry(str(path))), name=path.name) for path in writer.shards)
-        return Dataset((Branch(ShardSource(tuple(shards), store, ReadOptions())),))
+        options = {"executor": executor, "ranks": ranks, "resume": resume, "strict": strict, "filesystem": filesystem}
+        return Dataset((Branch(checked_save(self, folder, **options, **writer_options).source),))
 
     def map(
         self,
@@ -174,6 +179,7 @@ class Dataset(Recipe):
         batched: bool = False,
         random: bool = False,
         processes: int = 0,
+        executor: Executor | None = None,
         late: bool = False,
         on_error: OnError = "raise",
         concurrency: int = 32,
@@ -186,11 +192,12 @@ class Dataset(Recipe):
             batched: `fn` takes and returns a dict of columns, and may change the number of rows.
             random: `fn` also takes a numpy `Generator`, seeded by seed, epoch, shard and stored row.
             processes: Run `fn` in so many processes, for work that holds the GIL.
+            executor: Run `fn` on any `concurrent.futures.Executor`, such as a `RayExecutor`, for the same batches.
             late: Run `fn` after the sampler, so that pools hold the small, encoded form. Later maps are late too.
             on_error: `"skip"` logs and counts a sample whose `fn` raises, and goes on.
             concurrency: How many calls of an `async` function may be under way.
         """
-        return self.then(_map(fn, False, batched, random, processes, late, on_error, concurrency))
+        return self.then(_map(fn, False, batched, random, _workers(processes, executor), late, on_error, concurrency))
 
     def filter(
         self,
@@ -199,6 +206,7 @@ class Dataset(Recipe):
         batched: bool = False,
         random: bool = False,
         processes: int = 0,
+        executor: Executor | None = None,
         late: bool = False,
         on_error: OnError = "raise",
         concurrency: int = 32,
@@ -207,7 +215,7 @@ class Dataset(Recipe):
 
         The options are those of `map`. A late filter makes batches smaller.
         """
-        return self.then(_map(fn, True, batched, random, processes, late, on_error, concurrency))
+        return self.then(_map(fn, True, batched, random, _workers(processes, executor), late, on_error, concurrency))
 
     def decode(
         self,
@@ -215,6 +223,7 @@ class Dataset(Recipe):
         *,
         on_error: OnError = "raise",
         processes: int = 0,
+        executor: Executor | None = None,
     ) -> "Dataset":
         """Decodes audio, images or video after the sampler, so that pools hold the encoded form. Later maps are late.
 
@@ -224,12 +233,13 @@ class Dataset(Recipe):
                 `path`. Files come through the data set's own store and cache.
             on_error: `"skip"` logs and counts a sample whose file is bad or missing, and goes on.
             processes: Decode in so many processes, each a batch at a time, for files whose decoding holds the GIL.
+            executor: Decode on this executor's workers, a batch at a time.
         """
-        processes = arguments.integer("processes", processes, 0)
-        checked = checked_decoders("decode", decoders, ranges=not processes)
+        workers = _workers(processes, executor)
+        checked = checked_decoders("decode", decoders, ranges=not workers["processes"])
         check_decoders_fields(self, checked)
         check_depth_images(checked, robots_of(_shards(self)))
-        return self.then(Decode(decoders=tuple(checked.items()), skip=_skips(on_error), processes=processes))
+        return self.then(Decode(decoders=tuple(checked.items()), skip=_skips(on_error), **workers))
 
     def probe(self, decoders: Mapping[Key, Decoder], *, on_error: OnError = "raise") -> "Dataset":
         """Adds what the files' headers tell, without decoding them, so that filters and samplers can use it.
@@ -262,8 +272,8 @@ class Dataset(Recipe):
             size: Or a dict from fields to offsets, as `{"state": [-1, 0], "action": range(16)}`, for one sample for
                 each row. Those fields gain a leading axis with the rows at their offsets, and others are the row's own.
             along: Cut inside these fields of each sample, and repeat the others. Without it, windows run over
-                consecutive stored rows, never across a shard or the rows that a `split` has left out, and every field
-                gains a leading axis.
+                consecutive stored rows, and every field gains a leading axis. They never span the rows that a `split`
+                has left out, and span shards only with `by`, in what one `Writer` has made.
             by: Without `along`: a sequence ends where this changes, and strides restart. With offsets on a
                 LeRobot folder, it is the episode by default.
             partial: Keep one shorter window for a sequence's uncovered end.
@@ -276,6 +286,17 @@ class Dataset(Recipe):
             raise ValueError("windows with offsets take only by= and pad=")
         windows = checked_offsets(size, by, pad)
         return replace(self, branches=tuple(_with_offsets(branch, windows) for branch in self.branches))
+
+
+def checked_save(data: Dataset, folder: Path, advice: str | None = None, **options: Any) -> Saved:
+    """`Dataset.save`, with all that there is to report. `advice` is for a camera whose values cannot be stored."""
+    data._check_it_ends("saved")
+    if options.get("overwrite") and options.get("filesystem") is None:
+        check_replaceable(folder, _shards(data))
+    for alone in (Dataset((branch,)) for branch in data.branches):
+        if (robots := robots_of(_shards(alone))) and (first := alone.head(1)):
+            check_storable(first[0], robots, advice or "decode it before save, or leave it out with select")
+    return save(data, folder, **options)
 
 
 def _skips(on_error: str) -> bool:
@@ -307,8 +328,16 @@ def _selected(branch: Branch, select: Select) -> Branch:
     return replace(branch, transforms=appended(branch.transforms, select))
 
 
+def _workers(processes: int, executor: Executor | None) -> dict[str, Any]:
+    """The fields of a transform that say where it runs."""
+    processes = arguments.integer("processes", processes, 0)
+    if processes and executor is not None:
+        raise ValueError("give processes= or executor=, not both")
+    return {"processes": processes if executor is None else adopt(executor), "executor": executor}
+
+
 def _map(
-    fn: Any, filters: bool, batched: bool, random: bool, processes: int, late: bool, on_error: str, concurrency: int
+    fn: Any, filters: bool, batched: bool, random: bool, workers: Any, late: bool, on_error: str, concurrency: int
 ) -> Map:
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {fn!r}")
@@ -317,11 +346,11 @@ def _map(
         filters=filters,
         batched=arguments.flag("batched", batched),
         random=arguments.flag("random", random),
-        processes=arguments.integer("processes", processes, 0),
         concurrency=arguments.integer("concurrency", concurrency),
         late=arguments.flag("late", late),
         skip=_skips(on_error),
+        **workers,
     )
     if transform.processes and transform.is_async:
-        raise ValueError("an async function cannot run in processes; its calls overlap by concurrency=")
+        raise ValueError("an async function takes no processes= or executor=; its calls overlap by concurrency=")
     return transform

@@ -20,7 +20,10 @@ _SECONDS_BETWEEN_WAKES = 0.2
 
 
 def items_of(
-    stage: Callable[[PassContext], AsyncGenerator[T, None]], workers: int, timeout: float | None = None
+    stage: Callable[[PassContext], AsyncGenerator[T, None]],
+    workers: int,
+    timeout: float | None = None,
+    counters: Counters | None = None,
 ) -> Generator[T, None, None]:
     """The items of an async generator that runs on a loop thread. It goes on only when the next is asked for."""
     news: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -42,7 +45,7 @@ def items_of(
                 continue
         raise LoaderTimeoutError(f"the data was not read within timeout={timeout:g} s")
 
-    thread = LoopThread(main, news.put, workers=workers, counters=Counters())
+    thread = LoopThread(main, news.put, workers=workers, counters=counters or Counters())
     try:
         while isinstance(found := wait(), tuple):
             item, loop, asked = found

@@ -1,7 +1,7 @@
 """Reads a data set without a loader: in stored order, on one rank, as samples."""
 
 import math
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import replace
 from functools import partial
@@ -15,16 +15,19 @@ from streamload.data.block import PART, ROW, SHARD, Block, join
 from streamload.engine.budget import OneBlock
 from streamload.engine.config import default_workers, plain_config
 from streamload.engine.feeds import new_feed
+from streamload.engine.remainder import Remainder, Share
 from streamload.engine.settings import USUAL_BLOCK_ROWS
 from streamload.engine.setup import Setup
-from streamload.engine.sharing import new_epoch
+from streamload.engine.sharing import new_epoch, order_of
 from streamload.formats.tokens.flat_arrays import TOKENS, FlatArrayReader
 from streamload.recipe import Branch, Recipe
 from streamload.runtime.blocking import items_of, result_of
 from streamload.runtime.late.steps import map_rows
 from streamload.sources.first_rows import stored_rows, stored_tokens
+from streamload.sources.ranges import Range, as_table
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
+from streamload.stats import Counters
 from streamload.transforms.inline import Inline
 from streamload.transforms.map import Map
 
@@ -32,18 +35,30 @@ _ROWS_AT_ONCE = 4096
 """So many rows become Python objects at a time."""
 
 
-def blocks(
+def blocks(data: Recipe, **options: Any) -> Generator[Block, None, None]:
+    """The rows of `placed_blocks`."""
+    with closing(placed_blocks(data, **options)) as found:
+        yield from (block for _, block in found)
+
+
+def placed_blocks(
     data: Recipe,
     *,
+    only: Sequence[Range] | None = None,
+    setup: Setup | None = None,
+    workers: int = 0,
+    counters: Counters | None = None,
     most: float = math.inf,
     epoch: int = 0,
     peek: bool = False,
     only_to_count: bool = False,
     timeout: float | None = None,
-) -> Generator[Block, None, None]:
-    """The rows after all transforms.
+) -> Generator[tuple[Range, Block], None, None]:
+    """The rows after all transforms. Unless the data is a mix, they come with the stored block that has given them.
 
     Args:
+        only: Read these ranges of the one source.
+        setup: That of `plain_config`, for a caller that keeps it over several readings.
         most: Stop after so many, and read and map nothing that they can do without.
         peek: An iterator keeps its items for a later reading.
         only_to_count: Leave out the late maps that cannot change the number of rows.
@@ -56,9 +71,12 @@ def blocks(
     def rows_wanted(left: float) -> int:
         return int(min(left, USUAL_BLOCK_ROWS)) if small else USUAL_BLOCK_ROWS
 
-    async def stage(context: PassContext) -> AsyncGenerator[Block, None]:
-        context.reads_ahead, wanted = not lazily, most
-        (left,) = await new_epoch(setup, context, epoch, 1, [0])
+    async def stage(context: PassContext) -> AsyncGenerator[tuple[Range, Block], None]:
+        context.reads_ahead, wanted, setup = not lazily, most, own
+        if only is None:
+            (left,) = await new_epoch(setup, context, epoch, 1, [0])
+        else:
+            left = Remainder(epoch, (Share(order_of(setup, 0, epoch), as_table(only)),))
         async with aclosing(new_feed(setup, context, left, 0, 1, counted=True)) as feed:
             while not left.ended:
                 taken = await feed.take(left, OneBlock(rows_wanted(most)))
@@ -74,7 +92,7 @@ def blocks(
                     done += len(block)
                     if setup.late_steps:
                         block = await map_rows(context, setup, epoch, block, counted=True, only_to_count=only_to_count)
-                    yield block if len(block) <= wanted else block.take(np.arange(int(wanted)))
+                    yield taken.rows[0].range, block if len(block) <= wanted else block.take(np.arange(int(wanted)))
                     if (wanted := wanted - len(block)) <= 0:
                         return
                 for source, reader in setup.forward.items():
@@ -88,8 +106,9 @@ def blocks(
         )
         data = replace(data, branches=tuple(branches))
         config = plain_config(_with_late_tail(data) if lazily else data, rows_wanted(most))
-        setup = stack.enter_context(closing(Setup(config)))
-        yield from items_of(stage, config.workers, timeout)
+        config = replace(config, workers=workers or config.workers)
+        own = setup or stack.enter_context(closing(Setup(config)))
+        yield from items_of(stage, config.workers, timeout, counters)
 
 
 def _with_late_tail(data: Recipe) -> Recipe:

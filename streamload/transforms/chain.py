@@ -35,7 +35,7 @@ T = TypeVar("T")
 _Found: TypeAlias = tuple[BlockTask, HalfUsed | None, T]
 _Tally: TypeAlias = tuple[int, list[str], int] | None
 """The arguments of `Counters.add_block`, for a block that is new."""
-_MOST_BLOCKS_IN_A_JOB = 64
+_MOST_BLOCKS_IN_A_JOB, _SMALL_BLOCKS_IN_A_TRIP = 64, 4
 _JOB_BYTES = 5
 """A job takes stored data of up to so many times a block's size."""
 
@@ -198,7 +198,8 @@ class TransformChain:
             awaited //= self.reader.settings.block_rows
         elif not any(each.batched for each in maps):
             awaited = 0
-        processes = max((each.processes for each in maps), default=0)
+        gathered = _SMALL_BLOCKS_IN_A_TRIP if traits.effort == Effort.HIGH or traits.permutes else 1
+        processes = max((each.processes * (gathered if each.executor else 1) for each in maps), default=0)
         usual = max(context.workers.count + 1, 2 * processes + 1, awaited + 1, traits.blocks_at_once)
         return round(usual * context.share_ahead)
 

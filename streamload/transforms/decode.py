@@ -5,14 +5,15 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.concurrency.processes import Processes
+from streamload.concurrency.executor_calls import other_processes
 from streamload.data.block import Block, Describe, Key
 from streamload.data.columns import MISSING, Array, Fixed, Objects
 from streamload.errors import ShardError
@@ -21,11 +22,13 @@ from streamload.media.decoder import Decoder, Media
 from streamload.media.masks import Picture
 from streamload.media.stretches import TimedDecoder, starts_at_random
 from streamload.sources.source import Source
-from streamload.transforms.decode_job import BYTE, InProcess, Results, Work, Works
+from streamload.transforms.decode_job import BYTE, InProcess, Results, Work, Works, load_files, local_files, stamps_of
 from streamload.transforms.media_jobs import Found, MediaJobs
 
 _LARGEST_FETCHED_WHOLE = 1 << 19
 """For a smaller file, the round trips for its ranges would take longer than all its bytes."""
+_LARGEST_SENT = 1 << 25
+"""An executor's workers cannot read ranges through this process, so they get files of up to this size whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,8 @@ class Decode:
     decoders: tuple[tuple[Key, Decoder], ...]
     skip: bool
     processes: int = 0
+    """With an executor, the number of its workers."""
+    executor: Executor | None = None
     late: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -102,9 +107,10 @@ class DecodeRunner:
         decoders = [decoder for _, decoder in transform.decoders]
         self._jobs = MediaJobs(source, decoders, describe, skip=transform.skip)
         self._works: PerPass[Works] = PerPass()
-        self._processes = (
-            Processes(count, InProcess(decoders, transform.skip)) if (count := transform.processes) else None
-        )
+        self._in_process = InProcess(decoders, transform.skip, owns_process=transform.executor is None)
+        self._processes = other_processes(transform.processes, transform.executor, self._in_process)
+        self._sends_files = False
+        """A worker of the executor has failed to find a local file, so those go along as bytes."""
         self._seen: PerPass[Seen] = PerPass()
         self.optional = self._jobs.optional
         self.unseen: set[Key] = {name for decoder in decoders for name in decoder.fields}
@@ -176,7 +182,8 @@ class DecodeRunner:
         self, context: PassContext, epoch: int, block: Block, name: Key, decoder: Decoder, batch: DecodeBatch
     ) -> Found:
         """A field's files, with the keys of their random numbers and the pictures that they must fit."""
-        whole_up_to = _LARGEST_FETCHED_WHOLE if decoder.reads_ranges else math.inf
+        largest = _LARGEST_SENT if self.transform.executor else _LARGEST_FETCHED_WHOLE
+        whole_up_to = largest if decoder.reads_ranges else math.inf
         found = await self._jobs.find(context, block, name, decoder, whole_up_to=whole_up_to)
         rows = found.rows
         if decoder.random:  # Each field of a sample gets the same numbers, so that an image and its mask agree.
@@ -194,11 +201,11 @@ class DecodeRunner:
         label, fetches = f"decode({', '.join(str(each.name) for each in found)})", any(each.fetches for each in found)
         shape = decoders[group[0]].shape
         shape = (len(first.values), *shape) if shape and set(map(type, first.values)) == {Media} else None
-        if self._processes and not fetches:  # An open remote file belongs to this process's connections.
-            results = await self._processes.call(context, epoch, label, group, [each.rows for each in found], shape)
+        # An open remote file belongs to this process's connections.
+        if not fetches and (results := await self._elsewhere(context, epoch, label, group, found, shape)):
             for own, theirs in zip(first.pictures, results[0].pictures, strict=True):
                 if own is not None:
-                    own += [each for each in theirs if each not in own]
+                    own += [each for each in theirs or () if each not in own]
             return [results]
         works = self._works.get(context, lambda: Works(decoders, self.transform.skip, context.cleanup.enter_context))
         allocating, whole = threading.Lock(), cache(lambda: context.batch_memory(shape, BYTE) if shape else None)
@@ -213,6 +220,22 @@ class DecodeRunner:
 
         return await self._jobs.run(context, label, run, len(first.values), fetches=fetches)
 
+    async def _elsewhere(
+        self, context: PassContext, epoch: int, label: str, group: list[int], found: list[Found], shape: Any
+    ) -> list[Results] | None:
+        """The results from another process. None if there is none, or it can neither find the files nor get them."""
+        if not self._processes:
+            return None
+        rows = [each.rows for each in found]
+        call = partial(self._processes.call, context, epoch, label, group, rows, shape, rows=len(rows[0].values))
+        local = local_files(rows) if self.transform.executor else []
+        if not (local and self._sends_files):
+            if results := await call(await context.io.run(stamps_of, local) if local else {}):
+                return results  # type: ignore[no-any-return]
+            self._sends_files = True
+        # A file that cannot be read here gets its error from the usual path.
+        return await call({}) if await context.io.run(load_files, local, _LARGEST_SENT) else None
+
     async def seconds(self, context: PassContext, block: Block, name: Key, decoder: Decoder) -> Array:
         """Each row's duration in a field. It is 0 for a row that will be skipped."""
         work = Work(None, lambda encoded, fields, _: decoder.seconds(encoded, fields), sum, self.transform.skip)
@@ -222,6 +245,7 @@ class DecodeRunner:
     def close(self) -> None:
         if self._processes:
             self._processes.close()
+            self._in_process.close()
 
 
 def _less(value: Any, path: list[str]) -> Any:

@@ -1,9 +1,11 @@
 """Decodes some rows, alike in a worker thread and in a worker process."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,8 +15,11 @@ from streamload.media.decoder import Decoder, Encoded, Media, Rows
 from streamload.media.draws import Draws
 from streamload.media.masks import Picture
 from streamload.media.stretches import TimedDecoder, random_shift, starts_at_random
+from streamload.storage.file import Entry
 
 BYTE = np.dtype(np.uint8)
+Stamps: TypeAlias = dict[str, tuple[int, int] | None]
+"""The size and the time of change of local files, by their paths."""
 
 
 @dataclass(slots=True)
@@ -112,15 +117,56 @@ def _in_step(fields: list[tuple[TimedDecoder, Rows, Results]], row: int) -> None
         results.values[row] = decoder.join(arrays) if isinstance(rows.values[row], list) else arrays[0]
 
 
-class InProcess:
-    """The function of `decode`'s worker processes. What its decoders keep open stays so until the process ends."""
+def local_files(rows: list[Rows]) -> list[Media]:
+    """Those of the rows' values that name a file."""
+    values = (value if isinstance(value, list) else [value] for each in rows for value in each.values)
+    return [media for value in values for media in value if media and isinstance(media.content, Entry)]
 
-    def __init__(self, decoders: Sequence[Decoder], skip: bool) -> None:
-        self._decoders, self._skip, self._open = decoders, skip, ExitStack()
+
+def stamps_of(files: list[Media]) -> Stamps:
+    return {each.content.url: _stamp(each.content.url) for each in files if isinstance(each.content, Entry)}
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        return (status := os.stat(path)).st_size, status.st_mtime_ns
+    except (OSError, ValueError):
+        return None
+
+
+def load_files(files: list[Media], largest: int) -> bool:
+    """Puts the files' bytes in place of their names, unless one is larger than this or cannot be read."""
+    if not all(stamp and stamp[0] <= largest for stamp in stamps_of(files).values()):
+        return False
+    try:
+        loaded = [(each, Path(each.content.url).read_bytes()) for each in files if isinstance(each.content, Entry)]
+    except OSError:
+        return False
+    for media, content in loaded:
+        media.content = content
+    return True
+
+
+class InProcess:
+    """The function of `decode`'s workers. What its decoders keep open stays so for as long as they keep it."""
+
+    def __init__(self, decoders: Sequence[Decoder], skip: bool, *, owns_process: bool) -> None:
+        self._decoders, self._skip, self._owns_process, self._open = decoders, skip, owns_process, ExitStack()
         self._works: Works | None = None
 
-    def __call__(self, group: list[int], rows: list[Rows], shape: tuple[int, ...] | None) -> list[Results]:
+    def __call__(
+        self, group: list[int], rows: list[Rows], shape: tuple[int, ...] | None, stamps: Stamps
+    ) -> list[Results] | None:
+        """It gives None on a machine that has other files, or none, under the paths in `stamps`."""
+        if any(_stamp(path) != stamp for path, stamp in stamps.items()):
+            return None
         if not self._works:
-            recycler.Recycler().serve_this_thread()
+            if self._owns_process:
+                recycler.Recycler().serve_this_thread()
             self._works = Works(self._decoders, self._skip, self._open.enter_context)
         return self._works.run(group, rows, recycler.empty(shape, BYTE) if shape else None)
+
+    def close(self) -> None:
+        """For an executor of threads, which runs this very object."""
+        self._works = None
+        self._open.close()

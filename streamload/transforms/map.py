@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamload.concurrency.context import PassContext, PerPass
-from streamload.concurrency.processes import Processes
+from streamload.concurrency.executor_calls import other_processes
 from streamload.concurrency.worker_main import call_each, pickled_copy, refuse_generators
 from streamload.data.block import PART, REGROUPED, YIELDED, Block, Describe, Key, cut_origins
 from streamload.data.columns import MISSING, Column, Fixed, Objects, Ragged, ranges
@@ -34,9 +35,11 @@ class Map:
     batched: bool
     random: bool
     processes: int
+    """With an executor, the number of its workers."""
     concurrency: int
     late: bool
     skip: bool
+    executor: Executor | None = None
 
     def __post_init__(self) -> None:
         if (self.filters or self.batched) and self.generates:
@@ -82,7 +85,7 @@ class Map:
 
 
 class Mapper:
-    """A `Map` as one loader runs it: in worker threads, in its own processes, or as async calls.
+    """A `Map` as one loader runs it: in worker threads, in its own processes, on an executor, or as async calls.
 
     A block of more than `unsplit_rows` is shared among several threads or processes. With `by_rank`, the rank is part
     of each row's seed. With `shared`, others may hold the samples' values, so the function gets copies.
@@ -103,7 +106,7 @@ class Mapper:
         # A generator may yield one dict or buffer again and again. Worker processes do not import our own copying.
         self._copy = (pickled_copy if transform.processes else _own_copy) if transform.generates else None
         self._call_each = partial(call_each, transform.function, transform.skip, self._copy)
-        self._processes = Processes(transform.processes, self._call_each) if transform.processes else None
+        self._processes = other_processes(transform.processes, transform.executor, self._call_each)
         self._async_calls: PerPass[asyncio.Semaphore] = PerPass()
 
     async def apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str], int]:
@@ -114,7 +117,8 @@ class Mapper:
     async def _apply(self, context: PassContext, epoch: int, block: Block) -> tuple[Block, list[str]]:
         parts = [block]
         if not self.transform.batched and not self.transform.is_async and len(block) > self._unsplit_rows:
-            count = max(min(self.transform.processes or context.workers.count, len(block)), len(block) // _SLICE_ROWS)
+            most = len(block) // (self._unsplit_rows if self.transform.executor else 1)
+            count = max(min(self.transform.processes or context.workers.count, most), len(block) // _SLICE_ROWS)
             parts = [block.take(rows) for rows in np.array_split(np.arange(len(block)), count)]
         elif not self._processes and not self.transform.is_async:
             return await context.workers.run(
@@ -132,7 +136,8 @@ class Mapper:
             return await context.workers.run(self._in_thread, context, epoch, block, urgent=self.transform.late)
         arguments = await context.workers.run(self._arguments, context, epoch, block, urgent=self.transform.late)
         if self._processes:
-            return await self._processes.call(context, epoch, self.transform.name, *arguments)  # type: ignore[no-any-return]
+            call = self._processes.call(context, epoch, self.transform.name, *arguments, rows=len(block))
+            return await call  # type: ignore[no-any-return]
         with context.counters.timed(self.transform.name):
             return await self._await_each(context, *arguments)
 

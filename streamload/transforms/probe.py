@@ -30,6 +30,7 @@ class Probe(Map):
     batched: bool = False
     random: bool = False
     processes: int = 0
+    executor: None = None
     concurrency: int = 1
     late: bool = False
 

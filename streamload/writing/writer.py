@@ -1,22 +1,57 @@
 """Writes samples to a folder of shards."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from streamload.arguments import byte_size, choice, flag
 from streamload.errors import FieldError, StreamloadError, brief
 from streamload.formats.tar.file import KEY
 from streamload.formats.written.field_types import NULL, FieldType, frozen, merged
+from streamload.formats.written.manifest import Record
 from streamload.writing import tar_members
 from streamload.writing.folder import WrittenFolder
+from streamload.writing.place import place_of
 from streamload.writing.shard_writers import DEFAULT, WRITERS, ShardWriter, TarWriter
 
 _BATCH_BYTES = 1_000_000
 _LARGEST_SAMPLE = 2**31 - 2 * _BATCH_BYTES
+
+
+class Layout(NamedTuple):
+    """The options of a `Writer` that say how its shards look, after they were checked."""
+
+    format: str
+    shard_size: int
+    compression: str | None
+    suffix: str
+
+    @classmethod
+    def of(cls, format: str = "arrow", shard_size: int | str = "256MB", compression: str | None = DEFAULT) -> Self:
+        kind = WRITERS[choice("format", format, *WRITERS)]
+        size, codec = byte_size("shard_size", shard_size), kind.default if compression == DEFAULT else compression
+        if codec not in kind.compressions:
+            raise ValueError(f"compression for {format} must be one of {list(kind.compressions)}")
+        return cls(format, size, compression, kind.suffix + kind.compressions[codec])
+
+
+class Folder(Protocol):
+    """Where a writer's shards go. `WrittenFolder` describes the methods."""
+
+    records: list[Record]
+
+    @property
+    def key_prefix(self) -> str: ...
+
+    def next_shard(self, suffix: str) -> tuple[str, str]: ...
+
+    def publish(self, record: Record, path: str) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def abandon(self) -> None: ...
 
 
 class Writer:
@@ -44,16 +79,14 @@ class Writer:
         compression: str | None = "default",
         overwrite: bool | None = None,
     ) -> None:
-        self._format = WRITERS[choice("format", format, *WRITERS)]
-        self._shard_size = byte_size("shard_size", shard_size)
-        codec = self._format.default if compression == DEFAULT else compression
-        if codec not in self._format.compressions:
-            raise ValueError(f"compression for {format} must be one of {list(self._format.compressions)}")
-        self._compression, self._suffix = compression, self._format.suffix + self._format.compressions[codec]
-        if re.search(r"://|^\w\w+:/", os.fspath(folder)):  # A Path makes one slash of a URL's two.
-            raise ValueError("folder must be local; upload it once it is written")
+        layout, place = Layout.of(format, shard_size, compression), place_of(folder)
         overwrite = None if overwrite is None else flag("overwrite", overwrite)
-        self._folder = WrittenFolder(Path(folder).expanduser().absolute(), overwrite)
+        self._path = Path(place.root)
+        self._begin(WrittenFolder(place, overwrite), layout)
+
+    def _begin(self, folder: Folder, layout: Layout) -> None:
+        self._folder, self._format = folder, WRITERS[layout.format]
+        self._shard_size, self._compression, self._suffix = layout.shard_size, layout.compression, layout.suffix
         self.rows = 0
         """The samples taken so far."""
         self._types: dict[str, FieldType] = {}
@@ -67,7 +100,7 @@ class Writer:
     @property
     def shards(self) -> list[Path]:
         """The shards that this writer has finished."""
-        return self._folder.published
+        return [self._path / record.name for record in self._folder.records]
 
     def __enter__(self) -> Self:
         return self
@@ -177,7 +210,7 @@ class Writer:
         while self._batch:
             if self._shard is None:
                 name, path = self._folder.next_shard(self._suffix)
-                self._shard = name, self._format(str(path), self._compression)
+                self._shard = name, self._format(path, self._compression)
             if self._shard[1].write(self._batch, self._types):
                 self._batch, self._batch_bytes = [], 0
             else:
@@ -188,7 +221,7 @@ class Writer:
         if self._shard is not None:
             name, shard = self._shard
             shard.close()
-            self._folder.publish(shard.record(name))
+            self._folder.publish(shard.record(name), shard.path)
             self._shard, self._shard_bytes, self._fields_by_key = None, self._batch_bytes, {}
 
     def _abandon(self) -> None:
@@ -202,3 +235,10 @@ class Writer:
                     Path(self._shard[1].path).unlink(missing_ok=True)
         with suppress(OSError, StreamloadError):
             self._folder.abandon()
+
+
+class FolderWriter(Writer):
+    """A writer into a folder that `save` has claimed."""
+
+    def __init__(self, folder: Folder, layout: Layout) -> None:
+        self._begin(folder, layout)

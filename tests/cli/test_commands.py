@@ -216,3 +216,13 @@ def test_the_module_runs_as_the_command(corpus):
     command = [sys.executable, "-m", "streamload", "verify", corpus / "0.jsonl.zst", "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (json.loads(result.stdout)["rows"], result.stderr) == (64, "")
+
+
+def test_convert_spreads_and_resumes(corpus, tmp_path):
+    expected = [row["id"] for row in sl.read(corpus)]
+    assert "ends last" in run("convert", corpus, tmp_path / "a", "--rank", "0", "--world-size", "2").stdout
+    assert "--resume" in run("convert", corpus, tmp_path / "a", code=2).stderr
+    assert "--overwrite" in run("convert", corpus, tmp_path / "a", "--resume", "--to", "tar", code=2).stderr
+    assert report("convert", corpus, tmp_path / "a", "--resume", "--workers", "1")["rows"] == len(expected)
+    assert report("convert", corpus, f"file://{tmp_path}/b")["rows"] == len(expected)
+    assert [row["id"] for row in sl.read(tmp_path / "a")] == [row["id"] for row in sl.read(tmp_path / "b")] == expected

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import xxhash
 
@@ -13,9 +13,13 @@ from streamload.storage.file import Bytes
 
 MANIFEST = "_streamload.json"
 UNFINISHED = "_streamload.unfinished-"
+STAGED = ".streamload.save-"
+"""With a writer's number, the folder in which an unfinished `save` keeps its shards."""
 VERSION = 1
 SHARD_NAME = re.compile(r"part-(\d{3,})-\d{5,}\.(?:arrow|parquet|jsonl|tar)(?:\.zst|\.gz)?")
-_OWNED = re.compile(rf"\.?(?:{SHARD_NAME.pattern}(?:\.tmp)?|{re.escape(UNFINISHED)}(\d+))")
+_OWNED = re.compile(rf"\.?(?:{SHARD_NAME.pattern}(?:\.tmp)?|(?:{re.escape(UNFINISHED)}|{re.escape(STAGED)})(\d+))")
+Inputs: TypeAlias = dict[str, str]
+"""Hashes of all that a saved data set was made from, by the words that name each in an error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,8 @@ class Manifest:
     """Shards in the folder that are not its data, while an overwrite moves the new ones in and the old ones out."""
     writers: int = 0
     """No writer had this number or a higher one, which tells a reader that cannot list where to look for marks."""
+    inputs: dict[str, Inputs] = field(default_factory=dict)
+    """By the number of each writer that was a finished `save`."""
 
 
 def checksum(data: Bytes) -> str:
@@ -62,7 +68,9 @@ def parse(name: str, data: bytes) -> Manifest:
         records = [Record(**each) for each in stored["shards"]]
         if not all(SHARD_NAME.fullmatch(record.name) for record in records):
             raise ValueError("it lists a file that is not named as shards are")
-        return Manifest(records, list(map(str, stored.get("ignored", ()))), int(stored.get("writers", 0)))
+        ignored, inputs = list(map(str, stored.get("ignored", ()))), stored.get("inputs", {})
+        inputs = {str(int(number)): dict(each) for number, each in inputs.items()}
+        return Manifest(records, ignored, int(stored.get("writers", 0)), inputs)
 
 
 def serialise(manifest: Manifest) -> bytes:
@@ -70,6 +78,8 @@ def serialise(manifest: Manifest) -> bytes:
     head = {"version": VERSION, "checksum": checksum(json_values.dumps(shards)), "writers": manifest.writers}
     if manifest.ignored:
         head["ignored"] = manifest.ignored
+    if manifest.inputs:
+        head["inputs"] = manifest.inputs
     return json_values.dumps(head)[:-1] + b', "shards": [\n' + b",\n".join(map(json_values.dumps, shards)) + b"\n]}\n"
 
 
