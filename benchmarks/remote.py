@@ -26,7 +26,7 @@ from rich.console import Console
 from rich.table import Table
 
 import streamload as sl
-from streamload.storage.options import Options
+from streamload.storage.download import Download
 
 FAULTS, MANY_SHARDS = 0.2, 1000
 CORPORA = ["text", "speech"]
@@ -43,6 +43,21 @@ def ours(paths, job, storage=None, shuffle=True):
     with loader:
         for batch in loader:
             yield batch[field]
+
+
+def through_obstore(paths, job):
+    """The same, but obstore fetches the ranges. That leaves out the checks of each reply, and copies its bytes once."""
+    import obstore
+
+    base = paths[0].rpartition("/")[0]
+    store = obstore.store.HTTPStore(base, client_options={"allow_http": True})
+
+    async def read_into(download, start, out):
+        name = download._entry.url.removeprefix(f"{base}/")
+        out[:] = memoryview(await obstore.get_range_async(store, name, start=start, length=len(out)))
+
+    Download.read_into = read_into
+    return ours(paths, job)
 
 
 def webdataset(paths, job, workers):
@@ -73,7 +88,7 @@ def measure(contender, paths, corpus, *, limit=None, digest=False, **options):
     return {"rows": rows, "rate": rate, "cpu": cpu, "first": first, "digest": checksum.hexdigest()}
 
 
-CONTENDERS = {"ours": ours, "webdataset": webdataset, "hugging_face": hugging_face}
+CONTENDERS = {"ours": ours, "obstore": through_obstore, "webdataset": webdataset, "hugging_face": hugging_face}
 
 
 def run(contender, paths, corpus, link=None, **options):
@@ -127,13 +142,18 @@ def against_local(folder, link, given):
             [partial(run, "ours", shards(folder, "speech", suffix, link.url), "speech", link)] * given.repeats,
             [partial(run, "ours", local_paths, "speech")] * given.repeats,
         )
-        part, connections = Options().part_size, Options().connections
-        cap = connections * part / (links.DELAY + part / links.RATE) / sum(map(os.path.getsize, local_paths))
-        cap *= local[0]["rows"]
-        rates, share = f"{median(remote):,.0f} / {median(local):,.0f}", median(remote) / min(median(local), cap)
-        yield f"speech, {suffix}: remote over local, or the link's {cap:,.0f}", rates, f"{share:.0%}", "≥ 75%"
+        rates, share = f"{median(remote):,.0f} / {median(local):,.0f}", median(remote) / median(local)
+        yield f"speech, {suffix}: remote over local", rates, f"{share:.0%}", "≥ 75%"
         seconds = median(remote, "cpu"), median(remote, "server"), median(local, "cpu")
         yield "  CPU seconds: remote, its server, local", "", ", ".join(f"{each:.2f}" for each in seconds), ""
+
+
+def transports(folder, link, given):
+    for suffix in ("parquet", "tar"):
+        paths = shards(folder, "speech", suffix, link.url)
+        theirs, own = in_turns(*([partial(run, each, paths, "speech")] * given.repeats for each in ("obstore", "ours")))
+        rates = f"{median(theirs):,.0f} / {median(own):,.0f}"
+        yield f"speech, {suffix}: obstore over aiohttp", rates, f"{median(theirs) / median(own):.2f}", "1.2 to switch"
 
 
 def many_shards(folder, link, given):
@@ -177,14 +197,17 @@ def under_faults(folder, link, given):
                 runs = [partial(run, "ours", shards(folder, corpus, suffix, at.url), corpus) for at in (faulty, sound)]
                 local = run("ours", shards(folder, corpus, suffix), corpus, digest=True)
                 verdict = "identical" if runs[0](digest=True)["digest"] == local["digest"] else "DIFFERENT"
-                some, none = map(median, in_turns(*([each] * given.repeats for each in runs)))
+                runs.append(partial(run, "ours", shards(folder, corpus, suffix), corpus))
+                some, none, here = map(median, in_turns(*([each] * given.repeats for each in runs)))
                 title = f"{corpus}, {suffix}: {FAULTS:.0%} faults over none"
                 yield title, f"{some:,.0f} / {none:,.0f}", f"{some / none:.0%}, {verdict}", "≥ 50%, identical"
+                yield "  and over local", f"{some:,.0f} / {here:,.0f}", f"{some / here:.0%}", ""
 
 
 PARTS = {
     "link": the_link,
     "local": against_local,
+    "transports": transports,
     "many": many_shards,
     "peers": against_peers,
     "first": first_batch,

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import streamload as sl
+from streamload.integrations.ray import RayExecutor
 
 PAGE = Path(__file__).with_name("reference.md")
 INTERNAL = {"added", "bind", "count_ahead", "cuts", "draw_ahead", "padded_dtype", "shape", "then"}
@@ -29,6 +30,7 @@ def _text(value):
 def reference():
     parts = ["# Reference\n\n`python docs/make_reference.py` builds this page from the docstrings."]
     values = {name: getattr(sl, name) for name in sl.__all__}
+    values["integrations.ray.RayExecutor"] = RayExecutor
     for name in sorted(values, key=lambda name: (name.endswith("Error"), name.lower())):
         value = values[name]
         parts.append(f"## {name}\n\n`{_signature(name, value)}`\n\n{_text(value)}")

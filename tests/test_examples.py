@@ -62,4 +62,4 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 def test_the_reference_has_every_public_name_and_is_up_to_date():
     page = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
     assert page == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^## (\w+)", page, re.MULTILINE)) == set(sl.__all__)
+    assert set(re.findall(r"^## (\w+)$", page, re.MULTILINE)) == set(sl.__all__)

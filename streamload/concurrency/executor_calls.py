@@ -12,7 +12,7 @@ from streamload.concurrency.context import PassContext, PerPass
 from streamload.concurrency.processes import Processes
 from streamload.concurrency.shipping import Shipped, outcome, submit
 
-_SECONDS_IN_A_TRIP = 0.05
+SECONDS_IN_A_TRIP = 0.05
 """A trip costs its sender about a millisecond."""
 _TRIPS_FOR_EACH = 2
 """A worker's next trip waits at its side, so that it never waits for ours."""
@@ -102,7 +102,7 @@ class _Sender:
             self._context.counters.spend_in_process(
                 stage, reply.pid, time.perf_counter() - reply.seconds, reply.seconds
             )
-            worth = rows / max(reply.seconds / _SECONDS_IN_A_TRIP, reply.nbytes / _MOST_BYTES_IN_A_TRIP, 1e-3)
+            worth = rows / max(reply.seconds / SECONDS_IN_A_TRIP, reply.nbytes / _MOST_BYTES_IN_A_TRIP, 1e-3)
             self._owner.rows_in_a_trip += (worth - self._owner.rows_in_a_trip) / 2
             for call, result in zip(calls, results, strict=True):
                 if not call.answer.done():

@@ -13,7 +13,7 @@ from streamload.storage.file import Bytes, File, Range
 from streamload.storage.ranges import Pieces, coalesce, split
 from streamload.storage.tasks import Request, StorageTasks
 
-_FIRST_WINDOW = 1 << 19
+_FIRST_WINDOW = 1 << 22
 _SMALLEST_PART = 1 << 17
 _BYTE = np.dtype(np.uint8)
 

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-_TICK = 0.05
-_SHORTEST, _TIMES_THE_USUAL = 0.2, 4
+_TICK = 0.025
+_SHORTEST, _TIMES_THE_USUAL = 0.1, 4
 """A request may be silent for so many seconds, and for so many times the usual wait for a reply."""
 _RECENT_REPLIES = 32
 _AFTER_GIVING_UP, _AFTER_SUCCESS = 1.5, 0.95
