@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import operator
 import os
 import sys
@@ -6,6 +7,7 @@ import tempfile
 import time
 import tomllib
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,9 @@ def no_thread_is_left():
         gc.collect()
         time.sleep(0.01)
     assert not loader_threads()
+
+
+@pytest.fixture(scope="module")
+def process_pool():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool

@@ -113,6 +113,10 @@ def _compare(change: SourceChange, old: Identity, new: Identity) -> None:
             change.sentences.append(f"{label} has gained {_some([new_shards[each] for each in change.added])}.")
         if removed := [old_shards[each] for each in np.flatnonzero(change.numbers == REMOVED)]:
             change.sentences.append(f"{label} no longer has {_some(removed)}.")
+        if removed and change.added:
+            change.sentences.append(
+                "If the new shards hold rows of the old ones, as after a table's compaction, those come again."
+            )
         if not np.array_equal(change.numbers, np.arange(len(new_shards))):
             keys = [key for key in keys if not key.startswith("shard")]  # Those are hashes of the whole list.
             if not change.sentences:

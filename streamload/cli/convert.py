@@ -17,7 +17,7 @@ from streamload.dataset.dataset import checked_save
 from streamload.dataset.read import read
 from streamload.distributed.ranks import Ranks
 from streamload.formats.written.manifest import UNFINISHED
-from streamload.storage.urls import is_url
+from streamload.storage.urls import Url, is_url
 from streamload.writing.shard_writers import WRITERS
 
 
@@ -44,6 +44,10 @@ def _filesystem(folder: str, options: dict[str, Any]) -> Any:
         if options:
             raise ValueError("--to-storage is for a FOLDER that is a URL")
         return None
+    if Url.parse(folder).is_web:
+        raise ValueError(
+            "FOLDER cannot be on a web server; give a local folder, or a store's URL such as s3://bucket/x"
+        )
     import fsspec
 
     return fsspec.url_to_fs(folder, **options)[0]
@@ -135,6 +139,8 @@ def convert(
     rows, size = sum(each.rows for each in saved.records), sum(sum(each.spans) for each in saved.records)
     if as_json:
         print_json({"rows": rows, "shards": len(saved.records), "bytes": size, "skipped": saved.skips.messages})
+    elif saved.was_finished:
+        say(f"{folder} is finished already, with {counted(rows, 'row')}")
     elif saved.records:
         say(f"Wrote {counted(rows, 'row')} to {counted(len(saved.records), 'shard')} in {folder} ({decimal(size)})")
     else:

@@ -23,7 +23,8 @@ from streamload.media.decoder import Decoder
 from streamload.media.function import checked_decoders
 from streamload.recipe import Branch, Recipe, appended
 from streamload.runtime.samples import count, samples
-from streamload.saving.save import Saved, save
+from streamload.saving.save import save
+from streamload.saving.saved import Saved
 from streamload.sources.sequence import SequenceSource
 from streamload.sources.shards import ShardSource
 from streamload.transforms.decode import Decode
@@ -34,6 +35,7 @@ from streamload.transforms.probe import Probe
 from streamload.transforms.split import Split
 from streamload.transforms.windows import checked_windows
 from streamload.writing.folder import check_replaceable
+from streamload.writing.shard_writers import WRITERS
 
 Path: TypeAlias = str | os.PathLike[str]
 OnError: TypeAlias = Literal["raise", "skip"]
@@ -154,6 +156,7 @@ class Dataset(Recipe):
         """Runs the transforms once, writes the samples as a `Writer` does, and returns the data set that reads them.
 
         A folder that has shards already is refused, unless `overwrite` says whether to replace them or add to them.
+        The result has only the shards of this save.
 
         Args:
             folder: A folder that all workers or ranks can reach, or a path in `filesystem`.
@@ -167,7 +170,7 @@ class Dataset(Recipe):
         if (kind := kind_of(os.fspath(folder))) and "format" not in writer_options:
             raise ValueError(
                 f"save writes a folder of shards, not a file such as {printable(folder)}; give a local folder, and "
-                f"format={kind!r}"
+                f"format={kind if kind in WRITERS else 'jsonl'!r}"
             )
         options = {"executor": executor, "ranks": ranks, "resume": resume, "strict": strict, "filesystem": filesystem}
         return Dataset((Branch(checked_save(self, folder, **options, **writer_options).source),))

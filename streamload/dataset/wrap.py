@@ -77,7 +77,10 @@ def wrap(
         return Dataset((Branch(IterableSource(source, sharded)),))
     if isinstance(source, AsyncIterable):
         return Dataset((Branch(LiveSource(source, sharded)),))
-    raise TypeError(f"cannot load from a {type(source).__name__}: it has no length and index, and is not iterable")
+    raise TypeError(
+        f"cannot load from a {type(source).__name__}: it has no length and index, is not iterable, and is no Arrow "
+        f"dataset{'; give its to_pyarrow_dataset()' * hasattr(source, 'to_pyarrow_dataset')}"
+    )
 
 
 def _has_length(order: Any) -> bool:

@@ -106,7 +106,8 @@ class _Team:
 
     def __init__(self, count: int, timeout: float, options: dict[str, Any]) -> None:
         self._start_actor, self._timeout, self._options = _actor_class().options(**options).remote, timeout, options
-        self._job_id = ray.get_runtime_context().get_job_id()
+        self._context = ray.get_runtime_context()  # Asked for later, it could start a cluster.
+        self._job_id = self._context.get_job_id()
         self._news: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._waiting: deque[_Call] = deque()
         self._lock, self.ended = threading.RLock(), threading.Event()
@@ -161,7 +162,7 @@ class _Team:
         self.ended.set()
 
     def _is_joined(self) -> bool:
-        return bool(ray.is_initialized() and ray.get_runtime_context().get_job_id() == self._job_id)
+        return bool(ray.is_initialized() and self._context.get_job_id() == self._job_id)
 
     def _check(self) -> None:
         now = time.monotonic()
@@ -172,11 +173,13 @@ class _Team:
                 f"no worker has found a place on the Ray cluster in timeout={self._timeout:g} s. Each needs "
                 f"{self._options}, and the cluster has {ray.available_resources()} free"
             )
-        if now - self._heard > _SECONDS_BETWEEN_CHECKS and self._is_joined():
+        if not self._unfinished:
+            self._heard = now
+        elif now - self._heard > _SECONDS_BETWEEN_CHECKS and self._is_joined():
             with suppress(Exception):  # The watcher judges the silence.
                 ray.cluster_resources()
                 self._heard = time.monotonic()
-        if not ray.is_initialized():
+        if not self._is_joined():
             raise WorkerError("the program has left its Ray cluster")
 
     def _watch(self) -> None:

@@ -13,7 +13,8 @@ from streamload.storage.file import Bytes, File, Range
 from streamload.storage.ranges import Pieces, coalesce, split
 from streamload.storage.tasks import Request, StorageTasks
 
-_FIRST_WINDOW = 1 << 22
+_FIRST_WINDOW = 1 << 19
+"""With 4 MB, a short epoch is up to 8% faster, but every reader that stops early wastes that much."""
 _SMALLEST_PART = 1 << 17
 _BYTE = np.dtype(np.uint8)
 

@@ -162,7 +162,7 @@ class StagedShards:
         if not staging.is_current:
             raise StreamloadError(
                 f"this process does not find the unfinished save in {staging.place}. Unless another save has taken its "
-                "place, that folder is not shared by all machines; choose one that is, or give filesystem="
+                "place, not all workers share that folder; choose one on a shared disk or in a store"
             )
 
     def next_shard(self, suffix: str) -> tuple[str, str]:

@@ -73,6 +73,7 @@ def test_it_names_each_difference_and_the_next_epoch_is_as_for_a_new_loader(fold
         "The sampler's batch_size was 8 and is 9.",
         "The data has gained 1 shard (moved/a-600.parquet).",
         "The data no longer has 1 shard (data/part-002.parquet).",
+        "If the new shards hold rows of the old ones, as after a table's compaction, those come again.",
         EXACT,
     ]
     copied = pickle.loads(pickle.dumps(loader))

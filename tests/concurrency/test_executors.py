@@ -14,12 +14,6 @@ import streamload as sl
 from tests.support import batches, eventually, ids, plain, samples, through_json, write
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        yield pool
-
-
 @pytest.fixture
 def shards(tmp_path):
     return sl.read(write(tmp_path / "in", samples(600), group=100))
@@ -48,28 +42,28 @@ def job(data, **where):
 
 
 @pytest.mark.parametrize("kind", ["shards", "list"])
-def test_batches_and_states_are_those_without_an_executor(pool, shards, kind):
+def test_batches_and_states_are_those_without_an_executor(process_pool, shards, kind):
     data = shards if kind == "shards" else sl.wrap(samples(600))
     expected = batches(job(data))
     with ThreadPoolExecutor(3) as threads:
         assert batches(job(data, executor=threads)) == expected
-    first, alone = job(data, executor=pool), job(data)
+    first, alone = job(data, executor=process_pool), job(data)
     assert batches(first, 9) == batches(alone, 9) == expected[:9]
     assert first.state_dict() == alone.state_dict()
-    for resumed in (job(data), job(data, executor=pool)):
+    for resumed in (job(data), job(data, executor=process_pool)):
         resumed.load_state_dict(through_json(first.state_dict()))
         assert batches(resumed) == expected[9:]
-    assert pool.submit(int, "7").result() == 7
+    assert process_pool.submit(int, "7").result() == 7
 
 
-def test_a_generator_runs_on_it(pool, shards):
+def test_a_generator_runs_on_it(process_pool, shards):
     def twice(row):
         yield from (row, row)
 
-    assert [row["id"] for row in shards.map(twice, executor=pool)] == np.repeat(range(600), 2).tolist()
+    assert [row["id"] for row in shards.map(twice, executor=process_pool)] == np.repeat(range(600), 2).tolist()
 
 
-def test_a_large_function_is_loaded_once_and_seldom_sent(pool):
+def test_a_large_function_is_loaded_once_and_seldom_sent(process_pool):
     class Model:
         def __init__(self):
             self.weights = np.random.default_rng(0).bytes(1_000_000)
@@ -81,7 +75,7 @@ def test_a_large_function_is_loaded_once_and_seldom_sent(pool):
             time.sleep(0.001)
             return {**row, "pid": os.getpid(), "loaded": self.loaded}
 
-    watched = Watched(pool)
+    watched = Watched(process_pool)
     loader = sl.Loader(sl.wrap(samples(1000)).map(Model(), executor=watched), batch_size=50)
     loads = {
         pair for _ in range(2) for b in loader for pair in zip(*(b[k].tolist() for k in ("pid", "loaded")), strict=True)
@@ -92,13 +86,13 @@ def test_a_large_function_is_loaded_once_and_seldom_sent(pool):
     assert watched.most <= 4
 
 
-def test_cheap_calls_share_their_trips(pool):
-    watched = Watched(pool)
+def test_cheap_calls_share_their_trips(process_pool):
+    watched = Watched(process_pool)
     assert sum(1 for _ in sl.wrap(range(32 * 300)).map(lambda item: -item, executor=watched)) == 32 * 300
     assert len(watched.sizes) < 200
 
 
-def test_a_users_error_arrives_as_itself_with_its_row(pool, shards):
+def test_a_users_error_arrives_as_itself_with_its_row(process_pool, shards):
     class Odd(Exception):
         def __init__(self, row, why):
             super().__init__(f"{row} is {why}")
@@ -109,26 +103,26 @@ def test_a_users_error_arrives_as_itself_with_its_row(pool, shards):
         return row
 
     with pytest.raises(Odd, match=r"(?s)250 is odd.*in fails.*row 50 of .*part-001"):
-        list(shards.map(fails, executor=pool))
-    loader = sl.Loader(shards.map(fails, executor=pool, on_error="skip"), batch_size=50)
+        list(shards.map(fails, executor=process_pool))
+    loader = sl.Loader(shards.map(fails, executor=process_pool, on_error="skip"), batch_size=50)
     assert ids(loader) == [*range(250), *range(251, 600)]
     assert loader.stats().skipped == 1
 
 
-def test_what_cannot_be_pickled_is_an_error_but_runs_on_threads(pool, shards):
+def test_what_cannot_be_pickled_is_an_error_but_runs_on_threads(process_pool, shards):
     lock = threading.Lock()
     with pytest.raises(TypeError, match="With executor=, the function"):
-        list(shards.map(lambda row: lock and row, executor=pool, on_error="skip"))
+        list(shards.map(lambda row: lock and row, executor=process_pool, on_error="skip"))
     with pytest.raises(TypeError, match="results must be picklable"):
-        list(shards.map(lambda row: threading.Lock(), executor=pool, on_error="skip"))
+        list(shards.map(lambda row: threading.Lock(), executor=process_pool, on_error="skip"))
     with ThreadPoolExecutor(1) as threads:
         assert len(list(shards.map(lambda row: lock and row, executor=threads))) == 600
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_broken_executor_is_an_error_also_with_skip(shards):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        data = shards.map(lambda row: os._exit(1), executor=pool, on_error="skip")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process_pool:
+        data = shards.map(lambda row: os._exit(1), executor=process_pool, on_error="skip")
         assert multiprocessing.active_children(), "it must fork before the pass has threads"
         for _ in range(2):
             with pytest.raises(sl.WorkerError, match=r"broken|takes no calls") as caught:
@@ -158,16 +152,16 @@ def test_a_cancelled_call_is_an_error_and_an_ended_pass_cancels_its_calls(shards
     eventually(lambda: never.futures and all(future.cancelled() for future in never.futures))
 
 
-def test_wrong_arguments(pool, shards):
+def test_wrong_arguments(process_pool, shards):
     async def fetch(row):
         return row
 
     with pytest.raises(TypeError, match=r"must be a concurrent\.futures\.Executor"):
         shards.map(dict, executor=ProcessPoolExecutor)
     with pytest.raises(ValueError, match="not both"):
-        shards.decode({"x": sl.Image()}, executor=pool, processes=2)
+        shards.decode({"x": sl.Image()}, executor=process_pool, processes=2)
     with pytest.raises(ValueError, match="async function"):
-        shards.map(fetch, executor=pool)
+        shards.map(fetch, executor=process_pool)
 
 
 @pytest.fixture
@@ -186,11 +180,11 @@ def decoded(folder, **where):
     return sl.Loader(sl.files(folder).decode({"path": image}, on_error="skip", **where), batch_size=4, shuffle=True)
 
 
-def test_decoding_gives_the_same(pool, photos):
+def test_decoding_gives_the_same(process_pool, photos):
     expected = batches(decoded(photos))
     assert sum(len(batch["path"][2]) for batch in expected) == 11
     with ThreadPoolExecutor(2) as threads:
-        assert batches(decoded(photos, executor=pool)) == batches(decoded(photos, executor=threads)) == expected
+        assert batches(decoded(photos, executor=process_pool)) == batches(decoded(photos, executor=threads)) == expected
 
 
 @pytest.mark.parametrize("theirs", ["none", "others"])

@@ -11,7 +11,7 @@ from tests.formats.shards import saved
     ("files", "message"),
     [
         ("a.parquet .hoodie/hoodie.properties", "Hudi table"),
-        ("t.lance/data/a.lance t.lance/_versions/1.manifest", "t.lance is a Lance table"),
+        ("t.lance/data/a.lance t.lance/_versions/1.manifest", "t.lance is a Lance table.*wrap"),
         ("bucket-0/a.parquet snapshot/snapshot-1", "Paimon table"),
         ("ducklake-1.parquet ducklake-2-delete.parquet", "DuckLake table"),
         ("part-0.parquet _temporary/0/task/part-1.parquet", "unfinished"),

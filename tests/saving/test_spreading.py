@@ -1,9 +1,8 @@
-import multiprocessing
 import os
 import subprocess
 import sys
 import uuid
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial, partialmethod
 from itertools import count
@@ -30,12 +29,6 @@ def rows(data):
 
 def visible(folder):
     return sorted(name for name in os.listdir(folder) if not name.endswith(".lock"))
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        yield pool
 
 
 @pytest.fixture
@@ -77,8 +70,12 @@ def test_parts_give_the_samples_of_one_process(tmp_path, source, recipe):
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet", "jsonl", "tar"])
-def test_the_workers_do_all_the_work(tmp_path, shards, pool, format):
-    saved = job(shards, tmp_path).map(dict, executor=pool).save(tmp_path / "out", executor=pool, format=format)
+def test_the_workers_do_all_the_work(tmp_path, shards, process_pool, format):
+    saved = (
+        job(shards, tmp_path)
+        .map(dict, executor=process_pool)
+        .save(tmp_path / "out", executor=process_pool, format=format)
+    )
     noted, pids = taken(tmp_path)
     assert noted == list(range(400))
     assert os.getpid() not in pids
@@ -95,12 +92,12 @@ def test_many_small_shards_share_parts(tmp_path):
 
 @pytest.mark.parametrize("first", ["plain", "resume", "executor"])
 @pytest.mark.parametrize("source", ["parquet", "jsonl.zst", "list"])
-def test_resume_does_only_the_rest(tmp_path, pool, first, source):
+def test_resume_does_only_the_rest(tmp_path, process_pool, first, source):
     stored = sl.wrap(ROWS) if source == "list" else sl.read(write(tmp_path / "in", ROWS, source, shards=8))
     data, out = job(stored, tmp_path), tmp_path / "out"
     expected = rows(data)
     (tmp_path / "fail").write_text("333")
-    options = {"plain": {}, "resume": {"resume": True}, "executor": {"executor": pool}}[first]
+    options = {"plain": {}, "resume": {"resume": True}, "executor": {"executor": process_pool}}[first]
     with pytest.raises(KeyError, match=r"(?s)a bad row.*(row 33 of|item 333).*resume=True"):
         data.save(out, shard_size="2kB", **options)
     with pytest.raises(sl.StreamloadError, match=r"unfinished.*resume=True"):
@@ -115,12 +112,12 @@ def test_resume_does_only_the_rest(tmp_path, pool, first, source):
     assert taken(tmp_path)[0] == []
 
 
-def test_a_killed_save_resumes_on_an_executor(tmp_path, shards, pool):
+def test_a_killed_save_resumes_on_an_executor(tmp_path, shards, process_pool):
     (tmp_path / "kill").write_text("390")
     assert subprocess.run([sys.executable, jobs.__file__, tmp_path]).returncode == -9
     (tmp_path / "kill").unlink()
     taken(tmp_path)
-    saved = job(shards, tmp_path).save(tmp_path / "out", shard_size="2kB", resume=True, executor=pool)
+    saved = job(shards, tmp_path).save(tmp_path / "out", shard_size="2kB", resume=True, executor=process_pool)
     assert taken(tmp_path)[0][0] > 200
     assert rows(saved) == rows(job(shards, tmp_path))
 
@@ -179,7 +176,7 @@ def test_resume_refuses_other_inputs(tmp_path, shards, finished):
         ({"data": shards.select("id")}, "columns"),
         ({"data": shards.filter(bool), "strict": False}, "transforms"),
         ({"format": "parquet"}, "format"),
-        ({"fn": partial(scaled, by=3)}, r"arguments.*strict=False"),
+        ({"fn": partial(scaled, by=3)}, r"by in function 2.*strict=False"),
         ({"fn": lambda row: {"id": row["id"] * 2}}, r"code.*strict=False"),
     ]:
         with pytest.raises(sl.StateError, match=message):
@@ -187,6 +184,45 @@ def test_resume_refuses_other_inputs(tmp_path, shards, finished):
     assert [row["id"] for row in resumed(fn=lambda row: {"id": row["id"] * 2}, strict=False)] == list(range(0, 800, 2))
     assert [row["id"] for row in resumed(fn=scaled, overwrite=True)] == list(range(400))
     assert visible(out)[1:] == [f"part-000-{number:05}.arrow" for number in range(8)]
+
+
+SCALED = {
+    "closure": "def make(n): return lambda row: {'id': row['id'] * n}\nfn = make(%d)",
+    "default": "def fn(row, n=%d): return {'id': row['id'] * n}",
+    "constant": "N = %d\ndef fn(row): return {'id': row['id'] * N}",
+    "helper": "def times(x): return x * %d\ndef fn(row): return {'id': times(row['id'])}",
+    "options": "import argparse\nargs = argparse.Namespace(n=%d)\ndef fn(row): return {'id': row['id'] * args.n}",
+    "attribute": """class Scale:
+        def __init__(self, n): self.n, self.calls = n, 0
+        def __call__(self, row):
+            self.calls += 1
+            return {'id': row['id'] * self.n}\nfn = Scale(%d)""",
+    "tokenizer": "import types\nt = types.SimpleNamespace(name_or_path='gpt%d')\ndef fn(row): return t and row",
+}
+
+
+@pytest.mark.parametrize("script", SCALED.values(), ids=SCALED)
+def test_resume_sees_a_value_change_wherever_the_function_finds_it(tmp_path, script):
+    def mapped(n):
+        exec(script % n, names := {})
+        return sl.wrap(ROWS[:3]).map(names["fn"])
+
+    saved = rows((first := mapped(2)).save(tmp_path))
+    assert rows(first.save(tmp_path, resume=True)) == rows(mapped(2).save(tmp_path, resume=True)) == saved
+    with pytest.raises(sl.StateError, match="function 1"):
+        mapped(3).save(tmp_path, resume=True)
+
+
+def test_a_save_that_has_met_bad_data_goes_on_with_skip(tmp_path, shards):
+    (tmp_path / "in" / "part-006.parquet").write_bytes(b"damaged")
+    with pytest.raises(sl.ShardError):
+        job(sl.read(tmp_path / "in"), tmp_path).save(tmp_path / "out", resume=True)
+    taken(tmp_path)
+    saved = job(sl.read(tmp_path / "in", on_error="skip"), tmp_path).save(tmp_path / "out", resume=True)
+    assert taken(tmp_path)[0] == list(range(350, 400))
+    assert [row["id"] for row in saved] == [*range(300), *range(350, 400)]
+    with pytest.raises(sl.StateError, match="on_error"):
+        job(sl.read(tmp_path / "in"), tmp_path).save(tmp_path / "out", resume=True)
 
 
 def test_resume_refuses_a_shard_with_other_contents(tmp_path):
@@ -270,8 +306,10 @@ def test_a_field_or_a_sample_may_be_missing_from_a_whole_part(tmp_path):
     assert visible(tmp_path / "b") == []
 
 
-def test_what_workers_skip_is_logged_here(tmp_path, shards, pool, caplog):
-    saved = shards.map(lambda row: {"x": 1 / (row["id"] - 77)}, on_error="skip").save(tmp_path / "out", executor=pool)
+def test_what_workers_skip_is_logged_here(tmp_path, shards, process_pool, caplog):
+    saved = shards.map(lambda row: {"x": 1 / (row["id"] - 77)}, on_error="skip").save(
+        tmp_path / "out", executor=process_pool
+    )
     assert saved.count() == 399
     assert len(caplog.messages) == 1
     assert "row 27 of" in caplog.text
@@ -287,9 +325,9 @@ def test_progress_goes_to_a_log(tmp_path, shards, monkeypatch, capsys):
         assert shares[-1] >= 95
 
 
-def test_what_cannot_be_cut_is_refused(tmp_path, shards, pool):
+def test_what_cannot_be_cut_is_refused(tmp_path, shards, process_pool):
     for data, options, message in [
-        (sl.mix([shards, shards], weights=[1, 1]), {"executor": pool}, "a mix"),
+        (sl.mix([shards, shards], weights=[1, 1]), {"executor": process_pool}, "a mix"),
         (sl.wrap(iter(ROWS)), {"ranks": sl.Ranks(0, 2)}, "an iterable"),
         (sl.wrap(ROWS, order=[1, 0]), {"resume": True}, "order="),
     ]:

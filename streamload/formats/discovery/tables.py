@@ -163,9 +163,10 @@ class Tables:
                 own = {name.removeprefix(prefix): entry for name, entry in files.items() if name.startswith(prefix)}
                 self._tables[folder] = self._tables.get(folder) or self._open(tool, folder, own)
             elif tool != "Spark":
+                export = f"Export it to Parquet with {tool}, or give its live files by name"
                 raise StreamloadError(
                     f"{_shown(folder)} is a {tool} table, as {files[mark].name} shows, and its files are not just its "
-                    f"rows. Export it to Parquet with {tool}, or give its live files by name"
+                    f"rows. {'Give wrap(lance.dataset(path))' if tool == 'Lance' else export}"
                 )
             elif prefix + "_SUCCESS" not in files:
                 raise StreamloadError(

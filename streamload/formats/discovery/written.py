@@ -39,8 +39,8 @@ class WrittenFolders:
             folder, number = dirname(marks[0].name) or ".", marks[0].name.rpartition(UNFINISHED)[2]
             raise StreamloadError(
                 f"{folder} is unfinished: the Writer of part-{number}-* is still running, or failed. Finish a save "
-                f"with resume=True, write all of it again with overwrite=True, or delete {UNFINISHED}{number} to "
-                "accept that samples are missing"
+                f"with resume=True, or write all of it again with overwrite=True. If the folder shows shards, you "
+                f"may delete {UNFINISHED}{number} to accept that samples are missing"
             )
 
     def record(self, entry: Entry) -> Record | None:

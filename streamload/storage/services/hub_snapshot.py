@@ -31,7 +31,7 @@ class Snapshot:
         except ImportError as error:
             raise ImportError("under HF_HUB_OFFLINE, hf:// URLs need pip install 'streamload[hf]'") from error
         except FileNotFoundError:
-            raise StorageError(f"{url} was not downloaded; {self.remedy}") from None
+            raise StorageError(f"{url} was not downloaded to the Hub's cache; {self.remedy}") from None
         self._on_hub: dict[str, int | None] | None = None
         # Older releases of the library keep no listing, and neither does a download of single files.
         if hasattr(hub, "get_cached_repo_tree"):
