@@ -78,8 +78,8 @@ def wrap(
     if isinstance(source, AsyncIterable):
         return Dataset((Branch(LiveSource(source, sharded)),))
     raise TypeError(
-        f"cannot load from a {type(source).__name__}: it has no length and index, is not iterable, and is no Arrow "
-        f"dataset{'; give its to_pyarrow_dataset()' * hasattr(source, 'to_pyarrow_dataset')}"
+        f"cannot load from a {type(source).__name__}: it has no length and index, and is not iterable"
+        f"{'; give its to_pyarrow_dataset()' * hasattr(source, 'to_pyarrow_dataset')}"
     )
 
 
