@@ -161,8 +161,8 @@ class Dataset(Recipe):
         Args:
             folder: A folder that all workers or ranks can reach, or a path in `filesystem`.
             executor: Its workers each read, transform and write their own parts. The samples keep their order.
-            ranks: The same for ranks, which all make this call. Without a process group, a rank does not wait for the
-                others, and its result can be read once all have ended.
+            ranks: The same for ranks, which all make this call. Without a process group, only the last to end gets the
+                data set. The others do not wait, and call `read` on the folder once all have ended.
             resume: Do only what an earlier save of the same data has left, or return the folder if that is finished.
             strict: With False, `resume` accepts functions that have changed, as after the repair of a bug.
             filesystem: An fsspec filesystem to write to.
